@@ -1,0 +1,53 @@
+"""A `triton.Config` as JSON, as a short label, and checked against a space."""
+
+from typing import Any
+
+import triton
+
+from triton_conv.autotune.spaces import Space
+
+LEAST_DOT_DEPTH = 16  # tl.dot sums over at least this many terms
+
+
+def to_json(config: triton.Config) -> dict[str, Any]:
+    return {
+        "kwargs": config.kwargs,
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+        "maxnreg": config.maxnreg,
+    }
+
+
+def from_json(fields: dict[str, Any]) -> triton.Config:
+    return triton.Config(**fields)
+
+
+def label(config: triton.Config) -> str:
+    """Blocks, options, warps, stages and register cap: '32x128x16 along_pixels w2 s3 r168'."""
+    blocks = [str(size) for name, size in config.kwargs.items() if name.startswith("BLOCK_")]
+    options = [
+        name.lower() if value is True else f"{name.lower()}={value}"
+        for name, value in config.kwargs.items()
+        if not name.startswith("BLOCK_") and value is not False
+    ]
+    cap = [f"r{config.maxnreg}"] if config.maxnreg else []
+    return " ".join(
+        ["x".join(blocks), *options, f"w{config.num_warps}", f"s{config.num_stages}", *cap]
+    )
+
+
+def check(config: triton.Config, space: Space) -> None:
+    """Refuse a config that was not written for this space's kernel. It need not be in the space."""
+    if not isinstance(config, triton.Config):
+        raise TypeError(f"config must be a triton.Config, got {type(config).__name__}")
+    example = space.configs[0].kwargs
+    if config.kwargs.keys() != example.keys():
+        raise ValueError(f"config must set {', '.join(example)}; got {', '.join(config.kwargs)}")
+    for name, value in {**config.kwargs, "num_warps": config.num_warps}.items():
+        if isinstance(example.get(name), bool):
+            if not isinstance(value, bool):
+                raise ValueError(f"config's {name} must be True or False, got {value!r}")
+            continue
+        least = LEAST_DOT_DEPTH if name == "BLOCK_TAPS" else 1
+        if not isinstance(value, int) or value < least or value & (value - 1):
+            raise ValueError(f"config's {name} must be a power of two >= {least}, got {value!r}")

@@ -1,0 +1,103 @@
+"""Rung 3: convolution is a matrix product, once each pixel's window is written out as a patch.
+
+    y[pixel, k] = sum over taps of patches[tap, pixel] * packed[tap, k]
+
+The patches are about R * S times the size of the input, so they are written and multiplied one
+chunk of pixels at a time, within the workspace limit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.packing import pack_weight
+from triton_conv.problem import Problem
+
+UNFOLD_TAPS, UNFOLD_PIXELS = 16, 128  # the unfolding block: a copy has little to tune
+
+
+@triton.jit
+def unfold_kernel(
+    x_ptr: tl.tensor, patches_ptr: tl.tensor,
+    start: tl.int64, count: tl.int64,  # this chunk: `count` pixels, from pixel `start`
+    H: tl.int32, W: tl.int32, P: tl.int64, Q: tl.int64,
+    C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks = tl.cdiv(count, BLOCK_PIXELS)
+    column = tl.program_id(0) % blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[None, :]
+    tap = tl.program_id(0) // blocks * BLOCK_TAPS + tl.arange(0, BLOCK_TAPS)[:, None]
+
+    pixel = start + column
+    n, p, q = pixel // Q // P, pixel // Q % P, pixel % Q  # [1, PIXELS]
+    c, r, s = tap // (R * S), tap // S % R, tap % S  # [TAPS, 1]
+    h = p * STRIDE[0] - PADDING[0] + r * DILATION[0]  # [TAPS, PIXELS]
+    w = q * STRIDE[1] - PADDING[1] + s * DILATION[1]
+
+    exists = (c < C) & (column < count)
+    inside = (h >= 0) & (h < H) & (w >= 0) & (w < W)
+    x = tl.load(x_ptr + ((n * C + c) * H + h) * W + w, mask=exists & inside, other=0.0)
+    tl.store(patches_ptr + tap * count + column, x, mask=exists)
+
+
+@triton.jit
+def matmul_kernel(
+    patches_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    start: tl.int64, count: tl.int64, PQ: tl.int64, K: tl.constexpr, TAPS: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+) -> None:  # fmt: skip
+    program, k_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(K, BLOCK_K)
+    k = program % k_blocks * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]  # [1, K]
+    column = program // k_blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[:, None]  # [PIXELS, 1]
+
+    acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
+    for first in range(0, TAPS, BLOCK_TAPS):
+        tap = first + tl.arange(0, BLOCK_TAPS).to(tl.int64)
+        patches = tl.load(
+            patches_ptr + tap[None, :] * count + column,
+            mask=(tap[None, :] < TAPS) & (column < count),
+            other=0.0,
+        )  # [PIXELS, TAPS]
+        weights = tl.load(
+            packed_ptr + tap[:, None] * K + k, mask=(tap[:, None] < TAPS) & (k < K), other=0.0
+        )  # [TAPS, K]
+        acc = tl.dot(patches, weights, acc, input_precision="ieee")  # the default is TF32
+
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + k, mask=k < K)
+    n, pq = (start + column) // PQ, (start + column) % PQ
+    tl.store(y_ptr + (n * K + k) * PQ + pq, acc, mask=(column < count) & (k < K))
+
+
+def pixels_per_chunk(problem: Problem) -> int:
+    """As many patches as fit the workspace; a multiple of 16 lets Triton use wide loads."""
+    fit = problem.workspace_bytes // (problem.taps * problem.dtype.itemsize)
+    return min(fit - fit % 16 or fit, max(problem.pixels, 1))
+
+
+def conv2d_im2col(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None,
+    y: torch.Tensor,
+    problem: Problem,
+    config: triton.Config,
+) -> None:
+    """Write the convolution into `y`. All tensors are contiguous."""
+    chunk = pixels_per_chunk(problem)
+    patches, packed = x.new_empty(problem.taps * chunk), pack_weight(w)
+    _, K, P, Q = problem.output_shape
+    k_blocks = triton.cdiv(K, config.kwargs["BLOCK_K"])
+
+    for start in range(0, problem.pixels, chunk):
+        count = min(chunk, problem.pixels - start)
+        blocks = triton.cdiv(problem.taps, UNFOLD_TAPS) * triton.cdiv(count, UNFOLD_PIXELS)
+        unfold_kernel[(blocks,)](
+            x, patches, start, count, problem.H, problem.W, P, Q, problem.C, problem.R, problem.S,
+            problem.stride, problem.padding, problem.dilation, UNFOLD_TAPS, UNFOLD_PIXELS,
+        )  # fmt: skip
+        blocks = triton.cdiv(count, config.kwargs["BLOCK_PIXELS"]) * k_blocks
+        matmul_kernel[(blocks,)](
+            patches, packed, bias, y, start, count, P * Q, K, problem.taps, **config.all_kwargs()
+        )

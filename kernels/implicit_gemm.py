@@ -1,0 +1,134 @@
+"""Rung 4: im2col's matrix product, with the patches gathered inside it and never written.
+
+    y[pixel, k] = sum over taps of patches[pixel, tap] * packed[tap, k]
+
+Each output is one chain of fp32 multiply-adds in (c, r, s) order, whatever the config. Takes
+groups, and tensors with any strides. The only extra memory is one repacked copy of the weight.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.packing import pack_weight
+from triton_conv.problem import Problem
+
+# Triton lays a loaded block out along its contiguous axis. If it knows of none, Triton 3.6 takes
+# the first axis and later releases take the last.
+LAYOUT_FOLLOWS_FIRST_AXIS = tl.constexpr(triton.__version__.startswith("3.6."))
+
+
+@triton.jit
+def gather_patches(
+    windows: tl.tensor, offsets: tl.tensor, mask: tl.tensor, ALONG_PIXELS: tl.constexpr
+) -> tl.tensor:
+    """Load windows[pixel] + offsets[tap] as a [PIXELS, TAPS] block.
+
+    Both branches give the same values. They differ in whether neighbouring threads, and
+    neighbouring words of shared memory, hold neighbouring pixels or neighbouring taps.
+    """
+    if ALONG_PIXELS == LAYOUT_FOLLOWS_FIRST_AXIS:
+        patches = tl.load(windows[:, None] + offsets[None, :], mask=mask, other=0.0)
+    else:
+        patches = tl.load(windows[None, :] + offsets[:, None], mask=mask.T, other=0.0).T
+    return patches
+
+
+@triton.jit
+def implicit_gemm_kernel(
+    x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
+    GROUPS: tl.constexpr,
+    K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,  # K and C of one group
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
+    INDEX: tl.constexpr,  # tl.int32, or tl.int64 when an offset may pass 2**31
+    BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+    ALONG_PIXELS: tl.constexpr,
+) -> None:  # fmt: skip
+    PIXELS, H, W, P, Q = sizes
+    TAPS: tl.constexpr = C * R * S
+
+    # Programs that run side by side share their pixels, so that the input stays in cache.
+    program = tl.program_id(0).to(INDEX)
+    k_blocks = tl.cdiv(K, BLOCK_K)
+    k = program % k_blocks * BLOCK_K + tl.arange(0, BLOCK_K)  # [K]
+    group = program // k_blocks % GROUPS
+    pixel = program // k_blocks // GROUPS * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
+
+    # An input address is a part that depends on the pixel plus a part that depends on the tap.
+    # Here is the first. Pixels past the end repeat the last one, so the loop need not mask them.
+    clamped = tl.minimum(pixel, PIXELS - 1)
+    n, p, q = clamped // Q // P, clamped // Q % P, clamped % Q
+    top, left = p * STRIDE[0] - PADDING[0], q * STRIDE[1] - PADDING[1]
+    windows = x_ptr + (
+        n * x_strides[0] + group * C * x_strides[1] + top * x_strides[2] + left * x_strides[3]
+    )  # [PIXELS] pointers
+
+    step = tl.arange(0, BLOCK_TAPS).to(INDEX)
+    packed_ptrs = packed_ptr + (group * TAPS + step[:, None]) * K + k[None, :]  # [TAPS, K]
+
+    acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
+    for first in range(0, TAPS, BLOCK_TAPS):
+        tap = first + step  # [TAPS]
+        c, down, right = tap // (R * S), tap // S % R * DILATION[0], tap % S * DILATION[1]
+        offsets = c * x_strides[1] + down * x_strides[2] + right * x_strides[3]
+        # Along a filter row the taps are adjacent in memory. Hide that, so that the layout is ours
+        # to choose. "Runs of one element" is a hint that cannot be false.
+        offsets = tl.max_contiguous(offsets, 1)
+
+        # Conditions that are known at compile time remove their masks altogether.
+        tap_exists = (tap < TAPS) | (TAPS % BLOCK_TAPS == 0)
+        k_exists = (k < K) | (K % BLOCK_K == 0)
+        h, w = top[:, None] + down[None, :], left[:, None] + right[None, :]  # [PIXELS, TAPS]
+        inside = ((h >= 0) & (h < H) & (w >= 0) & (w < W)) | (not PADDED)
+
+        patches = gather_patches(windows, offsets, inside & tap_exists[None, :], ALONG_PIXELS)
+        weights = tl.load(packed_ptrs, mask=tap_exists[:, None] & k_exists[None, :], other=0.0)
+        acc = tl.dot(patches, weights, acc, input_precision="ieee")  # the default is TF32
+        packed_ptrs += BLOCK_TAPS * K
+
+    channel = group * K + k
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + channel, mask=k < K)[None, :]
+    y_pixels = y_ptr + (n * y_strides[0] + p * y_strides[2] + q * y_strides[3])  # [PIXELS]
+    tl.store(
+        y_pixels[:, None] + channel[None, :] * y_strides[1],
+        acc,
+        mask=(pixel < PIXELS)[:, None] & (k < K)[None, :],
+    )
+
+
+def index_type(x: torch.Tensor, y: torch.Tensor, problem: Problem) -> tl.dtype:
+    """32-bit indices take fewer registers and divide faster; use them when every offset fits."""
+    padded_shape = (problem.N, problem.C, *problem.padded_size)
+    largest = max(
+        sum(size * max(step, 1) for size, step in zip(padded_shape, x.stride(), strict=True)),
+        sum(size * step for size, step in zip(y.shape, y.stride(), strict=True)),
+        problem.K * problem.taps,
+    )
+    return tl.int32 if largest < 2**30 else tl.int64  # half the range: blocks overhang the end
+
+
+def conv2d_implicit_gemm(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None,
+    y: torch.Tensor,
+    problem: Problem,
+    config: triton.Config | None,
+    kernel: triton.KernelInterface = implicit_gemm_kernel,
+) -> None:
+    """Write the convolution into `y`. An autotuned `kernel` brings its own config."""
+    groups, K, C = problem.groups, problem.K // problem.groups, problem.C // problem.groups
+
+    def grid(meta: dict[str, int]) -> tuple[int]:
+        pixel_blocks = triton.cdiv(problem.pixels, meta["BLOCK_PIXELS"])
+        return (pixel_blocks * groups * triton.cdiv(K, meta["BLOCK_K"]),)
+
+    kernel[grid](
+        x, pack_weight(w, groups), bias, y, x.stride(), y.stride(),
+        (problem.pixels, problem.H, problem.W, problem.P, problem.Q),
+        groups, K, C, problem.R, problem.S,
+        problem.stride, problem.padding, problem.dilation, any(problem.padding_end),
+        index_type(x, y, problem), **(config.all_kwargs() if config else {}),
+    )  # fmt: skip

@@ -1,0 +1,202 @@
+"""The description of one convolution: validated once, then trusted by everything above it.
+
+Notation: the input is [N, C, H, W], the weight [K, C / groups, R, S], the output [N, K, P, Q].
+A *pixel* is one output position (n, p, q). A *tap* is one term (c, r, s) of an output's sum.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+Pair = tuple[int, int]  # (along the height, along the width)
+Shape = tuple[int, int, int, int]
+Layout = Literal["nchw", "channels_last", "strided"]
+
+DTYPE_NAMES = {torch.float32: "fp32"}
+DEFAULT_WORKSPACE_BYTES = 2048 * 2**20
+
+
+class Cost(NamedTuple):
+    """What an algorithm cannot avoid: arithmetic on one kind of unit, and device-memory traffic."""
+
+    flops: int
+    bytes: int
+    unit: str = "fp32"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One 2-D convolution. Build it with `describe`, which checks the arguments."""
+
+    N: int
+    C: int
+    H: int
+    W: int
+    K: int
+    R: int
+    S: int
+    stride: Pair
+    padding: Pair  # zeros above and to the left
+    padding_end: Pair  # zeros below and to the right: one more for "same" with an even filter
+    dilation: Pair
+    groups: int
+    dtype: torch.dtype
+    layout: Layout  # of the input
+    workspace_bytes: int  # the most scratch memory that a rung may take
+
+    @property
+    def padded_size(self) -> Pair:
+        return (
+            self.padding[0] + self.H + self.padding_end[0],
+            self.padding[1] + self.W + self.padding_end[1],
+        )
+
+    @property
+    def pad_widths(self) -> tuple[int, int, int, int]:
+        """As `torch.nn.functional.pad` takes them: left, right, top, bottom."""
+        return self.padding[1], self.padding_end[1], self.padding[0], self.padding_end[0]
+
+    @property
+    def reach(self) -> Pair:
+        """The rows and columns of the input that the dilated filter spans."""
+        return (self.R - 1) * self.dilation[0] + 1, (self.S - 1) * self.dilation[1] + 1
+
+    @property
+    def P(self) -> int:
+        return (self.padded_size[0] - self.reach[0]) // self.stride[0] + 1
+
+    @property
+    def Q(self) -> int:
+        return (self.padded_size[1] - self.reach[1]) // self.stride[1] + 1
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.N, self.C, self.H, self.W
+
+    @property
+    def weight_shape(self) -> Shape:
+        return self.K, self.C // self.groups, self.R, self.S
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.N, self.K, self.P, self.Q
+
+    @property
+    def pixels(self) -> int:
+        return self.N * self.P * self.Q
+
+    @property
+    def taps(self) -> int:
+        return self.C // self.groups * self.R * self.S
+
+    @property
+    def flops(self) -> int:
+        """Of the direct sum: a multiplication and an addition for each tap of each output."""
+        return 2 * self.pixels * self.K * self.taps
+
+    @property
+    def least_bytes(self) -> int:
+        """Input and weight read once, output written once."""
+        elements = self.N * self.C * self.H * self.W + self.K * (self.taps + self.pixels)
+        return elements * self.dtype.itemsize
+
+    @property
+    def key(self) -> str:
+        """The problem in one line, defaults left out. Tuned tables and results are keyed by it."""
+        words = [_join(self.input_shape), "*", _join(self.weight_shape)]
+        for name, value, default in (
+            ("stride", self.stride, (1, 1)),
+            ("padding", self.padding, (0, 0)),
+            ("padding_end", self.padding_end, self.padding),
+            ("dilation", self.dilation, (1, 1)),
+            ("groups", (self.groups,), (1,)),
+        ):
+            if value != default:
+                words.append(f"{name}={_join(value)}")
+        return " ".join([*words, DTYPE_NAMES[self.dtype], self.layout])
+
+
+def describe(
+    input_shape: Sequence[int],
+    weight_shape: Sequence[int],
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    dtype: torch.dtype = torch.float32,
+    layout: Layout = "nchw",
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+) -> Problem:
+    """Read arguments as `torch.nn.functional.conv2d` spells them; errors name the one at fault."""
+    if len(input_shape) != 4 or input_shape[0] < 0 or min(input_shape[1:]) < 1:
+        raise ValueError(f"input must be [N, C, H, W] with C, H, W >= 1, got {list(input_shape)}")
+    if len(weight_shape) != 4 or min(weight_shape) < 1:
+        raise ValueError(f"weight must be [K, C, R, S], each at least 1, got {list(weight_shape)}")
+    if dtype not in DTYPE_NAMES:
+        raise TypeError(f"input has dtype {dtype}; supported: {', '.join(map(str, DTYPE_NAMES))}")
+    N, C, H, W = input_shape
+    K, group_channels, R, S = weight_shape
+
+    groups = _integer("groups", groups, least=1)
+    if C % groups or K % groups:
+        raise ValueError(f"groups={groups} must divide the {C} input and the {K} output channels")
+    if group_channels * groups != C:
+        raise ValueError(
+            f"weight {_join(weight_shape)} with groups={groups} expects "
+            f"{group_channels * groups} input channels, but input {_join(input_shape)} has {C}"
+        )
+
+    stride, dilation = _pair("stride", stride, least=1), _pair("dilation", dilation, least=1)
+    start, end = _padding(padding, stride, ((R - 1) * dilation[0], (S - 1) * dilation[1]))
+    problem = Problem(
+        N, C, H, W, K, R, S, stride, start, end, dilation, groups, dtype, layout, workspace_bytes
+    )
+    if problem.P < 1 or problem.Q < 1:
+        raise ValueError(
+            f"weight's filter spans {_join(problem.reach)} with dilation, "
+            f"but input is only {_join(problem.padded_size)} with padding"
+        )
+    if max(*problem.padded_size, problem.taps) >= 2**30:
+        raise ValueError(
+            f"input is {_join(problem.padded_size)} with padding and weight has {problem.taps} "
+            "taps; each of the three must be below 2**30"
+        )
+    return problem
+
+
+def _padding(padding: Any, stride: Pair, same_total: Pair) -> tuple[Pair, Pair]:
+    if not isinstance(padding, str):
+        pair = _pair("padding", padding, least=0)
+        return pair, pair
+    if padding == "valid":
+        return (0, 0), (0, 0)
+    if padding != "same":
+        raise ValueError(f"padding must be 'same', 'valid' or integers, got {padding!r}")
+    if stride != (1, 1):
+        raise ValueError(f"padding='same' needs stride 1, got stride {stride}")
+    rows, columns = same_total
+    return (rows // 2, columns // 2), (rows - rows // 2, columns - columns // 2)
+
+
+def _pair(name: str, value: Any, least: int) -> Pair:
+    is_sequence = isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
+    values = list(value) if is_sequence else [value]
+    if len(values) not in (1, 2):
+        raise ValueError(f"{name} must be one or two integers, got {value!r}")
+    return _integer(name, values[0], least), _integer(name, values[-1], least)
+
+
+def _integer(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} takes integers, got {value!r}")
+    if not least <= value < 2**31:
+        raise ValueError(f"{name} must be at least {least} and below 2**31, got {value}")
+    return operator.index(value)
+
+
+def _join(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))

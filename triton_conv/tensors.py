@@ -1,0 +1,77 @@
+"""What `conv2d` must know about its tensors beyond their shapes: device, layout and overlap."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from triton_conv.problem import Layout
+from triton_conv.registry import INTERPRETED
+
+
+def check_operands(operands: dict[str, torch.Tensor]) -> None:
+    """All are dense tensors like the input, on a device that the kernels can run on."""
+    x = operands["input"]
+    for name, tensor in operands.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+        if tensor.dtype != x.dtype:
+            raise TypeError(f"{name} has dtype {tensor.dtype}, but input has {x.dtype}")
+        if tensor.device != x.device:
+            raise ValueError(f"{name} is on device {tensor.device}, but input is on {x.device}")
+    if not (x.is_cuda or (x.is_cpu and INTERPRETED)):
+        raise ValueError(
+            f"input is on device {x.device}; use a CUDA tensor, or run CPU tensors in Triton's "
+            "interpreter by setting TRITON_INTERPRET=1 before triton is first imported"
+        )
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    if tensor.dim() != 4:
+        return "nchw" if tensor.is_contiguous() else "strided"
+    if tensor.is_contiguous():
+        return "nchw"
+    return "channels_last" if tensor.is_contiguous(memory_format=torch.channels_last) else "strided"
+
+
+def check_out(out: torch.Tensor, shape: tuple[int, ...], read: dict[str, torch.Tensor]) -> None:
+    """Programs write `out` while others still read, so no element may share an address."""
+    if out.shape != shape:
+        raise ValueError(f"out has shape {list(out.shape)}, but the result has {list(shape)}")
+    if out.numel() == 0:
+        return
+    if out.is_neg():
+        raise ValueError("out is a lazily negated view; call resolve_neg() on it first")
+    reached = 0  # the highest offset that the axes with smaller strides reach
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride <= reached:
+            raise ValueError(f"out overlaps itself: its strides are {out.stride()}")
+        reached += (size - 1) * stride
+    for name, tensor in read.items():
+        if _share_memory(out, tensor):
+            raise ValueError(f"out overlaps {name} in memory")
+
+
+def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Exact, so two channel slices of one buffer pass although their address ranges interleave."""
+    first, second = a.untyped_storage(), b.untyped_storage()
+    if not -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes():
+        return False
+    try:
+        return np.shares_memory(_addresses(a), _addresses(b), max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _addresses(tensor: torch.Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, for numpy to reason about. It must never be read."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{tensor.element_size()}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.element_size() for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
