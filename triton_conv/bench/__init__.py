@@ -1,0 +1,1 @@
+"""The benchmark: check first, time second."""

@@ -1,0 +1,103 @@
+"""What people use today. `build` does the untimed set-up and returns the call that is timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from triton_conv.bench import cudnn_graph, torch_fft
+from triton_conv.bench.case import Call, Case, Unavailable
+from triton_conv.bench.flags import Flags
+
+CHUNK_CHANNELS = 64
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str
+    about: str
+    build: Callable[[Case], Call]
+    flags: Flags = Flags()
+    one_call: bool = True
+
+    @property
+    def is_cudnn(self) -> bool:
+        return self.name.startswith("cudnn")
+
+
+def _plain(case: Case) -> Call:
+    return case.torch_conv2d
+
+
+def _channels_last(case: Case) -> Call:
+    return case.channels_last().torch_conv2d  # not timed: such a model holds its tensors this way
+
+
+def _chunked(case: Case) -> Call:
+    """A narrower layer lets cuDNN use algorithms that it refuses for the whole one, such as FFT."""
+    if case.problem.groups > 1:
+        raise Unavailable("slices of output channels would cut through groups")
+    size = min(CHUNK_CHANNELS, (case.problem.K + 1) // 2)
+
+    def call() -> torch.Tensor:
+        slices = [F.conv2d(case.x, w, None, *case.options) for w in case.w.split(size)]
+        return case.add_bias(torch.cat(slices, dim=1))
+
+    return call
+
+
+def _im2col(case: Case) -> Call:
+    p = case.problem
+
+    def call() -> torch.Tensor:
+        symmetric = p.padding == p.padding_end
+        x, padding = (case.x, p.padding) if symmetric else (F.pad(case.x, p.pad_widths), (0, 0))
+        patches = F.unfold(x, (p.R, p.S), p.dilation, padding, p.stride)  # [N, C * R * S, P * Q]
+        y = case.w.reshape(p.groups, -1, p.taps) @ patches.unflatten(1, (p.groups, p.taps))
+        return case.add_bias(y.reshape(p.output_shape))
+
+    return call
+
+
+SEARCHING = Flags(benchmark=True)
+BASELINES = {
+    baseline.name: baseline
+    for baseline in (
+        Baseline(
+            "cudnn",
+            "deterministic, TF32 off: the leaderboard's reference",
+            _plain,
+            Flags(deterministic=True),
+        ),
+        Baseline("cudnn_benchmark", "fp32; cuDNN times its algorithms first", _plain, SEARCHING),
+        Baseline(
+            "cudnn_channels_last",
+            "the same, on tensors that are already channels-last",
+            _channels_last,
+            SEARCHING,
+        ),
+        Baseline(
+            "cudnn_chunked",
+            f"the same, in two or more slices of at most {CHUNK_CHANNELS} output channels",
+            _chunked,
+            SEARCHING,
+            one_call=False,
+        ),
+        Baseline(
+            "cudnn_graph_api",
+            "nvidia-cudnn-frontend's fastest fp32 plan, built once for the shape",
+            cudnn_graph.build,
+        ),
+        Baseline(
+            "cudnn_tf32",
+            "benchmark mode with TF32 allowed: not fp32 accuracy",
+            _plain,
+            Flags(benchmark=True, tf32=True),
+        ),
+        Baseline("torch_im2col", "unfold, then matmul", _im2col),
+        Baseline("torch_fft", "torch.fft on the whole image", torch_fft.whole_image),
+        Baseline("torch_fft_block", "torch.fft on blocks (overlap-save)", torch_fft.in_blocks),
+    )
+}
+LEADERBOARD_REFERENCE = BASELINES["cudnn"]

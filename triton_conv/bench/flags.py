@@ -1,0 +1,58 @@
+"""Running something under a given set of torch's global flags, and leaving no trace of it."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
+
+
+@dataclass(frozen=True)
+class Flags:
+    benchmark: bool = False
+    deterministic: bool = False
+    tf32: bool = False
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Call `work` under these flags, with cuDNN plans of its own.
+
+        torch caches a plan for each shape without noting whether a search or a heuristic chose it,
+        so the first caller would choose for all. The cache belongs to the thread: take a new one.
+        """
+        with self._applied(), ThreadPoolExecutor(max_workers=1) as thread:
+            return thread.submit(work).result()
+
+    @contextlib.contextmanager
+    def _applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as restore:
+            for name, value in (
+                ("benchmark", self.benchmark),
+                ("deterministic", self.deterministic),
+                ("allow_tf32", self.tf32),
+            ):
+                cudnn = torch.backends.cudnn
+                restore.callback(setattr, cudnn, name, getattr(cudnn, name))
+                setattr(cudnn, name, value)
+
+            restore.callback(
+                torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
+            )
+            torch.set_float32_matmul_precision("high" if self.tf32 else "highest")
+
+            restore.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.use_deterministic_algorithms(self.deterministic)
+            # Where torch falls back on cuBLAS, deterministic mode can refuse to run without this.
+            if self.deterministic and CUBLAS_VARIABLE not in os.environ:
+                restore.callback(os.environ.pop, CUBLAS_VARIABLE)
+                os.environ[CUBLAS_VARIABLE] = ":4096:8"
+            yield

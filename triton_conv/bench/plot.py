@@ -1,0 +1,57 @@
+"""The roofline chart. Needs matplotlib."""
+
+import io
+import itertools
+from collections import defaultdict
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from triton_conv.bench.results import Results, Row
+
+
+def roofline(results: Results) -> Figure:
+    """Each timed row at the arithmetic intensity and the rate of its `Cost`."""
+    if results.ceilings is None:
+        raise ValueError("these results hold no timings")
+    points: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    rows: dict[str, Row] = {}
+    for row in (row for shape in results.shapes for row in shape.rows):
+        if row.ms is not None:
+            points[row.name].append(
+                (row.cost.flops / row.cost.bytes, row.cost.flops / row.ms / 1e9)
+            )
+            rows[row.name] = row
+
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    axes = figure.subplots()
+    intensities = [intensity for series in points.values() for intensity, _ in series]
+    span = np.geomspace(min([*intensities, 4]) / 2, max([*intensities, 1000]) * 2, 400)
+    bandwidth = results.ceilings.bytes_per_second / 1e12
+    for unit, rate in results.ceilings.flops_per_second.items():
+        axes.plot(span, np.minimum(span * bandwidth, rate / 1e12), color="0.3", linewidth=1)
+        corner = (rate / 1e12 / bandwidth, rate / 1e12)
+        label = f"{unit}: {rate / 1e12:.0f} TFLOP/s"
+        axes.annotate(label, corner, (0, 4), textcoords="offset points", fontsize=9)
+
+    hollow_markers = itertools.cycle("s^vD<>pPX")
+    for name, series in points.items():
+        x, y = zip(*series, strict=True)
+        if rows[name].kind == "rung":
+            axes.plot(x, y, "o", markersize=7, label=name, zorder=3)
+        else:
+            axes.plot(x, y, next(hollow_markers), color="0.5", fillstyle="none", label=name)
+
+    axes.set(xscale="log", yscale="log", ylabel="TFLOP/s (baselines: direct-equivalent)")
+    axes.set_xlabel("FLOP for each byte of device memory that the algorithm must move")
+    axes.set_title(f"Roofline of the {results.environment['gpu']} ({bandwidth:.2f} TB/s)")
+    axes.grid(alpha=0.25)
+    if points:
+        figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
+def encode(figure: Figure, suffix: str, metadata: dict[str, str] | None = None) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=suffix.lstrip("."), dpi=120, metadata=metadata)
+    return buffer.getvalue()

@@ -1,0 +1,90 @@
+"""One run's figures, and the JSON file that keeps them (see docs/formats.md)."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from triton_conv.files import write_atomically
+from triton_conv.problem import Cost
+
+FORMAT, VERSION = "triton-conv-results", 1
+
+Status = Literal["ok", "wrong", "skipped", "out of memory", "failed"]
+
+
+@dataclass
+class Ceilings:
+    bytes_per_second: float
+    flops_per_second: dict[str, float]  # by `Cost.unit`
+
+    def floor_ms(self, cost: Cost) -> float:
+        """The roofline: neither the arithmetic nor the traffic can finish sooner."""
+        arithmetic = cost.flops / self.flops_per_second[cost.unit]
+        return 1e3 * max(arithmetic, cost.bytes / self.bytes_per_second)
+
+
+@dataclass
+class Row:
+    """One contender on one shape. What was not measured is None."""
+
+    name: str
+    kind: Literal["rung", "baseline"]
+    cost: Cost
+    status: Status = "ok"
+    note: str = ""  # why it is not ok, or where its config came from
+    config: dict[str, Any] | None = None
+    error: float | None = None
+    rejected: int | None = None
+    same_bits: bool | None = None
+    extra_bytes: int | None = None
+    ms: float | None = None
+    spread: float | None = None
+    runs: int | None = None
+    tflops: float | None = None
+    roofline_share: float | None = None
+    speedups: dict[str, float] = field(default_factory=dict)  # keyed as `ShapeResult.rivals`
+
+
+@dataclass
+class ShapeResult:
+    problem: str  # `Problem.key`
+    bias: bool
+    flops: int
+    rows: list[Row]
+    rivals: dict[str, str] = field(default_factory=dict)  # the baseline behind each speed-up
+
+    def row(self, name: str) -> Row:
+        return {row.name: row for row in self.rows}[name]
+
+
+@dataclass
+class Results:
+    environment: dict[str, Any]
+    cuda_graph: bool
+    ceilings: Ceilings | None  # None when nothing was timed
+    shapes: list[ShapeResult]
+
+    def shape(self, problem_key: str) -> ShapeResult:
+        return {shape.problem: shape for shape in self.shapes}[problem_key]
+
+
+def save(results: Results, path: Path) -> None:
+    fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(results)}
+    write_atomically(path, (json.dumps(fields, indent=1, allow_nan=False) + "\n").encode())
+
+
+def load(path: Path) -> Results:
+    try:
+        fields = json.loads(path.read_bytes())  # bytes, so that json copes with a BOM
+        found = fields.pop("format"), fields.pop("version")
+        if found != (FORMAT, VERSION):
+            raise ValueError(f"it is version {found[1]} of {found[0]}")
+        for shape in fields["shapes"]:
+            shape["rows"] = [Row(**row | {"cost": Cost(*row["cost"])}) for row in shape["rows"]]
+        fields["shapes"] = [ShapeResult(**shape) for shape in fields["shapes"]]
+        fields["ceilings"] = fields["ceilings"] and Ceilings(**fields["ceilings"])
+        return Results(**fields)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a version {VERSION} {FORMAT} file: {error}") from error

@@ -1,0 +1,145 @@
+"""Every contender on one shape: check it, and only then time it."""
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from triton_conv.accuracy import Reference
+from triton_conv.autotune import configs
+from triton_conv.bench import timing
+from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE, Baseline
+from triton_conv.bench.case import Call, Case, Unavailable
+from triton_conv.bench.results import Ceilings, Row, ShapeResult
+from triton_conv.registry import Choice, Rung, direct_cost
+
+LEADERBOARD_TOLERANCE = 1e-3  # both absolute and relative
+BASELINE_LIMIT = 1e-2  # baselines have no contract, but past this one computed something else
+
+
+@dataclass
+class Runner:
+    case: Case
+    ceilings: Ceilings | None  # None: check only
+    autotune: bool = False
+    cuda_graph: bool = False
+
+    def __post_init__(self) -> None:
+        case = self.case
+        self.reference = Reference(case.x, case.w, case.bias, case.problem)
+        # Both references come first, so that a lack of memory for them is no contender's fault.
+        _ = self.reference.exact
+        self.leaderboard = None
+        if case.x.is_cuda:
+            self.leaderboard = LEADERBOARD_REFERENCE.flags.run(case.torch_conv2d)
+
+    def run(self, rungs: Sequence[Rung], baselines: Sequence[Baseline]) -> ShapeResult:
+        problem = self.case.problem
+        rows = [self._rung_row(rung) for rung in rungs]
+        rows += [b.flags.run(functools.partial(self._baseline_row, b)) for b in baselines]
+        result = ShapeResult(problem.key, self.case.bias is not None, problem.flops, rows)
+        add_speedups(result)
+        return result
+
+    def _rung_row(self, rung: Rung) -> Row:
+        case = self.case
+        row = Row(rung.name, "rung", direct_cost(case.problem))
+        with self._attempt(row):
+            if reason := rung.refusal(case.problem):
+                raise Unavailable(reason)
+            choice = rung.choose(case.problem, case.x.device)
+            if self.autotune and rung.search:
+                winner = rung.search(
+                    case.x, case.w, case.bias, case.poisoned_output(), case.problem
+                )
+                choice = Choice(winner, "autotune")
+            row.config, row.note = configs.to_json(choice.config), choice.source
+            row.cost = rung.cost(case.problem)
+
+            # Unless it was just searched for, let the call look its config up, as a user's does.
+            config = choice.config if choice.source == "autotune" else None
+            call = functools.partial(case.conv2d, kernel=rung.name, config=config)
+            self._check_then_time(
+                row, call(out=case.poisoned_output()), call, self.reference.violation
+            )
+        return row
+
+    def _baseline_row(self, baseline: Baseline) -> Row:
+        cost = direct_cost(self.case.problem)
+        row = Row(
+            baseline.name, "baseline", cost._replace(unit="tf32") if baseline.flags.tf32 else cost
+        )
+        with self._attempt(row):
+            if baseline.is_cudnn and not self.case.x.is_cuda:
+                raise Unavailable("needs a GPU")
+            try:
+                call = baseline.build(self.case)
+                self._check_then_time(row, call(), call, self._baseline_violation)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # a library's refusal should not end the run
+                row.status, row.note = "failed", str(error).partition("\n")[0]
+        return row
+
+    def _baseline_violation(self, y: torch.Tensor) -> str | None:
+        error = self.reference.error(y)
+        return None if error <= BASELINE_LIMIT else f"error {error:.1e}"
+
+    @contextlib.contextmanager
+    def _attempt(self, row: Row) -> Iterator[None]:
+        print(f"{self.case.problem.key}: {row.name}", file=sys.stderr, flush=True)
+        try:
+            yield
+        except Unavailable as reason:
+            row.status, row.note = "skipped", str(reason)
+        except torch.OutOfMemoryError:
+            row.status, row.note = "out of memory", ""
+        torch.cuda.empty_cache()  # each contender starts with all the memory
+
+    def _check_then_time(
+        self, row: Row, y: torch.Tensor, call: Call, judge: Callable[[torch.Tensor], str | None]
+    ) -> None:
+        if math.isfinite(error := self.reference.error(y)):
+            row.error = error
+        if self.leaderboard is not None:
+            row.rejected = count_rejected(y, self.leaderboard)
+            row.same_bits = torch.equal(y, self.leaderboard)
+        fault = judge(y)
+        if not fault and self.ceilings:
+            row.extra_bytes = timing.extra_bytes(call)
+            if self.cuda_graph:
+                call = timing.as_graph_replay(call)
+                fault = judge(call())
+        if fault:
+            row.status, row.note = "wrong", fault
+        elif self.ceilings:
+            row.ms, row.spread, row.runs = timing.measure(call)
+            row.tflops = self.case.problem.flops / row.ms / 1e9
+            row.roofline_share = self.ceilings.floor_ms(row.cost) / row.ms
+
+
+def count_rejected(y: torch.Tensor, reference: torch.Tensor) -> int:
+    """Elements that the leaderboard's check would reject."""
+    close = torch.isclose(
+        y, reference, LEADERBOARD_TOLERANCE, LEADERBOARD_TOLERANCE, equal_nan=True
+    )
+    return int((~close).sum())
+
+
+def add_speedups(result: ShapeResult) -> None:
+    """Compare every timed row with the fp32 cuDNN rows of the same run."""
+    times = {row.name: row.ms for row in result.rows if row.ms is not None}
+    fp32_cudnn = [b for b in BASELINES.values() if b.is_cudnn and not b.flags.tf32]
+    for key, baselines in (
+        ("best", fp32_cudnn),
+        ("one_call", [b for b in fp32_cudnn if b.one_call]),
+        ("reference", [LEADERBOARD_REFERENCE]),
+    ):
+        if names := [b.name for b in baselines if b.name in times]:
+            rival = result.rivals[key] = min(names, key=times.__getitem__)
+            for name, ms in times.items():
+                result.row(name).speedups[key] = times[rival] / ms

@@ -1,0 +1,86 @@
+"""Results as text."""
+
+from collections.abc import Callable, Sequence
+
+from tabulate import tabulate
+
+from triton_conv.autotune import configs
+from triton_conv.bench.results import Results, Row, ShapeResult
+
+LEGEND = """\
+ms        median of whole calls from a cold L2 cache, +- the interquartile range
+TFLOP/s   direct-equivalent: the direct sum's operations over the time, whatever the algorithm
+vs        speed-up over fp32 cuDNN: its best baseline, its best in one call, its deterministic mode
+roofline  least possible time over time taken; for a baseline, that of the direct sum
+error     relative L2, against float64
+rejected  elements that fail the leaderboard's check; = marks the same bits as its reference"""
+
+
+def _cell(value: float | None, spec: str, suffix: str = "") -> str:
+    return "" if value is None else format(value, spec) + suffix
+
+
+def _speedup(key: str) -> Callable[[Row], str]:
+    return lambda row: _cell(row.speedups.get(key), ".2f", "x")
+
+
+def _roofline(row: Row) -> str:
+    if row.kind == "baseline" and (row.roofline_share or 0) > 1:
+        return ">100%"
+    return _cell(row.roofline_share, ".0%")
+
+
+def _note(row: Row) -> str:
+    if row.status != "ok":
+        status = "WRONG" if row.status == "wrong" else row.status
+        return f"{status}: {row.note}" if row.note else status
+    return f"{configs.label(configs.from_json(row.config))} ({row.note})" if row.config else ""
+
+
+COLUMNS: dict[str, Callable[[Row], str]] = {
+    "kernel": lambda row: row.name,
+    "ms": lambda row: _cell(row.ms, ".3f"),
+    "+-": lambda row: _cell(row.spread, ".1%"),
+    "TFLOP/s": lambda row: _cell(row.tflops, ".1f"),
+    "vs best": _speedup("best"),
+    "vs one call": _speedup("one_call"),
+    "vs cudnn": _speedup("reference"),
+    "roofline": _roofline,
+    "extra MB": lambda row: _cell(row.extra_bytes and row.extra_bytes / 1e6, ".1f"),
+    "error": lambda row: _cell(row.error, ".1e"),
+    "rejected": lambda row: "= 0" if row.same_bits else _cell(row.rejected, ","),
+    "config or note": _note,
+}
+
+
+def format_rows(
+    rows: Sequence[Row], columns: Sequence[str] = (*COLUMNS,), style: str = "simple"
+) -> str:
+    """A table of the given columns, less those that are empty."""
+    cells = {name: [COLUMNS[name](row) for row in rows] for name in columns}
+    cells = {name: column for name, column in cells.items() if any(column)}
+    align = ["left" if name in ("kernel", "config or note") else "right" for name in cells]
+    return tabulate(cells, "keys", style, disable_numparse=True, colalign=align)
+
+
+def format_shape(shape: ShapeResult) -> str:
+    title = f"{shape.problem}{' with bias' * shape.bias}: {shape.flops / 1e9:.4g} GFLOP"
+    if "best" in shape.rivals:
+        title += f"; best fp32 cuDNN: {shape.rivals['best']}"
+    return f"{title}\n{format_rows(shape.rows)}"
+
+
+def format_environment(results: Results) -> str:
+    env = results.environment
+    versions = f"torch {env['torch']}, Triton {env['triton']}"
+    if results.ceilings is None:
+        return f"Triton's interpreter on the CPU, {versions}"
+    rates = [
+        f"{unit} {rate / 1e12:.1f}" for unit, rate in results.ceilings.flops_per_second.items()
+    ]
+    mode = ", CUDA graph replays" if results.cuda_graph else ""
+    return (
+        f"{env['gpu']}, {versions}, cuDNN {env['cudnn']}{mode}\n"
+        f"Measured ceilings: {results.ceilings.bytes_per_second / 1e12:.2f} TB/s; "
+        f"{', '.join(rates)} TFLOP/s"
+    )

@@ -1,0 +1,59 @@
+"""Time and memory of a call on the GPU."""
+
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from triton_conv.bench.case import Call
+
+LEAST_RUNS, MOST_RUNS, TARGET_MS = 5, 100, 200
+
+
+class Timing(NamedTuple):
+    ms: float  # the median
+    spread: float  # the interquartile range over the median
+    runs: int
+
+
+def time_once(call: Callable[[], object]) -> float:
+    """Milliseconds between two CUDA events around the call, starting from a cold L2 cache."""
+    cache_bytes = torch.cuda.get_device_properties().L2_cache_size
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.zeros(5 * cache_bytes, dtype=torch.uint8, device="cuda")  # evicts whatever L2 held
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+def measure(call: Callable[[], object]) -> Timing:
+    runs = min(max(round(TARGET_MS / time_once(call)), LEAST_RUNS), MOST_RUNS)
+    low, median, high = statistics.quantiles(
+        [time_once(call) for _ in range(runs)], n=4, method="inclusive"
+    )
+    return Timing(median, (high - low) / median, runs)
+
+
+def extra_bytes(call: Call) -> int:
+    """The peak of memory that the call asks torch for, its output aside."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    y = call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - y.nbytes
+
+
+def as_graph_replay(call: Call) -> Call:
+    """Capture a call that has already run once. Until it is replayed, the output is all NaN."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = call()
+    y.fill_(torch.nan)
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return y
+
+    return replay
