@@ -1,0 +1,49 @@
+# Each target sets up .venv by itself. To use an interpreter that already has the packages:
+#     make bench PYTHON=python3
+# ARGS is passed on: make bench ARGS="--kernel implicit_gemm --suite ranked"
+
+ifeq ($(origin PYTHON), command line)
+SETUP :=
+else
+PYTHON := .venv/bin/python
+SETUP := .venv/installed
+endif
+
+.PHONY: bench test lint sanitize test-triton results docs
+
+bench: $(SETUP)
+	$(PYTHON) run_bench.py $(ARGS)
+
+test: $(SETUP)
+	$(PYTHON) -m pytest $(ARGS)
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+# Without torch's caching allocator each tensor is its own allocation, so an overrun is visible.
+sanitize: $(SETUP)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(PYTHON) -m pytest -q -m awkward $(ARGS)
+
+# The quick tests on another Triton: make test-triton TRITON=3.6.0 (default: the newest release).
+test-triton: $(SETUP)
+	rm -rf build/triton
+	$(PYTHON) -m pip install -q --no-deps --target build/triton triton$(if $(TRITON),==$(TRITON))
+	PYTHONPATH=$(CURDIR)/build/triton $(PYTHON) -m pytest -m quick $(ARGS)
+
+# Measure again everything that the docs quote.
+results: $(SETUP)
+	$(PYTHON) run_bench.py --suite board --json docs/results/board.json
+	$(PYTHON) run_bench.py --suite cnn --kernel implicit_gemm --cuda-graph \
+		--baseline cudnn,cudnn_benchmark,cudnn_channels_last,cudnn_chunked,cudnn_graph_api,cudnn_tf32 \
+		--json docs/results/cnn.json
+
+docs: $(SETUP)
+	$(PYTHON) -m tools.build_docs
+
+.venv/installed: requirements.txt requirements.lock
+	python3 -m venv .venv
+	.venv/bin/python -m pip install -q -r requirements.txt -c requirements.lock
+	touch $@

@@ -1,0 +1,104 @@
+"""Compile what the launchers would launch, for a GPU that need not be present.
+
+Run as `python -m tests.aot ARCH`, without the interpreter. Prints a JSON line for each kernel.
+"""
+
+import json
+import re
+import sys
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+from triton_conv.bench.suites import RANKED
+from triton_conv.problem import describe
+from triton_conv.registry import RUNGS
+
+PROBLEMS = {
+    "ranked": RANKED,
+    "sizes of one": describe((1, 1, 1, 1), (1, 1, 1, 1)),
+    "every option": describe((2, 33, 34, 41), (34, 33, 3, 3), (2, 3), (4, 5), 2),
+    "wide indices": describe((3, 1, 32768, 32768), (1, 1, 1, 1), 4096),
+}
+
+
+class AbsentGpu:
+    """As much of a driver as Triton needs to specialise and compile a kernel."""
+
+    def __init__(self, arch):
+        self.target = GPUTarget("cuda", arch, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_launches(launch, *arguments):
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **keywords):
+        kernel = run(self, *args, warmup=True, **keywords)
+        compiled[kernel.hash] = kernel
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        launch(*arguments)
+    return list(compiled.values())
+
+
+def compile_rung(rung, problem, config, bias=False):
+    x, w, b, y = (
+        torch.empty(shape, dtype=problem.dtype, device="meta")
+        for shape in (problem.input_shape, problem.weight_shape, problem.K, problem.output_shape)
+    )
+    return compile_launches(rung.launch, x, w, b if bias else None, y, problem, config)
+
+
+@triton.jit
+def forgets_ieee(ptr):
+    pointers = ptr + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tl.store(pointers, tl.dot(tl.load(pointers), tl.load(pointers + 4096)))
+
+
+def patches_lie_along_pixels(kernel, config):
+    """Whether the block of patches in shared memory has the pixels as its fastest axis."""
+    ir, pixels, taps = kernel.asm["ttgir"], config["BLOCK_PIXELS"], config["BLOCK_TAPS"]
+    for shape, order in ((f"{pixels}x{taps}", "[0, 1]"), (f"{taps}x{pixels}", "[1, 0]")):
+        if found := re.search(rf"local_alloc.*<\d+x{shape}xf32, (#shared\d*)", ir):
+            return order in re.search(rf"^{found[1]} = .*", ir, re.MULTILINE)[0]
+    raise AssertionError("no block of patches is staged in shared memory")
+
+
+def report(rung, problem, kernel, **facts):
+    tensor_core = re.search(r"\btf32\b|\b(wg)?mma\.|tcgen05", kernel.asm["ptx"])
+    facts |= {"rung": rung, "problem": problem, "shared": kernel.metadata.shared}
+    print(json.dumps(facts | {"tensor_core": bool(tensor_core)}))
+
+
+def main(arch):
+    triton.runtime.driver.set_active(AbsentGpu(arch))
+    (control,) = compile_launches(forgets_ieee[(1,)], torch.empty(8192, device="meta"))
+    report("control", None, control)
+    for rung in RUNGS.values():
+        for name, problem in PROBLEMS.items():
+            config = rung.space.default(problem)
+            for kernel in compile_rung(rung, problem, config, bias=name != "ranked"):
+                report(rung.name, name, kernel)
+
+    rung = RUNGS["implicit_gemm"]
+    for along in (True, False):
+        config = next(c for c in rung.space.configs if c.kwargs["ALONG_PIXELS"] == along)
+        (kernel,) = compile_rung(rung, RANKED, config)
+        got = patches_lie_along_pixels(kernel, config.kwargs)
+        report(rung.name, "ranked", kernel, layout_as_asked=got == along)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

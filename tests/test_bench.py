@@ -1,0 +1,143 @@
+"""The benchmark command: what it prints, what it saves and how it exits."""
+
+import dataclasses
+import json
+import sys
+
+import pytest
+import torch
+
+from tests.helpers import DEVICE, random_case, run_python
+from triton_conv import registry
+from triton_conv.bench import results, table
+from triton_conv.bench.baselines import BASELINES
+from triton_conv.bench.case import Unavailable
+from triton_conv.bench.runner import Runner, add_speedups, count_rejected
+from triton_conv.cli import main
+from triton_conv.problem import Cost
+
+SMALL = ["--input", "1x2x6x6", "--weight", "2x2x3x3"]
+without_gpu = pytest.mark.skipif(DEVICE == "cuda", reason="describes a machine with no GPU")
+
+
+@pytest.mark.quick
+def test_with_no_gpu_every_rung_is_checked_and_nothing_is_timed(tmp_path):
+    path = tmp_path / "run.json"
+    done = run_python("run_bench.py", "--suite", "board", "--json", path, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stderr
+    assert "nothing was timed" in done.stdout and "running smoke instead" in done.stderr
+    for shape in results.load(path).shapes:
+        assert [row.name for row in shape.rows] == list(registry.RUNGS)
+        assert all(row.status == "ok" and row.error < 2e-6 and row.ms is None for row in shape.rows)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--kernel", "winograd"], "--kernel has no 'winograd'; choose from naive"),
+        (["--baseline", "mkl"], "--baseline has no 'mkl'"),
+        (["--suite", "huge"], "--suite has no 'huge'"),
+        (["--input", "1x2x6x6"], "needs both --input and --weight"),
+        (["--input", "big"], "expected integers joined by x"),
+        (["--input", "0x2x6x6", "--weight", "2x2x3x3"], "empty batch"),
+        (["--input", "1x2x6x6", "--weight", "2x3x3x3"], "expects 3 input channels"),
+        ([*SMALL, "--suite", "cnn"], "--suite does not go with"),
+        ([*SMALL, "--stride", "0"], "stride must be at least 1"),
+        ([*SMALL, "--json", "missing/run.json"], "missing is not a folder"),
+        ([*SMALL, "--json", "."], "is a folder"),
+        ([*SMALL, "--plot", "roofline.txt"], "must end in .png"),
+        (["--fast"], "unrecognized arguments: --fast"),
+        pytest.param(
+            ["--input", "1x128x256x256", "--weight", "128x128x32x32"],
+            "too large without a GPU",
+            marks=without_gpu,
+        ),
+    ],
+)
+def test_a_wrong_call_exits_2_with_one_line(flags, message, capsys):
+    assert main(["bench", *flags]) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and message in err and err.count("\n") == 1
+
+
+def test_list_names_everything(capsys):
+    assert main(["bench", "--list"]) == 0
+    assert {*registry.RUNGS, *BASELINES, "board", "cnn"} <= set(capsys.readouterr().out.split())
+
+
+def test_a_kernel_that_skips_an_element_is_not_timed_and_exits_1(monkeypatch, tmp_path, capsys):
+    def skips_the_last_element(x, w, bias, y, problem, config):
+        y.view(-1)[:-1] = torch.conv2d(x.double(), w.double()).view(-1)[:-1]
+
+    broken = dataclasses.replace(registry.RUNGS["naive"], launch=skips_the_last_element)
+    monkeypatch.setitem(registry.RUNGS, "naive", broken)
+    path = tmp_path / "run.json"
+    assert (
+        main(["bench", *SMALL, "--kernel", "naive,tiled", "--baseline", "none", f"--json={path}"])
+        == 1
+    )
+    assert "WRONG: inf or NaN differs at 1 elements" in capsys.readouterr().out
+    wrong, right = results.load(path).shapes[0].rows
+    assert (wrong.status, wrong.ms, right.status) == ("wrong", None, "ok")
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"),
+    [
+        (torch.OutOfMemoryError("tried to allocate"), "out of memory"),
+        (RuntimeError("CUFFT_INVALID_SIZE\nat line 1"), "failed: CUFFT_INVALID_SIZE"),
+    ],
+)
+def test_a_baseline_that_cannot_run_is_a_row(error, shown):
+    def build(case):
+        raise error
+
+    good = BASELINES["torch_fft"]
+    runner = Runner(random_case((1, 2, 6, 6), (2, 2, 3, 3)), ceilings=None)
+    shape = runner.run([], [dataclasses.replace(good, name="greedy", build=build), good])
+    assert table.format_shape(shape).splitlines()[-2].endswith(shown)
+    assert shape.rows[1].status == "ok"
+
+
+def test_the_graph_api_is_skipped_with_a_reason_when_absent(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cudnn", None)
+    with pytest.raises(Unavailable, match="nvidia-cudnn-frontend"):
+        BASELINES["cudnn_graph_api"].build(random_case((1, 2, 6, 6), (2, 2, 3, 3)))
+
+
+def test_speedups_count_only_fp32_cudnn():
+    times = {"mine": 2, "cudnn": 16, "cudnn_benchmark": 8, "cudnn_chunked": 4, "cudnn_tf32": 1}
+    times |= {"torch_fft": 1, "cudnn_graph_api": None}
+    rows = [results.Row(name, "baseline", Cost(1, 1), ms=ms) for name, ms in times.items()]
+    shape = results.ShapeResult("any", False, 1, rows)
+    add_speedups(shape)
+    assert shape.row("mine").speedups == {"best": 2, "one_call": 4, "reference": 8}
+    assert shape.rivals["best"] == "cudnn_chunked"
+
+
+def test_rejected_elements_are_counted_as_on_the_leaderboard():
+    reference = torch.tensor([0, 0, 100, 100, 1.0])
+    assert count_rejected(torch.tensor([9e-4, 11e-4, 100.1, 100.11, torch.nan]), reference) == 3
+
+
+def test_the_roofline_is_the_slower_limit():
+    ceilings = results.Ceilings(bytes_per_second=1e3, flops_per_second={"fp32": 1e6})
+    assert ceilings.floor_ms(Cost(flops=5000, bytes=2)) == pytest.approx(5)
+    assert ceilings.floor_ms(Cost(flops=5000, bytes=7)) == pytest.approx(7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flag", ["--cuda-graph", "--autotune", "--channels-last"])
+def test_on_a_gpu_every_column_is_filled(flag, tmp_path):
+    path, plot = tmp_path / "run.json", tmp_path / "roofline.png"
+    shape = ["--input", "2x16x32x32", "--weight", "16x16x4x4", "--bias"]
+    assert main(["bench", *shape, flag, f"--json={path}", f"--plot={plot}"]) == 0
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert json.loads(path.read_text())["environment"]["gpu"] == torch.cuda.get_device_name()
+    (result,) = results.load(path).shapes
+    for row in result.rows:
+        if "nvidia-cudnn-frontend" not in row.note:
+            assert row.status == "ok", row
+            assert None not in (row.ms, row.spread, row.extra_bytes, row.rejected, row.error)
+            assert row.speedups.keys() == {"best", "one_call", "reference"}
+    assert (result.row("implicit_gemm").note == "autotune") == (flag == "--autotune")

@@ -1,0 +1,24 @@
+"""What the interpreter hides: real compilation, TF32, shared memory and its layout."""
+
+import json
+
+import pytest
+
+from tests.helpers import run_python
+from triton_conv.registry import RUNGS
+
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}  # the most that one program may take
+TRUE_FP32 = {"naive", "tiled", "im2col", "implicit_gemm"}
+
+
+@pytest.mark.parametrize("arch", [80, 89, pytest.param(90, marks=pytest.mark.quick), 100])
+def test_compiles_ahead_of_time(arch):
+    done = run_python("-m", "tests.aot", arch)
+    assert done.returncode == 0, done.stderr
+    control, *kernels = map(json.loads, done.stdout.splitlines())
+
+    assert control["tensor_core"], "the search for TF32 must find a forgotten 'ieee'"
+    assert {kernel["rung"] for kernel in kernels} == set(RUNGS)
+    assert [k for k in kernels if k["rung"] in TRUE_FP32 and k["tensor_core"]] == []
+    assert [k for k in kernels if k["shared"] > SHARED_KIB[arch] * 1024] == []
+    assert [k["layout_as_asked"] for k in kernels if "layout_as_asked" in k] == [True, True]

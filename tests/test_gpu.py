@@ -1,0 +1,74 @@
+"""What only a GPU can show: bits, large sizes, memory and streams."""
+
+import pytest
+import torch
+
+import triton_conv as tc
+from tests.helpers import assert_right, check, every_rung, random_case
+from triton_conv.bench import timing
+from triton_conv.bench.baselines import LEADERBOARD_REFERENCE
+from triton_conv.bench.case import Case
+from triton_conv.bench.suites import LEADERBOARD_TESTS, SUITES
+
+pytestmark = pytest.mark.gpu
+
+
+def need_gigabytes(amount):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < amount * 1e9:
+        pytest.skip(f"needs {amount} GB of free GPU memory")
+
+
+@pytest.mark.parametrize("problem", LEADERBOARD_TESTS + SUITES["board"], ids=lambda p: p.key)
+def test_implicit_gemm_equals_deterministic_cudnn_bit_for_bit(problem):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("cuDNN's order of summation is known only on Hopper")
+    case = Case.random(problem, "cuda")
+    y = case.conv2d(kernel="implicit_gemm", out=case.poisoned_output())
+    expected = LEADERBOARD_REFERENCE.flags.run(case.torch_conv2d)
+    assert torch.equal(y.view(torch.int32), expected.view(torch.int32))
+
+
+@every_rung
+def test_offsets_past_two_to_the_31(kernel):
+    need_gigabytes(14)
+    x = torch.empty(3, 1, 32768, 32768, device="cuda").normal_()
+    y = tc.conv2d(x, x.new_full((1, 1, 1, 1), 2), stride=4096, kernel=kernel)
+    assert torch.equal(y, 2 * x[:, :, ::4096, ::4096])
+
+
+@every_rung
+def test_output_past_two_to_the_31(kernel):
+    need_gigabytes(10)
+    x = torch.randn(1, 1, 4096, 4096, device="cuda")
+    w = torch.randn(130, 1, 1, 1, device="cuda")
+    y = tc.conv2d(x, w, kernel=kernel, out=x.new_full((1, 130, 4096, 4096), torch.nan))
+    for k in (0, 127, 128, 129):
+        torch.testing.assert_close(y[0, k], w[k, 0] * x[0, 0])
+
+
+@every_rung
+@pytest.mark.parametrize("shape", [(1, 1, 2056, 2056), (70_000, 1, 4, 4)], ids=str)
+def test_more_programs_than_a_short_grid_axis_holds(kernel, shape):
+    check(random_case(shape, (1, 1, 3, 3)), kernel)
+
+
+def test_implicit_gemm_takes_one_copy_of_the_weight():
+    case = random_case((2, 32, 40, 40), (48, 32, 5, 5), 1, 2).channels_last()
+    assert timing.extra_bytes(lambda: case.conv2d(kernel="implicit_gemm")) == case.w.nbytes
+
+
+def test_im2col_stays_within_the_workspace(monkeypatch):
+    monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "4")
+    case = random_case((2, 32, 64, 64), (48, 32, 5, 5))  # 23 MB of patches
+    check(case, "im2col")
+    assert timing.extra_bytes(lambda: case.conv2d(kernel="im2col")) <= 4 * 2**20 + case.w.nbytes
+
+
+@every_rung
+def test_a_captured_call_sees_new_data(kernel):
+    case = random_case((2, 2, 9, 7), (3, 2, 3, 2), bias=True)
+    check(case, kernel)
+    replay = timing.as_graph_replay(lambda: case.conv2d(kernel=kernel))
+    case.x.normal_(), case.w.normal_()
+    assert_right(replay(), case)

@@ -1,0 +1,214 @@
+"""Every rung against float64."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.helpers import DEVICE, assert_right, check, every_rung, random_case, with_data
+from triton_conv.autotune import configs, search
+from triton_conv.kernels import im2col, implicit_gemm
+from triton_conv.registry import RUNGS
+
+ON_GPU = DEVICE == "cuda"
+# The interpreter is slow for each loop step, and the GPU for each new shape that it must compile.
+STEP_BY_TAP = ("naive", "tiled")
+
+
+@st.composite
+def cases(draw, most_channels, most_groups=1):
+    def pair(low, high):
+        return draw(st.integers(low, high)), draw(st.integers(low, high))
+
+    (R, S), stride, padding, dilation = pair(1, 4), pair(1, 3), pair(0, 3), pair(1, 3)
+    H, W = (
+        max((size - 1) * step + 1 - 2 * pad, 1) + draw(st.integers(0, 14))
+        for size, step, pad in zip((R, S), dilation, padding, strict=True)
+    )
+    N, groups = draw(st.integers(1, 2)), draw(st.integers(1, most_groups))
+    C, K = pair(1, most_channels)
+    return random_case(
+        (N, groups * C, H, W), (groups * K, C, R, S), stride, padding, dilation, groups,
+        bias=draw(st.booleans()), seed=draw(st.integers(0, 2**31)),
+    )  # fmt: skip
+
+
+@every_rung
+@settings(max_examples=12 if ON_GPU else 30)
+@given(data=st.data())
+def test_random_shapes(kernel, data):
+    check(data.draw(cases(3 if kernel in STEP_BY_TAP and not ON_GPU else 40)), kernel)
+
+
+@settings(max_examples=12 if ON_GPU else 30)
+@given(case=cases(most_channels=20, most_groups=4))
+def test_random_groups(case):
+    check(case, "implicit_gemm")
+
+
+@pytest.mark.quick
+@pytest.mark.awkward
+@every_rung
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param([(1, 1, 1, 1), (1, 1, 1, 1)], id="one element"),
+        pytest.param([(1, 3, 5, 7), (2, 3, 5, 7)], id="one pixel"),
+        pytest.param([(2, 2, 9, 7), (3, 2, 3, 2), (2, 1), (1, 3), (1, 2)], id="every option"),
+        pytest.param([(1, 1, 2, 2), (2, 1, 2, 1), 1, 4], id="windows wholly in the padding"),
+        pytest.param([(1, 1, 6, 5), (2, 1, 4, 2), 1, "same"], id="more padding at the end"),
+        pytest.param([(2, 1, 23, 26), (35, 1, 1, 2)], id="ragged last block of each axis"),
+    ],
+)
+def test_shapes_that_fit_no_tile(kernel, arguments):
+    check(random_case(*arguments, bias=True), kernel)
+
+
+@pytest.mark.quick
+@pytest.mark.awkward
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param([(2, 6, 7, 9), (9, 2, 3, 3), 2, 1, 1, 3], id="groups"),
+        pytest.param([(1, 5, 6, 6), (10, 1, 3, 3), 1, 1, 1, 5], id="depthwise"),
+        pytest.param([(1, 2, 9, 20), (16, 2, 2, 16)], id="no mask in the loop"),
+    ],
+)
+def test_branches_of_implicit_gemm(arguments):
+    check(random_case(*arguments, bias=True), "implicit_gemm")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "config"),
+    [
+        pytest.param(name, config, id=f"{name} {configs.label(config)}")
+        for name, rung in RUNGS.items()
+        for config in rung.space.configs
+    ],
+)
+def test_every_config(kernel, config):
+    if ON_GPU:
+        shapes = (2, 33, 34, 41), (34, 33, 3, 3)
+    elif kernel in STEP_BY_TAP:
+        shapes = (2, 2, 34, 41), (3, 2, 3, 3)
+    else:
+        shapes = (2, 5, 10, 11), (34, 5, 3, 3)
+    check(random_case(*shapes, (2, 3), (4, 5), bias=True), kernel, config=config)
+
+
+def _sliced(tensor):
+    wide = tensor.new_full([2 * size + 1 for size in tensor.shape], torch.nan)
+    return wide[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
+
+
+def _offset(tensor):
+    return tensor.new_full([tensor.numel() + 1], torch.nan)[1:].view(tensor.shape).copy_(tensor)
+
+
+def _channels_last(tensor):
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
+VIEWS = {
+    "channels_last": _channels_last,
+    "sliced": _sliced,
+    "offset": _offset,
+    "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
+    "expanded": lambda t: t[:1].expand(t.shape),
+    "negated": lambda t: torch.complex(t, t).conj().imag,
+}
+
+
+@pytest.mark.awkward
+@every_rung
+@pytest.mark.parametrize("view", VIEWS)
+def test_views_in_every_argument(kernel, view):
+    case = random_case((2, 2, 5, 6), (3, 2, 2, 2), 1, 1, bias=True)
+    make = VIEWS[view]
+    case = with_data(case, x=make(case.x), w=make(case.w), bias=make(case.bias))
+    out = None if view in ("expanded", "negated") else make(case.poisoned_output())
+    assert_right(case.conv2d(kernel=kernel, out=out), case)
+
+
+@every_rung
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_inf_and_nan_stay_within_their_reach(kernel, value):
+    channels = 2 if kernel in STEP_BY_TAP and not ON_GPU else 16
+    case = random_case((1, channels, 8, 8), (channels, channels, 3, 3))
+    case.w.fill_(1)
+    case.x.fill_(1)[0, 1, 4, 3] = value
+    expected = torch.full_like(case.poisoned_output(), 9.0 * channels)
+    expected[:, :, 2:5, 1:4] = value
+    torch.testing.assert_close(case.conv2d(kernel=kernel), expected, equal_nan=True)
+
+
+@every_rung
+@pytest.mark.parametrize("scales", [[1e36], [1e-20, 1, 1e20]], ids=["huge", "mixed"])
+def test_range(kernel, scales):
+    C, K = (1, 2) if kernel in STEP_BY_TAP and not ON_GPU else (6, 16)
+    case = random_case((len(scales), C, 14, 14), (K, C, 5, 5))
+    x = (1 + case.x / 10) * case.x.new_tensor(scales)[:, None, None, None]
+    check(with_data(case, x=x, w=0.05 + case.w / 200), kernel)
+
+
+@every_rung
+@pytest.mark.parametrize("uniform", [False, True], ids=["normal", "uniform"])
+def test_long_sums(kernel, uniform):
+    if ON_GPU:
+        case = random_case((1, 128, 35, 35), (16, 128, 32, 32))
+    else:
+        case = random_case((1, 2, 15, 15), (1, 2, 12, 12))
+    if uniform:
+        case = with_data(case, x=torch.special.ndtr(case.x), w=torch.special.ndtr(case.w))
+    check(case, kernel)
+
+
+@every_rung
+def test_weight_changed_in_place(kernel):
+    case = random_case((1, 2, 5, 5), (2, 2, 2, 2))
+    before = check(case, kernel)
+    assert torch.equal(check(case, kernel), before)
+    case.w.data[1, 0, 1, 0] += 1  # .data leaves even the version counter alone
+    assert not torch.equal(check(case, kernel), before)
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("patches_that_fit", [1, 5, 37])
+def test_im2col_in_chunks(patches_that_fit):
+    limit = patches_that_fit * 12 * 4
+    case = random_case((2, 2, 7, 6), (3, 2, 3, 2), bias=True, workspace_bytes=limit)
+    assert im2col.pixels_per_chunk(case.problem) <= patches_that_fit < case.problem.pixels
+    y, config = case.poisoned_output(), RUNGS["im2col"].space.default(case.problem)
+    im2col.conv2d_im2col(case.x, case.w, case.bias, y, case.problem, config)
+    assert_right(y, case)
+
+
+def test_wide_indices_are_chosen_for_far_offsets_and_work(monkeypatch):
+    case = random_case((2, 3, 6, 5), (4, 3, 2, 2), 1, 1)
+    y = case.poisoned_output()
+    far = torch.empty_strided(case.x.shape, (2**31, 30, 5, 1), device="meta")
+    assert implicit_gemm.index_type(case.x, y, case.problem) == tl.int32
+    assert implicit_gemm.index_type(far, y, case.problem) == tl.int64
+    monkeypatch.setattr(implicit_gemm, "index_type", lambda *_: tl.int64)
+    check(case, "implicit_gemm")
+
+
+@pytest.mark.quick
+def test_triton_autotune_searches_the_space_and_returns_its_fastest(monkeypatch):
+    space = RUNGS["implicit_gemm"].space.configs[:3]
+    times = iter([3.0, 1.0, 2.0])
+
+    def scripted_clock(call, quantiles):
+        call()
+        return [next(times)] * len(quantiles)
+
+    kernel = implicit_gemm.implicit_gemm_kernel
+    tuner = triton.autotune(list(space), search.IMPLICIT_GEMM_KEY, do_bench=scripted_clock)(kernel)
+    monkeypatch.setattr(search, "autotuned_implicit_gemm", lambda: tuner)
+    case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
+    y = case.poisoned_output()
+    assert search.search_implicit_gemm(case.x, case.w, None, y, case.problem) == space[1]
+    assert_right(y, case)
+    assert set(search.IMPLICIT_GEMM_KEY) <= set(kernel.arg_names)  # Triton ignores a misspelt key
