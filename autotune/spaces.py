@@ -19,9 +19,9 @@ class Space:
 
 
 NAIVE = Space.of_one(triton.Config({"BLOCK_PIXELS": 128}, num_warps=4))
-TILED = Space.of_one(triton.Config({"BLOCK_PIXELS": 256, "BLOCK_K": 16, "UNROLL": 8}, num_warps=2))
+TILED = Space.of_one(triton.Config({"BLOCK_PIXELS": 128, "BLOCK_K": 16, "UNROLL": 8}, num_warps=1))
 IM2COL = Space.of_one(
-    triton.Config({"BLOCK_PIXELS": 32, "BLOCK_K": 64, "BLOCK_TAPS": 32}, num_warps=4)
+    triton.Config({"BLOCK_PIXELS": 32, "BLOCK_K": 64, "BLOCK_TAPS": 32}, num_warps=2)
 )
 
 
