@@ -36,9 +36,6 @@ test-triton: $(SETUP)
 # Measure again everything that the docs quote.
 results: $(SETUP)
 	$(PYTHON) run_bench.py --suite board --json docs/results/board.json
-	$(PYTHON) run_bench.py --suite cnn --kernel implicit_gemm --cuda-graph \
-		--baseline cudnn,cudnn_benchmark,cudnn_channels_last,cudnn_chunked,cudnn_graph_api,cudnn_tf32 \
-		--json docs/results/cnn.json
 
 docs: $(SETUP)
 	$(PYTHON) -m tools.build_docs

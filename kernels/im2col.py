@@ -13,7 +13,7 @@ import triton.language as tl
 from triton_conv.kernels.packing import pack_weight
 from triton_conv.problem import Problem
 
-UNFOLD_TAPS, UNFOLD_PIXELS = 16, 128  # the unfolding block: a copy has little to tune
+UNFOLD_BLOCK = 256  # pixels: a copy has little to tune
 
 
 @triton.jit
@@ -23,22 +23,23 @@ def unfold_kernel(
     H: tl.int32, W: tl.int32, P: tl.int64, Q: tl.int64,
     C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
     STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
-    BLOCK_TAPS: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The naive kernel's loads, each stored to patches[tap, column] and not multiplied."""
     blocks = tl.cdiv(count, BLOCK_PIXELS)
-    column = tl.program_id(0) % blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[None, :]
-    tap = tl.program_id(0) // blocks * BLOCK_TAPS + tl.arange(0, BLOCK_TAPS)[:, None]
+    column = tl.program_id(0) % blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
+    c = tl.program_id(0) // blocks
 
     pixel = start + column
-    n, p, q = pixel // Q // P, pixel // Q % P, pixel % Q  # [1, PIXELS]
-    c, r, s = tap // (R * S), tap // S % R, tap % S  # [TAPS, 1]
-    h = p * STRIDE[0] - PADDING[0] + r * DILATION[0]  # [TAPS, PIXELS]
-    w = q * STRIDE[1] - PADDING[1] + s * DILATION[1]
-
-    exists = (c < C) & (column < count)
-    inside = (h >= 0) & (h < H) & (w >= 0) & (w < W)
-    x = tl.load(x_ptr + ((n * C + c) * H + h) * W + w, mask=exists & inside, other=0.0)
-    tl.store(patches_ptr + tap * count + column, x, mask=exists)
+    n, p, q = pixel // Q // P, pixel // Q % P, pixel % Q
+    for r in range(R):
+        h = p * STRIDE[0] - PADDING[0] + r * DILATION[0]
+        for s in range(S):
+            w = q * STRIDE[1] - PADDING[1] + s * DILATION[1]
+            inside = (column < count) & (h >= 0) & (h < H) & (w >= 0) & (w < W)
+            x = tl.load(x_ptr + ((n * C + c) * H + h) * W + w, mask=inside, other=0.0)
+            tap = (c * R + r) * S + s
+            tl.store(patches_ptr + tap * count + column, x, mask=column < count)
 
 
 @triton.jit
@@ -51,18 +52,18 @@ def matmul_kernel(
     k = program % k_blocks * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]  # [1, K]
     column = program // k_blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[:, None]  # [PIXELS, 1]
 
+    step = tl.arange(0, BLOCK_TAPS)
+    patches_ptrs = patches_ptr + step[None, :] * count + column  # [PIXELS, TAPS]
+    packed_ptrs = packed_ptr + step[:, None] * K + k  # [TAPS, K]
+
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
     for first in range(0, TAPS, BLOCK_TAPS):
-        tap = first + tl.arange(0, BLOCK_TAPS).to(tl.int64)
-        patches = tl.load(
-            patches_ptr + tap[None, :] * count + column,
-            mask=(tap[None, :] < TAPS) & (column < count),
-            other=0.0,
-        )  # [PIXELS, TAPS]
-        weights = tl.load(
-            packed_ptr + tap[:, None] * K + k, mask=(tap[:, None] < TAPS) & (k < K), other=0.0
-        )  # [TAPS, K]
+        tap_exists = (first + step < TAPS) | (TAPS % BLOCK_TAPS == 0)
+        patches = tl.load(patches_ptrs, mask=tap_exists[None, :] & (column < count), other=0.0)
+        weights = tl.load(packed_ptrs, mask=tap_exists[:, None] & (k < K), other=0.0)
         acc = tl.dot(patches, weights, acc, input_precision="ieee")  # the default is TF32
+        patches_ptrs += BLOCK_TAPS * count
+        packed_ptrs += BLOCK_TAPS * K
 
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + k, mask=k < K)
@@ -92,10 +93,9 @@ def conv2d_im2col(
 
     for start in range(0, problem.pixels, chunk):
         count = min(chunk, problem.pixels - start)
-        blocks = triton.cdiv(problem.taps, UNFOLD_TAPS) * triton.cdiv(count, UNFOLD_PIXELS)
-        unfold_kernel[(blocks,)](
+        unfold_kernel[(problem.C * triton.cdiv(count, UNFOLD_BLOCK),)](
             x, patches, start, count, problem.H, problem.W, P, Q, problem.C, problem.R, problem.S,
-            problem.stride, problem.padding, problem.dilation, UNFOLD_TAPS, UNFOLD_PIXELS,
+            problem.stride, problem.padding, problem.dilation, UNFOLD_BLOCK,
         )  # fmt: skip
         blocks = triton.cdiv(count, config.kwargs["BLOCK_PIXELS"]) * k_blocks
         matmul_kernel[(blocks,)](

@@ -17,7 +17,7 @@ def tiled_kernel(
     x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     H: tl.int32, W: tl.int32, P: tl.int64, Q: tl.int64,
     K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
-    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     pixel_blocks, k_blocks = tl.cdiv(P * Q, BLOCK_PIXELS), tl.cdiv(K, BLOCK_K)
@@ -27,9 +27,13 @@ def tiled_kernel(
 
     k = k_block * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]  # [1, K]
     pixel = pixel_block * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[:, None]  # [PIXELS, 1]
-    top = (pixel // Q * STRIDE[0] - PADDING[0]).to(tl.int32)
-    left = (pixel % Q * STRIDE[1] - PADDING[1]).to(tl.int32)
-    k_exists = (k < K) | (K % BLOCK_K == 0)  # no mask at all when the blocks divide K
+
+    # Masks cost instructions, so the loop keeps only those that the layer needs. Pixels past the
+    # end repeat the last one, and `mask | True` is a constant that the compiler removes.
+    clamped = tl.minimum(pixel, P * Q - 1)
+    top = (clamped // Q * STRIDE[0] - PADDING[0]).to(tl.int32)
+    left = (clamped % Q * STRIDE[1] - PADDING[1]).to(tl.int32)
+    k_exists = (k < K) | (K % BLOCK_K == 0)
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
     for c in range(C):
@@ -40,7 +44,7 @@ def tiled_kernel(
             # Unrolled, the next taps' loads are under way while this tap's products are added.
             for s in tl.range(S, loop_unroll_factor=UNROLL):
                 w = left + s * DILATION[1]
-                inside = (h >= 0) & (h < H) & (w >= 0) & (w < W)
+                inside = ((h >= 0) & (h < H) & (w >= 0) & (w < W)) | (not PADDED)
                 x = tl.load(x_row + s * DILATION[1], mask=inside, other=0.0)  # [PIXELS, 1]
                 weights = tl.load(w_row + s * K, mask=k_exists, other=0.0)  # [1, K]
                 acc = tl.fma(x, weights, acc)  # broadcast to [PIXELS, K]
@@ -64,5 +68,6 @@ def conv2d_tiled(
     pixel_blocks = triton.cdiv(P * Q, config.kwargs["BLOCK_PIXELS"])
     tiled_kernel[(N * k_blocks * pixel_blocks,)](
         x, pack_weight(w), bias, y, problem.H, problem.W, P, Q, *problem.weight_shape,
-        problem.stride, problem.padding, problem.dilation, **config.all_kwargs(),
+        problem.stride, problem.padding, problem.dilation, any(problem.padding_end),
+        **config.all_kwargs(),
     )  # fmt: skip

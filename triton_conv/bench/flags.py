@@ -13,6 +13,12 @@ T = TypeVar("T")
 CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
 
 
+def _attach_to_gpu() -> None:
+    """A new thread has no CUDA context until it makes a CUDA call, and cuFFT expects one."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 @dataclass(frozen=True)
 class Flags:
     benchmark: bool = False
@@ -25,7 +31,7 @@ class Flags:
         torch caches a plan for each shape without noting whether a search or a heuristic chose it,
         so the first caller would choose for all. The cache belongs to the thread: take a new one.
         """
-        with self._applied(), ThreadPoolExecutor(max_workers=1) as thread:
+        with self._applied(), ThreadPoolExecutor(1, initializer=_attach_to_gpu) as thread:
             return thread.submit(work).result()
 
     @contextlib.contextmanager

@@ -30,9 +30,8 @@ def roofline(results: Results) -> Figure:
     bandwidth = results.ceilings.bytes_per_second / 1e12
     for unit, rate in results.ceilings.flops_per_second.items():
         axes.plot(span, np.minimum(span * bandwidth, rate / 1e12), color="0.3", linewidth=1)
-        corner = (rate / 1e12 / bandwidth, rate / 1e12)
         label = f"{unit}: {rate / 1e12:.0f} TFLOP/s"
-        axes.annotate(label, corner, (0, 4), textcoords="offset points", fontsize=9)
+        axes.annotate(label, (span[-1], rate / 1e12), (4, -3), textcoords="offset points")
 
     hollow_markers = itertools.cycle("s^vD<>pPX")
     for name, series in points.items():
@@ -45,6 +44,7 @@ def roofline(results: Results) -> Figure:
     axes.set(xscale="log", yscale="log", ylabel="TFLOP/s (baselines: direct-equivalent)")
     axes.set_xlabel("FLOP for each byte of device memory that the algorithm must move")
     axes.set_title(f"Roofline of the {results.environment['gpu']} ({bandwidth:.2f} TB/s)")
+    axes.set_xlim(span[0], span[-1] * 12)  # room for the roofs' labels
     axes.grid(alpha=0.25)
     if points:
         figure.legend(loc="outside right center", frameon=False)

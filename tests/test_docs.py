@@ -1,0 +1,51 @@
+"""The docs are filled from today's source and results, and point at things that exist."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.helpers import ROOT
+from tools import build_docs, facts, figures
+from triton_conv.bench import results
+from triton_conv.registry import RUNGS
+from tutorials.plain_loops import conv2d_loops
+
+
+def test_nothing_is_stale():
+    assert list(build_docs.stale_files()) == [], "run `make docs`"
+
+
+def test_a_changed_result_makes_pages_and_figures_stale(tmp_path, monkeypatch):
+    for path in facts.RESULTS.glob("*.json"):
+        run = results.load(path)
+        run.shapes[-1].rows[0].ms *= 2
+        results.save(run, tmp_path / path.name)
+    monkeypatch.setattr(facts, "RESULTS", tmp_path)
+    monkeypatch.setattr(figures, "RESULTS", tmp_path)
+    assert {"README.md", "01_naive.md", "ladder.png"} <= {p.name for p in build_docs.stale_files()}
+
+
+@pytest.mark.parametrize("page", build_docs.pages(), ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("rung", RUNGS.values(), ids=RUNGS)
+def test_every_rung_has_its_lesson(rung):
+    assert f"--kernel {rung.name}" in (ROOT / "tutorials" / rung.lesson).read_text()
+
+
+def test_the_plain_loops_are_a_convolution():
+    generator = torch.Generator().manual_seed(0)
+    x, w = (
+        torch.randn(2, 2, 7, 6, generator=generator),
+        torch.randn(3, 2, 3, 2, generator=generator),
+    )
+    torch.testing.assert_close(conv2d_loops(x, w, 2, 1, 2), F.conv2d(x, w, None, 2, 1, 2))
