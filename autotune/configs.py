@@ -6,7 +6,7 @@ import triton
 
 from triton_conv.autotune.spaces import Space
 
-LEAST_DOT_DEPTH = 16  # tl.dot sums over at least this many terms
+LEAST = {"BLOCK_TAPS": 16, "BLOCK_C": 8}  # tl.dot sums 16 terms or more; a complex channel is two
 
 
 def to_json(config: triton.Config) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def label(config: triton.Config) -> str:
     """Blocks, options, warps, stages and register cap: '32x128x16 along_pixels w2 s3 r168'."""
     blocks = [str(size) for name, size in config.kwargs.items() if name.startswith("BLOCK_")]
     options = [
-        name.lower() if value is True else f"{name.lower()}={value}"
+        name.lower() if value is True else f"{name}={value}"
         for name, value in config.kwargs.items()
         if not name.startswith("BLOCK_") and value is not False
     ]
@@ -48,6 +48,6 @@ def check(config: triton.Config, space: Space) -> None:
             if not isinstance(value, bool):
                 raise ValueError(f"config's {name} must be True or False, got {value!r}")
             continue
-        least = LEAST_DOT_DEPTH if name == "BLOCK_TAPS" else 1
+        least = LEAST.get(name, 1)
         if not isinstance(value, int) or value < least or value & (value - 1):
             raise ValueError(f"config's {name} must be a power of two >= {least}, got {value!r}")

@@ -1,6 +1,8 @@
-"""Searching a config space with `triton.autotune`."""
+"""Searching a config space: `triton.autotune` for one kernel, a plain loop for several."""
 
 import functools
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -29,3 +31,21 @@ def search_implicit_gemm(
     kernel = autotuned_implicit_gemm()
     conv2d_implicit_gemm(x, w, bias, y, problem, config=None, kernel=kernel)
     return kernel.best_config
+
+
+def search_whole_calls(
+    call: Callable[[triton.Config], None], configs: Sequence[triton.Config]
+) -> triton.Config:
+    """For rungs whose config changes several launches, which `triton.autotune` cannot see."""
+
+    def milliseconds(config: triton.Config) -> float:
+        try:
+            call(config)
+        except triton.OutOfResources:
+            return math.inf
+        graph = torch.cuda.CUDAGraph()  # a replay, or the host's time would hide the differences
+        with torch.cuda.graph(graph):
+            call(config)
+        return triton.testing.do_bench(graph.replay, warmup=5, rep=30, return_mode="median")
+
+    return min(configs, key=milliseconds)

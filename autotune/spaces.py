@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import triton
 
+from triton_conv.kernels.fft import tiling
 from triton_conv.problem import Problem
 
 
@@ -12,14 +13,28 @@ from triton_conv.problem import Problem
 class Space:
     configs: tuple[triton.Config, ...]
     default: Callable[[Problem], triton.Config]
+    # Why a config cannot run a problem, or None. Most can run any.
+    misfit: Callable[[triton.Config, Problem], str | None] = lambda config, problem: None
 
     @classmethod
     def of_one(cls, config: triton.Config) -> "Space":
         return cls((config,), lambda problem: config)
 
+    def fitting(self, problem: Problem) -> list[triton.Config]:
+        return [config for config in self.configs if not self.misfit(config, problem)]
+
 
 NAIVE = Space.of_one(triton.Config({"BLOCK_PIXELS": 128}, num_warps=4))
-TILED = Space.of_one(triton.Config({"BLOCK_PIXELS": 128, "BLOCK_K": 16, "UNROLL": 8}, num_warps=1))
+
+# Told how many registers it may take, the assembler spends them on starting loads early.
+TILED = Space(
+    (
+        triton.Config({"BLOCK_PIXELS": 128, "BLOCK_K": 8, "UNROLL": 16}, num_warps=1, maxnreg=128),
+        triton.Config({"BLOCK_PIXELS": 128, "BLOCK_K": 16, "UNROLL": 16}, num_warps=1, maxnreg=168),
+    ),
+    lambda problem: TILED.configs[problem.K > 64],  # a narrow layer needs the extra programs
+)
+
 IM2COL = Space.of_one(
     triton.Config({"BLOCK_PIXELS": 32, "BLOCK_K": 64, "BLOCK_TAPS": 32}, num_warps=2)
 )
@@ -76,4 +91,89 @@ IMPLICIT_GEMM = Space(
         )
     ),
     _default_gemm_config,
+)
+
+
+def tensor_core_config(pixels: int, k: int, taps: int, *, warps: int, stages: int) -> triton.Config:
+    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps}
+    return triton.Config(blocks, num_warps=warps, num_stages=stages)
+
+
+def _default_tensor_core_config(problem: Problem) -> triton.Config:
+    """Small enough for the 99 KiB of shared memory that every supported GPU has."""
+    k = problem.K // problem.groups
+    if k <= 32:
+        return tensor_core_config(128, 16 if k <= 16 else 32, 32, warps=4, stages=3)
+    if k > 64 and problem.number_format != "fp32":
+        return tensor_core_config(128, 128, 64, warps=4, stages=3)
+    return tensor_core_config(64, 64, 64, warps=4, stages=3)
+
+
+def _tensor_core_misfit(config: triton.Config, problem: Problem) -> str | None:
+    sums = config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
+    if problem.number_format == "fp32" and sums > 64:
+        return f"fp32 keeps three sets of sums, and 3 x {sums} do not fit a thread's registers"
+    return None
+
+
+TENSOR_CORE = Space(
+    (
+        tensor_core_config(128, 128, 64, warps=8, stages=3),
+        tensor_core_config(128, 64, 64, warps=8, stages=4),
+        tensor_core_config(64, 128, 64, warps=4, stages=2),
+        tensor_core_config(64, 64, 64, warps=4, stages=3),
+        tensor_core_config(128, 64, 32, warps=4, stages=3),
+        tensor_core_config(128, 32, 32, warps=4, stages=3),
+        tensor_core_config(128, 16, 32, warps=4, stages=3),
+        # For operands in one part.
+        tensor_core_config(128, 128, 64, warps=4, stages=3),
+        tensor_core_config(256, 128, 64, warps=8, stages=4),
+    ),
+    _default_tensor_core_config,
+    _tensor_core_misfit,
+)
+
+
+def fft_config(
+    T: int, f: int, tiles: int, k: int, c: int, *, warps: int, stages: int
+) -> triton.Config:
+    """The tile size, and the blocks, warps and stages of the product over channels."""
+    blocks = {"BLOCK_F": f, "BLOCK_TILES": tiles, "BLOCK_K": k, "BLOCK_C": c}
+    return triton.Config({**blocks, "T": T}, num_warps=warps, num_stages=stages)
+
+
+def fft_tile_misfit(T: int, problem: Problem) -> str | None:
+    if T not in tiling.TILE_SIZES:
+        return f"T must be one of {tiling.TILE_SIZES}"
+    if max(problem.reach) > T:
+        return f"the filter spans {problem.reach[0]}x{problem.reach[1]}, more than a tile of {T}"
+    if (size := tiling.least_workspace(problem, T)) > problem.workspace_bytes:
+        return f"one tile of {T} needs {size} bytes, more than TRITON_CONV_WORKSPACE_MB allows"
+    return None
+
+
+def _default_fft_config(problem: Problem) -> triton.Config:
+    """Time follows the traffic, so take the tile size with the smallest spectra."""
+    sizes = [T for T in tiling.TILE_SIZES if not fft_tile_misfit(T, problem)]
+    # The largest tile moves its words in pieces too small for full speed.
+    T = min(sizes, key=lambda T: sum(tiling.spectrum_bytes(problem, T)) * (2 if T == 128 else 1))
+    if problem.K // problem.groups <= 16:  # a narrow product: take many frequencies at once
+        return fft_config(T, 16, 16, 16, 8, warps=8, stages=2)
+    few = tiling.tile(problem, T).count <= 16
+    return fft_config(T, 1, 16 if few else 64, 64, 16, warps=4, stages=3)
+
+
+FFT = Space(
+    tuple(
+        fft_config(T, f, tiles, k, c, warps=warps, stages=stages)
+        for T in tiling.TILE_SIZES
+        for f, tiles, k, c, warps, stages in (
+            (1, 64, 128, 32, 8, 3),
+            (1, 64, 64, 16, 4, 3),
+            (1, 16, 64, 16, 4, 3),
+            (16, 16, 16, 8, 8, 2),
+        )
+    ),
+    _default_fft_config,
+    lambda config, problem: fft_tile_misfit(config.kwargs["T"], problem),
 )

@@ -85,7 +85,7 @@ def conv2d_im2col(
     problem: Problem,
     config: triton.Config,
 ) -> None:
-    """Write the convolution into `y`. All tensors are contiguous."""
+    """Write the convolution into `y`. Both `x` and `y` are contiguous."""
     chunk = pixels_per_chunk(problem)
     patches, packed = x.new_empty(problem.taps * chunk), pack_weight(w)
     _, K, P, Q = problem.output_shape

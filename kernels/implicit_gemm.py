@@ -6,37 +6,24 @@ Each output is one chain of fp32 multiply-adds in (c, r, s) order, whatever the 
 groups, and tensors with any strides. The only extra memory is one repacked copy of the weight.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.layout import gather, scatter
 from triton_conv.kernels.packing import pack_weight
-from triton_conv.problem import Problem
+from triton_conv.kernels.relaunch import launch
+from triton_conv.problem import Problem, cdiv
 
-# Triton lays a loaded block out along its contiguous axis. If it knows of none, Triton 3.6 takes
-# the first axis and later releases take the last.
-LAYOUT_FOLLOWS_FIRST_AXIS = tl.constexpr(triton.__version__.startswith("3.6."))
-
-
-@triton.jit
-def gather_patches(
-    windows: tl.tensor, offsets: tl.tensor, mask: tl.tensor, ALONG_PIXELS: tl.constexpr
-) -> tl.tensor:
-    """Load windows[pixel] + offsets[tap] as a [PIXELS, TAPS] block.
-
-    Both branches give the same values. They differ in whether neighbouring threads, and
-    neighbouring words of shared memory, hold neighbouring pixels or neighbouring taps.
-    """
-    if ALONG_PIXELS == LAYOUT_FOLLOWS_FIRST_AXIS:
-        patches = tl.load(windows[:, None] + offsets[None, :], mask=mask, other=0.0)
-    else:
-        patches = tl.load(windows[None, :] + offsets[:, None], mask=mask.T, other=0.0).T
-    return patches
+REDO_BLOCKS = (128, 32, 16, False)  # one config for all problems, since it seldom runs
 
 
 @triton.jit
 def implicit_gemm_kernel(
-    x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, flag_ptr: tl.tensor,
+    W_STRIDES: tl.constexpr,  # from tap to tap, and from one output channel to the next
     x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
     GROUPS: tl.constexpr,
     K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,  # K and C of one group
@@ -45,6 +32,8 @@ def implicit_gemm_kernel(
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
     ALONG_PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
+    if flag_ptr is not None and tl.load(flag_ptr) == 0:  # only `redo_if_flagged` passes a flag
+        return
     PIXELS, H, W, P, Q = sizes
     TAPS: tl.constexpr = C * R * S
 
@@ -65,7 +54,8 @@ def implicit_gemm_kernel(
     )  # [PIXELS] pointers
 
     step = tl.arange(0, BLOCK_TAPS).to(INDEX)
-    packed_ptrs = packed_ptr + (group * TAPS + step[:, None]) * K + k[None, :]  # [TAPS, K]
+    channel = group * K + k
+    w_ptrs = w_ptr + step[:, None] * W_STRIDES[0] + channel[None, :] * W_STRIDES[1]  # [TAPS, K]
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
     for first in range(0, TAPS, BLOCK_TAPS):
@@ -82,20 +72,15 @@ def implicit_gemm_kernel(
         h, w = top[:, None] + down[None, :], left[:, None] + right[None, :]  # [PIXELS, TAPS]
         inside = ((h >= 0) & (h < H) & (w >= 0) & (w < W)) | (not PADDED)
 
-        patches = gather_patches(windows, offsets, inside & tap_exists[None, :], ALONG_PIXELS)
-        weights = tl.load(packed_ptrs, mask=tap_exists[:, None] & k_exists[None, :], other=0.0)
+        patches = gather(windows, offsets, inside & tap_exists[None, :], ALONG_PIXELS)
+        weights = tl.load(w_ptrs, mask=tap_exists[:, None] & k_exists[None, :], other=0.0)
         acc = tl.dot(patches, weights, acc, input_precision="ieee")  # the default is TF32
-        packed_ptrs += BLOCK_TAPS * K
+        w_ptrs += BLOCK_TAPS * W_STRIDES[0]
 
-    channel = group * K + k
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + channel, mask=k < K)[None, :]
     y_pixels = y_ptr + (n * y_strides[0] + p * y_strides[2] + q * y_strides[3])  # [PIXELS]
-    tl.store(
-        y_pixels[:, None] + channel[None, :] * y_strides[1],
-        acc,
-        mask=(pixel < PIXELS)[:, None] & (k < K)[None, :],
-    )
+    scatter(y_pixels, channel * y_strides[1], acc, (pixel < PIXELS)[:, None] & (k < K)[None, :])
 
 
 def index_type(x: torch.Tensor, y: torch.Tensor, problem: Problem) -> tl.dtype:
@@ -109,6 +94,22 @@ def index_type(x: torch.Tensor, y: torch.Tensor, problem: Problem) -> tl.dtype:
     return tl.int32 if largest < 2**30 else tl.int64  # half the range: blocks overhang the end
 
 
+def geometry(x: torch.Tensor, y: torch.Tensor, problem: Problem) -> tuple[Any, ...]:
+    """The kernel's arguments from `x_strides` to `INDEX`."""
+    groups = problem.groups
+    return (
+        x.stride(), y.stride(), (problem.pixels, problem.H, problem.W, problem.P, problem.Q),
+        groups, problem.K // groups, problem.C // groups, problem.R, problem.S,
+        problem.stride, problem.padding, problem.dilation, any(problem.padding_end),
+        index_type(x, y, problem),
+    )  # fmt: skip
+
+
+def count_programs(problem: Problem, block_pixels: int, block_k: int) -> int:
+    k_blocks = problem.groups * cdiv(problem.K // problem.groups, block_k)
+    return cdiv(problem.pixels, block_pixels) * k_blocks
+
+
 def conv2d_implicit_gemm(
     x: torch.Tensor,
     w: torch.Tensor,
@@ -119,16 +120,26 @@ def conv2d_implicit_gemm(
     kernel: triton.KernelInterface = implicit_gemm_kernel,
 ) -> None:
     """Write the convolution into `y`. An autotuned `kernel` brings its own config."""
-    groups, K, C = problem.groups, problem.K // problem.groups, problem.C // problem.groups
+    meta = config.all_kwargs() if config else {}
+    kernel[lambda meta: (count_programs(problem, meta["BLOCK_PIXELS"], meta["BLOCK_K"]),)](
+        x, pack_weight(w), bias, y, None, (problem.K, 1), *geometry(x, y, problem), **meta
+    )
 
-    def grid(meta: dict[str, int]) -> tuple[int]:
-        pixel_blocks = triton.cdiv(problem.pixels, meta["BLOCK_PIXELS"])
-        return (pixel_blocks * groups * triton.cdiv(K, meta["BLOCK_K"]),)
 
-    kernel[grid](
-        x, pack_weight(w, groups), bias, y, x.stride(), y.stride(),
-        (problem.pixels, problem.H, problem.W, problem.P, problem.Q),
-        groups, K, C, problem.R, problem.S,
-        problem.stride, problem.padding, problem.dilation, any(problem.padding_end),
-        index_type(x, y, problem), **(config.all_kwargs() if config else {}),
+def redo_if_flagged(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None,
+    y: torch.Tensor,
+    problem: Problem,
+    flag: torch.Tensor,
+) -> None:
+    """Overwrite `y` with the direct sum if flag[0] is not zero. The GPU decides; nothing waits.
+
+    Later rungs end with this, for inputs that hold inf or NaN. It nearly always returns at once,
+    so it reads the weight as it lies and does not pay for a repack.
+    """
+    launch(
+        implicit_gemm_kernel, count_programs(problem, *REDO_BLOCKS[:2]),
+        (x, w.contiguous(), bias, y, flag), (1, problem.taps), *geometry(x, y, problem), *REDO_BLOCKS,
     )  # fmt: skip

@@ -56,10 +56,10 @@ def conv2d_naive(
     problem: Problem,
     config: triton.Config,
 ) -> None:
-    """Write the convolution into `y`. All tensors are contiguous."""
+    """Write the convolution into `y`. Both `x` and `y` are contiguous."""
     N, K, P, Q = problem.output_shape
     grid = (N * K * triton.cdiv(P * Q, config.kwargs["BLOCK_PIXELS"]),)
     naive_kernel[grid](
-        x, w, bias, y, problem.H, problem.W, P, Q, *problem.weight_shape,
+        x, w.contiguous(), bias, y, problem.H, problem.W, P, Q, *problem.weight_shape,
         problem.stride, problem.padding, problem.dilation, **config.all_kwargs(),
     )  # fmt: skip

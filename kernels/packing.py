@@ -3,6 +3,6 @@
 import torch
 
 
-def pack_weight(w: torch.Tensor, groups: int = 1) -> torch.Tensor:
-    """[groups * K, C, R, S] -> [groups, C, R, S, K], so that one tap's weights are adjacent."""
-    return w.unflatten(0, (groups, -1)).permute(0, 2, 3, 4, 1).contiguous()
+def pack_weight(w: torch.Tensor) -> torch.Tensor:
+    """The same [K, C, R, S] tensor, stored as [C, R, S, K]. It is copied unless it already is."""
+    return w.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2)

@@ -62,7 +62,7 @@ def conv2d_tiled(
     problem: Problem,
     config: triton.Config,
 ) -> None:
-    """Write the convolution into `y`. All tensors are contiguous."""
+    """Write the convolution into `y`. Both `x` and `y` are contiguous."""
     N, K, P, Q = problem.output_shape
     k_blocks = triton.cdiv(K, config.kwargs["BLOCK_K"])
     pixel_blocks = triton.cdiv(P * Q, config.kwargs["BLOCK_PIXELS"])

@@ -22,6 +22,9 @@ PROBLEMS = {
     "sizes of one": describe((1, 1, 1, 1), (1, 1, 1, 1)),
     "every option": describe((2, 33, 34, 41), (34, 33, 3, 3), (2, 3), (4, 5), 2),
     "wide indices": describe((3, 1, 32768, 32768), (1, 1, 1, 1), 4096),
+    "largest tile": describe((1, 4, 256, 256), (4, 4, 64, 64)),
+    "fp16": describe((2, 128, 14, 14), (128, 128, 3, 3), padding=1, dtype=torch.float16),
+    "bf16": describe((2, 3, 14, 14), (40, 3, 3, 3), dtype=torch.bfloat16),
 }
 
 
@@ -78,7 +81,12 @@ def patches_lie_along_pixels(kernel, config):
 
 def report(rung, problem, kernel, **facts):
     tensor_core = re.search(r"\btf32\b|\b(wg)?mma\.|tcgen05", kernel.asm["ptx"])
-    facts |= {"rung": rung, "problem": problem, "shared": kernel.metadata.shared}
+    facts |= {
+        "rung": rung,
+        "kernel": kernel.name,
+        "problem": problem,
+        "shared": kernel.metadata.shared,
+    }
     print(json.dumps(facts | {"tensor_core": bool(tensor_core)}))
 
 
@@ -88,6 +96,8 @@ def main(arch):
     report("control", None, control)
     for rung in RUNGS.values():
         for name, problem in PROBLEMS.items():
+            if rung.refusal(problem) or (name == "largest tile" and rung.name != "fft"):
+                continue
             config = rung.space.default(problem)
             for kernel in compile_rung(rung, problem, config, bias=name != "ranked"):
                 report(rung.name, name, kernel)

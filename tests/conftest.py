@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
 
 from tests import bounds
 from tests.helpers import DEVICE
+from triton_conv import plan
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
@@ -19,6 +20,12 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and DEVICE != "cuda":
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _no_remembered_plans(monkeypatch):
+    """Some tests swap a rung for a spy, which an earlier test's plan would go around."""
+    monkeypatch.setattr(plan, "_plans", {})
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
 
 every_rung = pytest.mark.parametrize("kernel", RUNGS)
+every_general_rung = pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core", "fft"])
 
 
 def random_case(input_shape, weight_shape, *options, bias=False, seed=0, **keywords):
@@ -37,6 +38,13 @@ def check(case, kernel, **keywords):
     assert case.conv2d(kernel=kernel, out=out, **keywords) is out
     assert_right(out, case)
     return out
+
+
+def launch_directly(case, kernel):
+    """Past the API, whose workspace limit comes in whole megabytes."""
+    y, rung = case.poisoned_output(), RUNGS[kernel]
+    rung.launch(case.x, case.w, case.bias, y, case.problem, rung.space.default(case.problem))
+    return y
 
 
 def run_python(*arguments, cwd=ROOT, **variables):

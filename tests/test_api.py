@@ -50,6 +50,12 @@ def test_positional_order():
     assert y.shape == (1, 64, 17, 130)
 
 
+def test_a_remembered_call_does_not_excuse_a_wrong_one():
+    tc.conv2d(ones(1, 1, 2, 2), ones(1, 1, 1, 1), stride=(1, 1))
+    with pytest.raises(TypeError, match="stride takes integers"):
+        tc.conv2d(ones(1, 1, 2, 2), ones(1, 1, 1, 1), stride=(1.0, 1))
+
+
 def test_no_batch_axis():
     case = random_case((1, 2, 7, 8), (3, 2, 3, 2))
     y, _ = assert_as_torch(case.x[0], case.w)
@@ -125,6 +131,10 @@ WRONG_CALLS = [
     ({"out": X[:, :2, :4, :4]}, "out overlaps input"),
     ({"out": ones(1, 1, 4, 4).expand(1, 2, 4, 4)}, "out overlaps itself"),
     ({"bias": ones(2, requires_grad=True)}, "out cannot be used while a tensor requires grad"),
+    (
+        {"input": X.half(), "weight": X.half(), "out": None, "kernel": "fft"},
+        "float16.*'tensor_core'",
+    ),
     ({"kernel": "winograd"}, "kernel must be one of auto, naive"),
     ({"precision": "fp8"}, "precision must be"),
     ({"config": gemm_config(32, 32, 16, warps=4)}, "config belongs to one rung"),

@@ -27,7 +27,8 @@ def test_with_no_gpu_every_rung_is_checked_and_nothing_is_timed(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "nothing was timed" in done.stdout and "running smoke instead" in done.stderr
     for shape in results.load(path).shapes:
-        assert [row.name for row in shape.rows] == list(registry.RUNGS)
+        assert [row.name for row in shape.rows if row.kind == "rung"] == [*registry.RUNGS]
+        assert {"tensor_core_prepared", "fft_prepared"} <= {row.name for row in shape.rows}
         assert all(row.status == "ok" and row.error < 2e-6 and row.ms is None for row in shape.rows)
 
 
@@ -46,6 +47,7 @@ def test_with_no_gpu_every_rung_is_checked_and_nothing_is_timed(tmp_path):
         ([*SMALL, "--json", "missing/run.json"], "missing is not a folder"),
         ([*SMALL, "--json", "."], "is a folder"),
         ([*SMALL, "--plot", "roofline.txt"], "must end in .png"),
+        ([*SMALL, "--dtype", "fp16", "--precision", "tf32"], "tf32 needs --dtype fp32"),
         (["--fast"], "unrecognized arguments: --fast"),
         pytest.param(
             ["--input", "1x128x256x256", "--weight", "128x128x32x32"],
@@ -99,6 +101,21 @@ def test_a_baseline_that_cannot_run_is_a_row(error, shown):
     assert shape.rows[1].status == "ok"
 
 
+def test_in_fp16_only_those_that_take_it_run(tmp_path):
+    flags = [
+        "--dtype",
+        "fp16",
+        "--baseline",
+        "torch_fft,torch_im2col",
+        f"--json={tmp_path}/run.json",
+    ]
+    assert main(["bench", *SMALL, *flags]) == 0
+    ran = {
+        row.name for row in results.load(tmp_path / "run.json").shapes[0].rows if row.status == "ok"
+    }
+    assert ran == {"tensor_core", "tensor_core_prepared", "torch_im2col"}
+
+
 def test_the_graph_api_is_skipped_with_a_reason_when_absent(monkeypatch):
     monkeypatch.setitem(sys.modules, "cudnn", None)
     with pytest.raises(Unavailable, match="nvidia-cudnn-frontend"):
@@ -131,6 +148,7 @@ def test_the_roofline_is_the_slower_limit():
 def test_on_a_gpu_every_column_is_filled(flag, tmp_path):
     path, plot = tmp_path / "run.json", tmp_path / "roofline.png"
     shape = ["--input", "2x16x32x32", "--weight", "16x16x4x4", "--bias"]
+    shape += ["--kernel", "implicit_gemm,tensor_core" if flag == "--autotune" else "all"]
     assert main(["bench", *shape, flag, f"--json={path}", f"--plot={plot}"]) == 0
     assert plot.read_bytes().startswith(b"\x89PNG")
     assert json.loads(path.read_text())["environment"]["gpu"] == torch.cuda.get_device_name()

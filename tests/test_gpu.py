@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import triton_conv as tc
-from tests.helpers import assert_right, check, every_rung, random_case
+from tests.helpers import assert_right, check, every_rung, random_case, with_data
 from triton_conv.bench import timing
 from triton_conv.bench.baselines import LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
@@ -58,11 +58,22 @@ def test_implicit_gemm_takes_one_copy_of_the_weight():
     assert timing.extra_bytes(lambda: case.conv2d(kernel="implicit_gemm")) == case.w.nbytes
 
 
-def test_im2col_stays_within_the_workspace(monkeypatch):
-    monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "4")
-    case = random_case((2, 32, 64, 64), (48, 32, 5, 5))  # 23 MB of patches
-    check(case, "im2col")
-    assert timing.extra_bytes(lambda: case.conv2d(kernel="im2col")) <= 4 * 2**20 + case.w.nbytes
+@pytest.mark.parametrize("kernel", ["im2col", "tensor_core", "fft"])
+@pytest.mark.parametrize("shape", [(40, 32, 64, 64), (1, 32, 400, 400)], ids=["batch", "image"])
+def test_stays_within_the_workspace(kernel, shape, monkeypatch):
+    monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "8")
+    case = random_case(shape, (48, 32, 5, 5))  # the input alone is 20 MB
+    check(case, kernel)
+    assert timing.extra_bytes(lambda: case.conv2d(kernel=kernel)) <= 8 * 2**20 + case.w.nbytes
+
+
+@pytest.mark.parametrize("kernel", ["tensor_core", "fft"])
+def test_a_remembered_launch_is_not_used_for_another_alignment(kernel):
+    case = random_case((2, 16, 16, 16), (16, 16, 4, 4))
+    expected = check(case, kernel)
+    assert torch.equal(check(case, kernel), expected)
+    shifted = torch.cat([case.x.new_zeros(1), case.x.flatten()])[1:].view_as(case.x)
+    assert torch.equal(check(with_data(case, x=shifted), kernel), expected)
 
 
 @every_rung
@@ -71,4 +82,6 @@ def test_a_captured_call_sees_new_data(kernel):
     check(case, kernel)
     replay = timing.as_graph_replay(lambda: case.conv2d(kernel=kernel))
     case.x.normal_(), case.w.normal_()
+    assert_right(replay(), case)
+    case.x[1, 0, 4, 4] = torch.inf  # the fallback is decided on the GPU, so a replay takes it too
     assert_right(replay(), case)

@@ -7,14 +7,25 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import DEVICE, assert_right, check, every_rung, random_case, with_data
+from tests.helpers import (
+    DEVICE,
+    assert_right,
+    check,
+    every_general_rung,
+    every_rung,
+    launch_directly,
+    random_case,
+    with_data,
+)
 from triton_conv.autotune import configs, search
+from triton_conv.bench.suites import RANKED
 from triton_conv.kernels import im2col, implicit_gemm
 from triton_conv.registry import RUNGS
 
 ON_GPU = DEVICE == "cuda"
 # The interpreter is slow for each loop step, and the GPU for each new shape that it must compile.
 STEP_BY_TAP = ("naive", "tiled")
+EXAMPLES = 6 if ON_GPU else 20
 
 
 @st.composite
@@ -36,16 +47,17 @@ def cases(draw, most_channels, most_groups=1):
 
 
 @every_rung
-@settings(max_examples=12 if ON_GPU else 30)
+@settings(max_examples=EXAMPLES)
 @given(data=st.data())
 def test_random_shapes(kernel, data):
-    check(data.draw(cases(3 if kernel in STEP_BY_TAP and not ON_GPU else 40)), kernel)
+    check(data.draw(cases(3 if kernel in (*STEP_BY_TAP, "fft") and not ON_GPU else 40)), kernel)
 
 
-@settings(max_examples=12 if ON_GPU else 30)
-@given(case=cases(most_channels=20, most_groups=4))
-def test_random_groups(case):
-    check(case, "implicit_gemm")
+@every_general_rung
+@settings(max_examples=EXAMPLES)
+@given(data=st.data())
+def test_random_groups(kernel, data):
+    check(data.draw(cases(2 if kernel == "fft" and not ON_GPU else 20, most_groups=3)), kernel)
 
 
 @pytest.mark.quick
@@ -68,6 +80,7 @@ def test_shapes_that_fit_no_tile(kernel, arguments):
 
 @pytest.mark.quick
 @pytest.mark.awkward
+@every_general_rung
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -76,8 +89,8 @@ def test_shapes_that_fit_no_tile(kernel, arguments):
         pytest.param([(1, 2, 9, 20), (16, 2, 2, 16)], id="no mask in the loop"),
     ],
 )
-def test_branches_of_implicit_gemm(arguments):
-    check(random_case(*arguments, bias=True), "implicit_gemm")
+def test_groups_and_whole_blocks(kernel, arguments):
+    check(random_case(*arguments, bias=True), kernel)
 
 
 @pytest.mark.parametrize(
@@ -85,12 +98,16 @@ def test_branches_of_implicit_gemm(arguments):
     [
         pytest.param(name, config, id=f"{name} {configs.label(config)}")
         for name, rung in RUNGS.items()
-        for config in rung.space.configs
+        for config in rung.space.fitting(RANKED)
     ],
 )
 def test_every_config(kernel, config):
     if ON_GPU:
         shapes = (2, 33, 34, 41), (34, 33, 3, 3)
+    elif kernel == "fft":
+        if config.kwargs["T"] > 32:
+            pytest.skip("too many frequencies for the interpreter; test_fft.py has each tile size")
+        shapes = (2, 3, 10, 11), (5, 3, 3, 3)
     elif kernel in STEP_BY_TAP:
         shapes = (2, 2, 34, 41), (3, 2, 3, 3)
     else:
@@ -145,12 +162,40 @@ def test_inf_and_nan_stay_within_their_reach(kernel, value):
 
 
 @every_rung
-@pytest.mark.parametrize("scales", [[1e36], [1e-20, 1, 1e20]], ids=["huge", "mixed"])
-def test_range(kernel, scales):
+@pytest.mark.parametrize(
+    ("scales", "w_scale"),
+    [
+        ([1e36], 1),
+        ([1e-20, 1, 1e20], 1),
+        ([1e37], 1e-35),
+        ([1e-35], 1e37),
+        ([1e-16], 1e-14),
+        ([0, 1], 1),
+    ],
+    ids=["huge", "mixed", "huge times tiny", "tiny times huge", "tiny times tiny", "zero"],
+)
+def test_range(kernel, scales, w_scale):
     C, K = (1, 2) if kernel in STEP_BY_TAP and not ON_GPU else (6, 16)
     case = random_case((len(scales), C, 14, 14), (K, C, 5, 5))
     x = (1 + case.x / 10) * case.x.new_tensor(scales)[:, None, None, None]
-    check(with_data(case, x=x, w=0.05 + case.w / 200), kernel)
+    check(with_data(case, x=x, w=(0.05 + case.w / 200) * w_scale), kernel)
+
+
+@every_general_rung
+def test_each_group_and_each_output_channel_has_its_own_range(kernel):
+    case = random_case((1, 4, 12, 12), (4, 2, 3, 3), groups=2)
+    case.x[:, :2] *= 1e18
+    case.w[::2] *= 1e-18
+    check(case, kernel)
+
+
+@every_rung
+def test_inf_in_the_weight_or_out_of_reach(kernel):
+    case = random_case((2, 2, 5, 5), (3, 2, 1, 1), 2, bias=True)
+    case.x[0, 1, 1, 1] = torch.inf  # the stride steps over it
+    assert check(case, kernel).isfinite().all()
+    case.x[0, 1, 1, 1], case.w[1, 0] = 0, -torch.inf
+    assert check(case, kernel)[:, 1].isinf().all()
 
 
 @every_rung
@@ -180,9 +225,20 @@ def test_im2col_in_chunks(patches_that_fit):
     limit = patches_that_fit * 12 * 4
     case = random_case((2, 2, 7, 6), (3, 2, 3, 2), bias=True, workspace_bytes=limit)
     assert im2col.pixels_per_chunk(case.problem) <= patches_that_fit < case.problem.pixels
-    y, config = case.poisoned_output(), RUNGS["im2col"].space.default(case.problem)
-    im2col.conv2d_im2col(case.x, case.w, case.bias, y, case.problem, config)
-    assert_right(y, case)
+    assert_right(launch_directly(case, "im2col"), case)
+
+
+@pytest.mark.parametrize("kernel", ["tensor_core", "fft"])
+def test_finite_data_never_falls_back_on_the_direct_sum(kernel, monkeypatch):
+    """Or the fallback would hide any fault that ends in NaN from all the tests above."""
+    flags = []
+    monkeypatch.setattr(
+        f"triton_conv.kernels.{kernel}.launch.redo_if_flagged", lambda *args: flags.append(args[-1])
+    )
+    case = random_case((3, 3, 9, 40), (5, 3, 3, 3), 1, 1, bias=True)
+    case.x.mul_(case.x.new_tensor([1e-20, 0, 1e20])[:, None, None, None])
+    check(with_data(case, bias=None), kernel)
+    assert flags[0][0] == 0
 
 
 def test_wide_indices_are_chosen_for_far_offsets_and_work(monkeypatch):

@@ -28,7 +28,7 @@ def ship(search: results.Results, folder: Path) -> Path:
         }
         for shape in search.shapes
         for row in shape.rows
-        if row.note == "autotune" and row.ms is not None
+        if row.kind == "rung" and row.note == "autotune" and row.ms is not None
     ]
     if not found:
         raise ValueError("these results hold no winner: run the benchmark with --autotune on a GPU")

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from triton_conv.api import conv2d
+    from triton_conv.api import conv2d, prepare
 
-__all__ = ["conv2d"]
+__all__ = ["conv2d", "prepare"]
 __version__ = "0.1.0"
 
 

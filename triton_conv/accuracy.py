@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from triton_conv.problem import Problem
 
-ALWAYS_ALLOWED = 2e-6
+ALWAYS_ALLOWED = {"fp32": 2e-6, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3}
 TIMES_SEQUENTIAL = 1.5
 FEW_ELEMENTS = 64  # a slice this small can cancel to nearly nothing
 
@@ -41,10 +41,10 @@ class Reference:
             where = misplaced.nonzero()
             return f"inf or NaN differs at {len(where)} elements, the first at {where[0].tolist()}"
 
-        errors = self._slice_errors(y)
-        if (errors <= ALWAYS_ALLOWED).all():
+        errors, allowed = self._slice_errors(y), ALWAYS_ALLOWED[self.problem.number_format]
+        if (errors <= allowed).all():
             return None  # without paying for the sequential sum
-        limits = (TIMES_SEQUENTIAL * self._sequential_errors).clamp(min=ALWAYS_ALLOWED)
+        limits = (TIMES_SEQUENTIAL * self._sequential_errors).clamp(min=allowed)
         if (errors <= limits).all():
             return None
         n, k = divmod(int((errors / limits).argmax()), self.problem.K)
@@ -71,14 +71,15 @@ class Reference:
     def _sequential_errors(self) -> torch.Tensor:
         """Of an fp32 sum in (c, r, s) order. Where that overflows, it excuses nothing."""
         p = self.problem
-        windows = self._padded(self.x).unflatten(1, (p.groups, -1))  # [N, G, C, H, W]
+        windows = self._padded(self.x.float()).unflatten(1, (p.groups, -1))  # [N, G, C, H, W]
         for axis in (0, 1):
             windows = windows.unfold(3 + axis, p.reach[axis], p.stride[axis])
         windows = windows[..., :: p.dilation[0], :: p.dilation[1]]  # [N, G, C, P, Q, R, S]
         inputs = windows.permute(2, 5, 6, 0, 1, 3, 4).unsqueeze(5)  # [C, R, S, N, G, 1, P, Q]
-        weights = self.w.unflatten(0, (p.groups, -1)).permute(2, 3, 4, 0, 1)[..., None, None]
+        weights = self.w.float().unflatten(0, (p.groups, -1))
+        weights = weights.permute(2, 3, 4, 0, 1)[..., None, None]  # [C, R, S, G, K, 1, 1]
 
-        y = self.x.new_zeros(p.N, p.groups, p.K // p.groups, p.P, p.Q)
+        y = inputs.new_zeros(p.N, p.groups, p.K // p.groups, p.P, p.Q)
         for c, r in itertools.product(range(p.C // p.groups), range(p.R)):
             for x, w in zip(inputs[c, r], weights[c, r], strict=True):
                 y.addcmul_(x, w)

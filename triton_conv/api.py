@@ -1,15 +1,16 @@
-"""`conv2d`: check everything, choose a rung and a config, launch."""
+"""The public functions: `conv2d` and `prepare`."""
 
-import os
+import copy
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 import triton
 
-from triton_conv import registry, tensors
-from triton_conv.autotune import configs
-from triton_conv.problem import DEFAULT_WORKSPACE_BYTES, Problem, describe
+from triton_conv import tensors
+from triton_conv.kernels.packing import pack_weight
+from triton_conv.plan import Plan, make_plan, workspace_limit
 
 
 def conv2d(
@@ -32,91 +33,124 @@ def conv2d(
     TF32 products; it does not demand them. `out` receives the result, and is returned.
     Bad arguments raise TypeError or ValueError before anything is written.
     """
-    rung = registry.find(kernel)
-    if precision not in ("fp32", "tf32"):
-        raise ValueError(f"precision must be 'fp32' or 'tf32', got {precision!r}")
-    if config is not None:
-        if kernel == "auto":
-            raise ValueError("config belongs to one rung: name it with kernel=")
-        configs.check(config, rung.space)
-
-    read = {"input": input, "weight": weight} | ({} if bias is None else {"bias": bias})
-    operands = read | ({} if out is None else {"out": out})
-    tensors.check_operands(operands)
-    batched = input.dim() != 3
-    x = input if batched else input.unsqueeze(0)
-    problem = describe(
-        x.shape, weight.shape, stride, padding, dilation, groups,
-        dtype=x.dtype, layout=tensors.layout_of(x), workspace_bytes=workspace_limit(),
+    tensors.check_operands(input=input, weight=weight, bias=bias, out=out)
+    options = (stride, padding, dilation, groups)
+    plan = make_plan(
+        _batched(input.shape), tensors.layout_of(input), weight, options,
+        kernel, precision, config, workspace_limit(),
     )  # fmt: skip
-    if bias is not None and bias.shape != (problem.K,):
-        raise ValueError(f"bias must have shape [{problem.K}], got {list(bias.shape)}")
-    if reason := rung.refusal(problem):
-        raise ValueError(f"kernel={kernel!r} {reason}; kernel={registry.AUTO.name!r} can run this")
-    if config is None:
-        config = rung.choose(problem, x.device).config
+    _check_bias(bias, plan)
+    return _run(plan, input, weight, bias, out, tensors.layout_of(weight) == "channels_last")
 
-    tracked = torch.is_grad_enabled() and any(t.requires_grad for t in operands.values())
+
+class Prepared:
+    """A convolution with its weight built in; call it with an input. Made by `prepare`."""
+
+    def __init__(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        plan: Plan,
+        options: tuple[Any, Any, Any, Any],
+    ) -> None:
+        self._plan, self._options = plan, options
+        self._channels_last = tensors.layout_of(weight) == "channels_last"
+        # Copies, so that the result never depends on what became of the originals.
+        self._bias = None if bias is None else bias.detach().clone()
+        self._weight = weight.detach().clone(memory_format=torch.contiguous_format)
+        if plan.rung.packs_weight:
+            self._weight = pack_weight(self._weight)
+        self._held = None
+        if plan.rung.prepare:
+            with torch.cuda.device(weight.get_device()):
+                self._held = plan.rung.prepare(self._weight, plan.problem, plan.config)
+
+    def __call__(self, input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
+        """The input may differ from `input_shape` in batch and image size."""
+        tensors.check_operands(input=input, weight=self._weight, out=out)
+        first = self._plan
+        plan = make_plan(
+            _batched(input.shape), tensors.layout_of(input), self._weight, self._options,
+            first.rung.name, first.problem.precision, None, first.problem.workspace_bytes,
+        )  # fmt: skip
+        plan = Plan(plan.problem, first.rung, first.config)  # what is held belongs to this config
+        return _run(plan, input, self._weight, self._bias, out, self._channels_last, self._held)
+
+
+def prepare(
+    weight: torch.Tensor,
+    input_shape: Sequence[int],
+    bias: torch.Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    kernel: str = "auto",
+    precision: str = "fp32",
+    config: triton.Config | None = None,
+) -> Prepared:
+    """Repack or transform a weight once, to apply it to many inputs.
+
+    The arguments are `conv2d`'s; `input_shape` chooses the config. The result keeps the weight and
+    the bias as they are now, and does not see later changes to them.
+    """
+    tensors.check_operands(weight=weight, bias=bias)
+    try:
+        shape = tuple(map(operator.index, input_shape))
+    except TypeError:
+        raise TypeError("input_shape must be a sequence of integers, such as x.shape") from None
+    options = copy.deepcopy((stride, padding, dilation, groups))  # lists can change too
+    layout: Any = "channels_last" if tensors.layout_of(weight) == "channels_last" else "nchw"
+    plan = make_plan(
+        _batched(shape), layout, weight, options, kernel, precision, config, workspace_limit()
+    )
+    _check_bias(bias, plan)
+    return Prepared(weight, bias, plan, options)
+
+
+def _batched(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (1, *shape) if len(shape) == 3 else shape
+
+
+def _check_bias(bias: torch.Tensor | None, plan: Plan) -> None:
+    if bias is not None and bias.shape != (plan.problem.K,):
+        raise ValueError(f"bias must have shape [{plan.problem.K}], got {list(bias.shape)}")
+
+
+def _run(
+    plan: Plan,
+    input: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor | None,
+    channels_last: bool,
+    held: Any = None,
+) -> torch.Tensor:
+    batched, shape = input.dim() == 4, plan.problem.output_shape
+    x = input if batched else input.unsqueeze(0)
+    read = {"input": input, "weight": w} | ({} if bias is None else {"bias": bias})
+    wants_grad = any(t.requires_grad for t in (input, w, bias, out) if t is not None)
+    tracked = wants_grad and torch.is_grad_enabled()
+
     if out is not None:
         if tracked:
             raise ValueError("out cannot be used while a tensor requires grad; use torch.no_grad()")
-        tensors.check_out(out, problem.output_shape[0 if batched else 1 :], read)
-        _launch(rung, x, weight, bias, out if batched else out.unsqueeze(0), problem, config)
+        tensors.check_out(out, shape if batched else shape[1:], read)
+        plan.launch(x, w, bias, out if batched else out.unsqueeze(0), held)
         torch.autograd.graph.increment_version(out)
         return out
 
     def compute() -> torch.Tensor:
-        y = _empty_output(problem, weight)
-        _launch(rung, x, weight, bias, y, problem, config)
+        # As in torch, the output is channels-last if the input or the weight is.
+        last = channels_last or plan.problem.layout == "channels_last"
+        memory_format = torch.channels_last if last else torch.contiguous_format
+        y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format)
+        plan.launch(x, w, bias, y, held)
         return y
 
     y = _ForwardOnly.apply(compute, *read.values()) if tracked else compute()
     return y if batched else y[0]
-
-
-def workspace_limit() -> int:
-    """In bytes, from TRITON_CONV_WORKSPACE_MB."""
-    text = os.environ.get("TRITON_CONV_WORKSPACE_MB", "").strip()
-    if not text:
-        return DEFAULT_WORKSPACE_BYTES
-    if not text.isdecimal() or int(text) == 0:
-        raise ValueError(f"TRITON_CONV_WORKSPACE_MB must be a whole number above 0, got {text!r}")
-    return int(text) * 2**20
-
-
-def _empty_output(problem: Problem, weight: torch.Tensor) -> torch.Tensor:
-    """As in torch, the output is channels-last if the input or the weight is."""
-    channels_last = "channels_last" in (problem.layout, tensors.layout_of(weight))
-    return torch.empty(
-        problem.output_shape,
-        dtype=problem.dtype,
-        device=weight.device,
-        memory_format=torch.channels_last if channels_last else torch.contiguous_format,
-    )
-
-
-def _launch(
-    rung: registry.Rung,
-    x: torch.Tensor,
-    w: torch.Tensor,
-    bias: torch.Tensor | None,
-    y: torch.Tensor,
-    problem: Problem,
-    config: triton.Config,
-) -> None:
-    if problem.N == 0:
-        return
-    # Kernels read raw memory, which for a lazily negated view holds the opposite sign.
-    x, w = x.resolve_neg(), w.resolve_neg()
-    bias = None if bias is None else bias.resolve_neg().contiguous()
-    with torch.cuda.device(x.get_device()):  # Triton launches on the current device; -1 is a no-op
-        if rung.takes_strides:
-            rung.launch(x, w, bias, y, problem, config)
-            return
-        dense = y if y.is_contiguous() else y.new_empty(y.shape)
-        rung.launch(x.contiguous(), w.contiguous(), bias, dense, problem, config)
-        if dense is not y:
-            y.copy_(dense)
 
 
 class _ForwardOnly(torch.autograd.Function):

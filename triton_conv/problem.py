@@ -7,6 +7,7 @@ A *pixel* is one output position (n, p, q). A *tap* is one term (c, r, s) of an 
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,8 +16,17 @@ Pair = tuple[int, int]  # (along the height, along the width)
 Shape = tuple[int, int, int, int]
 Layout = Literal["nchw", "channels_last", "strided"]
 
-DTYPE_NAMES = {torch.float32: "fp32"}
+DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 DEFAULT_WORKSPACE_BYTES = 2048 * 2**20
+
+
+def cdiv(a: int, b: int) -> int:
+    """As `triton.cdiv`, which on the host costs microseconds that a small layer does not have."""
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
 
 
 class Cost(NamedTuple):
@@ -44,66 +54,67 @@ class Problem:
     dilation: Pair
     groups: int
     dtype: torch.dtype
+    precision: str  # "tf32" permits fp32 operands to be rounded to 11 bits
     layout: Layout  # of the input
     workspace_bytes: int  # the most scratch memory that a rung may take
 
-    @property
+    @cached_property
     def padded_size(self) -> Pair:
         return (
             self.padding[0] + self.H + self.padding_end[0],
             self.padding[1] + self.W + self.padding_end[1],
         )
 
-    @property
+    @cached_property
     def pad_widths(self) -> tuple[int, int, int, int]:
         """As `torch.nn.functional.pad` takes them: left, right, top, bottom."""
         return self.padding[1], self.padding_end[1], self.padding[0], self.padding_end[0]
 
-    @property
+    @cached_property
     def reach(self) -> Pair:
         """The rows and columns of the input that the dilated filter spans."""
         return (self.R - 1) * self.dilation[0] + 1, (self.S - 1) * self.dilation[1] + 1
 
-    @property
+    @cached_property
     def P(self) -> int:
         return (self.padded_size[0] - self.reach[0]) // self.stride[0] + 1
 
-    @property
+    @cached_property
     def Q(self) -> int:
         return (self.padded_size[1] - self.reach[1]) // self.stride[1] + 1
 
-    @property
+    @cached_property
     def input_shape(self) -> Shape:
         return self.N, self.C, self.H, self.W
 
-    @property
+    @cached_property
     def weight_shape(self) -> Shape:
         return self.K, self.C // self.groups, self.R, self.S
 
-    @property
+    @cached_property
     def output_shape(self) -> Shape:
         return self.N, self.K, self.P, self.Q
 
-    @property
+    @cached_property
     def pixels(self) -> int:
         return self.N * self.P * self.Q
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return self.C // self.groups * self.R * self.S
 
-    @property
+    @cached_property
     def flops(self) -> int:
         """Of the direct sum: a multiplication and an addition for each tap of each output."""
         return 2 * self.pixels * self.K * self.taps
 
-    @property
+    @cached_property
     def least_bytes(self) -> int:
         """Input and weight read once, output written once."""
         elements = self.N * self.C * self.H * self.W + self.K * (self.taps + self.pixels)
         return elements * self.dtype.itemsize
 
-    @property
+    @cached_property
     def key(self) -> str:
         """The problem in one line, defaults left out. Tuned tables and results are keyed by it."""
         words = [_join(self.input_shape), "*", _join(self.weight_shape)]
@@ -116,7 +127,12 @@ class Problem:
         ):
             if value != default:
                 words.append(f"{name}={_join(value)}")
-        return " ".join([*words, DTYPE_NAMES[self.dtype], self.layout])
+        return " ".join([*words, self.number_format, self.layout])
+
+    @cached_property
+    def number_format(self) -> str:
+        """fp32, tf32, fp16 or bf16."""
+        return self.precision if self.dtype == torch.float32 else DTYPE_NAMES[self.dtype]
 
 
 def describe(
@@ -128,6 +144,7 @@ def describe(
     groups: int = 1,
     *,
     dtype: torch.dtype = torch.float32,
+    precision: str = "fp32",
     layout: Layout = "nchw",
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
 ) -> Problem:
@@ -138,6 +155,8 @@ def describe(
         raise ValueError(f"weight must be [K, C, R, S], each at least 1, got {list(weight_shape)}")
     if dtype not in DTYPE_NAMES:
         raise TypeError(f"input has dtype {dtype}; supported: {', '.join(map(str, DTYPE_NAMES))}")
+    if precision not in ("fp32", "tf32"):
+        raise ValueError(f"precision must be 'fp32' or 'tf32', got {precision!r}")
     N, C, H, W = input_shape
     K, group_channels, R, S = weight_shape
 
@@ -153,8 +172,9 @@ def describe(
     stride, dilation = _pair("stride", stride, least=1), _pair("dilation", dilation, least=1)
     start, end = _padding(padding, stride, ((R - 1) * dilation[0], (S - 1) * dilation[1]))
     problem = Problem(
-        N, C, H, W, K, R, S, stride, start, end, dilation, groups, dtype, layout, workspace_bytes
-    )
+        N, C, H, W, K, R, S, stride, start, end, dilation, groups,
+        dtype, precision if dtype == torch.float32 else "fp32", layout, workspace_bytes,
+    )  # fmt: skip
     if problem.P < 1 or problem.Q < 1:
         raise ValueError(
             f"weight's filter spans {_join(problem.reach)} with dilation, "

@@ -2,22 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from triton_conv.autotune import shipped, spaces
-from triton_conv.autotune.search import search_implicit_gemm
+from triton_conv import costs
+from triton_conv.autotune import search, shipped, spaces
+from triton_conv.kernels.fft import tiling
+from triton_conv.kernels.fft.launch import conv2d_fft, transform_weight
 from triton_conv.kernels.im2col import conv2d_im2col, pixels_per_chunk
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
 from triton_conv.kernels.naive import conv2d_naive, naive_kernel
+from triton_conv.kernels.tensor_core.launch import (
+    chunk_size,
+    conv2d_tensor_core,
+    row_bytes,
+    split_weight,
+)
 from triton_conv.kernels.tiled import conv2d_tiled
 from triton_conv.problem import Cost, Problem
 
 Tensor = torch.Tensor
-Launcher = Callable[[Tensor, Tensor, Tensor | None, Tensor, Problem, triton.Config], None]
-Search = Callable[[Tensor, Tensor, Tensor | None, Tensor, Problem], triton.Config]
+Limit = Callable[[Problem], str | None]  # gives a reason to refuse a problem, or None
 
 # `triton.jit` reads TRITON_INTERPRET when it decorates, so the kernels know better than os.environ.
 INTERPRETED = not isinstance(naive_kernel, triton.JITFunction)
@@ -28,37 +35,20 @@ class Choice(NamedTuple):
     source: str  # where it came from, for people to read
 
 
-def direct_cost(problem: Problem) -> Cost:
-    return Cost(problem.flops, problem.least_bytes)
-
-
-def im2col_cost(problem: Problem) -> Cost:
-    patch_bytes = problem.pixels * problem.taps * problem.dtype.itemsize
-    return Cost(problem.flops, problem.least_bytes + 2 * patch_bytes)  # written, then read
-
-
-def no_groups(problem: Problem) -> str | None:
-    return f"does not take groups={problem.groups}" if problem.groups > 1 else None
-
-
-def one_patch_must_fit(problem: Problem) -> str | None:
-    if pixels_per_chunk(problem):
-        return None
-    size = problem.taps * problem.dtype.itemsize
-    return f"needs {size} bytes for one patch, more than TRITON_CONV_WORKSPACE_MB allows"
-
-
 @dataclass(frozen=True)
 class Rung:
     name: str
     idea: str
-    launch: Launcher
-    space: spaces.Space
     lesson: str  # a file in tutorials/
-    cost: Callable[[Problem], Cost] = direct_cost
-    search: Search | None = None  # what `--autotune` runs
-    limits: tuple[Callable[[Problem], str | None], ...] = ()  # each may give a reason to refuse
-    takes_strides: bool = False  # if not, `conv2d` hands it contiguous copies
+    launch: Callable[..., None]  # (x, w, bias, y, problem, config)
+    space: spaces.Space
+    limits: tuple[Limit, ...]
+    cost: Callable[[Problem, triton.Config, bool], Cost] = costs.scalar
+    takes_strides: bool = True  # if not, `conv2d` hands it a contiguous input and output
+    packs_weight: bool = False  # it starts with `pack_weight`
+    # Its own work on the weight, whose result the launcher takes as `prepared=`.
+    prepare: Callable[[Tensor, Problem, triton.Config], Any] | None = None
+    autotuned: Callable[..., triton.Config] | None = None  # a search by `triton.autotune`
 
     def refusal(self, problem: Problem) -> str | None:
         """Why this rung cannot do the problem, or None if it can."""
@@ -69,9 +59,56 @@ class Rung:
         if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)
             table = shipped.table_for(gpu.name, (gpu.major, gpu.minor))
-            if table and (config := table.winners.get((self.name, problem.key))):
+            config = table and table.winners.get((self.name, problem.key))
+            if table and config and not self.space.misfit(config, problem):
                 return Choice(config, "table" if table.gpu == gpu.name else f"{table.gpu} table")
         return Choice(self.space.default(problem), "default")
+
+    def search(
+        self, x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem
+    ) -> triton.Config:
+        """Time the space's configs on these tensors, and return the fastest."""
+        if self.autotuned:
+            return self.autotuned(x, w, bias, y, problem)
+        if not self.takes_strides:
+            x, y = x.contiguous(), y.contiguous()
+        return search.search_whole_calls(
+            lambda config: self.launch(x, w, bias, y, problem, config), self.space.fitting(problem)
+        )
+
+
+def _fp32_only(problem: Problem) -> str | None:
+    return None if problem.dtype == torch.float32 else f"does not take dtype {problem.dtype}"
+
+
+def _no_groups(problem: Problem) -> str | None:
+    return f"does not take groups={problem.groups}" if problem.groups > 1 else None
+
+
+def _over_workspace(size: int, what: str) -> str:
+    return f"needs {size} bytes for {what}, more than TRITON_CONV_WORKSPACE_MB allows"
+
+
+def _one_patch_fits(problem: Problem) -> str | None:
+    return None if pixels_per_chunk(problem) else _over_workspace(4 * problem.taps, "one patch")
+
+
+def _one_row_fits(problem: Problem) -> str | None:
+    size = row_bytes(problem) * min(problem.reach[0], problem.H)
+    return None if chunk_size(problem)[1] > 0 else _over_workspace(size, "one output row")
+
+
+def _bf16_on_a_gpu(problem: Problem) -> str | None:
+    if INTERPRETED and problem.dtype == torch.bfloat16:
+        return "needs a GPU for dtype torch.bfloat16, which Triton's interpreter gets wrong"
+    return None
+
+
+def _one_tile_fits(problem: Problem) -> str | None:
+    sizes = tiling.TILE_SIZES
+    smallest = next((T for T in sizes if max(problem.reach) <= T), sizes[-1])
+    reason = spaces.fft_tile_misfit(smallest, problem)
+    return reason and f"has no tile size to use: {reason}"
 
 
 RUNGS = {
@@ -80,45 +117,71 @@ RUNGS = {
         Rung(
             "naive",
             "the definition, a block of pixels at a time",
+            "01_naive.md",
             conv2d_naive,
             spaces.NAIVE,
-            "01_naive.md",
-            limits=(no_groups,),
+            (_fp32_only, _no_groups),
+            takes_strides=False,
         ),
         Rung(
             "tiled",
             "use each loaded pixel for several output channels",
+            "02_tiled.md",
             conv2d_tiled,
             spaces.TILED,
-            "02_tiled.md",
-            limits=(no_groups,),
+            (_fp32_only, _no_groups),
+            takes_strides=False,
+            packs_weight=True,
         ),
         Rung(
             "im2col",
             "write the patches out, then multiply matrices",
+            "03_im2col.md",
             conv2d_im2col,
             spaces.IM2COL,
-            "03_im2col.md",
-            cost=im2col_cost,
-            limits=(no_groups, one_patch_must_fit),
+            (_fp32_only, _no_groups, _one_patch_fits),
+            costs.im2col,
+            takes_strides=False,
+            packs_weight=True,
         ),
         Rung(
             "implicit_gemm",
             "gather the patches inside the matrix product; autotuned",
+            "04_implicit_gemm.md",
             conv2d_implicit_gemm,
             spaces.IMPLICIT_GEMM,
-            "04_implicit_gemm.md",
-            search=search_implicit_gemm,
-            takes_strides=True,
+            (_fp32_only,),
+            packs_weight=True,
+            autotuned=search.search_implicit_gemm,
+        ),
+        Rung(
+            "tensor_core",
+            "split fp32 into fp16 parts, for tensor cores at fp32 accuracy",
+            "05_tensor_core.md",
+            conv2d_tensor_core,
+            spaces.TENSOR_CORE,
+            (_bf16_on_a_gpu, _one_row_fits),
+            costs.tensor_core,
+            prepare=split_weight,
+        ),
+        Rung(
+            "fft",
+            "do less arithmetic: overlap-save FFT, transforms as `tl.dot`",
+            "06_fft.md",
+            conv2d_fft,
+            spaces.FFT,
+            (_fp32_only, _one_tile_fits),
+            costs.fft,
+            prepare=transform_weight,
         ),
     )
 }
-AUTO = RUNGS["implicit_gemm"]
 
 
-def find(name: str) -> Rung:
+def find(name: str, problem: Problem) -> Rung:
+    """The named rung, or the one that `auto` stands for. It may still refuse the problem."""
     if name == "auto":
-        return AUTO
+        return RUNGS["implicit_gemm" if problem.dtype == torch.float32 else "tensor_core"]
     if not isinstance(name, str) or name not in RUNGS:
         raise ValueError(f"kernel must be one of auto, {', '.join(RUNGS)}; got {name!r}")
     return RUNGS[name]

@@ -1,6 +1,7 @@
 """What `conv2d` must know about its tensors beyond their shapes: device, layout and overlap."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,28 +10,28 @@ from triton_conv.problem import Layout
 from triton_conv.registry import INTERPRETED
 
 
-def check_operands(operands: dict[str, torch.Tensor]) -> None:
-    """All are dense tensors like the input, on a device that the kernels can run on."""
-    x = operands["input"]
+def check_operands(**operands: Any) -> None:
+    """All are dense tensors like the first, on a device that the kernels can run on."""
+    first, x = next(iter(operands.items()))
     for name, tensor in operands.items():
+        if tensor is None and name in ("bias", "out"):
+            continue
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
         if tensor.dtype != x.dtype:
-            raise TypeError(f"{name} has dtype {tensor.dtype}, but input has {x.dtype}")
+            raise TypeError(f"{name} has dtype {tensor.dtype}, but {first} has {x.dtype}")
         if tensor.device != x.device:
-            raise ValueError(f"{name} is on device {tensor.device}, but input is on {x.device}")
+            raise ValueError(f"{name} is on device {tensor.device}, but {first} is on {x.device}")
     if not (x.is_cuda or (x.is_cpu and INTERPRETED)):
         raise ValueError(
-            f"input is on device {x.device}; use a CUDA tensor, or run CPU tensors in Triton's "
+            f"{first} is on device {x.device}; use a CUDA tensor, or run CPU tensors in Triton's "
             "interpreter by setting TRITON_INTERPRET=1 before triton is first imported"
         )
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    if tensor.dim() != 4:
-        return "nchw" if tensor.is_contiguous() else "strided"
     if tensor.is_contiguous():
         return "nchw"
     return "channels_last" if tensor.is_contiguous(memory_format=torch.channels_last) else "strided"

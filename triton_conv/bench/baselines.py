@@ -20,6 +20,7 @@ class Baseline:
     build: Callable[[Case], Call]
     flags: Flags = Flags()
     one_call: bool = True
+    fp32_only: bool = False
 
     @property
     def is_cudnn(self) -> bool:
@@ -70,7 +71,9 @@ BASELINES = {
             _plain,
             Flags(deterministic=True),
         ),
-        Baseline("cudnn_benchmark", "fp32; cuDNN times its algorithms first", _plain, SEARCHING),
+        Baseline(
+            "cudnn_benchmark", "TF32 off; cuDNN times its algorithms first", _plain, SEARCHING
+        ),
         Baseline(
             "cudnn_channels_last",
             "the same, on tensors that are already channels-last",
@@ -88,16 +91,25 @@ BASELINES = {
             "cudnn_graph_api",
             "nvidia-cudnn-frontend's fastest fp32 plan, built once for the shape",
             cudnn_graph.build,
+            fp32_only=True,
         ),
         Baseline(
             "cudnn_tf32",
             "benchmark mode with TF32 allowed: not fp32 accuracy",
             _plain,
             Flags(benchmark=True, tf32=True),
+            fp32_only=True,
         ),
         Baseline("torch_im2col", "unfold, then matmul", _im2col),
-        Baseline("torch_fft", "torch.fft on the whole image", torch_fft.whole_image),
-        Baseline("torch_fft_block", "torch.fft on blocks (overlap-save)", torch_fft.in_blocks),
+        Baseline(
+            "torch_fft", "torch.fft on the whole image", torch_fft.whole_image, fp32_only=True
+        ),
+        Baseline(
+            "torch_fft_block",
+            "torch.fft on blocks (overlap-save)",
+            torch_fft.in_blocks,
+            fp32_only=True,
+        ),
     )
 }
 LEADERBOARD_REFERENCE = BASELINES["cudnn"]

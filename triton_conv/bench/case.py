@@ -1,6 +1,7 @@
 """A problem with its data, as rungs and baselines receive it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +50,21 @@ class Case:
         return F.conv2d(self.x, self.w, self.bias, *self.options)
 
     def conv2d(self, **keywords: Any) -> torch.Tensor:
-        return triton_conv.conv2d(self.x, self.w, self.bias, *self.options, **keywords)
+        return triton_conv.conv2d(
+            self.x, self.w, self.bias, *self.options, precision=self.problem.precision, **keywords
+        )
+
+    def prepared(self, **keywords: Any) -> Callable[..., torch.Tensor]:
+        """The same call as `conv2d`, with the work on the weight done now."""
+        layer = triton_conv.prepare(
+            self.w,
+            self.x.shape,
+            self.bias,
+            *self.options,
+            precision=self.problem.precision,
+            **keywords,
+        )
+        return functools.partial(layer, self.x)
 
     def poisoned_output(self) -> torch.Tensor:
         """All NaN, so that an element which a kernel skips cannot pass for a result."""

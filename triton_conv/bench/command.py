@@ -16,7 +16,6 @@ import triton
 
 import triton_conv
 from triton_conv import registry
-from triton_conv.api import workspace_limit
 from triton_conv.bench import results, roofline, table
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.case import Case
@@ -24,7 +23,9 @@ from triton_conv.bench.runner import Runner
 from triton_conv.bench.suites import SUITES
 from triton_conv.cli import UsageError
 from triton_conv.files import write_atomically
-from triton_conv.problem import Problem, describe
+from triton_conv.kernels.fft import tiling
+from triton_conv.plan import workspace_limit
+from triton_conv.problem import DTYPE_NAMES, Problem, cdiv, describe
 
 T = TypeVar("T")
 TIMED = not registry.INTERPRETED
@@ -36,11 +37,13 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print(_listing())
         return 0
-    rungs = _pick("--kernel", args.kernel, registry.RUNGS, {"auto": [registry.AUTO]})
+    problems = _problems(args)
+    rungs = _pick(
+        "--kernel", args.kernel, registry.RUNGS, {"auto": [registry.find("auto", problems[0])]}
+    )
     default_baselines = "all" if TIMED else "none"
     names = default_baselines if args.baseline is None else args.baseline
     baselines = _pick("--baseline", names, BASELINES, {"none": []})
-    problems = _problems(args)
     _check_destinations(args)
     if not TIMED:
         _check_small(problems, rungs)
@@ -99,7 +102,11 @@ def _problems(args: argparse.Namespace) -> list[Problem]:
     if problems[0].N == 0:
         raise UsageError("--input has an empty batch: there is nothing to measure")
     layout: Any = "channels_last" if args.channels_last else "nchw"
-    return [dataclasses.replace(p, layout=layout, workspace_bytes=workspace) for p in problems]
+    dtype = {name: dtype for dtype, name in DTYPE_NAMES.items()}[args.dtype]
+    if args.precision == "tf32" and dtype != torch.float32:
+        raise UsageError("--precision tf32 needs --dtype fp32")
+    settings = {"dtype": dtype, "precision": args.precision, "workspace_bytes": workspace}
+    return [dataclasses.replace(problem, layout=layout, **settings) for problem in problems]
 
 
 def _suite_problems(names: str | None) -> list[Problem]:
@@ -111,19 +118,30 @@ def _suite_problems(names: str | None) -> list[Problem]:
     return list(dict.fromkeys(problem for suite in suites for problem in suite))
 
 
-def _check_small(problems: list[Problem], rungs: list[registry.Rung]) -> None:
+def _interpreter_steps(problem: Problem, config: triton.Config) -> int:
     """The interpreter pays for each loop step of each program, almost whatever the block size."""
+    blocks, K = config.kwargs, problem.K // problem.groups
+    if "T" in blocks:
+        layout = tiling.tile(problem, blocks["T"])
+        planes = sum(tiling.spectrum_bytes(problem, layout.T)) // (8 * layout.frequencies)
+        programs = (
+            layout.frequencies // blocks["BLOCK_F"] * problem.groups * cdiv(K, blocks["BLOCK_K"])
+        )
+        depth = cdiv(problem.C // problem.groups, blocks["BLOCK_C"])
+        return planes + programs * cdiv(layout.count, blocks["BLOCK_TILES"]) * depth
+    programs = problem.N * problem.groups * cdiv(problem.P * problem.Q, blocks["BLOCK_PIXELS"])
+    return (
+        programs
+        * cdiv(K, blocks.get("BLOCK_K", 1))
+        * cdiv(problem.taps, blocks.get("BLOCK_TAPS", 1))
+    )
+
+
+def _check_small(problems: list[Problem], rungs: list[registry.Rung]) -> None:
     for problem in problems:
-        for rung in rungs:
-            blocks = rung.space.default(problem).kwargs
-            steps = problem.N * problem.groups
-            for block, size in (
-                ("BLOCK_PIXELS", problem.P * problem.Q),
-                ("BLOCK_K", problem.K // problem.groups),
-                ("BLOCK_TAPS", problem.taps),
-            ):
-                steps *= triton.cdiv(size, blocks.get(block, 1))
-            if steps > MOST_INTERPRETER_STEPS and not rung.refusal(problem):
+        for rung in (rung for rung in rungs if not rung.refusal(problem)):
+            steps = _interpreter_steps(problem, rung.space.default(problem))
+            if steps > MOST_INTERPRETER_STEPS:
                 raise UsageError(
                     f"{problem.key} is too large without a GPU: {rung.name} would take "
                     f"{steps:,} interpreter steps, and the limit is {MOST_INTERPRETER_STEPS:,}"
@@ -179,7 +197,7 @@ def _environment() -> dict[str, Any]:
 def _listing() -> str:
     lines = ["Kernels"]
     lines += [f"  {rung.name:21}{rung.idea}" for rung in registry.RUNGS.values()]
-    lines += [f"  {'auto':21}{registry.AUTO.name}", "Baselines"]
+    lines += [f"  {'auto':21}implicit_gemm for fp32, tensor_core for fp16 and bf16", "Baselines"]
     lines += [f"  {baseline.name:21}{baseline.about}" for baseline in BASELINES.values()]
     for name, problems in SUITES.items():
         lines += [f"Suite {name}", *(f"  {problem.key}" for problem in problems)]

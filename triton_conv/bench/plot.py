@@ -17,7 +17,7 @@ def roofline(results: Results) -> Figure:
     points: dict[str, list[tuple[float, float]]] = defaultdict(list)
     rows: dict[str, Row] = {}
     for row in (row for shape in results.shapes for row in shape.rows):
-        if row.ms is not None:
+        if row.ms is not None and row.kind != "prepared":
             points[row.name].append(
                 (row.cost.flops / row.cost.bytes, row.cost.flops / row.ms / 1e9)
             )
@@ -41,7 +41,7 @@ def roofline(results: Results) -> Figure:
         else:
             axes.plot(x, y, next(hollow_markers), color="0.5", fillstyle="none", label=name)
 
-    axes.set(xscale="log", yscale="log", ylabel="TFLOP/s (baselines: direct-equivalent)")
+    axes.set(xscale="log", yscale="log", ylabel="TFLOP/s done (baselines: direct-equivalent)")
     axes.set_xlabel("FLOP for each byte of device memory that the algorithm must move")
     axes.set_title(f"Roofline of the {results.environment['gpu']} ({bandwidth:.2f} TB/s)")
     axes.set_xlim(span[0], span[-1] * 12)  # room for the roofs' labels

@@ -24,7 +24,8 @@ def multiply_add_kernel(ptr: tl.tensor, STEPS: tl.constexpr, BLOCK: tl.constexpr
 
 def measure_ceilings() -> Ceilings:
     tf32 = Flags(tf32=True).run(lambda: _matmul_rate(torch.float32))
-    return Ceilings(_copy_rate(), {"fp32": _multiply_add_rate(), "tf32": tf32})
+    rates = {"fp32": _multiply_add_rate(), "tf32": tf32, "fp16": _matmul_rate(torch.float16)}
+    return Ceilings(_copy_rate(), rates)
 
 
 def _copy_rate() -> float:

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 import torch
 
+from triton_conv import costs
 from triton_conv.accuracy import Reference
 from triton_conv.autotune import configs
 from triton_conv.bench import timing
 from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE, Baseline
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.results import Ceilings, Row, ShapeResult
-from triton_conv.registry import Choice, Rung, direct_cost
+from triton_conv.registry import Choice, Rung
 
 LEADERBOARD_TOLERANCE = 1e-3  # both absolute and relative
 BASELINE_LIMIT = 1e-2  # baselines have no contract, but past this one computed something else
@@ -34,48 +35,57 @@ class Runner:
         # Both references come first, so that a lack of memory for them is no contender's fault.
         _ = self.reference.exact
         self.leaderboard = None
-        if case.x.is_cuda:
+        if case.x.is_cuda and case.problem.dtype == torch.float32:
             self.leaderboard = LEADERBOARD_REFERENCE.flags.run(case.torch_conv2d)
 
     def run(self, rungs: Sequence[Rung], baselines: Sequence[Baseline]) -> ShapeResult:
         problem = self.case.problem
-        rows = [self._rung_row(rung) for rung in rungs]
+        rows = [row for rung in rungs for row in self._rung_rows(rung)]
         rows += [b.flags.run(functools.partial(self._baseline_row, b)) for b in baselines]
         result = ShapeResult(problem.key, self.case.bias is not None, problem.flops, rows)
-        add_speedups(result)
+        add_speedups(result, problem.number_format == "tf32")
         return result
 
-    def _rung_row(self, rung: Rung) -> Row:
-        case = self.case
-        row = Row(rung.name, "rung", direct_cost(case.problem))
+    def _rung_rows(self, rung: Rung) -> Iterator[Row]:
+        """The whole call and, where the rung transforms its weight, the prepared call."""
+        case, problem = self.case, self.case.problem
+        row = Row(rung.name, "rung", costs.direct(problem))
         with self._attempt(row):
-            if reason := rung.refusal(case.problem):
+            if reason := rung.refusal(problem):
                 raise Unavailable(reason)
-            choice = rung.choose(case.problem, case.x.device)
-            if self.autotune and rung.search:
-                winner = rung.search(
-                    case.x, case.w, case.bias, case.poisoned_output(), case.problem
-                )
+            choice = rung.choose(problem, case.x.device)
+            if self.autotune:
+                winner = rung.search(case.x, case.w, case.bias, case.poisoned_output(), problem)
                 choice = Choice(winner, "autotune")
             row.config, row.note = configs.to_json(choice.config), choice.source
-            row.cost = rung.cost(case.problem)
-
+            row.cost = rung.cost(problem, choice.config, False)
             # Unless it was just searched for, let the call look its config up, as a user's does.
-            config = choice.config if choice.source == "autotune" else None
-            call = functools.partial(case.conv2d, kernel=rung.name, config=config)
-            self._check_then_time(
-                row, call(out=case.poisoned_output()), call, self.reference.violation
-            )
-        return row
+            keywords = {"kernel": rung.name, "config": choice.config if self.autotune else None}
+            self._measure_rung(row, functools.partial(case.conv2d, **keywords))
+        yield row
+
+        if rung.prepare and row.status == "ok":
+            cost = rung.cost(problem, choice.config, True)
+            row = Row(f"{rung.name}_prepared", "prepared", cost, note=row.note, config=row.config)
+            with self._attempt(row):
+                self._measure_rung(row, case.prepared(**keywords))
+            yield row
+
+    def _measure_rung(self, row: Row, call: Callable[..., torch.Tensor]) -> None:
+        y = call(out=self.case.poisoned_output())
+        self._check_then_time(row, y, call, self.reference.violation)
 
     def _baseline_row(self, baseline: Baseline) -> Row:
-        cost = direct_cost(self.case.problem)
-        row = Row(
-            baseline.name, "baseline", cost._replace(unit="tf32") if baseline.flags.tf32 else cost
-        )
+        problem = self.case.problem
+        cost = costs.direct(problem)
+        if problem.dtype == torch.float32:
+            cost = cost._replace(unit="tf32" if baseline.flags.tf32 else "fp32")
+        row = Row(baseline.name, "baseline", cost)
         with self._attempt(row):
             if baseline.is_cudnn and not self.case.x.is_cuda:
                 raise Unavailable("needs a GPU")
+            if baseline.fp32_only and problem.dtype != torch.float32:
+                raise Unavailable("is for fp32 tensors")
             try:
                 call = baseline.build(self.case)
                 self._check_then_time(row, call(), call, self._baseline_violation)
@@ -130,13 +140,13 @@ def count_rejected(y: torch.Tensor, reference: torch.Tensor) -> int:
     return int((~close).sum())
 
 
-def add_speedups(result: ShapeResult) -> None:
-    """Compare every timed row with the fp32 cuDNN rows of the same run."""
+def add_speedups(result: ShapeResult, tf32: bool = False) -> None:
+    """Compare every timed row with cuDNN's in the same run; with TF32 only if the rungs had it."""
     times = {row.name: row.ms for row in result.rows if row.ms is not None}
-    fp32_cudnn = [b for b in BASELINES.values() if b.is_cudnn and not b.flags.tf32]
+    rivals = [b for b in BASELINES.values() if b.is_cudnn and (tf32 or not b.flags.tf32)]
     for key, baselines in (
-        ("best", fp32_cudnn),
-        ("one_call", [b for b in fp32_cudnn if b.one_call]),
+        ("best", rivals),
+        ("one_call", [b for b in rivals if b.one_call]),
         ("reference", [LEADERBOARD_REFERENCE]),
     ):
         if names := [b.name for b in baselines if b.name in times]:

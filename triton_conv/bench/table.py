@@ -10,7 +10,7 @@ from triton_conv.bench.results import Results, Row, ShapeResult
 LEGEND = """\
 ms        median of whole calls from a cold L2 cache, +- the interquartile range
 TFLOP/s   direct-equivalent: the direct sum's operations over the time, whatever the algorithm
-vs        speed-up over fp32 cuDNN: its best baseline, its best in one call, its deterministic mode
+vs        speed-up over cuDNN at the same precision: its best, its best in one call, deterministic
 roofline  least possible time over time taken; for a baseline, that of the direct sum
 error     relative L2, against float64
 rejected  elements that fail the leaderboard's check; = marks the same bits as its reference"""
@@ -66,7 +66,7 @@ def format_rows(
 def format_shape(shape: ShapeResult) -> str:
     title = f"{shape.problem}{' with bias' * shape.bias}: {shape.flops / 1e9:.4g} GFLOP"
     if "best" in shape.rivals:
-        title += f"; best fp32 cuDNN: {shape.rivals['best']}"
+        title += f"; best cuDNN: {shape.rivals['best']}"
     return f"{title}\n{format_rows(shape.rows)}"
 
 

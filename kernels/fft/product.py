@@ -1,0 +1,71 @@
+"""The sum over channels: at each frequency, one complex matrix product.
+
+    Y[f, tile, k] = sum over c of X[f, tile, c] * conj(W[f, k, c])
+
+With real and imaginary parts side by side, the real part of Y is a plain product of the rows of X
+and W. The imaginary part is the same product, with X turned by -i.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.fft.spectrum import row_words
+
+
+@triton.jit
+def tf32_halves(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """TF32 has fp32's range, so channels of any two scales can share a sum without scaling."""
+    rounded = (block.to(tl.int32, bitcast=True) + 0x1000) & -0x2000  # to 11 significant bits
+    high = rounded.to(tl.float32, bitcast=True)
+    return high, block - high
+
+
+@triton.jit
+def times_transposed(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """[F, M, depth] times [F, N, depth] -> [F, M, N], as three TF32 products."""
+    F: tl.constexpr = a.shape[0]
+    if F == 1:  # only a two-dimensional dot gets Hopper's wide instructions
+        a, b = a.reshape(a.shape[1], a.shape[2]), b.reshape(b.shape[1], b.shape[2]).T
+    else:
+        b = b.permute(0, 2, 1)
+    a_high, a_low = tf32_halves(a)
+    b_high, b_low = tf32_halves(b)
+    product = tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
+    return product.reshape(F, product.shape[-2], product.shape[-1])
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def product_kernel(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, tiles: tl.tensor,
+    GROUPS: tl.constexpr, K: tl.constexpr, C: tl.constexpr,  # K and C of one group
+    BLOCK_F: tl.constexpr, BLOCK_TILES: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    k_blocks, tile_blocks = tl.cdiv(K, BLOCK_K), tl.cdiv(tiles, BLOCK_TILES)
+    program = tl.program_id(0)
+    first_k = program % k_blocks * BLOCK_K
+    first_tile = program // k_blocks % tile_blocks * BLOCK_TILES
+    group = program // k_blocks // tile_blocks % GROUPS
+    first_f = program // k_blocks // tile_blocks // GROUPS * BLOCK_F
+
+    f = first_f + tl.arange(0, BLOCK_F)[:, None, None]
+    k = first_k + tl.arange(0, BLOCK_K)[None, :, None]
+    tile = first_tile + tl.arange(0, BLOCK_TILES)[None, :, None]
+    x_ptr += f * row_words(tiles * GROUPS * C) + (tile * GROUPS + group) * C * 2  # [F, TILES, 1]
+    w_ptr += f * row_words(GROUPS * K * C) + (group * K + k) * C * 2  # [F, K, 1]
+    y_ptr += f * row_words(tiles * GROUPS * K) + (tile * GROUPS + group) * K * 2  # [F, TILES, 1]
+
+    re = tl.zeros((BLOCK_F, BLOCK_K, BLOCK_TILES), tl.float32)
+    im = tl.zeros((BLOCK_F, BLOCK_K, BLOCK_TILES), tl.float32)
+    for first in range(0, 2 * C, 2 * BLOCK_C):
+        word = first + tl.arange(0, 2 * BLOCK_C)[None, None, :]
+        exists = (word < 2 * C) | (C % BLOCK_C == 0)
+        x = tl.load(x_ptr + word, mask=(tile < tiles) & exists, other=0.0)  # [F, TILES, C * 2]
+        w = tl.load(w_ptr + word, mask=(k < K) & exists, other=0.0)  # [F, K, C * 2]
+        x_re, x_im = tl.split(x.reshape(BLOCK_F, BLOCK_TILES, BLOCK_C, 2))
+        # The weight, usually the larger block, goes first: that operand may stay in registers.
+        re += times_transposed(w, x)
+        im += times_transposed(w, tl.join(x_im, -x_re).reshape(x.shape))
+
+    y = tl.join(re, im).permute(0, 2, 1, 3).reshape(BLOCK_F, BLOCK_TILES, 2 * BLOCK_K)
+    word = 2 * first_k + tl.arange(0, 2 * BLOCK_K)[None, None, :]
+    tl.store(y_ptr + word, y, mask=(tile < tiles) & (word < 2 * K))

@@ -1,0 +1,74 @@
+"""Overlap-save: how an image is cut into tiles, and the work into chunks that fit the workspace."""
+
+import functools
+from typing import NamedTuple
+
+from triton_conv.problem import Pair, Problem, cdiv
+
+TILE_SIZES = (32, 64, 128)
+MOST_KEPT = 64  # outputs along a tile's side: the inverse's matrices must fit shared memory
+PLANE_MULTIPLE = 16  # each frequency's row of planes is padded to whole 128-byte lines
+MOST_PLANES = 2**29  # of one launch, which counts their words in 32 bits
+
+
+class Tiling(NamedTuple):
+    T: int
+    kept: Pair  # outputs of one tile: those whose windows do not wrap around its edge
+    grid: Pair  # tiles down and across one image
+    count: int  # tiles in the whole batch
+
+    @property
+    def frequencies(self) -> int:
+        return self.T * self.T // 2
+
+
+class Chunk(NamedTuple):
+    groups: int
+    K: int  # output channels of each of those groups
+    tiles: int
+
+
+@functools.lru_cache
+def tile(problem: Problem, T: int) -> Tiling:
+    """T must be at least the filter's reach."""
+    rows, columns = (
+        min((T - reach) // stride + 1, MOST_KEPT)
+        for reach, stride in zip(problem.reach, problem.stride, strict=True)
+    )
+    grid = cdiv(problem.P, rows), cdiv(problem.Q, columns)
+    return Tiling(T, (rows, columns), grid, problem.N * grid[0] * grid[1])
+
+
+def spectrum_bytes(problem: Problem, T: int) -> tuple[int, int, int]:
+    """Of the input, the weight and the output. A plane's spectrum is as large as its tile."""
+    tiles, plane = tile(problem, T).count, 4 * T * T
+    filters = problem.K * problem.C // problem.groups
+    return tiles * problem.C * plane, filters * plane, tiles * problem.K * plane
+
+
+def padded_planes(planes: int) -> int:
+    return cdiv(planes, PLANE_MULTIPLE) * PLANE_MULTIPLE
+
+
+def overhead_bytes(T: int) -> int:
+    """The padding of three spectra, the waves and the flag, rounded up to planes."""
+    return (3 * PLANE_MULTIPLE + 2) * 4 * T * T
+
+
+def least_workspace(problem: Problem, T: int) -> int:
+    """Bytes for the smallest chunk: one tile and one output channel."""
+    return (2 * (problem.C // problem.groups) + 1) * 4 * T * T + overhead_bytes(T)
+
+
+@functools.lru_cache
+def chunk(problem: Problem, T: int) -> Chunk:
+    """The weight's spectrum gets up to half the workspace, and the tiles get the rest."""
+    room = min((problem.workspace_bytes - overhead_bytes(T)) // (4 * T * T), MOST_PLANES)
+    C, K = problem.C // problem.groups, problem.K // problem.groups
+
+    filters = max(room // 2 // (C + 1), 1)  # each has C planes, and one more in every tile
+    groups, K = min(max(filters // K, 1), problem.groups), min(filters, K)
+    tiles = (room - groups * K * C) // (groups * (C + K))
+
+    count = max(tile(problem, T).count, 1)
+    return Chunk(groups, K, cdiv(count, cdiv(count, tiles)))  # chunks of equal size

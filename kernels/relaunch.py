@@ -1,0 +1,40 @@
+"""Launching a kernel with less work on the host.
+
+`kernel[grid](...)` inspects every argument on every call to find the compiled variant, which takes
+longer than a small layer's kernels run. Rungs with several launches remember the answer.
+"""
+
+from typing import Any
+
+import torch
+import triton
+
+MOST_REMEMBERED = 4096
+_compiled: dict[Any, Any] = {}  # machine code only: nothing here depends on a tensor's contents
+
+
+def launch(
+    kernel: triton.JITFunction,
+    programs: int,
+    tensors: tuple[torch.Tensor | None, ...],
+    *values: Any,
+    **options: int | None,
+) -> None:
+    """The same as `kernel[(programs,)](*tensors, *values, **options)`; `options` are Triton's."""
+    # Triton specialises on a tensor's dtype and 16-byte alignment, and on the other values.
+    kinds = [t if t is None else (t.dtype, t.get_device(), t.data_ptr() % 16) for t in tensors]
+    key = (id(kernel), values, *kinds, *options.items())
+    if compiled := _compiled.get(key):
+        compiled[(programs, 1, 1)](*tensors, *values)
+        return
+    if len(_compiled) >= MOST_REMEMBERED:
+        _compiled.clear()
+    _compiled[key] = kernel[(programs,)](*tensors, *values, **options)  # None in the interpreter
+
+
+def options_of(config: triton.Config) -> dict[str, int | None]:
+    return {
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+        "maxnreg": config.maxnreg,
+    }

@@ -1,0 +1,101 @@
+"""What is particular to `tensor_core`: number formats, scales and chunks."""
+
+import pytest
+import torch
+
+from tests.helpers import DEVICE, assert_right, check, launch_directly, random_case, with_data
+from triton_conv.accuracy import Reference
+from triton_conv.autotune import configs
+from triton_conv.kernels.tensor_core import launch
+from triton_conv.registry import RUNGS
+
+FORMATS = [
+    pytest.param({"precision": "tf32"}, id="tf32"),
+    pytest.param({"dtype": torch.float16}, id="fp16"),
+    pytest.param({"dtype": torch.bfloat16}, id="bf16", marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.quick
+@pytest.mark.awkward
+@pytest.mark.parametrize("number_format", FORMATS)
+@pytest.mark.parametrize(
+    ("channels", "layout"),
+    [(6, "nchw"), (16, "channels_last")],
+    ids=["repacked", "read where it lies"],
+)
+def test_one_part_formats(number_format, channels, layout):
+    shapes = (2, channels, 15, 14), (70, channels // 2, 3, 2)
+    case = random_case(*shapes, (1, 2), 1, (2, 1), 2, bias=True, layout=layout, **number_format)
+    check(case, "tensor_core")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", RUNGS["tensor_core"].space.configs, ids=configs.label)
+def test_every_config_in_fp16(config):
+    shapes = (2, 33, 34, 41), (34, 33, 3, 3)
+    case = random_case(*shapes, (2, 3), (4, 5), bias=True, dtype=torch.float16)
+    check(case, "tensor_core", config=config)
+
+
+def test_only_tf32_gets_tf32_error():
+    errors = []
+    for precision in ("fp32", "tf32"):
+        case = random_case((1, 8, 12, 12), (4, 8, 3, 3), precision=precision)
+        errors.append(
+            Reference(case.x, case.w, None, case.problem).error(check(case, "tensor_core"))
+        )
+    assert errors[0] < 3e-7 and 1e-4 < errors[1] < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number_format", FORMATS)
+@pytest.mark.parametrize("channels", [64, 1024], ids=["summed inside", "summed outside"])
+def test_long_one_part_sums_do_not_drift(number_format, channels):
+    case = random_case((1, channels, 39, 39), (16, channels, 32, 32), **number_format)
+    check(with_data(case, x=case.x.abs() / 8, w=case.w.abs() / 8), "tensor_core")
+
+
+def test_auto_takes_fp16():
+    check(random_case((1, 2, 6, 6), (3, 2, 3, 3), dtype=torch.float16), "auto")
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="describes the interpreter")
+def test_bf16_is_refused_in_the_interpreter():
+    with pytest.raises(ValueError, match="needs a GPU for dtype torch.bfloat16"):
+        random_case((1, 2, 6, 6), (3, 2, 3, 3), dtype=torch.bfloat16).conv2d()
+
+
+@pytest.mark.awkward
+def test_an_image_too_large_for_one_block_finds_its_peak_across_blocks():
+    case = random_case((2, 3, 50, 41), (2, 3, 1, 1), 4)
+    case.x[1, 2, -2, -1] = 1e6  # in the last block; beside the first block's peak it overflows fp16
+    check(case, "tensor_core")
+
+
+def test_values_far_below_the_peak_keep_their_precision():
+    case = random_case((1, 2, 12, 12), (1, 2, 3, 3))
+    case.x[:, 0] *= 2.0**-24
+    case.w[:, 1] = 0  # so that the result comes from the small channel alone
+    check(case, "tensor_core")
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize(
+    ("rows_that_fit", "padding", "chunk"),
+    [(23, 1, (2, 5)), (7, 1, (1, 2)), (5, 7, (1, 1))],
+    ids=["two images", "bands", "bands that lie in the padding"],
+)
+def test_in_chunks(rows_that_fit, padding, chunk):
+    limit = rows_that_fit * 6 * 8 * 4 + 100
+    shapes = (3, 2, 11, 6), (3, 2, 3, 2)
+    case = random_case(*shapes, (2, 1), padding, (2, 1), bias=True, workspace_bytes=limit)
+    assert launch.chunk_size(case.problem) == chunk
+    assert_right(launch_directly(case, "tensor_core"), case)
+
+
+@pytest.mark.gpu
+def test_fp16_offsets_past_two_to_the_31():
+    x = torch.empty(3, 1, 32768, 32768, device="cuda", dtype=torch.float16).normal_()
+    case = with_data(random_case((1, 1, 1, 1), (1, 1, 1, 1), 4096, dtype=x.dtype), x=x)
+    assert torch.equal(case.conv2d(), case.w * x[:, :, ::4096, ::4096])

@@ -1,0 +1,55 @@
+"""The operations and the device-memory traffic that each algorithm needs, for the roofline.
+
+Padding to block sizes is not counted: it is an implementation's waste, not the algorithm's need.
+"""
+
+import triton
+
+from triton_conv.kernels.fft import tiling
+from triton_conv.problem import Cost, Problem
+
+UNITS = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "fp16"}  # by number format
+
+
+def direct(problem: Problem, config: triton.Config | None = None, prepared: bool = False) -> Cost:
+    return Cost(problem.flops, problem.least_bytes, UNITS[problem.number_format])
+
+
+def scalar(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    """The direct sum without tensor cores, even where TF32 is permitted."""
+    return Cost(problem.flops, problem.least_bytes)
+
+
+def im2col(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    patch_bytes = problem.pixels * problem.taps * problem.dtype.itemsize
+    return Cost(problem.flops, problem.least_bytes + 2 * patch_bytes)  # written, then read
+
+
+def tensor_core(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    # (products, further bytes for each operand element): the read for its peak, and its parts
+    # written and read back.
+    products, extra = {"fp32": (3, 4 + 4 + 4), "tf32": (1, 4 + 2 + 2)}.get(
+        problem.number_format, (1, 0 if problem.layout == "channels_last" else 2 + 2)
+    )
+    elements = problem.N * problem.C * problem.H * problem.W
+    elements += 0 if prepared else problem.K * problem.taps
+    return Cost(products * problem.flops, problem.least_bytes + extra * elements, "fp16")
+
+
+def fft(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    """In fp16 operations. Each product is three, and those over channels are TF32 at half speed."""
+    layout = tiling.tile(problem, T := config.kwargs["T"])
+
+    def transform(rows: int, columns: int) -> int:
+        return 2 * rows * T * (columns + T)
+
+    filters = problem.K * problem.C // problem.groups
+    flops = layout.count * (problem.C * transform(T, T) + problem.K * transform(*layout.kept))
+    flops += 2 * 8 * layout.frequencies * layout.count * filters
+    x_bytes, w_bytes, y_bytes = tiling.spectrum_bytes(problem, T)
+    traffic = problem.least_bytes + 2 * (x_bytes + w_bytes + y_bytes)  # written, then read
+    if prepared:
+        traffic -= w_bytes + 4 * problem.K * problem.taps
+    else:
+        flops += filters * transform(problem.R, problem.S)
+    return Cost(3 * flops, traffic, "fp16")

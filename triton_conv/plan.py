@@ -1,0 +1,109 @@
+"""From a call's arguments to a checked problem, a rung and a config; and from those to a launch."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+from triton_conv import registry
+from triton_conv.autotune import configs
+from triton_conv.problem import DEFAULT_WORKSPACE_BYTES, Layout, Problem, describe
+
+MOST_REMEMBERED = 1024
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    rung: registry.Rung
+    config: triton.Config
+
+    def launch(
+        self,
+        x: torch.Tensor,
+        w: torch.Tensor,
+        bias: torch.Tensor | None,
+        y: torch.Tensor,
+        prepared: Any = None,
+    ) -> None:
+        if self.problem.N == 0:
+            return
+        # Kernels read raw memory, which for a lazily negated view holds the opposite sign.
+        x, w = x.resolve_neg(), w.resolve_neg()
+        bias = None if bias is None else bias.resolve_neg().contiguous()
+        target = y
+        if not self.rung.takes_strides:
+            x, target = x.contiguous(), y if y.is_contiguous() else y.new_empty(y.shape)
+
+        held = {} if prepared is None else {"prepared": prepared}
+        with torch.cuda.device(x.get_device()):  # Triton launches on the current device
+            self.rung.launch(x, w, bias, target, self.problem, self.config, **held)
+        if target is not y:
+            y.copy_(target)
+
+
+_plans: dict[Any, Plan] = {}  # by shapes and options: nothing here depends on a tensor's contents
+
+
+def make_plan(
+    input_shape: Sequence[int],
+    layout: Layout,
+    weight: torch.Tensor,
+    options: tuple[Any, Any, Any, Any],  # stride, padding, dilation, groups
+    kernel: str,
+    precision: str,
+    config: triton.Config | None,
+    workspace_bytes: int,
+) -> Plan:
+    # repr tells 1 from 1.0 and True, which are equal as keys but are not valid strides.
+    spelling = repr((options, kernel, precision))
+    key = (
+        input_shape,
+        layout,
+        weight.shape,
+        weight.dtype,
+        weight.device,
+        spelling,
+        workspace_bytes,
+    )
+    plan = _plans.get(key)
+    if plan is None:
+        problem = describe(
+            input_shape, weight.shape, *options,
+            dtype=weight.dtype, precision=precision, layout=layout, workspace_bytes=workspace_bytes,
+        )  # fmt: skip
+        rung = _able_rung(kernel, problem)
+        if len(_plans) >= MOST_REMEMBERED:
+            _plans.clear()
+        plan = _plans[key] = Plan(problem, rung, rung.choose(problem, weight.device).config)
+    if config is None:
+        return plan
+
+    if kernel == "auto":
+        raise ValueError("config belongs to one rung: name it with kernel=")
+    configs.check(config, plan.rung.space)
+    if reason := plan.rung.space.misfit(config, plan.problem):
+        raise ValueError(f"config does not fit this problem: {reason}")
+    return Plan(plan.problem, plan.rung, config)
+
+
+def _able_rung(kernel: str, problem: Problem) -> registry.Rung:
+    rung = registry.find(kernel, problem)
+    if reason := rung.refusal(problem):
+        other = registry.find("auto", problem)
+        advice = "" if other.refusal(problem) else f"; kernel={other.name!r} can run this"
+        raise ValueError(f"kernel={rung.name!r} {reason}{advice}")
+    return rung
+
+
+def workspace_limit() -> int:
+    """In bytes, from TRITON_CONV_WORKSPACE_MB."""
+    text = os.environ.get("TRITON_CONV_WORKSPACE_MB", "").strip()
+    if not text:
+        return DEFAULT_WORKSPACE_BYTES
+    if not text.isdecimal() or int(text) == 0:
+        raise ValueError(f"TRITON_CONV_WORKSPACE_MB must be a whole number above 0, got {text!r}")
+    return int(text) * 2**20
