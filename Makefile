@@ -34,8 +34,18 @@ test-triton: $(SETUP)
 	PYTHONPATH=$(CURDIR)/build/triton $(PYTHON) -m pytest -m quick $(ARGS)
 
 # Measure again everything that the docs quote.
+MEASURE = $(PYTHON) run_bench.py --json docs/results/$(1).json
+CUDNN = cudnn,cudnn_benchmark,cudnn_channels_last,cudnn_chunked,cudnn_graph_api,cudnn_tf32
+FAST = --kernel implicit_gemm,tensor_core,fft --baseline $(CUDNN)
+ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_channels_last,cudnn_tf32
 results: $(SETUP)
-	$(PYTHON) run_bench.py --suite board --json docs/results/board.json
+	$(call MEASURE,board) --suite board
+	$(call MEASURE,cnn) --suite cnn $(FAST)
+	$(call MEASURE,cnn_graph) --suite cnn $(FAST) --cuda-graph
+	$(call MEASURE,batch) --suite batch --kernel tensor_core,fft --baseline none
+	$(call MEASURE,tf32) $(ONE_PART) --precision tf32
+	$(call MEASURE,fp16) $(ONE_PART) --dtype fp16
+	$(PYTHON) -m tutorials.failures docs/results/failures.json
 
 docs: $(SETUP)
 	$(PYTHON) -m tools.build_docs

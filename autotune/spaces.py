@@ -27,7 +27,7 @@ class Space:
 NAIVE = Space.of_one(triton.Config({"BLOCK_PIXELS": 128}, num_warps=4))
 
 # Told how many registers it may take, the assembler spends them on starting loads early.
-TILED = Space(
+TILED: Space = Space(
     (
         triton.Config({"BLOCK_PIXELS": 128, "BLOCK_K": 8, "UNROLL": 16}, num_warps=1, maxnreg=128),
         triton.Config({"BLOCK_PIXELS": 128, "BLOCK_K": 16, "UNROLL": 16}, num_warps=1, maxnreg=168),
@@ -159,8 +159,8 @@ def _default_fft_config(problem: Problem) -> triton.Config:
     T = min(sizes, key=lambda T: sum(tiling.spectrum_bytes(problem, T)) * (2 if T == 128 else 1))
     if problem.K // problem.groups <= 16:  # a narrow product: take many frequencies at once
         return fft_config(T, 16, 16, 16, 8, warps=8, stages=2)
-    few = tiling.tile(problem, T).count <= 16
-    return fft_config(T, 1, 16 if few else 64, 64, 16, warps=4, stages=3)
+    few = tiling.cut_tiles(problem, T).total <= 16
+    return fft_config(T, 1, 16 if few else 64, 64, 16, warps=4, stages=4)
 
 
 FFT = Space(
@@ -168,9 +168,9 @@ FFT = Space(
         fft_config(T, f, tiles, k, c, warps=warps, stages=stages)
         for T in tiling.TILE_SIZES
         for f, tiles, k, c, warps, stages in (
-            (1, 64, 128, 32, 8, 3),
-            (1, 64, 64, 16, 4, 3),
-            (1, 16, 64, 16, 4, 3),
+            (1, 64, 128, 32, 8, 4),
+            (1, 64, 64, 16, 4, 4),
+            (1, 16, 64, 16, 4, 4),
             (16, 16, 16, 8, 8, 2),
         )
     ),

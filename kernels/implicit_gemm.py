@@ -141,5 +141,6 @@ def redo_if_flagged(
     """
     launch(
         implicit_gemm_kernel, count_programs(problem, *REDO_BLOCKS[:2]),
-        (x, w.contiguous(), bias, y, flag), (1, problem.taps), *geometry(x, y, problem), *REDO_BLOCKS,
+        (x, w.contiguous(), bias, y, flag),
+        (1, problem.taps), *geometry(x, y, problem), *REDO_BLOCKS,
     )  # fmt: skip

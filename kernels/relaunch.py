@@ -16,16 +16,17 @@ _compiled: dict[Any, Any] = {}  # machine code only: nothing here depends on a t
 def launch(
     kernel: triton.JITFunction,
     programs: int,
-    tensors: tuple[torch.Tensor | None, ...],
+    tensors: tuple[torch.Tensor, *tuple[torch.Tensor | None, ...]],
     *values: Any,
     **options: int | None,
 ) -> None:
     """The same as `kernel[(programs,)](*tensors, *values, **options)`; `options` are Triton's."""
     # Triton specialises on a tensor's dtype and 16-byte alignment, and on the other values.
-    kinds = [t if t is None else (t.dtype, t.get_device(), t.data_ptr() % 16) for t in tensors]
-    key = (id(kernel), values, *kinds, *options.items())
+    addresses = [None if t is None else t.data_ptr() for t in tensors]
+    kinds = [None if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors]
+    key = (id(kernel), tensors[0].get_device(), values, *kinds, *options.items())
     if compiled := _compiled.get(key):
-        compiled[(programs, 1, 1)](*tensors, *values)
+        compiled[(programs, 1, 1)](*addresses, *values)
         return
     if len(_compiled) >= MOST_REMEMBERED:
         _compiled.clear()

@@ -22,7 +22,7 @@ PROBLEMS = {
     "sizes of one": describe((1, 1, 1, 1), (1, 1, 1, 1)),
     "every option": describe((2, 33, 34, 41), (34, 33, 3, 3), (2, 3), (4, 5), 2),
     "wide indices": describe((3, 1, 32768, 32768), (1, 1, 1, 1), 4096),
-    "largest tile": describe((1, 4, 256, 256), (4, 4, 64, 64)),
+    "largest tile": describe((1, 40, 256, 256), (40, 40, 64, 64)),
     "fp16": describe((2, 128, 14, 14), (128, 128, 3, 3), padding=1, dtype=torch.float16),
     "bf16": describe((2, 3, 14, 14), (40, 3, 3, 3), dtype=torch.bfloat16),
 }

@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import ROOT
+from tests.helpers import DEVICE, ROOT
 from tools import build_docs, facts, figures
 from triton_conv.bench import results
 from triton_conv.registry import RUNGS
+from tutorials import failures
 from tutorials.plain_loops import conv2d_loops
 
 
@@ -49,3 +50,15 @@ def test_the_plain_loops_are_a_convolution():
         torch.randn(3, 2, 3, 2, generator=generator),
     )
     torch.testing.assert_close(conv2d_loops(x, w, 2, 1, 2), F.conv2d(x, w, None, 2, 1, 2))
+
+
+def test_a_bright_pixel_costs_fft_its_own_tile_and_no_other():
+    torch.manual_seed(0)
+    direct, fft = (failures.bright_pixel_errors(name, DEVICE) for name in ("implicit_gemm", "fft"))
+    assert max(*direct.values(), fft["next tile"]) < 2e-6 and fft["same tile"] > 1e-4
+
+
+@pytest.mark.gpu
+def test_a_long_sum_drifts_inside_the_tensor_core():
+    errors = failures.long_sum_errors(131072, DEVICE)
+    assert errors["outside"] < 2e-6 and errors["inside"] > 2e-5

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import assert_right, check, launch_directly, random_case
 from triton_conv.autotune.spaces import fft_config
-from triton_conv.kernels.fft import launch, tiling
+from triton_conv.kernels.fft import forward, launch, tiling, waves
 from triton_conv.problem import describe
 
 
@@ -33,8 +33,8 @@ def test_tiles(arguments, T):
 @pytest.mark.quick
 def test_the_spectrum_is_a_half_bin_shifted_fourier_transform():
     case, T = random_case((1, 1, 5, 7), (1, 1, 5, 7)), 32
-    waves, _ = launch.make_waves(case.w, T)
-    spectrum = launch.weight_spectrum(case.w, waves, case.problem, T)[:, 0].contiguous()
+    matrices, _ = waves.make_waves(case.w, T)
+    spectrum = forward.weight_spectrum(case.w, matrices, case.problem, T)[:, 0].contiguous()
     plus, minus = torch.view_as_complex(spectrum).cpu().view(2, T // 2, T // 2)  # each [v, u]
 
     doubled = torch.fft.fft2(case.w[0, 0].cpu().double(), s=(2 * T, 2 * T)).conj()
@@ -60,7 +60,7 @@ def test_in_chunks(planes, chunk):
     limit = planes * 4 * 32 * 32 + tiling.overhead_bytes(32)
     shapes = (1, 6 if chunk[0] > 1 else 2, 8, 70), (9 if chunk[0] > 1 else 3, 2, 3, 3)
     case = random_case(*shapes, groups=shapes[0][1] // 2, bias=True, workspace_bytes=limit)
-    assert tiling.chunk(case.problem, 32) == chunk
+    assert tiling.choose_chunk(case.problem, 32) == chunk
     assert_right(launch_directly(case, "fft"), case)
 
 
@@ -74,7 +74,7 @@ def test_chunks_fit_the_workspace_and_cover_each_channel_once(sizes, T, spare):
     arguments = (N, groups * C, 90, 90), (groups * K, C, 9, 9), 1, 0, 1, groups
     limit = tiling.least_workspace(describe(*arguments), T) + spare
     problem = describe(*arguments, workspace_bytes=limit)
-    chunk = tiling.chunk(problem, T)
+    chunk = tiling.choose_chunk(problem, T)
 
     planes = [chunk.groups * n for n in (chunk.K * C, chunk.tiles * C, chunk.tiles * chunk.K)]
     assert chunk.tiles >= 1 and (sum(map(tiling.padded_planes, planes)) + 2) * 4 * T * T <= limit

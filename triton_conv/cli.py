@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add = bench.add_argument
     add("--kernel", default="all", metavar="NAME[,NAME]", help="rungs, or all (the default)")
     add("--baseline", metavar="NAME[,NAME]", help="baselines, all (the default on a GPU) or none")
-    add("--suite", metavar="NAME[,NAME]", help="smoke, board (the default on a GPU), ranked, cnn")
+    add("--suite", metavar="NAME[,NAME]", help="board (the default), ranked, batch, cnn, smoke")
     add("--dtype", choices=["fp32", "fp16", "bf16"], default="fp32", help="of all tensors")
     add("--precision", choices=["fp32", "tf32"], default="fp32", help="of fp32 products")
     add("--channels-last", action="store_true", help="store input and weight channels-last")

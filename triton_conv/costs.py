@@ -38,14 +38,14 @@ def tensor_core(problem: Problem, config: triton.Config, prepared: bool) -> Cost
 
 def fft(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     """In fp16 operations. Each product is three, and those over channels are TF32 at half speed."""
-    layout = tiling.tile(problem, T := config.kwargs["T"])
+    layout = tiling.cut_tiles(problem, T := config.kwargs["T"])
 
     def transform(rows: int, columns: int) -> int:
         return 2 * rows * T * (columns + T)
 
     filters = problem.K * problem.C // problem.groups
-    flops = layout.count * (problem.C * transform(T, T) + problem.K * transform(*layout.kept))
-    flops += 2 * 8 * layout.frequencies * layout.count * filters
+    flops = layout.total * (problem.C * transform(T, T) + problem.K * transform(*layout.kept))
+    flops += 2 * 8 * layout.frequencies * layout.total * filters
     x_bytes, w_bytes, y_bytes = tiling.spectrum_bytes(problem, T)
     traffic = problem.least_bytes + 2 * (x_bytes + w_bytes + y_bytes)  # written, then read
     if prepared:

@@ -6,10 +6,13 @@ With real and imaginary parts side by side, the real part of Y is a plain produc
 and W. The imaginary part is the same product, with X turned by -i.
 """
 
+import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.fft.spectrum import row_words
+from triton_conv.kernels.fft.spectrum import empty_spectrum, row_words
+from triton_conv.kernels.relaunch import launch, options_of
+from triton_conv.problem import cdiv
 
 
 @triton.jit
@@ -54,18 +57,36 @@ def product_kernel(
     w_ptr += f * row_words(GROUPS * K * C) + (group * K + k) * C * 2  # [F, K, 1]
     y_ptr += f * row_words(tiles * GROUPS * K) + (tile * GROUPS + group) * K * 2  # [F, TILES, 1]
 
-    re = tl.zeros((BLOCK_F, BLOCK_K, BLOCK_TILES), tl.float32)
-    im = tl.zeros((BLOCK_F, BLOCK_K, BLOCK_TILES), tl.float32)
+    acc = tl.zeros((BLOCK_F, BLOCK_K, BLOCK_TILES * 2), tl.float32)  # real and imaginary alternate
     for first in range(0, 2 * C, 2 * BLOCK_C):
         word = first + tl.arange(0, 2 * BLOCK_C)[None, None, :]
         exists = (word < 2 * C) | (C % BLOCK_C == 0)
         x = tl.load(x_ptr + word, mask=(tile < tiles) & exists, other=0.0)  # [F, TILES, C * 2]
         w = tl.load(w_ptr + word, mask=(k < K) & exists, other=0.0)  # [F, K, C * 2]
         x_re, x_im = tl.split(x.reshape(BLOCK_F, BLOCK_TILES, BLOCK_C, 2))
-        # The weight, usually the larger block, goes first: that operand may stay in registers.
-        re += times_transposed(w, x)
-        im += times_transposed(w, tl.join(x_im, -x_re).reshape(x.shape))
+        turned = tl.join(x_im, -x_re).reshape(x.shape)
+        both = tl.join(x, turned).permute(0, 1, 3, 2).reshape(BLOCK_F, BLOCK_TILES * 2, BLOCK_C * 2)
+        # The weight goes first: that operand is split in registers and can stay there.
+        acc += times_transposed(w, both)
 
-    y = tl.join(re, im).permute(0, 2, 1, 3).reshape(BLOCK_F, BLOCK_TILES, 2 * BLOCK_K)
+    y = acc.reshape(BLOCK_F, BLOCK_K, BLOCK_TILES, 2).permute(0, 2, 1, 3)
     word = 2 * first_k + tl.arange(0, 2 * BLOCK_K)[None, None, :]
+    y = y.reshape(BLOCK_F, BLOCK_TILES, BLOCK_K * 2)
     tl.store(y_ptr + word, y, mask=(tile < tiles) & (word < 2 * K))
+
+
+def multiply(
+    x_spectrum: torch.Tensor, w_spectrum: torch.Tensor, tiles: int, groups: int, K: int, C: int,
+    config: triton.Config,
+) -> torch.Tensor:  # fmt: skip
+    """The output's spectrum. K and C count the channels of one group."""
+    y_spectrum = empty_spectrum(x_spectrum, tiles * groups * K, config.kwargs["T"])
+    blocks = [config.kwargs[name] for name in ("BLOCK_F", "BLOCK_TILES", "BLOCK_K", "BLOCK_C")]
+    programs = (
+        x_spectrum.shape[0] // blocks[0] * groups * cdiv(tiles, blocks[1]) * cdiv(K, blocks[2])
+    )
+    launch(
+        product_kernel, programs, (x_spectrum, w_spectrum, y_spectrum),
+        tiles, groups, K, C, *blocks, **options_of(config),
+    )  # fmt: skip
+    return y_spectrum

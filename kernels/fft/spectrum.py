@@ -1,7 +1,52 @@
+"""How a spectrum lies in memory, and where its planes lie in an image.
+
+A *plane* is one channel of one tile. A spectrum is [frequency, plane, real or imaginary], so that
+the product over channels reads whole rows. First come all (u, +v), then (u, -v); u runs fastest.
+"""
+
+import torch
 import triton
 import triton.language as tl
+
+from triton_conv.kernels.fft.tiling import PLANE_MULTIPLE, padded_planes
+
+ROW_PLANES = tl.constexpr(PLANE_MULTIPLE)
+
+
+def empty_spectrum(like: torch.Tensor, planes: int, T: int) -> torch.Tensor:
+    return like.new_empty((T * T // 2, padded_planes(planes), 2))
 
 
 @triton.jit
 def row_words(planes: tl.tensor) -> tl.tensor:
-    return tl.cast((planes + 15) // 16, tl.int64) * 32
+    """From one frequency to the next."""
+    return tl.cast((planes + ROW_PLANES - 1) // ROW_PLANES, tl.int64) * (2 * ROW_PLANES)
+
+
+@triton.jit
+def spectrum_pointers(
+    spectrum_ptr: tl.tensor, planes: tl.tensor, first_v: tl.constexpr,
+    V: tl.constexpr, T: tl.constexpr, PLANES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """To this program's planes at (u, +v) and at (u, -v): each [V * T/2, PLANES * 2].
+
+    They need no mask, since rows are padded to a multiple of any PLANES.
+    """
+    frequency = first_v * (T // 2) + tl.arange(0, V * T // 2)[:, None]
+    word = tl.program_id(0) * PLANES * 2 + tl.arange(0, PLANES * 2)[None, :]
+    plus = spectrum_ptr + frequency * row_words(planes) + word
+    return plus, plus + T * T // 4 * row_words(planes)
+
+
+@triton.jit
+def locate(
+    plane: tl.tensor, first_tile: tl.tensor, grid: tl.tuple, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A plane's image and channel, and its tile's place (i, j) in that image's grid of tiles."""
+    tile = first_tile + plane // C
+    return tile // grid[1] // grid[0], plane % C, tile // grid[1] % grid[0], tile % grid[1]
+
+
+@triton.jit
+def offset(a: tl.tensor, a_stride: tl.tensor, b: tl.tensor, b_stride: tl.tensor) -> tl.tensor:
+    return a.to(tl.int64) * a_stride + b.to(tl.int64) * b_stride

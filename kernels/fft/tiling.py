@@ -15,7 +15,7 @@ class Tiling(NamedTuple):
     T: int
     kept: Pair  # outputs of one tile: those whose windows do not wrap around its edge
     grid: Pair  # tiles down and across one image
-    count: int  # tiles in the whole batch
+    total: int  # tiles in the whole batch
 
     @property
     def frequencies(self) -> int:
@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
 
 
 @functools.lru_cache
-def tile(problem: Problem, T: int) -> Tiling:
+def cut_tiles(problem: Problem, T: int) -> Tiling:
     """T must be at least the filter's reach."""
     rows, columns = (
         min((T - reach) // stride + 1, MOST_KEPT)
@@ -41,7 +41,7 @@ def tile(problem: Problem, T: int) -> Tiling:
 
 def spectrum_bytes(problem: Problem, T: int) -> tuple[int, int, int]:
     """Of the input, the weight and the output. A plane's spectrum is as large as its tile."""
-    tiles, plane = tile(problem, T).count, 4 * T * T
+    tiles, plane = cut_tiles(problem, T).total, 4 * T * T
     filters = problem.K * problem.C // problem.groups
     return tiles * problem.C * plane, filters * plane, tiles * problem.K * plane
 
@@ -61,7 +61,7 @@ def least_workspace(problem: Problem, T: int) -> int:
 
 
 @functools.lru_cache
-def chunk(problem: Problem, T: int) -> Chunk:
+def choose_chunk(problem: Problem, T: int) -> Chunk:
     """The weight's spectrum gets up to half the workspace, and the tiles get the rest."""
     room = min((problem.workspace_bytes - overhead_bytes(T)) // (4 * T * T), MOST_PLANES)
     C, K = problem.C // problem.groups, problem.K // problem.groups
@@ -70,5 +70,5 @@ def chunk(problem: Problem, T: int) -> Chunk:
     groups, K = min(max(filters // K, 1), problem.groups), min(filters, K)
     tiles = (room - groups * K * C) // (groups * (C + K))
 
-    count = max(tile(problem, T).count, 1)
+    count = max(cut_tiles(problem, T).total, 1)
     return Chunk(groups, K, cdiv(count, cdiv(count, tiles)))  # chunks of equal size

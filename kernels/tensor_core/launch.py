@@ -6,6 +6,8 @@ One scale covers an image's group of channels, and one covers an output channel'
 down to 2**-27 of their peak keep full precision; smaller ones lose it bit by bit.
 """
 
+import functools
+
 import torch
 import triton
 
@@ -30,8 +32,9 @@ def row_bytes(problem: Problem) -> int:
     return problem.W * channels * (4 if has_two_parts(problem) else 2)
 
 
+@functools.lru_cache
 def chunk_size(problem: Problem) -> tuple[int, int]:
-    """Images and output rows at a time: whole images, or else bands of one. Rows < 1 if none fit."""
+    """Images and output rows at a time: whole images, else bands of one. No rows if none fit."""
     peak_bytes = 4 * (1 + 2 * problem.N * problem.groups)
     room = max(problem.workspace_bytes - peak_bytes, 0) // row_bytes(problem)  # in input rows
     room = min(room, MOST_PIXELS // problem.W)
@@ -72,7 +75,8 @@ def conv2d_tensor_core(
             y.stride(), (N, H, W, P, Q), top_padding,
             groups, K, padded_channels(problem.C // groups), problem.R, problem.S,
             problem.stride, problem.padding[1], problem.dilation, any(problem.padding_end),
-            two_parts, two_parts or problem.taps > LONGEST_SUM_INSIDE, *blocks, **options_of(config),
+            two_parts, two_parts or problem.taps > LONGEST_SUM_INSIDE,
+            *blocks, **options_of(config),
         )  # fmt: skip
 
     images, rows = chunk_size(problem)

@@ -8,10 +8,9 @@ The fourth product, of the two low parts, lies below fp32's precision and is lef
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.floats import INFINITY
 from triton_conv.kernels.layout import scatter
 from triton_conv.kernels.tensor_core.split import LOW_SCALE, root_of_scale
-
-INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 @triton.jit
@@ -76,8 +75,8 @@ def tensor_core_kernel(
         root = root_of_scale(x_peak)[:, None] * root_of_scale(w_peak)[None, :]
         acc = (acc + cross * (1 / LOW_SCALE)) * root * root
         # An inf or a NaN has no parts, and spoils the scale of its whole image.
-        tl.store(flag_ptr + 0 * pixel, 1, mask=x_peak >= INFINITY_BITS)
-        tl.store(flag_ptr + 0 * k, 1, mask=w_peak >= INFINITY_BITS)
+        tl.store(flag_ptr + 0 * pixel, 1, mask=x_peak >= INFINITY)
+        tl.store(flag_ptr + 0 * k, 1, mask=w_peak >= INFINITY)
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + channel)[None, :]
 

@@ -5,12 +5,14 @@ is a power of two that brings the *peak*, the largest magnitude of an image's gr
 just under fp16's limit. A weight is treated as K images, so each output channel has its own scale.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.floats import exponent_of, magnitude, two_to_the
 from triton_conv.kernels.relaunch import launch
 from triton_conv.problem import cdiv, next_power_of_2
 
@@ -21,13 +23,7 @@ BLOCK_ELEMENTS, ONE_BLOCK_ELEMENTS = 4096, 8192
 
 class Split(NamedTuple):
     parts: torch.Tensor  # [1 or 2, images, H, W, groups, a group's channels padded with zeros]
-    peaks: torch.Tensor | None  # [images * groups] fp32 bits; None if nothing was scaled
-
-
-@triton.jit
-def peak_bits(block: tl.tensor) -> tl.tensor:
-    """As integers, magnitudes keep their order, and inf and NaN come above all others."""
-    return tl.max(block.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    peaks: torch.Tensor | None  # [images * groups] of `magnitude`; None if nothing was scaled
 
 
 @triton.jit
@@ -36,8 +32,7 @@ def root_of_scale(peak: tl.tensor) -> tl.tensor:
 
     Scales are applied as two factors: one alone can leave fp32's range while the result does not.
     """
-    exponent = ((peak >> 23) - 127 - 13) >> 1
-    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+    return two_to_the((exponent_of(peak) - 13) >> 1)
 
 
 @triton.jit
@@ -60,11 +55,11 @@ def split_kernel(
     block = tl.load(source_ptr, mask=(pixel < PIXELS) & (c < C), other=0.0)  # [PIXELS, C]
 
     if parts_ptr is None:
-        tl.atomic_max(peaks_ptr + slab, peak_bits(block), sem="relaxed")
+        tl.atomic_max(peaks_ptr + slab, tl.max(magnitude(block)), sem="relaxed")
     else:
         if peaks_ptr is not None:
             if ONE_BLOCK:
-                peak = peak_bits(block)
+                peak = tl.max(magnitude(block))
                 tl.store(peaks_ptr + slab, peak)
             else:
                 peak = tl.load(peaks_ptr + slab)
@@ -84,6 +79,16 @@ def padded_channels(channels: int) -> int:
     return cdiv(channels, CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
 
 
+@functools.lru_cache
+def choose_blocks(pixels: int, channels: int) -> tuple[int, int, bool]:
+    """Pixels and channels of a block, and whether that is a whole slab."""
+    block_pixels, block_c = next_power_of_2(pixels), next_power_of_2(channels)
+    if block_pixels * block_c <= ONE_BLOCK_ELEMENTS:
+        return block_pixels, block_c, True
+    block_c = min(block_c, max(64, BLOCK_ELEMENTS // block_pixels))
+    return BLOCK_ELEMENTS // block_c, block_c, False
+
+
 def split(
     tensor: torch.Tensor, groups: int, two_parts: bool, peaks: torch.Tensor | None = None
 ) -> Split:
@@ -91,25 +96,20 @@ def split(
     images, channels, H, W = tensor.shape
     C, scaled = channels // groups, tensor.dtype == torch.float32
     padded_c = padded_channels(C)
-    if not scaled and C == padded_c and tensor.is_contiguous(memory_format=torch.channels_last):
+    if not scaled and padded_c == C and tensor.is_contiguous(memory_format=torch.channels_last):
         return Split(tensor, None)
 
-    block_pixels, block_c = next_power_of_2(H * W), next_power_of_2(padded_c)
-    one_block = block_pixels * block_c <= ONE_BLOCK_ELEMENTS
-    if not one_block:
-        block_c = min(block_c, max(64, BLOCK_ELEMENTS // block_pixels))
-        block_pixels = BLOCK_ELEMENTS // block_c
+    blocks = block_pixels, block_c, one_block = choose_blocks(H * W, padded_c)
     if scaled and peaks is None:
-        allocate = torch.empty if one_block else torch.zeros
-        peaks = allocate(images * groups, dtype=torch.int32, device=tensor.device)
-
+        allocate = tensor.new_empty if one_block else tensor.new_zeros
+        peaks = allocate((images * groups,), dtype=torch.int32)
     dtype = torch.float16 if scaled else tensor.dtype
     parts = tensor.new_empty((1 + two_parts, images, H, W, groups, padded_c), dtype=dtype)
+
     source = tensor.flatten(2)  # a view, unless the rows are unevenly spaced
     programs = images * groups * cdiv(H * W, block_pixels) * cdiv(padded_c, block_c)
-    values = (source.stride(), images, H * W, groups, C, padded_c, two_parts)
-    blocks = (block_pixels, block_c, one_block)
+    values = (source.stride(), images, H * W, groups, C, padded_c, two_parts, *blocks)
     if scaled and not one_block:
-        launch(split_kernel, programs, (source, None, peaks), *values, *blocks)
-    launch(split_kernel, programs, (source, parts, peaks), *values, *blocks)
+        launch(split_kernel, programs, (source, None, peaks), *values)
+    launch(split_kernel, programs, (source, parts, peaks), *values)
     return Split(parts, peaks)

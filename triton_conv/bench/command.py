@@ -122,13 +122,13 @@ def _interpreter_steps(problem: Problem, config: triton.Config) -> int:
     """The interpreter pays for each loop step of each program, almost whatever the block size."""
     blocks, K = config.kwargs, problem.K // problem.groups
     if "T" in blocks:
-        layout = tiling.tile(problem, blocks["T"])
+        layout = tiling.cut_tiles(problem, blocks["T"])
         planes = sum(tiling.spectrum_bytes(problem, layout.T)) // (8 * layout.frequencies)
         programs = (
             layout.frequencies // blocks["BLOCK_F"] * problem.groups * cdiv(K, blocks["BLOCK_K"])
         )
         depth = cdiv(problem.C // problem.groups, blocks["BLOCK_C"])
-        return planes + programs * cdiv(layout.count, blocks["BLOCK_TILES"]) * depth
+        return planes + programs * cdiv(layout.total, blocks["BLOCK_TILES"]) * depth
     programs = problem.N * problem.groups * cdiv(problem.P * problem.Q, blocks["BLOCK_PIXELS"])
     return (
         programs

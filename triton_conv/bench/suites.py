@@ -29,6 +29,7 @@ SUITES: dict[str, tuple[Problem, ...]] = {
         RANKED,
     ),
     "ranked": (RANKED,),
+    "batch": (RANKED, _leaderboard(256, 32, 128, 10)),
     "cnn": (
         describe((32, 64, 56, 56), (64, 64, 3, 3), padding=1),
         describe((32, 256, 14, 14), (256, 256, 3, 3), padding=1),

@@ -1,0 +1,105 @@
+"""The 2-D Fourier transform of T x T tiles: both passes, and the padding, in one kernel.
+
+Write c and s for a sum weighted by cosines and by sines, first along the height, then along the
+width. Four real sums give the two complex values at frequencies (u, +v) and (u, -v):
+
+    X(u, +v) = (cc - ss) + i (sc + cs)          X(u, -v) = (cc + ss) + i (sc - cs)
+
+A real tile's values at -u are the conjugates of these, so T*T/2 frequencies say everything.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.fft.halves import dot, halves, scales, turn
+from triton_conv.kernels.fft.spectrum import empty_spectrum, locate, offset, spectrum_pointers
+from triton_conv.kernels.fft.tiling import Tiling
+from triton_conv.kernels.fft.waves import load_waves
+from triton_conv.kernels.floats import magnitude
+from triton_conv.kernels.relaunch import launch
+from triton_conv.problem import Pair, Problem, cdiv, next_power_of_2
+
+
+@triton.jit
+def interleave(re: tl.tensor, im: tl.tensor, grow: tl.tensor) -> tl.tensor:
+    """Two [PLANES * v, u] blocks -> [v * u, PLANES * 2], each plane back at its true scale."""
+    PLANES: tl.constexpr = grow.shape[0]
+    F: tl.constexpr = re.numel // PLANES
+    block = tl.join(re, im).reshape(PLANES, F, 2) * grow[:, None, None]
+    return block.permute(1, 0, 2).reshape(F, PLANES * 2)
+
+
+@triton.jit(do_not_specialize=["first_tile", "planes"])
+def forward_kernel(
+    source_ptr: tl.tensor, spectrum_ptr: tl.tensor, waves_ptr: tl.tensor,
+    strides: tl.tuple, H: tl.tensor, W: tl.tensor, C: tl.constexpr,
+    grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor,
+    STEP: tl.constexpr, PADDING: tl.constexpr,  # tile (i, j) starts at (i, j) * STEP - PADDING
+    SPACING: tl.constexpr,  # between the samples within a tile: a weight's dilation
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,  # samples to read; the rest of the tile is zero
+    T: tl.constexpr, PLANES: tl.constexpr, BLOCK_V: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, u = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, T // 2)
+    cos_h, sin_h = load_waves(waves_ptr, row[:, None] * SPACING[0], u[None, :], T)  # [ROWS, u]
+
+    plane = tl.program_id(0) * PLANES + tl.arange(0, PLANES)[:, None, None]
+    n, c, i, j = locate(plane, first_tile, grid, C)
+    top, left = i * STEP[0] - PADDING[0], j * STEP[1] - PADDING[1]
+    corners = source_ptr + offset(n, strides[0], c, strides[1])
+    corners += offset(top, strides[2], left, strides[3])  # [PLANES, 1, 1]
+    samples = offset(row[None, :, None], strides[2], column[None, None, :], strides[3])
+    h, w = top + row[None, :, None], left + column[None, None, :]
+    inside = ((plane < planes) & (h >= 0) & (h < H)) & ((w >= 0) & (w < W))
+    tiles = tl.load(corners + samples, mask=inside, other=0.0)  # [PLANES, ROWS, COLUMNS]
+
+    # This maximum skips a NaN, which does no harm: the products carry it on to the inverse.
+    shrink, grow = scales(magnitude(tl.max(tl.max(tl.abs(tiles), 1), 1)))  # [PLANES]
+    lines = halves((tiles * shrink[:, None, None]).reshape(PLANES * ROWS, COLUMNS))
+
+    for first_v in tl.static_range(0, T // 2, BLOCK_V):
+        # Along the width: [PLANES * ROWS, COLUMNS] @ [COLUMNS, v].
+        v = first_v + tl.arange(0, BLOCK_V)
+        cos_w, sin_w = load_waves(waves_ptr, column[:, None] * SPACING[1], v[None, :], T)
+        by_cos, by_sin = turn(dot(lines, cos_w), PLANES), turn(dot(lines, sin_w), PLANES)
+
+        # Along the height: [PLANES * v, ROWS] @ [ROWS, u].
+        cc, sc = dot(by_cos, cos_h), dot(by_cos, sin_h)
+        cs, ss = dot(by_sin, cos_h), dot(by_sin, sin_h)
+        plus, minus = spectrum_pointers(spectrum_ptr, planes, first_v, BLOCK_V, T, PLANES)
+        tl.store(plus, interleave(cc - ss, sc + cs, grow))
+        tl.store(minus, interleave(cc + ss, sc - cs, grow))
+
+
+def forward(
+    source: torch.Tensor, waves: torch.Tensor, T: int, tiles: range, grid: Pair,
+    step: Pair, padding: Pair, spacing: Pair, size: Pair,
+) -> torch.Tensor:  # fmt: skip
+    _, C, H, W = source.shape
+    planes, area = len(tiles) * C, size[0] * size[1]
+    spectrum = empty_spectrum(source, planes, T)
+    # Four planes fill a 32-byte sector of memory at each frequency; fewer write much more slowly.
+    together = min(4, 128 * 128 // area)
+    block_v, warps = 16 if T == 128 else T // 2, 8 if T == 128 or area > 32 * 32 else 4
+    registers = (
+        128 if (T, warps) == (64, 8) else None
+    )  # so that two programs share a multiprocessor
+    launch(
+        forward_kernel, cdiv(planes, together), (source, spectrum, waves),
+        source.stride(), H, W, C, grid, tiles.start, planes, step, padding, spacing, *size,
+        T, together, block_v, num_warps=warps, maxnreg=registers,
+    )  # fmt: skip
+    return spectrum
+
+
+def input_spectrum(
+    x: torch.Tensor, waves: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range
+) -> torch.Tensor:
+    T, step = tiling.T, (tiling.kept[0] * problem.stride[0], tiling.kept[1] * problem.stride[1])
+    return forward(x, waves, T, tiles, tiling.grid, step, problem.padding, (1, 1), (T, T))
+
+
+def weight_spectrum(w: torch.Tensor, waves: torch.Tensor, problem: Problem, T: int) -> torch.Tensor:
+    """A weight is K images of one tile each. Only the filter is read, not the zeros around it."""
+    size = max(next_power_of_2(problem.R), 16), max(next_power_of_2(problem.S), 16)
+    return forward(w, waves, T, range(w.shape[0]), (1, 1), (0, 0), (0, 0), problem.dilation, size)

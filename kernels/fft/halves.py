@@ -1,0 +1,43 @@
+"""Products at fp32 accuracy from fp16 halves, split on the chip. A *pair* is (high, low)."""
+
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.floats import exponent_of, two_to_the
+
+
+@triton.jit
+def scales(peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The power of two that brings a `magnitude` into [64, 128), and its inverse.
+
+    That leaves room under fp16's limit of 65,504 for one pass, which adds up at most 256 values.
+    """
+    exponent = tl.maximum(exponent_of(peak) - 6, -126)
+    return two_to_the(-exponent), two_to_the(exponent)
+
+
+@triton.jit
+def halves(block: tl.tensor) -> tl.tuple:
+    high = block.to(tl.float16)
+    return high, (block - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def dot(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """a @ b. The small terms go first, before the sum is large enough to truncate them."""
+    return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0])))
+
+
+@triton.jit
+def dot_sum(a: tl.tuple, b: tl.tuple, c: tl.tuple, d: tl.tuple) -> tl.tensor:
+    """a @ b + c @ d."""
+    small = tl.dot(c[0], d[1], tl.dot(c[1], d[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0]))))
+    return tl.dot(c[0], d[0], tl.dot(a[0], b[0], small))
+
+
+@triton.jit
+def turn(block: tl.tensor, PLANES: tl.constexpr) -> tl.tuple:
+    """[PLANES * A, B] -> the pair of [PLANES * B, A], so that the next dot sums the other axis."""
+    A: tl.constexpr = block.shape[0] // PLANES
+    B: tl.constexpr = block.shape[1]
+    return halves(block.reshape(PLANES, A, B).permute(0, 2, 1).reshape(PLANES * B, A))

@@ -1,0 +1,89 @@
+"""The inverse transform: both passes, the crop and the bias in one kernel.
+
+It is the forward transform transposed, times 2 / T**2, and is evaluated only at the outputs that
+are kept. A stride just spaces those positions out.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.fft.halves import dot_sum, halves, scales, turn
+from triton_conv.kernels.fft.spectrum import locate, offset, spectrum_pointers
+from triton_conv.kernels.fft.tiling import Tiling
+from triton_conv.kernels.fft.waves import load_waves
+from triton_conv.kernels.floats import INFINITY, magnitude
+from triton_conv.kernels.relaunch import launch
+from triton_conv.problem import Problem, cdiv, next_power_of_2
+
+SETTINGS = {32: (4, 32, 4), 64: (2, 16, 4), 128: (1, 16, 8)}  # by T: planes, rows at a time, warps
+
+
+@triton.jit
+def separate(block: tl.tensor, T: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
+    """[v * u, PLANES, 2] -> the real and the imaginary pair, each [PLANES * v, u]."""
+    re, im = tl.split(block.permute(1, 0, 2).reshape(block.shape[1] * T // 2, T // 2, 2))
+    return halves(re), halves(im)
+
+
+@triton.jit(do_not_specialize=["first_tile", "planes"])
+def inverse_kernel(
+    spectrum_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    waves_ptr: tl.tensor, flag_ptr: tl.tensor,
+    strides: tl.tuple, P: tl.tensor, Q: tl.tensor, K: tl.constexpr,
+    grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor,
+    KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr, STRIDE: tl.constexpr,
+    T: tl.constexpr, PLANES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    f, column = tl.arange(0, T // 2)[:, None], tl.arange(0, BLOCK_COLUMNS)
+    cos_w, sin_w = load_waves(waves_ptr, column[None, :] * STRIDE[1], f, T)  # [v, COLUMNS]
+
+    plus_ptrs, minus_ptrs = spectrum_pointers(spectrum_ptr, planes, 0, T // 2, T, PLANES)
+    plus = tl.load(plus_ptrs).reshape(T * T // 4, PLANES, 2)
+    minus = tl.load(minus_ptrs).reshape(T * T // 4, PLANES, 2)
+
+    # An inf or a NaN in an operand, or an overflow on the way, shows in the plane's peak.
+    plane = tl.program_id(0) * PLANES + tl.arange(0, PLANES)
+    peak = tl.max(tl.max(tl.maximum(magnitude(plus), magnitude(minus)), 2), 0)  # [PLANES]
+    tl.store(flag_ptr + 0 * plane, 1, mask=(peak >= INFINITY) & (plane < planes))
+
+    shrink, grow = scales(peak)
+    plus, minus = plus * shrink[None, :, None], minus * shrink[None, :, None]
+    cc, sc = separate(plus + minus, T)
+    ss, cs = separate((plus - minus) * (2.0 * tl.arange(0, 2) - 1), T)  # minus the real part
+
+    n, k, i, j = locate(plane[:, None, None], first_tile, grid, K)
+    top, left = i * KEPT_ROWS, j * KEPT_COLUMNS
+    y_ptr += offset(n, strides[0], k, strides[1]) + offset(top, strides[2], left, strides[3])
+    rows = tl.where(plane[:, None, None] < planes, tl.minimum(P - top, KEPT_ROWS), 0)
+    columns = tl.minimum(Q - left, KEPT_COLUMNS)
+
+    for first_row in tl.static_range(0, KEPT_ROWS, BLOCK_ROWS):
+        # Along the height: [PLANES * v, u] @ [u, ROWS].
+        row = first_row + tl.arange(0, BLOCK_ROWS)
+        cos_h, sin_h = load_waves(waves_ptr, row[None, :] * STRIDE[0], f, T)
+        by_cos = turn(dot_sum(cc, cos_h, sc, sin_h), PLANES)
+        by_sin = turn(dot_sum(cs, cos_h, ss, sin_h), PLANES)
+
+        # Along the width: [PLANES * ROWS, v] @ [v, COLUMNS].
+        y = dot_sum(by_cos, cos_w, by_sin, sin_w).reshape(PLANES, BLOCK_ROWS, BLOCK_COLUMNS)
+        y = y * (2 / T**2) * grow[:, None, None]
+        if bias_ptr is not None:
+            y += tl.load(bias_ptr + k)
+        p, q = row[None, :, None], column[None, None, :]
+        tl.store(y_ptr + offset(p, strides[2], q, strides[3]), y, mask=(p < rows) & (q < columns))
+
+
+def write_output(
+    spectrum: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor, waves: torch.Tensor,
+    flag: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range,
+) -> None:  # fmt: skip
+    """Write these tiles of `y`, and raise the flag if their spectrum is not finite."""
+    _, K, P, Q = y.shape
+    planes, (together, block_rows, warps) = len(tiles) * K, SETTINGS[tiling.T]
+    rows, columns = (max(next_power_of_2(kept), 16) for kept in tiling.kept)
+    launch(
+        inverse_kernel, cdiv(planes, together), (spectrum, bias, y, waves, flag),
+        y.stride(), P, Q, K, tiling.grid, tiles.start, planes, *tiling.kept, problem.stride,
+        tiling.T, together, min(block_rows, rows), columns, num_warps=warps,
+    )  # fmt: skip
