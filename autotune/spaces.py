@@ -152,6 +152,12 @@ def fft_tile_misfit(T: int, problem: Problem) -> str | None:
     return None
 
 
+def _fft_misfit(config: triton.Config, problem: Problem) -> str | None:
+    if config.kwargs["BLOCK_F"] > config.kwargs["T"] ** 2 // 2:
+        return "BLOCK_F is more than a tile's T * T / 2 frequencies"
+    return fft_tile_misfit(config.kwargs["T"], problem)
+
+
 def _default_fft_config(problem: Problem) -> triton.Config:
     """Time follows the traffic, so take the tile size with the smallest spectra."""
     sizes = [T for T in tiling.TILE_SIZES if not fft_tile_misfit(T, problem)]
@@ -175,5 +181,5 @@ FFT = Space(
         )
     ),
     _default_fft_config,
-    lambda config, problem: fft_tile_misfit(config.kwargs["T"], problem),
+    _fft_misfit,
 )

@@ -120,10 +120,14 @@ def conv2d_implicit_gemm(
     kernel: triton.KernelInterface = implicit_gemm_kernel,
 ) -> None:
     """Write the convolution into `y`. An autotuned `kernel` brings its own config."""
-    meta = config.all_kwargs() if config else {}
-    kernel[lambda meta: (count_programs(problem, meta["BLOCK_PIXELS"], meta["BLOCK_K"]),)](
-        x, pack_weight(w), bias, y, None, (problem.K, 1), *geometry(x, y, problem), **meta
-    )
+
+    def grid(meta: dict[str, int]) -> tuple[int]:  # a function: the autotuner picks the blocks
+        return (count_programs(problem, meta["BLOCK_PIXELS"], meta["BLOCK_K"]),)
+
+    kernel[grid](
+        x, pack_weight(w), bias, y, None, (problem.K, 1), *geometry(x, y, problem),
+        **(config.all_kwargs() if config else {}),
+    )  # fmt: skip
 
 
 def redo_if_flagged(

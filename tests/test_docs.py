@@ -1,6 +1,7 @@
 """The docs are filled from today's source and results, and point at things that exist."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -19,10 +20,10 @@ def test_nothing_is_stale():
 
 
 def test_a_changed_result_makes_pages_and_figures_stale(tmp_path, monkeypatch):
-    for path in facts.RESULTS.glob("*.json"):
-        run = results.load(path)
-        run.shapes[-1].rows[0].ms *= 2
-        results.save(run, tmp_path / path.name)
+    shutil.copytree(facts.RESULTS, tmp_path, dirs_exist_ok=True)
+    board = results.load(tmp_path / "board.json")
+    board.shapes[-1].row("naive").ms *= 2
+    results.save(board, tmp_path / "board.json")
     monkeypatch.setattr(facts, "RESULTS", tmp_path)
     monkeypatch.setattr(figures, "RESULTS", tmp_path)
     assert {"README.md", "01_naive.md", "ladder.png"} <= {p.name for p in build_docs.stale_files()}

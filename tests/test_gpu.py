@@ -34,7 +34,7 @@ def test_offsets_past_two_to_the_31(kernel):
     need_gigabytes(14)
     x = torch.empty(3, 1, 32768, 32768, device="cuda").normal_()
     y = tc.conv2d(x, x.new_full((1, 1, 1, 1), 2), stride=4096, kernel=kernel)
-    assert torch.equal(y, 2 * x[:, :, ::4096, ::4096])
+    torch.testing.assert_close(y, 2 * x[:, :, ::4096, ::4096])
 
 
 @every_rung

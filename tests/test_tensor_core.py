@@ -83,7 +83,7 @@ def test_values_far_below_the_peak_keep_their_precision():
 @pytest.mark.awkward
 @pytest.mark.parametrize(
     ("rows_that_fit", "padding", "chunk"),
-    [(23, 1, (2, 5)), (7, 1, (1, 2)), (5, 7, (1, 1))],
+    [(23, 1, (2, 5)), (7, 1, (0, 2)), (5, 7, (0, 1))],
     ids=["two images", "bands", "bands that lie in the padding"],
 )
 def test_in_chunks(rows_that_fit, padding, chunk):

@@ -1,7 +1,7 @@
 """What a page may quote: source code, measured results, and what follows from the two."""
 
 import ast
-import textwrap
+import json
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +12,7 @@ from triton_conv.autotune import configs
 from triton_conv.bench import results, table
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.suites import RANKED
+from triton_conv.kernels.fft import tiling
 from triton_conv.registry import RUNGS
 
 ROOT = Path(__file__).parent.parent
@@ -29,18 +30,7 @@ def code(path: str, *definitions: str) -> str:
             found[node.name] = lines[first - 1 : node.end_lineno]
         elif isinstance(node, ast.Assign):
             found[ast.unparse(node.targets[0])] = lines[node.lineno - 1 : node.end_lineno]
-    return _fenced("\n\n\n".join("\n".join(found[name]) for name in definitions))
-
-
-def excerpt(path: str, first: str, last: str) -> str:
-    """From the line that holds `first` to the next that holds `last`."""
-    lines = (ROOT / path).read_text(encoding="utf-8").splitlines()
-    start = [first in line for line in lines].index(True)
-    end = [last in line for line in lines].index(True, start)
-    return _fenced(textwrap.dedent("\n".join(lines[start : end + 1])))
-
-
-def _fenced(text: str) -> str:
+    text = "\n\n\n".join("\n".join(found[name]) for name in definitions)
     return f"```python\n{text}\n```"
 
 
@@ -59,20 +49,37 @@ def every_shape(run: results.Results) -> str:
     )
 
 
-def across(run: results.Results, name: str, *columns: str) -> str:
-    """One contender on every shape of a run."""
+def across(run: results.Results, name: str, *columns: str, first: int | None = None) -> str:
+    """One contender on every shape of a run, or on the first few."""
     rows = [
         [_shape_name(shape), *(table.COLUMNS[column](shape.row(name)) for column in columns)]
-        for shape in run.shapes
+        for shape in run.shapes[:first]
     ]
     return _markdown(rows, "input * weight", *columns)
 
 
+def failure(name: str, heading: str) -> str:
+    """A table of errors that tutorials/failures.py measured."""
+    cases = json.loads((RESULTS / "failures.json").read_bytes())[name]
+    rows = [[case, *(f"{e:.1e}" for e in errors.values())] for case, errors in cases.items()]
+    return _markdown(rows, heading, *(f"error, {where}" for where in next(iter(cases.values()))))
+
+
+def runs() -> dict[str, results.Results]:
+    paths = [path for path in RESULTS.glob("*.json") if path.stem != "failures"]
+    return {path.stem: results.load(path) for path in paths}
+
+
 def names() -> dict[str, Any]:
-    runs = {path.stem: results.load(path) for path in RESULTS.glob("*.json")}
-    board = runs["board"]
+    measured = runs()
+    board = measured["board"]
     ranked, ceilings = board.shape(RANKED.key), board.ceilings
-    assert ceilings is not None
+    fft_config = ranked.row("fft").config
+    assert ceilings and fft_config
+
+    def compare(*contenders: str, run: results.Results = board) -> str:
+        """On the ranked shape, which is the last of the runs that have it."""
+        return table.format_rows([*map(run.shapes[-1].row, contenders)], BRIEF, "pipe")
 
     def ladder(lessons: str) -> str:
         rows = [
@@ -86,19 +93,19 @@ def names() -> dict[str, Any]:
         ]
         return _markdown(rows, "rung", "idea", "ms", "vs one cuDNN call", "vs best cuDNN", "error")
 
-    return runs | {
+    return measured | {
         "code": code,
-        "excerpt": excerpt,
+        "failure": failure,
         "every_shape": every_shape,
         "across": across,
         "ladder": ladder,
-        "compare": lambda *rows: table.format_rows([*map(ranked.row, rows)], BRIEF, "pipe"),
+        "compare": compare,
         "label": lambda row: configs.label(configs.from_json(row.config)),
         "environment": lambda run: table.format_environment(run).replace("\n", ".\n") + ".",
         "baselines": _markdown(
             [[f"`{b.name}`", b.about] for b in BASELINES.values()], "name", "what"
         ),
-        "RUNGS": RUNGS,
+        "spectra": tiling.spectrum_bytes(RANKED, fft_config["kwargs"]["T"]),
         "problem": RANKED,
         "ranked": SimpleNamespace(**{row.name: row for row in ranked.rows}),
         "gpu": board.environment["gpu"],

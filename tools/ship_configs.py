@@ -1,6 +1,6 @@
 """Turn the winners of a search into a shipped table.
 
-    python run_bench.py --kernel all --suite board,cnn --baseline none --autotune --json search.json
+    python run_bench.py --kernel NAME --suite board,cnn --autotune --json search.json
     python -m tools.ship_configs search.json
 
 Entries that the search did not cover stay as they are.

@@ -40,10 +40,17 @@ def forward_kernel(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,  # samples to read; the rest of the tile is zero
     T: tl.constexpr, PLANES: tl.constexpr, BLOCK_V: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column, u = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, T // 2)
-    cos_h, sin_h = load_waves(waves_ptr, row[:, None] * SPACING[0], u[None, :], T)  # [ROWS, u]
+    # A program takes a few planes and a block of v: all of v, except for the largest tile.
+    v_blocks: tl.constexpr = T // 2 // BLOCK_V
+    first_plane, first_v = (
+        tl.program_id(0) // v_blocks * PLANES,
+        tl.program_id(0) % v_blocks * BLOCK_V,
+    )
+    row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    u, v = tl.arange(0, T // 2), first_v + tl.arange(0, BLOCK_V)
+    cos_w, sin_w = load_waves(waves_ptr, column[:, None] * SPACING[1], v[None, :], T)
 
-    plane = tl.program_id(0) * PLANES + tl.arange(0, PLANES)[:, None, None]
+    plane = first_plane + tl.arange(0, PLANES)[:, None, None]
     n, c, i, j = locate(plane, first_tile, grid, C)
     top, left = i * STEP[0] - PADDING[0], j * STEP[1] - PADDING[1]
     corners = source_ptr + offset(n, strides[0], c, strides[1])
@@ -57,18 +64,17 @@ def forward_kernel(
     shrink, grow = scales(magnitude(tl.max(tl.max(tl.abs(tiles), 1), 1)))  # [PLANES]
     lines = halves((tiles * shrink[:, None, None]).reshape(PLANES * ROWS, COLUMNS))
 
-    for first_v in tl.static_range(0, T // 2, BLOCK_V):
-        # Along the width: [PLANES * ROWS, COLUMNS] @ [COLUMNS, v].
-        v = first_v + tl.arange(0, BLOCK_V)
-        cos_w, sin_w = load_waves(waves_ptr, column[:, None] * SPACING[1], v[None, :], T)
-        by_cos, by_sin = turn(dot(lines, cos_w), PLANES), turn(dot(lines, sin_w), PLANES)
+    # Along the width: [PLANES * ROWS, COLUMNS] @ [COLUMNS, v].
+    by_cos, by_sin = turn(dot(lines, cos_w), PLANES), turn(dot(lines, sin_w), PLANES)
 
-        # Along the height: [PLANES * v, ROWS] @ [ROWS, u].
-        cc, sc = dot(by_cos, cos_h), dot(by_cos, sin_h)
-        cs, ss = dot(by_sin, cos_h), dot(by_sin, sin_h)
-        plus, minus = spectrum_pointers(spectrum_ptr, planes, first_v, BLOCK_V, T, PLANES)
-        tl.store(plus, interleave(cc - ss, sc + cs, grow))
-        tl.store(minus, interleave(cc + ss, sc - cs, grow))
+    # Along the height: [PLANES * v, ROWS] @ [ROWS, u].
+    cos_h, sin_h = load_waves(waves_ptr, row[:, None] * SPACING[0], u[None, :], T)
+    cc, sc = dot(by_cos, cos_h), dot(by_cos, sin_h)
+    cs, ss = dot(by_sin, cos_h), dot(by_sin, sin_h)
+
+    plus, minus = spectrum_pointers(spectrum_ptr, planes, first_plane, first_v, BLOCK_V, T, PLANES)
+    tl.store(plus, interleave(cc - ss, sc + cs, grow))
+    tl.store(minus, interleave(cc + ss, sc - cs, grow))
 
 
 def forward(
@@ -85,7 +91,7 @@ def forward(
         128 if (T, warps) == (64, 8) else None
     )  # so that two programs share a multiprocessor
     launch(
-        forward_kernel, cdiv(planes, together), (source, spectrum, waves),
+        forward_kernel, cdiv(planes, together) * (T // 2 // block_v), (source, spectrum, waves),
         source.stride(), H, W, C, grid, tiles.start, planes, step, padding, spacing, *size,
         T, together, block_v, num_warps=warps, maxnreg=registers,
     )  # fmt: skip

@@ -16,7 +16,7 @@ from triton_conv.kernels.floats import INFINITY, magnitude
 from triton_conv.kernels.relaunch import launch
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-SETTINGS = {32: (4, 32, 4), 64: (2, 16, 4), 128: (1, 16, 8)}  # by T: planes, rows at a time, warps
+SETTINGS = {32: (4, 32, 4), 64: (2, 16, 4), 128: (1, 64, 8)}  # by T: planes, rows at a time, warps
 
 
 @triton.jit
@@ -36,14 +36,15 @@ def inverse_kernel(
     T: tl.constexpr, PLANES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     f, column = tl.arange(0, T // 2)[:, None], tl.arange(0, BLOCK_COLUMNS)
-    cos_w, sin_w = load_waves(waves_ptr, column[None, :] * STRIDE[1], f, T)  # [v, COLUMNS]
-
-    plus_ptrs, minus_ptrs = spectrum_pointers(spectrum_ptr, planes, 0, T // 2, T, PLANES)
+    first_plane = tl.program_id(0) * PLANES
+    plus_ptrs, minus_ptrs = spectrum_pointers(
+        spectrum_ptr, planes, first_plane, 0, T // 2, T, PLANES
+    )
     plus = tl.load(plus_ptrs).reshape(T * T // 4, PLANES, 2)
     minus = tl.load(minus_ptrs).reshape(T * T // 4, PLANES, 2)
 
     # An inf or a NaN in an operand, or an overflow on the way, shows in the plane's peak.
-    plane = tl.program_id(0) * PLANES + tl.arange(0, PLANES)
+    plane = first_plane + tl.arange(0, PLANES)
     peak = tl.max(tl.max(tl.maximum(magnitude(plus), magnitude(minus)), 2), 0)  # [PLANES]
     tl.store(flag_ptr + 0 * plane, 1, mask=(peak >= INFINITY) & (plane < planes))
 
@@ -66,6 +67,8 @@ def inverse_kernel(
         by_sin = turn(dot_sum(cs, cos_h, ss, sin_h), PLANES)
 
         # Along the width: [PLANES * ROWS, v] @ [v, COLUMNS].
+        if first_row == 0:  # no sooner, or shared memory must hold both passes' operands at once
+            cos_w, sin_w = load_waves(waves_ptr, column[None, :] * STRIDE[1], f, T)
         y = dot_sum(by_cos, cos_w, by_sin, sin_w).reshape(PLANES, BLOCK_ROWS, BLOCK_COLUMNS)
         y = y * (2 / T**2) * grow[:, None, None]
         if bias_ptr is not None:

@@ -25,15 +25,15 @@ def row_words(planes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def spectrum_pointers(
-    spectrum_ptr: tl.tensor, planes: tl.tensor, first_v: tl.constexpr,
+    spectrum_ptr: tl.tensor, planes: tl.tensor, first_plane: tl.tensor, first_v: tl.tensor,
     V: tl.constexpr, T: tl.constexpr, PLANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """To this program's planes at (u, +v) and at (u, -v): each [V * T/2, PLANES * 2].
+    """To a few planes at (u, +v) and at (u, -v): each [V * T/2, PLANES * 2].
 
     They need no mask, since rows are padded to a multiple of any PLANES.
     """
     frequency = first_v * (T // 2) + tl.arange(0, V * T // 2)[:, None]
-    word = tl.program_id(0) * PLANES * 2 + tl.arange(0, PLANES * 2)[None, :]
+    word = first_plane * 2 + tl.arange(0, PLANES * 2)[None, :]
     plus = spectrum_ptr + frequency * row_words(planes) + word
     return plus, plus + T * T // 4 * row_words(planes)
 

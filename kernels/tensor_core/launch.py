@@ -34,7 +34,7 @@ def row_bytes(problem: Problem) -> int:
 
 @functools.lru_cache
 def chunk_size(problem: Problem) -> tuple[int, int]:
-    """Images and output rows at a time: whole images, else bands of one. No rows if none fit."""
+    """How many whole images fit the workspace; if none does, how many output rows of one."""
     peak_bytes = 4 * (1 + 2 * problem.N * problem.groups)
     room = max(problem.workspace_bytes - peak_bytes, 0) // row_bytes(problem)  # in input rows
     room = min(room, MOST_PIXELS // problem.W)
@@ -42,7 +42,7 @@ def chunk_size(problem: Problem) -> tuple[int, int]:
     if images:
         return images, problem.P
     rows = problem.P if room >= problem.H else (room - problem.reach[0]) // problem.stride[0] + 1
-    return 1, min(rows, MOST_PIXELS // problem.Q)
+    return 0, min(rows, MOST_PIXELS // problem.Q)
 
 
 def split_weight(w: torch.Tensor, problem: Problem, config: triton.Config) -> Split:
@@ -80,9 +80,10 @@ def conv2d_tensor_core(
         )  # fmt: skip
 
     images, rows = chunk_size(problem)
-    if images >= problem.N and rows >= problem.P:
+    if images >= problem.N:
         run(x, y, peaks, problem.padding[0])
     else:
+        images = max(images, 1)
         for n in range(0, problem.N, images):
             for p in range(0, problem.P, rows):
                 # The input rows under this band; at least one, even if it lies in the padding.
