@@ -15,6 +15,8 @@ class Space:
     default: Callable[[Problem], triton.Config]
     # Why a config cannot run a problem, or None. Most can run any.
     misfit: Callable[[triton.Config, Problem], str | None] = lambda config, problem: None
+    # A better default on Hopper, whose shared memory holds larger tiles, or None.
+    hopper_default: Callable[[Problem], triton.Config | None] = lambda problem: None
 
     @classmethod
     def of_one(cls, config: triton.Config) -> "Space":
@@ -109,6 +111,14 @@ def _default_tensor_core_config(problem: Problem) -> triton.Config:
     return tensor_core_config(64, 64, 64, warps=4, stages=3)
 
 
+def _hopper_tensor_core_config(problem: Problem) -> triton.Config | None:
+    """The largest tile, if there are enough of them to give most multiprocessors one."""
+    k = problem.K // problem.groups
+    if k > 64 and problem.pixels * problem.K >= 96 * 128 * 128:
+        return tensor_core_config(128, 128, 64, warps=8, stages=3)
+    return None
+
+
 def _tensor_core_misfit(config: triton.Config, problem: Problem) -> str | None:
     sums = config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
     if problem.number_format == "fp32" and sums > 64:
@@ -131,6 +141,7 @@ TENSOR_CORE = Space(
     ),
     _default_tensor_core_config,
     _tensor_core_misfit,
+    _hopper_tensor_core_config,
 )
 
 

@@ -2,8 +2,10 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.helpers import ROOT
 from tools.ship_configs import ship
@@ -57,11 +59,23 @@ def test_shipping_adds_winners_and_keeps_other_entries(tmp_path):
 
 def test_the_h100_table_covers_the_board_with_configs_from_the_spaces():
     table = shipped.table_for("NVIDIA H100 80GB HBM3", (9, 0))
-    assert {("implicit_gemm", problem.key) for problem in SUITES["board"]} <= set(table.winners)
+    for kernel in ("implicit_gemm", "tensor_core", "fft"):
+        assert {(kernel, problem.key) for problem in SUITES["board"]} <= set(table.winners)
     for (kernel, _), config in table.winners.items():
         assert config in RUNGS[kernel].space.configs
 
 
-def test_a_gpu_without_a_table_borrows_only_within_its_architecture():
-    assert "H100" in shipped.table_for("NVIDIA H200", (9, 0)).gpu
-    assert shipped.table_for("NVIDIA L4", (8, 9)) is None
+@pytest.mark.parametrize(
+    ("gpu", "capability", "problem", "source", "block_k"),
+    [
+        ("NVIDIA H100 80GB HBM3", (9, 0), RANKED, "table", 128),
+        ("NVIDIA H200", (9, 0), RANKED, "NVIDIA H100 80GB HBM3 table", 128),
+        ("NVIDIA H200", (9, 0), SUITES["batch"][1], "default", 128),
+        ("NVIDIA L4", (8, 9), RANKED, "default", 64),
+    ],
+)
+def test_where_a_config_comes_from(gpu, capability, problem, source, block_k, monkeypatch):
+    properties = SimpleNamespace(name=gpu, major=capability[0], minor=capability[1])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    choice = RUNGS["tensor_core"].choose(problem, torch.device("cuda"))
+    assert (choice.source, choice.config.kwargs["BLOCK_K"]) == (source, block_k)

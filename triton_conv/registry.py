@@ -62,6 +62,8 @@ class Rung:
             config = table and table.winners.get((self.name, problem.key))
             if table and config and not self.space.misfit(config, problem):
                 return Choice(config, "table" if table.gpu == gpu.name else f"{table.gpu} table")
+            if gpu.major == 9 and (config := self.space.hopper_default(problem)):
+                return Choice(config, "default")
         return Choice(self.space.default(problem), "default")
 
     def search(

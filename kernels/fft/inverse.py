@@ -16,7 +16,7 @@ from triton_conv.kernels.floats import INFINITY, magnitude
 from triton_conv.kernels.relaunch import launch
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-SETTINGS = {32: (4, 32, 4), 64: (2, 16, 4), 128: (1, 64, 8)}  # by T: planes, rows at a time, warps
+SETTINGS = {32: (4, 32, 4), 64: (2, 16, 2), 128: (1, 64, 8)}  # by T: planes, rows at a time, warps
 
 
 @triton.jit
