@@ -116,6 +116,7 @@ WRONG_CALLS = [
     ({"bias": ones(3)}, r"bias must have shape \[2\]"),
     ({"stride": 0}, "stride must be at least 1"),
     ({"stride": 1.0}, "stride takes integers"),
+    ({"dilation": torch.tensor(1.5)}, "dilation takes integers"),
     ({"stride": True}, "stride takes integers"),
     ({"stride": (1, 1, 1)}, "stride must be one or two integers"),
     ({"dilation": (1, 0)}, "dilation must be at least 1"),

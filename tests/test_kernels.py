@@ -268,3 +268,8 @@ def test_triton_autotune_searches_the_space_and_returns_its_fastest(monkeypatch)
     assert search.search_implicit_gemm(case.x, case.w, None, y, case.problem) == space[1]
     assert_right(y, case)
     assert set(search.IMPLICIT_GEMM_KEY) <= set(kernel.arg_names)  # Triton ignores a misspelt key
+
+
+@every_rung
+def test_a_stride_or_dilation_far_beyond_the_image(kernel):
+    check(random_case((1, 2, 5, 6), (2, 2, 1, 3), (1, 10**9 + 7), 0, (10**9 + 7, 1)), kernel)

@@ -211,11 +211,15 @@ def _pair(name: str, value: Any, least: int) -> Pair:
 
 
 def _integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
         raise TypeError(f"{name} takes integers, got {value!r}")
-    if not least <= value < 2**31:
-        raise ValueError(f"{name} must be at least {least} and below 2**31, got {value}")
-    return operator.index(value)
+    if not least <= number < 2**31:
+        raise ValueError(f"{name} must be at least {least} and below 2**31, got {number}")
+    return number
 
 
 def _join(sizes: Sequence[int]) -> str:

@@ -15,7 +15,7 @@ import triton.language as tl
 from triton_conv.kernels.fft.halves import dot, halves, scales, turn
 from triton_conv.kernels.fft.spectrum import empty_spectrum, locate, offset, spectrum_pointers
 from triton_conv.kernels.fft.tiling import Tiling
-from triton_conv.kernels.fft.waves import load_waves
+from triton_conv.kernels.fft.waves import load_waves, within_tile
 from triton_conv.kernels.floats import magnitude
 from triton_conv.kernels.relaunch import launch
 from triton_conv.problem import Pair, Problem, cdiv, next_power_of_2
@@ -108,4 +108,5 @@ def input_spectrum(
 def weight_spectrum(w: torch.Tensor, waves: torch.Tensor, problem: Problem, T: int) -> torch.Tensor:
     """A weight is K images of one tile each. Only the filter is read, not the zeros around it."""
     size = max(next_power_of_2(problem.R), 16), max(next_power_of_2(problem.S), 16)
-    return forward(w, waves, T, range(w.shape[0]), (1, 1), (0, 0), (0, 0), problem.dilation, size)
+    spacing = within_tile(problem.dilation, T)
+    return forward(w, waves, T, range(w.shape[0]), (1, 1), (0, 0), (0, 0), spacing, size)

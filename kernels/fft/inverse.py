@@ -11,7 +11,7 @@ import triton.language as tl
 from triton_conv.kernels.fft.halves import dot_sum, halves, scales, turn
 from triton_conv.kernels.fft.spectrum import locate, offset, spectrum_pointers
 from triton_conv.kernels.fft.tiling import Tiling
-from triton_conv.kernels.fft.waves import load_waves
+from triton_conv.kernels.fft.waves import load_waves, within_tile
 from triton_conv.kernels.floats import INFINITY, magnitude
 from triton_conv.kernels.relaunch import launch
 from triton_conv.problem import Problem, cdiv, next_power_of_2
@@ -87,6 +87,7 @@ def write_output(
     rows, columns = (max(next_power_of_2(kept), 16) for kept in tiling.kept)
     launch(
         inverse_kernel, cdiv(planes, together), (spectrum, bias, y, waves, flag),
-        y.stride(), P, Q, K, tiling.grid, tiles.start, planes, *tiling.kept, problem.stride,
+        y.stride(), P, Q, K, tiling.grid, tiles.start, planes,
+        *tiling.kept, within_tile(problem.stride, tiling.T),
         tiling.T, together, min(block_rows, rows), columns, num_warps=warps,
     )  # fmt: skip

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from triton_conv.kernels.fft.halves import halves
 from triton_conv.kernels.relaunch import launch
+from triton_conv.problem import Pair
 
 PI = tl.constexpr(math.pi)
 
@@ -35,6 +36,11 @@ def load_waves(
     cos = tl.load(pointers), tl.load(pointers + T * T // 2)
     sin = tl.load(pointers + T * T), tl.load(pointers + T * T + T * T // 2)
     return cos, sin
+
+
+def within_tile(spacing: Pair, T: int) -> Pair:
+    """Past T only position 0 is used, and the other positions must not overflow 32 bits."""
+    return min(spacing[0], T), min(spacing[1], T)
 
 
 def make_waves(like: torch.Tensor, T: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -44,7 +44,7 @@ def roofline(results: Results) -> Figure:
     axes.set(xscale="log", yscale="log", ylabel="TFLOP/s done (baselines: direct-equivalent)")
     axes.set_xlabel("FLOP for each byte of device memory that the algorithm must move")
     axes.set_title(f"Roofline of the {results.environment['gpu']} ({bandwidth:.2f} TB/s)")
-    axes.set_xlim(span[0], span[-1] * 12)  # room for the roofs' labels
+    axes.set_xlim(span[0], span[-1] * 20)  # room for the roofs' labels
     axes.grid(alpha=0.25)
     if points:
         figure.legend(loc="outside right center", frameon=False)
