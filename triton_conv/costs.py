@@ -11,7 +11,8 @@ from triton_conv.problem import Cost, Problem
 UNITS = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "fp16"}  # by number format
 
 
-def direct(problem: Problem, config: triton.Config | None = None, prepared: bool = False) -> Cost:
+def direct(problem: Problem) -> Cost:
+    """The direct sum, on the unit that its number format allows."""
     return Cost(problem.flops, problem.least_bytes, UNITS[problem.number_format])
 
 
