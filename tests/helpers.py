@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from triton_conv.accuracy import Reference
 from triton_conv.bench.case import Case
 from triton_conv.problem import describe
 from triton_conv.registry import INTERPRETED, RUNGS
@@ -29,7 +28,7 @@ def with_data(case, **tensors):
 
 
 def assert_right(y, case):
-    assert Reference(case.x, case.w, case.bias, case.problem).violation(y) is None
+    assert case.reference().violation(y) is None
 
 
 def check(case, kernel, **keywords):

@@ -4,26 +4,21 @@ import pytest
 import torch
 
 from tests.helpers import random_case, with_data
-from triton_conv.accuracy import Reference
-
-
-def reference_of(case):
-    return Reference(case.x, case.w, case.bias, case.problem)
 
 
 @pytest.mark.parametrize("size", [4, 14], ids=["few elements", "many"])
 def test_tf32_operands_are_rejected(size):
     case = random_case((1, 4, size, size), (3, 4, 3, 3))
     truncated = (case.x.view(torch.int32) & ~0x1FFF).view(torch.float32)
-    reference = reference_of(case)
+    reference = case.reference()
     assert reference.violation(reference.exact.float()) is None
-    assert "error" in reference.violation(reference_of(with_data(case, x=truncated)).exact.float())
+    assert "error" in reference.violation(with_data(case, x=truncated).reference().exact.float())
 
 
 def test_a_large_image_does_not_hide_a_small_one():
     case = random_case((2, 2, 12, 12), (3, 2, 3, 3))
     case.x[0] *= 1e20
-    reference = reference_of(case)
+    reference = case.reference()
     y = reference.exact.float()
     y[1, 2] = 0
     assert reference.error(y) < 1e-7
@@ -31,7 +26,7 @@ def test_a_large_image_does_not_hide_a_small_one():
 
 
 def test_an_unwritten_element_is_located():
-    reference = reference_of(random_case((1, 2, 6, 6), (3, 2, 3, 3)))
+    reference = random_case((1, 2, 6, 6), (3, 2, 3, 3)).reference()
     y = reference.exact.float()
     y[0, 1, 3, 2] = torch.nan
     assert "[0, 1, 3, 2]" in reference.violation(y)
@@ -41,7 +36,7 @@ def test_a_long_sum_may_err_as_much_as_a_sequential_one_and_no_more():
     case = random_case((1, 8, 32, 32), (2, 4, 32, 32), groups=2)
     case.x.fill_(0.1), case.w.fill_(1)
     sequential = float(case.x.cpu().numpy().ravel()[:4096].cumsum()[-1])  # numpy adds in order
-    reference = reference_of(case)
+    reference = case.reference()
     drift = sequential - reference.exact
     assert (drift / reference.exact).abs().min() > 2e-6
     assert reference.violation((reference.exact + 1.4 * drift).float()) is None

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE, random_case
-from triton_conv.accuracy import Reference
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.case import Unavailable
 from triton_conv.bench.flags import Flags
@@ -30,7 +29,7 @@ def test_matches_float64(name, arguments):
         y = baseline.flags.run(lambda: baseline.build(case)())
     except Unavailable as reason:
         pytest.skip(str(reason))
-    error = Reference(case.x, case.w, case.bias, case.problem).error(y)
+    error = case.reference().error(y)
     assert y.shape == case.problem.output_shape
     assert error < (1e-3 if baseline.flags.tf32 else 2e-6)
 

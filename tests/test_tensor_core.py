@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE, assert_right, check, launch_directly, random_case, with_data
-from triton_conv.accuracy import Reference
 from triton_conv.autotune import configs
 from triton_conv.kernels.tensor_core import launch
 from triton_conv.registry import RUNGS
@@ -42,9 +41,7 @@ def test_only_tf32_gets_tf32_error():
     errors = []
     for precision in ("fp32", "tf32"):
         case = random_case((1, 8, 12, 12), (4, 8, 3, 3), precision=precision)
-        errors.append(
-            Reference(case.x, case.w, None, case.problem).error(check(case, "tensor_core"))
-        )
+        errors.append(case.reference().error(check(case, "tensor_core")))
     assert errors[0] < 3e-7 and 1e-4 < errors[1] < 1e-3
 
 

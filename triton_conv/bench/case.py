@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import triton_conv
+from triton_conv.accuracy import Reference
 from triton_conv.problem import Pair, Problem
 
 Call = Callable[[], torch.Tensor]  # one whole convolution, ready to be timed
@@ -45,6 +46,10 @@ class Case:
         """Stride, padding, dilation and groups, as `conv2d` takes them."""
         p = self.problem
         return p.stride, p.padding if p.padding == p.padding_end else "same", p.dilation, p.groups
+
+    def reference(self) -> Reference:
+        """The judge of results, for the data as it is now."""
+        return Reference(self.x, self.w, self.bias, self.problem)
 
     def torch_conv2d(self) -> torch.Tensor:
         return F.conv2d(self.x, self.w, self.bias, *self.options)

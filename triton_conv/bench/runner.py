@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 
 from triton_conv import costs
-from triton_conv.accuracy import Reference
 from triton_conv.autotune import configs
 from triton_conv.bench import timing
 from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE, Baseline
@@ -31,7 +30,7 @@ class Runner:
 
     def __post_init__(self) -> None:
         case = self.case
-        self.reference = Reference(case.x, case.w, case.bias, case.problem)
+        self.reference = case.reference()
         # Both references come first, so that a lack of memory for them is no contender's fault.
         _ = self.reference.exact
         self.leaderboard = None
