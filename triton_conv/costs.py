@@ -1,12 +1,12 @@
-"""The operations and the device-memory traffic that each algorithm needs, for the roofline.
+"""What each algorithm needs: operations and traffic for the roofline, steps for the interpreter.
 
-Padding to block sizes is not counted: it is an implementation's waste, not the algorithm's need.
+A `Cost` omits padding to block sizes: it is an implementation's waste, not the algorithm's need.
 """
 
 import triton
 
 from triton_conv.kernels.fft import tiling
-from triton_conv.problem import Cost, Problem
+from triton_conv.problem import Cost, Problem, cdiv
 
 UNITS = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "fp16"}  # by number format
 
@@ -54,3 +54,20 @@ def fft(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     else:
         flops += filters * transform(problem.R, problem.S)
     return Cost(3 * flops, traffic, "fp16")
+
+
+def direct_steps(problem: Problem, config: triton.Config) -> int:
+    """Loop steps of all programs together. An axis with no block goes one element at a time."""
+    blocks = config.kwargs
+    programs = problem.N * problem.groups * cdiv(problem.P * problem.Q, blocks["BLOCK_PIXELS"])
+    programs *= cdiv(problem.K // problem.groups, blocks.get("BLOCK_K", 1))
+    return programs * cdiv(problem.taps, blocks.get("BLOCK_TAPS", 1))
+
+
+def fft_steps(problem: Problem, config: triton.Config) -> int:
+    """One step for each plane that is transformed, and the product's loop steps."""
+    blocks, layout = config.kwargs, tiling.cut_tiles(problem, config.kwargs["T"])
+    planes = sum(tiling.spectrum_bytes(problem, layout.T)) // (8 * layout.frequencies)
+    programs = layout.frequencies // blocks["BLOCK_F"] * cdiv(layout.total, blocks["BLOCK_TILES"])
+    programs *= problem.groups * cdiv(problem.K // problem.groups, blocks["BLOCK_K"])
+    return planes + programs * cdiv(problem.C // problem.groups, blocks["BLOCK_C"])

@@ -44,6 +44,7 @@ class Rung:
     space: spaces.Space
     limits: tuple[Limit, ...]
     cost: Callable[[Problem, triton.Config, bool], Cost] = costs.scalar
+    steps: Callable[[Problem, triton.Config], int] = costs.direct_steps
     takes_strides: bool = True  # if not, `conv2d` hands it a contiguous input and output
     packs_weight: bool = False  # it starts with `pack_weight`
     # Its own work on the weight, whose result the launcher takes as `prepared=`.
@@ -174,6 +175,7 @@ RUNGS = {
             spaces.FFT,
             (_fp32_only, _one_tile_fits),
             costs.fft,
+            costs.fft_steps,
             prepare=transform_weight,
         ),
     )

@@ -23,9 +23,8 @@ from triton_conv.bench.runner import Runner
 from triton_conv.bench.suites import SUITES
 from triton_conv.cli import UsageError
 from triton_conv.files import write_atomically
-from triton_conv.kernels.fft import tiling
 from triton_conv.plan import workspace_limit
-from triton_conv.problem import DTYPE_NAMES, Problem, cdiv, describe
+from triton_conv.problem import DTYPE_NAMES, Problem, describe
 
 T = TypeVar("T")
 TIMED = not registry.INTERPRETED
@@ -118,29 +117,11 @@ def _suite_problems(names: str | None) -> list[Problem]:
     return list(dict.fromkeys(problem for suite in suites for problem in suite))
 
 
-def _interpreter_steps(problem: Problem, config: triton.Config) -> int:
-    """The interpreter pays for each loop step of each program, almost whatever the block size."""
-    blocks, K = config.kwargs, problem.K // problem.groups
-    if "T" in blocks:
-        layout = tiling.cut_tiles(problem, blocks["T"])
-        planes = sum(tiling.spectrum_bytes(problem, layout.T)) // (8 * layout.frequencies)
-        programs = (
-            layout.frequencies // blocks["BLOCK_F"] * problem.groups * cdiv(K, blocks["BLOCK_K"])
-        )
-        depth = cdiv(problem.C // problem.groups, blocks["BLOCK_C"])
-        return planes + programs * cdiv(layout.total, blocks["BLOCK_TILES"]) * depth
-    programs = problem.N * problem.groups * cdiv(problem.P * problem.Q, blocks["BLOCK_PIXELS"])
-    return (
-        programs
-        * cdiv(K, blocks.get("BLOCK_K", 1))
-        * cdiv(problem.taps, blocks.get("BLOCK_TAPS", 1))
-    )
-
-
 def _check_small(problems: list[Problem], rungs: list[registry.Rung]) -> None:
+    """The interpreter pays for each loop step of each program, almost whatever the block size."""
     for problem in problems:
         for rung in (rung for rung in rungs if not rung.refusal(problem)):
-            steps = _interpreter_steps(problem, rung.space.default(problem))
+            steps = rung.steps(problem, rung.space.default(problem))
             if steps > MOST_INTERPRETER_STEPS:
                 raise UsageError(
                     f"{problem.key} is too large without a GPU: {rung.name} would take "
