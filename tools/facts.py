@@ -82,13 +82,13 @@ def names() -> dict[str, Any]:
         return table.format_rows([*map(run.shapes[-1].row, contenders)], BRIEF, "pipe")
 
     def ladder(lessons: str) -> str:
+        columns = ("ms", "vs one call", "vs best", "error")
         rows = [
             [
                 f"[`{rung.name}`]({lessons}{rung.lesson})",
                 rung.idea,
                 *(table.COLUMNS[column](ranked.row(rung.name)) for column in columns),
             ]
-            for columns in [("ms", "vs one call", "vs best", "error")]
             for rung in RUNGS.values()
         ]
         return _markdown(rows, "rung", "idea", "ms", "vs one cuDNN call", "vs best cuDNN", "error")

@@ -42,10 +42,8 @@ def forward_kernel(
 ) -> None:  # fmt: skip
     # A program takes a few planes and a block of v: all of v, except for the largest tile.
     v_blocks: tl.constexpr = T // 2 // BLOCK_V
-    first_plane, first_v = (
-        tl.program_id(0) // v_blocks * PLANES,
-        tl.program_id(0) % v_blocks * BLOCK_V,
-    )
+    first_plane = tl.program_id(0) // v_blocks * PLANES
+    first_v = tl.program_id(0) % v_blocks * BLOCK_V
     row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     u, v = tl.arange(0, T // 2), first_v + tl.arange(0, BLOCK_V)
     cos_w, sin_w = load_waves(waves_ptr, column[:, None] * SPACING[1], v[None, :], T)
@@ -86,10 +84,10 @@ def forward(
     spectrum = empty_spectrum(source, planes, T)
     # Four planes fill a 32-byte sector of memory at each frequency; fewer write much more slowly.
     together = min(4, 128 * 128 // area)
-    block_v, warps = 16 if T == 128 else T // 2, 8 if T == 128 or area > 32 * 32 else 4
-    registers = (
-        128 if (T, warps) == (64, 8) else None
-    )  # so that two programs share a multiprocessor
+    block_v = 16 if T == 128 else T // 2
+    warps = 8 if T == 128 or area > 32 * 32 else 4
+    # Under this cap, two programs of 8 warps share a multiprocessor.
+    registers = 128 if (T, warps) == (64, 8) else None
     launch(
         forward_kernel, cdiv(planes, together) * (T // 2 // block_v), (source, spectrum, waves),
         source.stride(), H, W, C, grid, tiles.start, planes, step, padding, spacing, *size,
