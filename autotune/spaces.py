@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import triton
 
 from triton_conv.kernels.fft import tiling
+from triton_conv.kernels.fft_repair import launch as repair
 from triton_conv.problem import Problem
 
 
@@ -193,4 +194,33 @@ FFT = Space(
     ),
     _default_fft_config,
     _fft_misfit,
+)
+
+
+def repair_config(fft: triton.Config, parts: int) -> triton.Config:
+    """More parts cost more inverse transforms, and leave fewer outputs to sum again."""
+    kwargs = {**fft.kwargs, "PARTS": parts}
+    return triton.Config(kwargs, num_warps=fft.num_warps, num_stages=fft.num_stages)
+
+
+def repair_misfit(config: triton.Config, problem: Problem) -> str | None:
+    parts = repair.count_parts(problem, config.kwargs["PARTS"])
+    if not repair.images_per_chunk(problem, parts):
+        size = 2 * repair.image_bytes(problem, parts)
+        return f"one image needs {size} bytes, more than TRITON_CONV_WORKSPACE_MB allows"
+    return _fft_misfit(config, repair.in_parts(problem, parts))
+
+
+def _default_repair_config(problem: Problem) -> triton.Config:
+    """The share of outputs to sum again grows with the taps; only a long sum repays checkpoints."""
+    parts = repair.count_parts(problem, 4 if problem.taps > 2**15 else 1)
+    if not repair.images_per_chunk(problem, parts):
+        parts = 1
+    return repair_config(_default_fft_config(repair.in_parts(problem, parts)), parts)
+
+
+FFT_REPAIR = Space(
+    tuple(repair_config(config, parts) for config in FFT.configs[:8] for parts in (1, 2, 4)),
+    _default_repair_config,
+    repair_misfit,
 )

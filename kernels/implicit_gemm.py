@@ -32,7 +32,7 @@ def implicit_gemm_kernel(
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
     ALONG_PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    if flag_ptr is not None and tl.load(flag_ptr) == 0:  # only `redo_if_flagged` passes a flag
+    if flag_ptr is not None and tl.load(flag_ptr) == 0:  # only later rungs pass a flag
         return
     PIXELS, H, W, P, Q = sizes
     TAPS: tl.constexpr = C * R * S
@@ -118,14 +118,18 @@ def conv2d_implicit_gemm(
     problem: Problem,
     config: triton.Config | None,
     kernel: triton.KernelInterface = implicit_gemm_kernel,
+    flag: torch.Tensor | None = None,
 ) -> None:
-    """Write the convolution into `y`. An autotuned `kernel` brings its own config."""
+    """Write the convolution into `y`, unless there is a `flag` on the GPU and it is zero.
+
+    An autotuned `kernel` brings its own config.
+    """
 
     def grid(meta: dict[str, int]) -> tuple[int]:  # a function: the autotuner picks the blocks
         return (count_programs(problem, meta["BLOCK_PIXELS"], meta["BLOCK_K"]),)
 
     kernel[grid](
-        x, pack_weight(w), bias, y, None, (problem.K, 1), *geometry(x, y, problem),
+        x, pack_weight(w), bias, y, flag, (problem.K, 1), *geometry(x, y, problem),
         **(config.all_kwargs() if config else {}),
     )  # fmt: skip
 

@@ -14,7 +14,9 @@ ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
 
 every_rung = pytest.mark.parametrize("kernel", RUNGS)
-every_general_rung = pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core", "fft"])
+every_general_rung = pytest.mark.parametrize(
+    "kernel", ["implicit_gemm", "tensor_core", "fft", "fft_repair"]
+)
 
 
 def random_case(input_shape, weight_shape, *options, bias=False, seed=0, **keywords):

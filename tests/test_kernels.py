@@ -24,7 +24,7 @@ from triton_conv.registry import RUNGS
 
 ON_GPU = DEVICE == "cuda"
 # The interpreter is slow for each loop step, and the GPU for each new shape that it must compile.
-STEP_BY_TAP = ("naive", "tiled")
+STEP_BY_TAP, FFTS = ("naive", "tiled"), ("fft", "fft_repair")
 EXAMPLES = 6 if ON_GPU else 20
 
 
@@ -50,14 +50,14 @@ def cases(draw, most_channels, most_groups=1):
 @settings(max_examples=EXAMPLES)
 @given(data=st.data())
 def test_random_shapes(kernel, data):
-    check(data.draw(cases(3 if kernel in (*STEP_BY_TAP, "fft") and not ON_GPU else 40)), kernel)
+    check(data.draw(cases(3 if kernel in (*STEP_BY_TAP, *FFTS) and not ON_GPU else 40)), kernel)
 
 
 @every_general_rung
 @settings(max_examples=EXAMPLES)
 @given(data=st.data())
 def test_random_groups(kernel, data):
-    check(data.draw(cases(2 if kernel == "fft" and not ON_GPU else 20, most_groups=3)), kernel)
+    check(data.draw(cases(2 if kernel in FFTS and not ON_GPU else 20, most_groups=3)), kernel)
 
 
 @pytest.mark.quick
@@ -104,14 +104,16 @@ def test_groups_and_whole_blocks(kernel, arguments):
 def test_every_config(kernel, config):
     if ON_GPU:
         shapes = (2, 33, 34, 41), (34, 33, 3, 3)
-    elif kernel == "fft":
-        if config.kwargs["T"] > 32:
+    elif kernel in FFTS:
+        if config.kwargs["T"] > 32 or (kernel == "fft_repair" and config.kwargs["BLOCK_F"] == 1):
             pytest.skip("too many frequencies for the interpreter; test_fft.py has each tile size")
         shapes = (2, 3, 10, 11), (5, 3, 3, 3)
     elif kernel in STEP_BY_TAP:
         shapes = (2, 2, 34, 41), (3, 2, 3, 3)
     else:
         shapes = (2, 5, 10, 11), (34, 5, 3, 3)
+    if kernel == "fft_repair":  # channels that can be cut into parts
+        shapes = [(a, c + -c % 4, *rest) for a, c, *rest in shapes]
     check(random_case(*shapes, (2, 3), (4, 5), bias=True), kernel, config=config)
 
 

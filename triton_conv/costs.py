@@ -6,6 +6,7 @@ A `Cost` omits padding to block sizes: it is an implementation's waste, not the 
 import triton
 
 from triton_conv.kernels.fft import tiling
+from triton_conv.kernels.fft_repair.launch import count_parts, in_parts
 from triton_conv.problem import Cost, Problem, cdiv
 
 UNITS = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "fp16"}  # by number format
@@ -56,6 +57,14 @@ def fft(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     return Cost(3 * flops, traffic, "fp16")
 
 
+def fft_repair(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    """The FFT in parts. The sums done again depend on the data, and are not counted."""
+    parts = count_parts(problem, config.kwargs["PARTS"])
+    flops, traffic, unit = fft(in_parts(problem, parts), config, False)
+    outputs, weights = problem.pixels * problem.K, problem.K * problem.taps
+    return Cost(flops, traffic + 4 * ((parts + 1) * outputs + 2 * weights), unit)  # add; repack
+
+
 def direct_steps(problem: Problem, config: triton.Config) -> int:
     """Loop steps of all programs together. An axis with no block goes one element at a time."""
     blocks = config.kwargs
@@ -71,3 +80,8 @@ def fft_steps(problem: Problem, config: triton.Config) -> int:
     programs = layout.frequencies // blocks["BLOCK_F"] * cdiv(layout.total, blocks["BLOCK_TILES"])
     programs *= problem.groups * cdiv(problem.K // problem.groups, blocks["BLOCK_K"])
     return planes + programs * cdiv(problem.C // problem.groups, blocks["BLOCK_C"])
+
+
+def fft_repair_steps(problem: Problem, config: triton.Config) -> int:
+    parts = count_parts(problem, config.kwargs["PARTS"])
+    return fft_steps(in_parts(problem, parts), config) + problem.taps

@@ -11,6 +11,7 @@ from triton_conv import costs
 from triton_conv.autotune import search, shipped, spaces
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.fft.launch import conv2d_fft, transform_weight
+from triton_conv.kernels.fft_repair import launch as repair
 from triton_conv.kernels.im2col import conv2d_im2col, pixels_per_chunk
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
 from triton_conv.kernels.naive import conv2d_naive, naive_kernel
@@ -50,6 +51,7 @@ class Rung:
     # Its own work on the weight, whose result the launcher takes as `prepared=`.
     prepare: Callable[[Tensor, Problem, triton.Config], Any] | None = None
     autotuned: Callable[..., triton.Config] | None = None  # a search by `triton.autotune`
+    passes_leaderboard: bool = True  # its check demands the rounding of a sum in (c, r, s) order
 
     def refusal(self, problem: Problem) -> str | None:
         """Why this rung cannot do the problem, or None if it can."""
@@ -57,15 +59,19 @@ class Rung:
 
     def choose(self, problem: Problem, device: torch.device) -> Choice:
         """The shipped winner for this problem and GPU, or else the space's default."""
-        if device.type == "cuda":
-            gpu = torch.cuda.get_device_properties(device)
-            table = shipped.table_for(gpu.name, (gpu.major, gpu.minor))
-            config = table and table.winners.get((self.name, problem.key))
-            if table and config and not self.space.misfit(config, problem):
-                return Choice(config, "table" if table.gpu == gpu.name else f"{table.gpu} table")
-            if gpu.major == 9 and (config := self.space.hopper_default(problem)):
-                return Choice(config, "default")
-        return Choice(self.space.default(problem), "default")
+        if device.type != "cuda":
+            return Choice(self.space.default(problem), "default")
+        gpu = torch.cuda.get_device_properties(device)
+        return self.choose_for(problem, gpu.name, (gpu.major, gpu.minor))
+
+    def choose_for(self, problem: Problem, gpu: str, capability: tuple[int, int]) -> Choice:
+        """The same, for a GPU that need not be present."""
+        table = shipped.table_for(gpu, capability)
+        config = table and table.winners.get((self.name, problem.key))
+        if table and config and not self.space.misfit(config, problem):
+            return Choice(config, "table" if table.gpu == gpu else f"{table.gpu} table")
+        config = self.space.hopper_default(problem) if capability[0] == 9 else None
+        return Choice(config or self.space.default(problem), "default")
 
     def search(
         self, x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem
@@ -112,6 +118,14 @@ def _one_tile_fits(problem: Problem) -> str | None:
     smallest = next((T for T in sizes if max(problem.reach) <= T), sizes[-1])
     reason = spaces.fft_tile_misfit(smallest, problem)
     return reason and f"has no tile size to use: {reason}"
+
+
+def _one_image_fits(problem: Problem) -> str | None:
+    if repair.images_per_chunk(problem, 1):
+        return _one_tile_fits(repair.in_parts(problem, 1))
+    if repair.marks_per_image(problem) > repair.MOST_MARKS:
+        return f"takes images of at most 2**30 outputs, not {repair.marks_per_image(problem)}"
+    return _over_workspace(2 * repair.image_bytes(problem, 1), "one image")
 
 
 RUNGS = {
@@ -166,6 +180,7 @@ RUNGS = {
             (_bf16_on_a_gpu, _one_row_fits),
             costs.tensor_core,
             prepare=split_weight,
+            passes_leaderboard=False,
         ),
         Rung(
             "fft",
@@ -177,6 +192,17 @@ RUNGS = {
             costs.fft,
             costs.fft_steps,
             prepare=transform_weight,
+            passes_leaderboard=False,
+        ),
+        Rung(
+            "fft_repair",
+            "`fft`, then the outputs near zero summed again in cuDNN's order",
+            "07_leaderboard.md",
+            repair.conv2d_fft_repair,
+            spaces.FFT_REPAIR,
+            (_fp32_only, _one_image_fits),
+            costs.fft_repair,
+            costs.fft_repair_steps,
         ),
     )
 }

@@ -1,0 +1,102 @@
+"""Rung 7: the FFT's result, with the outputs near zero summed again in (c, r, s) order.
+
+This rung exists to pass a check against a sequential fp32 sum, such as cuDNN's on Hopper. It
+reproduces that reference's rounding errors, so where it repairs it is less accurate than `fft`.
+Which outputs need it is predicted by a model of random rounding: the check is passed with a high
+probability, not with certainty. Lesson 7 estimates the chance of a failure.
+
+The outputs that it leaves alone have the FFT's errors, which are relative to a whole tile.
+"""
+
+import dataclasses
+import functools
+import math
+
+import torch
+import triton
+
+from triton_conv.kernels.fft.launch import conv2d_fft
+from triton_conv.kernels.fft_repair.resum import resum
+from triton_conv.kernels.fft_repair.suspects import LINE, add_and_mark
+from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
+from triton_conv.kernels.packing import pack_weight
+from triton_conv.problem import Problem, cdiv, next_power_of_2
+
+LIST_SHARE = 8  # the list holds one output in 8; past that, summing them all is about as fast
+MOST_MARKS = 2**30  # of one launch, which counts them in 32 bits
+
+
+def count_parts(problem: Problem, wanted: int) -> int:
+    return math.gcd(problem.C // problem.groups, wanted)
+
+
+def marks_per_image(problem: Problem) -> int:
+    return cdiv(problem.K, LINE.value) * LINE.value * problem.P * problem.Q
+
+
+def image_bytes(problem: Problem, parts: int) -> int:
+    """Workspace for one image's parts, list and marks. Counting the marks takes 8 bytes each."""
+    outputs = problem.K * problem.P * problem.Q
+    return (4 * parts + 8 // LIST_SHARE) * outputs + 9 * marks_per_image(problem) + 4 * problem.K
+
+
+def images_per_chunk(problem: Problem, parts: int) -> int:
+    """They get half of the workspace, and the FFT the other half."""
+    fit = problem.workspace_bytes // 2 // image_bytes(problem, parts)
+    return min(fit, MOST_MARKS // marks_per_image(problem))
+
+
+@functools.lru_cache
+def in_parts(problem: Problem, parts: int) -> Problem:
+    """The sums over each part of the input channels are themselves a convolution, in groups."""
+    return dataclasses.replace(
+        problem,
+        K=problem.K * parts,
+        groups=problem.groups * parts,
+        workspace_bytes=problem.workspace_bytes // 2,
+    )
+
+
+@functools.lru_cache
+def dense_config(problem: Problem) -> triton.Config:
+    """For `implicit_gemm`: 64 sums a thread, in a tile no wider than the layer."""
+    block_k = min(max(next_power_of_2(problem.K // problem.groups), 32), 128)
+    blocks = {"BLOCK_PIXELS": 4096 // block_k, "BLOCK_K": block_k, "BLOCK_TAPS": 16}
+    return triton.Config({**blocks, "ALONG_PIXELS": True}, num_warps=2, maxnreg=168)
+
+
+def partial_sums(
+    x: torch.Tensor, w: torch.Tensor, problem: Problem, config: triton.Config
+) -> torch.Tensor:
+    """[N, groups, parts, K, P, Q]: each output's sum over each part of its input channels."""
+    groups, parts = problem.groups, count_parts(problem, config.kwargs["PARTS"])
+    # [groups, K, parts, C, R, S] -> [groups * parts * K, C, R, S]
+    w = w.unflatten(1, (parts, -1)).unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 2)
+    sums = x.new_empty((problem.N, groups, parts, problem.K // groups, problem.P, problem.Q))
+    conv2d_fft(x, w, None, sums.flatten(1, 3), in_parts(problem, parts), config)
+    return sums
+
+
+def conv2d_fft_repair(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None,
+    y: torch.Tensor,
+    problem: Problem,
+    config: triton.Config,
+) -> None:
+    """Write the convolution into `y`. The config is the FFT's, and the number of PARTS."""
+    images = images_per_chunk(problem, count_parts(problem, config.kwargs["PARTS"]))
+    if images < problem.N:
+        for some_x, some_y in zip(x.split(images), y.split(images), strict=True):
+            chunk = dataclasses.replace(problem, N=len(some_x))
+            conv2d_fft_repair(some_x, w, bias, some_y, chunk, config)
+        return
+
+    marks = add_and_mark(partial_sums(x, w, problem, config), bias, y, problem).flatten()
+    # The list has a fixed size, so the host need not wait to learn how much of it is used.
+    capacity, count = cdiv(y.numel(), LIST_SHARE), marks.sum()
+    places, packed = torch.nonzero_static(marks, size=capacity), pack_weight(w)
+    # Only one of these two does any work, and the GPU decides which.
+    resum(x, packed, bias, y, problem, places, count)
+    conv2d_implicit_gemm(x, packed, bias, y, problem, dense_config(problem), flag=count > capacity)

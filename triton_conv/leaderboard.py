@@ -1,0 +1,52 @@
+"""What GPU MODE's conv2d_v2 leaderboard asks for (see docs/submissions.md)."""
+
+from typing import NamedTuple
+
+import torch
+
+from triton_conv.problem import Problem, describe
+
+NAME = "conv2d_v2"
+TOLERANCE = 1e-3  # both absolute and relative
+MOST_BYTES = 1_000_000
+SCRIPT_SECONDS, TEST_SECONDS, RANKED_SECONDS = 120, 180, 420
+
+
+class Gpu(NamedTuple):
+    name: str  # as CUDA reports it
+    capability: tuple[int, int]
+
+
+GPUS = {
+    "H100": Gpu("NVIDIA H100 80GB HBM3", (9, 0)),
+    "A100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0)),
+    "B200": Gpu("NVIDIA B200", (10, 0)),
+    "L4": Gpu("NVIDIA L4", (8, 9)),
+}
+
+
+def task(size: int, filter_size: int, channels: int, batch: int) -> Problem:
+    return describe((batch, channels, size, size), (channels, channels, filter_size, filter_size))
+
+
+TESTS = (
+    task(32, 4, 16, 1),
+    task(32, 4, 16, 2),
+    task(64, 4, 32, 1),
+    task(64, 8, 32, 2),
+    task(128, 8, 64, 1),
+)
+RANKED = task(256, 32, 128, 1)  # the score is the mean time on this shape
+BENCHMARKS = (task(128, 8, 64, 4), task(128, 16, 64, 4), task(256, 16, 128, 2), RANKED)
+
+
+def is_task(problem: Problem) -> bool:
+    """Whether a submission can be asked for this: square, fp32, NCHW and with no options."""
+    return problem.R <= problem.H and (
+        problem.key == task(problem.H, problem.R, problem.C, problem.N).key
+    )
+
+
+def rejected(y: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """The elements that the check rejects."""
+    return ~torch.isclose(y, reference, TOLERANCE, TOLERANCE, equal_nan=True)
