@@ -1,6 +1,8 @@
 """The `triton-conv` command. Exit status: 0 success, 1 a wrong result, 2 a wrong call."""
 
 import argparse
+import contextlib
+import importlib
 import os
 import re
 import sys
@@ -10,9 +12,19 @@ from typing import NoReturn
 
 import triton_conv
 
+MOST_SECONDS = 7 * 24 * 3600
+
 
 class UsageError(Exception):
     """A wrong call: reported in one line, without a traceback."""
+
+
+def check_destination(flag: str, path: Path) -> None:
+    """Refuse before the work, not after it, a file that could not be written."""
+    if os.path.isdir(path):
+        raise UsageError(f"{flag} {path} is a folder")
+    if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
+        raise UsageError(f"{flag} {path}: {path.parent} is not a folder that can be written")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,9 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parser().parse_args(argv)
         _interpret_if_no_gpu()
-        from triton_conv.bench import command  # imports Triton, so it must come second
-
-        return command.run(args)
+        return importlib.import_module(args.module).run(args)  # imports Triton, so it comes second
     except UsageError as error:
         print(f"triton-conv: {error}", file=sys.stderr)
         return 2
@@ -46,14 +56,22 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="triton-conv", description=triton_conv.__doc__)
     parser.add_argument("--version", action="version", version=triton_conv.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    bench = commands.add_parser(
-        "bench",
-        help="check kernels, then time them against cuDNN",
-        description="Check kernels against float64, then time them against cuDNN.",
-        allow_abbrev=False,
-    )
+    for name, module, add_flags, about in (
+        ("bench", "bench.command", _bench_flags, "check kernels, then time them against cuDNN"),
+        ("export", "submit.export", _export_flags, "write a rung as a leaderboard submission"),
+        ("check", "submit.check", _check_flags, "judge a submission as the leaderboard would"),
+    ):
+        description = f"{about[0].upper()}{about[1:]}."
+        command = commands.add_parser(name, help=about, description=description, allow_abbrev=False)
+        command.set_defaults(module=f"triton_conv.{module}")
+        add_flags(command)
+    return parser
+
+
+def _bench_flags(bench: argparse.ArgumentParser) -> None:
     add = bench.add_argument
-    add("--kernel", default="all", metavar="NAME[,NAME]", help="rungs, or all (the default)")
+    add("--kernel", default="all", metavar="NAME[,NAME]", help="rungs, all (the default) or none")
+    add("--file", type=Path, action="append", default=[], help="a submission to time beside them")
     add("--baseline", metavar="NAME[,NAME]", help="baselines, all (the default on a GPU) or none")
     add("--suite", metavar="NAME[,NAME]", help="board (the default), ranked, batch, cnn, smoke")
     add("--dtype", choices=["fp32", "fp16", "bf16"], default="fp32", help="of all tensors")
@@ -73,7 +91,30 @@ def _parser() -> argparse.ArgumentParser:
     add("--dilation", type=_sizes, metavar="A[xB]")
     add("--groups", type=int, metavar="G")
     add("--bias", action="store_true", help="add a bias (to a suite's shapes too)")
-    return parser
+
+
+def _export_flags(export: argparse.ArgumentParser) -> None:
+    add = export.add_argument
+    add("--kernel", default="implicit_gemm", metavar="NAME", help="a rung (default: %(default)s)")
+    add("--gpu", default="H100", type=str.upper, help="H100 (the default), A100, B200 or L4")
+    add("-o", "--output", type=Path, default=Path("submission.py"), metavar="FILE",
+        help="where to write (default: %(default)s)")  # fmt: skip
+    add("--force", action="store_true", help="overwrite the file if it exists")
+
+
+def _check_flags(check: argparse.ArgumentParser) -> None:
+    add = check.add_argument
+    add("file", type=Path, metavar="FILE", help="a Python file that defines custom_kernel")
+    add("--seed", type=int, default=0, help="of the data (default: 0)")
+    add("--timeout", type=_seconds, metavar="SECONDS",
+        help="for each stage, in place of the leaderboard's limits")  # fmt: skip
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= MOST_SECONDS:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected seconds, above 0 and up to a week, got {text!r}")
 
 
 def _sizes(text: str) -> tuple[int, ...]:

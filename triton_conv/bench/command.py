@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import datetime
 import importlib.util
-import os
 import platform
 import sys
 from collections.abc import Mapping
@@ -21,10 +20,11 @@ from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.case import Case
 from triton_conv.bench.runner import Runner
 from triton_conv.bench.suites import SUITES
-from triton_conv.cli import UsageError
+from triton_conv.cli import UsageError, check_destination
 from triton_conv.files import write_atomically
 from triton_conv.plan import workspace_limit
 from triton_conv.problem import DTYPE_NAMES, Problem, describe
+from triton_conv.submit.contender import Contender
 
 T = TypeVar("T")
 TIMED = not registry.INTERPRETED
@@ -37,12 +37,14 @@ def run(args: argparse.Namespace) -> int:
         print(_listing())
         return 0
     problems = _problems(args)
-    rungs = _pick(
-        "--kernel", args.kernel, registry.RUNGS, {"auto": [registry.find("auto", problems[0])]}
-    )
+    auto = registry.find("auto", problems[0])
+    rungs = _pick("--kernel", args.kernel, registry.RUNGS, {"auto": [auto], "none": []})
+    files = [Contender.read(path) for path in dict.fromkeys(args.file)]
     default_baselines = "all" if TIMED else "none"
     names = default_baselines if args.baseline is None else args.baseline
     baselines = _pick("--baseline", names, BASELINES, {"none": []})
+    if not (rungs or files or baselines):
+        raise UsageError("--kernel none leaves nothing to run: add --file or --baseline")
     _check_destinations(args)
     if not TIMED:
         _check_small(problems, rungs)
@@ -54,7 +56,8 @@ def run(args: argparse.Namespace) -> int:
         for problem in problems:
             case = Case.random(problem, "cuda" if TIMED else "cpu", args.bias)
             runner = Runner(case, report.ceilings, args.autotune and TIMED, report.cuda_graph)
-            report.shapes.append(runner.run(rungs, baselines))
+            rows = [file.row(runner) for file in files]
+            report.shapes.append(runner.run(rungs, baselines, rows))
             print(f"\n{table.format_shape(report.shapes[-1])}", flush=True)
     except torch.OutOfMemoryError as error:
         size = ". ".join(str(error).split(". ")[:2])
@@ -63,7 +66,12 @@ def run(args: argparse.Namespace) -> int:
         if report.shapes:  # an interrupted run keeps the shapes that it finished
             _save(report, args)
 
-    wrong = {row.name for shape in report.shapes for row in shape.rows if row.status == "wrong"}
+    wrong = {
+        row.name
+        for shape in report.shapes
+        for row in shape.rows
+        if row.status == "wrong" or (row.kind, row.status) == ("file", "failed")
+    }
     print(
         f"\n{table.LEGEND if TIMED else 'No GPU in use: results were checked, nothing was timed.'}"
     )
@@ -131,10 +139,8 @@ def _check_small(problems: list[Problem], rungs: list[registry.Rung]) -> None:
 
 def _check_destinations(args: argparse.Namespace) -> None:
     for flag, path in (("--json", args.json), ("--plot", args.plot)):
-        if path and os.path.isdir(path):
-            raise UsageError(f"{flag} {path} is a folder")
-        if path and not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
-            raise UsageError(f"{flag} {path}: {path.parent} is not a folder that can be written")
+        if path:
+            check_destination(flag, path)
     if not args.plot:
         return
     if args.plot.suffix.lower() not in PLOT_SUFFIXES:

@@ -30,7 +30,7 @@ class Row:
     """One contender on one shape. What was not measured is None."""
 
     name: str
-    kind: Literal["rung", "prepared", "baseline"]
+    kind: Literal["rung", "prepared", "baseline", "file"]
     cost: Cost
     status: Status = "ok"
     note: str = ""  # why it is not ok, or where its config came from

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from triton_conv import costs
+from triton_conv import costs, leaderboard
 from triton_conv.autotune import configs
 from triton_conv.bench import timing
 from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE, Baseline
@@ -17,7 +17,6 @@ from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.results import Ceilings, Row, ShapeResult
 from triton_conv.registry import Choice, Rung
 
-LEADERBOARD_TOLERANCE = 1e-3  # both absolute and relative
 BASELINE_LIMIT = 1e-2  # baselines have no contract, but past this one computed something else
 
 
@@ -37,9 +36,12 @@ class Runner:
         if case.x.is_cuda and case.problem.dtype == torch.float32:
             self.leaderboard = LEADERBOARD_REFERENCE.flags.run(case.torch_conv2d)
 
-    def run(self, rungs: Sequence[Rung], baselines: Sequence[Baseline]) -> ShapeResult:
+    def run(
+        self, rungs: Sequence[Rung], baselines: Sequence[Baseline], others: Sequence[Row] = ()
+    ) -> ShapeResult:
+        """`others` were measured elsewhere, and join the table after the rungs."""
         problem = self.case.problem
-        rows = [row for rung in rungs for row in self._rung_rows(rung)]
+        rows = [row for rung in rungs for row in self._rung_rows(rung)] + list(others)
         rows += [b.flags.run(functools.partial(self._baseline_row, b)) for b in baselines]
         result = ShapeResult(problem.key, self.case.bias is not None, problem.flops, rows)
         add_speedups(result, problem.number_format == "tf32")
@@ -73,6 +75,19 @@ class Runner:
     def _measure_rung(self, row: Row, call: Callable[..., torch.Tensor]) -> None:
         y = call(out=self.case.poisoned_output())
         self._check_then_time(row, y, call, self.reference.violation)
+
+    def measure_submission(self, row: Row, call: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """`call` takes the tensor to write into. It is held to a baseline's accuracy."""
+        out = self.case.poisoned_output()
+        with self._attempt(row):
+            call(out)  # a first call may differ from the rest, by compiling or capturing
+            y = call(out.fill_(torch.nan))
+            if not isinstance(y, torch.Tensor) or (y.shape, y.device) != (out.shape, out.device):
+                row.status, row.note = "wrong", "it returns no tensor like the output"
+                return
+            self._check_then_time(row, y.float(), lambda: call(out), self._baseline_violation)
+            if y is out and row.extra_bytes is not None:
+                row.extra_bytes += out.nbytes  # the call did not allocate its output
 
     def _baseline_row(self, baseline: Baseline) -> Row:
         problem = self.case.problem
@@ -133,10 +148,7 @@ class Runner:
 
 def count_rejected(y: torch.Tensor, reference: torch.Tensor) -> int:
     """Elements that the leaderboard's check would reject."""
-    close = torch.isclose(
-        y, reference, LEADERBOARD_TOLERANCE, LEADERBOARD_TOLERANCE, equal_nan=True
-    )
-    return int((~close).sum())
+    return int(leaderboard.rejected(y, reference).sum())
 
 
 def add_speedups(result: ShapeResult, tf32: bool = False) -> None:

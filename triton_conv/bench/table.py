@@ -25,7 +25,7 @@ def _speedup(key: str) -> Callable[[Row], str]:
 
 
 def _roofline(row: Row) -> str:
-    if row.kind == "baseline" and (row.roofline_share or 0) > 1:
+    if row.kind in ("baseline", "file") and (row.roofline_share or 0) > 1:
         return ">100%"
     return _cell(row.roofline_share, ".0%")
 

@@ -1,0 +1,105 @@
+"""An exported file is the package's own source, keeps the rules, and runs on its own."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import DEVICE, ROOT
+from triton_conv import cli, leaderboard, registry
+from triton_conv.bench import results
+from triton_conv.kernels import implicit_gemm
+from triton_conv.submit import export, join, rules
+
+USE = """
+import sys
+sys.modules["triton_conv"] = None  # so that importing it fails, even where it is installed
+import torch, submission
+x, w = torch.randn(2, 2, 9, 9, device="{device}"), torch.randn(2, 2, 4, 4, device="{device}")
+out = x.new_full((2, 2, 6, 6), torch.nan)
+assert submission.custom_kernel((x, w, out)) is out
+torch.testing.assert_close(out.double(), torch.conv2d(x.double(), w.double()), rtol=0, atol=2e-5)
+"""
+
+
+def run_export(tmp_path, *flags):
+    return cli.main(["export", "-o", str(tmp_path / "submission.py"), *flags])
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [pytest.param(k, marks=[pytest.mark.quick] * (k == "fft_repair")) for k in registry.RUNGS],
+)
+def test_runs_in_an_empty_folder_and_keeps_the_rules(kernel, tmp_path):
+    assert run_export(tmp_path, "--kernel", kernel) == 0
+    source = (tmp_path / "submission.py").read_text()
+    assert source.startswith("#!POPCORN leaderboard conv2d_v2\n#!POPCORN gpu H100\n")
+    assert [finding.level for finding in rules.review(source)] == ["ok", "ok"]
+
+    def python(*arguments):
+        done = subprocess.run(
+            [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    python("-c", USE.format(device=DEVICE))
+    if kernel == "fft_repair":  # the largest file: no name in it is undefined, unused or doubled
+        python("-m", "ruff", "check", "--isolated", "--select", "F", "submission.py")
+
+
+def test_the_default_is_implicit_gemm_with_its_comments_and_tuned_configs(tmp_path, capsys):
+    assert run_export(tmp_path) == 0 and capsys.readouterr().err == ""
+    source = (tmp_path / "submission.py").read_text()
+    kernel = inspect.getsource(implicit_gemm.implicit_gemm_kernel.fn)
+    assert kernel.replace("  # fmt: skip", "") in source
+    assert "def redo_if_flagged" not in source  # only later rungs use it
+
+    rung = registry.RUNGS["implicit_gemm"]
+    tuned = rung.choose_for(leaderboard.RANKED, *leaderboard.GPUS["H100"])
+    assert tuned.source == "table"
+    assert f"(256, 32, 128, 1): {export._literal(tuned.config)}" in source
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [(["--kernel", "fft"], "known to fail"), (["--gpu", "a100"], "not been measured on the A100")],
+)
+def test_warnings(flags, warning, tmp_path, capsys):
+    assert run_export(tmp_path, *flags) == 0
+    assert warning in capsys.readouterr().err
+
+
+def test_overwrites_only_when_forced(tmp_path, capsys):
+    (path := tmp_path / "submission.py").write_text("mine")
+    assert run_export(tmp_path) == 2 and "--force" in capsys.readouterr().err
+    assert path.read_text() == "mine"
+    assert run_export(tmp_path, "--force") == 0 and "custom_kernel" in path.read_text()
+
+
+@pytest.mark.parametrize("flags", [["--kernel", "x"], ["--gpu", "T4"], ["-o", "no/folder/s.py"]])
+def test_wrong_calls(flags, tmp_path, capsys):
+    assert run_export(tmp_path, *flags) == 2
+    assert flags[0] in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_file_that_would_break_a_rule_is_refused_by_line(tmp_path, monkeypatch, capsys):
+    rung = dataclasses.replace(registry.RUNGS["naive"], idea="Streaming loads")
+    monkeypatch.setitem(registry.RUNGS, "naive", rung)
+    assert run_export(tmp_path, "--kernel", "naive") == 1
+    assert "line 3 has the word" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_two_definitions_of_one_name_are_not_joined():
+    with pytest.raises(join.Unjoinable, match="both define MOST_REMEMBERED"):
+        join.join(
+            [(f"triton_conv.{name}", "MOST_REMEMBERED") for name in ("plan", "kernels.relaunch")]
+        )
+
+
+def test_rungs_are_said_to_pass_as_the_benchmark_found():
+    board = results.load(ROOT / "docs/results/board.json")
+    for rung in registry.RUNGS.values():
+        passed = all(shape.row(rung.name).rejected == 0 for shape in board.shapes)
+        assert rung.passes_leaderboard == passed, rung.name

@@ -1,0 +1,141 @@
+"""Joining the package's own source into one file: some functions, and all that they use.
+
+Definitions are copied as text, with their comments. For that to work, the modules involved import
+from each other only as `from module import name`, and no two of them define the same name.
+"""
+
+import ast
+import functools
+import importlib.util
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+PACKAGE = "triton_conv"
+Symbol = tuple[str, str]  # a module, and a name at its top level
+
+
+class Unjoinable(Exception):
+    """The source is written in a way that does not survive joining."""
+
+
+@dataclass
+class Definition:
+    names: list[str]
+    uses: list[str]
+    text: str  # with the comments above it
+    is_assignment: bool
+
+
+@dataclass
+class Module:
+    path: str  # as in a checkout
+    docstring: str
+    definitions: list[Definition] = field(default_factory=list)
+    ours: dict[str, Symbol] = field(default_factory=dict)  # names imported from the package
+    foreign: dict[str, tuple[str, str]] = field(default_factory=dict)  # name: (from, what)
+
+
+@functools.cache
+def read_module(name: str) -> Module:
+    spec = importlib.util.find_spec(name)
+    assert spec and spec.origin
+    source = Path(spec.origin).read_text(encoding="utf-8-sig")
+    tree, lines = ast.parse(source), source.replace("  # fmt: skip", "").split("\n")
+    path = name.replace(f"{PACKAGE}.kernels", "kernels").replace(".", "/") + ".py"
+    module, previous_end = Module(path, ast.get_docstring(tree) or ""), 0
+
+    for node in tree.body[bool(module.docstring) :]:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            _note_import(module, node)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign):
+            is_assignment = isinstance(node, ast.Assign | ast.AnnAssign)
+            first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
+            while first > previous_end and lines[first - 1].startswith("#"):
+                first -= 1
+            names = _names(node, ast.Store) if is_assignment else [node.name]  # type: ignore[union-attr]
+            text = "\n".join(lines[first : node.end_lineno])
+            module.definitions.append(
+                Definition(names, _names(node, ast.Load), text, is_assignment)
+            )
+        else:
+            raise Unjoinable(f"{path}, line {node.lineno}, is neither an import nor a definition")
+        previous_end = node.end_lineno or 0
+    return module
+
+
+def _names(node: ast.AST, context: type) -> list[str]:
+    found = (n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context))
+    return [name.id for name in found]
+
+
+def _note_import(module: Module, node: ast.Import | ast.ImportFrom) -> None:
+    origin = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
+    for alias in node.names:
+        if (origin or alias.name).split(".")[0] != PACKAGE:
+            module.foreign[alias.asname or alias.name] = origin, ast.unparse(alias)
+        elif origin and not alias.asname:
+            module.ours[alias.name] = origin, alias.name
+        else:
+            raise Unjoinable(
+                f"{module.path}, line {node.lineno}, must be `from module import name`"
+            )
+
+
+def join(roots: Sequence[Symbol], imports: Sequence[tuple[str, str]] = ()) -> str:
+    """The imports, then a section for each module; each comes after those that it uses."""
+    owners: dict[str, str] = {}  # the module that defines each name that is needed
+    foreign = set(imports)
+
+    def need(module_name: str, name: str) -> None:
+        module = read_module(module_name)
+        if name in module.foreign:
+            foreign.add(module.foreign[name])
+        elif name in module.ours:
+            need(*module.ours[name])
+        for definition in (d for d in module.definitions if name in d.names):
+            if owners.get(name) == module_name:
+                return
+            for defined in definition.names:
+                if (other := owners.setdefault(defined, module_name)) != module_name:
+                    raise Unjoinable(f"{other} and {module_name} both define {defined}")
+            for used in definition.uses:
+                need(module_name, used)
+
+    for root in roots:
+        need(*root)
+    order = dict.fromkeys(name for root, _ in roots for name in _imported_first(root))
+    sections = [_section(name, owners) for name in order if name in owners.values()]
+    return "\n\n\n".join([_import_lines(foreign), *sections])
+
+
+def _imported_first(name: str) -> Iterator[str]:
+    for origin in dict.fromkeys(origin for origin, _ in read_module(name).ours.values()):
+        yield from _imported_first(origin)
+    yield name
+
+
+def banner(title: str, about: str = "") -> str:
+    lines = [f"==== {title} ".ljust(98, "="), *about.splitlines()]
+    return "\n".join(f"# {line}".rstrip() for line in lines)
+
+
+def _section(name: str, owners: dict[str, str]) -> str:
+    module = read_module(name)
+    text, after_assignment = banner(module.path, module.docstring), False
+    for definition in (d for d in module.definitions if owners.get(d.names[0]) == name):
+        text += "\n" if after_assignment and definition.is_assignment else "\n\n\n"
+        text += definition.text
+        after_assignment = definition.is_assignment
+    return text
+
+
+def _import_lines(foreign: set[tuple[str, str]]) -> str:
+    blocks: dict[bool, list[str]] = {True: [], False: []}  # the standard library, then the rest
+    for origin in sorted({origin for origin, _ in foreign}):
+        names = sorted(what for source, what in foreign if source == origin)
+        for line in [f"from {origin} import {', '.join(names)}"] if origin else names:
+            top = (origin or line).split()[0].split(".")[0]
+            blocks[top in sys.stdlib_module_names].append(line if origin else f"import {line}")
+    return "\n\n".join("\n".join(lines) for lines in blocks.values() if lines)
