@@ -51,25 +51,25 @@ def load_row(
     return row
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["capacity", "sms"])
 def resum_kernel(
     x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    list_ptr: tl.tensor, count_ptr: tl.tensor, capacity: tl.tensor,
+    list_ptr: tl.tensor, count_ptr: tl.tensor, capacity: tl.tensor, sms: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
     GROUPS: tl.constexpr, K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
     STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
-    ALIGNED: tl.constexpr, INDEX: tl.constexpr, SMS: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     N, H, W, P, Q = sizes
     # Only the GPU knows the list's length, so the grid is for a full list and the spare programs
     # leave. The rest share it evenly, in whole rounds of one program for each multiprocessor.
     count = tl.load(count_ptr).to(tl.int32)
-    rounds = tl.cdiv(count, SMS * BLOCK)
-    if count > capacity or tl.program_id(0) >= rounds * SMS:
+    rounds = tl.cdiv(count, sms * BLOCK)
+    if count > capacity or tl.program_id(0) >= rounds * sms:
         return
-    share = tl.cdiv(count, rounds * SMS)
-    # Programs SMS apart tend to land on one multiprocessor: give them neighbouring outputs.
-    first = (tl.program_id(0) % SMS * rounds + tl.program_id(0) // SMS) * share
+    share = tl.cdiv(count, rounds * sms)
+    # Programs `sms` apart tend to land on one multiprocessor: give them neighbouring outputs.
+    first = (tl.program_id(0) % sms * rounds + tl.program_id(0) // sms) * share
     end = tl.minimum(first + share, count)
     if first >= end:
         return
@@ -121,10 +121,10 @@ def resum(
     groups, capacity, sms = problem.groups, len(places), multiprocessors(x.device)
     launch(
         resum_kernel, cdiv(capacity, sms * BLOCK_OUTPUTS) * sms,
-        (x, packed, bias, y, places, count), capacity,
+        (x, packed, bias, y, places, count), capacity, sms,
         x.stride(), y.stride(), (problem.N, problem.H, problem.W, problem.P, problem.Q),
         groups, problem.K // groups, problem.C // groups, problem.R, problem.S,
         problem.stride, problem.padding, problem.dilation, any(problem.padding_end),
-        rows_are_aligned(x, problem), index_type(x, y, problem), sms, BLOCK_OUTPUTS,
+        rows_are_aligned(x, problem), index_type(x, y, problem), BLOCK_OUTPUTS,
         num_warps=BLOCK_OUTPUTS // 32, maxnreg=REGISTERS,
     )  # fmt: skip

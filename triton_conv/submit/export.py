@@ -19,8 +19,8 @@ TEMPLATE = '''\
 #!POPCORN gpu {gpu}
 """{rung.name}: {rung.idea}.
 
-Exported from triton-conv {version}; tutorials/{rung.lesson} there explains it. Each section is the
-part of one source file that the kernel needs. The entry point, `custom_kernel`, comes last.
+Exported from triton-conv {version}; tutorials/{rung.lesson} there explains it.
+Each section is what the kernel needs of one source file. `custom_kernel` comes last.
 """
 
 {source}
@@ -39,11 +39,12 @@ CONFIGS = {{
 def plan_for(input_shape: torch.Size, weight_shape: torch.Size) -> tuple[Problem, triton.Config]:
     """A shape that is not listed borrows the first config that was made for as large a filter."""
     problem = describe(input_shape, weight_shape)
-    shapes = [(problem.H, problem.R, problem.C, problem.N)]
-    shapes += [shape for shape in CONFIGS if shape[1] >= max(problem.R, problem.S)]
-    for constants, warps, stages, registers in (CONFIGS[s] for s in shapes if s in CONFIGS):
-        return problem, triton.Config(constants, warps, stages, maxnreg=registers)
-    raise ValueError(f"CONFIGS has nothing for a filter of {{problem.R}}x{{problem.S}}")
+    usable = [entry for shape, entry in CONFIGS.items() if shape[1] >= max(problem.R, problem.S)]
+    if not usable:
+        raise ValueError(f"CONFIGS has nothing for a filter of {{problem.R}}x{{problem.S}}")
+    shape = problem.H, problem.R, problem.C, problem.N
+    constants, warps, stages, registers = CONFIGS.get(shape, usable[0])
+    return problem, triton.Config(constants, warps, stages, maxnreg=registers)
 
 
 def custom_kernel(data: tuple[torch.Tensor, torch.Tensor, torch.Tensor]) -> torch.Tensor:
