@@ -1,11 +1,13 @@
 """A `triton.Config` as JSON, as a short label, and checked against a space."""
 
+import re
 from typing import Any
 
 import triton
 
 from triton_conv.autotune.spaces import Space
 
+FIELDS = {"kwargs", "num_warps", "num_stages", "maxnreg"}
 LEAST = {"BLOCK_TAPS": 16, "BLOCK_C": 8}  # tl.dot sums 16 terms or more; a complex channel is two
 
 
@@ -36,6 +38,34 @@ def label(config: triton.Config) -> str:
     )
 
 
+def from_label(text: str, space: Space) -> triton.Config:
+    """The inverse of `label`, for a config of this space's kernel."""
+    example = space.configs[0]
+    names = [name for name in example.kwargs if name.startswith("BLOCK_")]
+    flags = {
+        name.lower(): name for name, value in example.kwargs.items() if isinstance(value, bool)
+    }
+    blocks, *words = text.split() or [""]
+    kwargs: dict[str, Any] = dict.fromkeys(flags.values(), False)
+    options = {}
+    try:
+        kwargs |= dict(zip(names, map(int, blocks.split("x")), strict=True))
+        for word in words:
+            if word in flags:
+                kwargs[flags[word]] = True
+            elif re.fullmatch(r"[wsr]\d+", word):
+                options[{"w": "num_warps", "s": "num_stages", "r": "maxnreg"}[word[0]]] = int(
+                    word[1:]
+                )
+            else:
+                name, value = word.split("=")
+                kwargs[name] = int(value)
+    except ValueError:
+        raise ValueError(f"expected a label such as {label(example)!r}, got {text!r}") from None
+    check(triton.Config(kwargs, **options), space)
+    return triton.Config({name: kwargs[name] for name in example.kwargs}, **options)
+
+
 def check(config: triton.Config, space: Space) -> None:
     """Refuse a config that was not written for this space's kernel. It need not be in the space."""
     if not isinstance(config, triton.Config):
@@ -51,3 +81,6 @@ def check(config: triton.Config, space: Space) -> None:
         least = LEAST.get(name, 1)
         if not isinstance(value, int) or value < least or value & (value - 1):
             raise ValueError(f"config's {name} must be a power of two >= {least}, got {value!r}")
+    for name, value in (("num_stages", config.num_stages), ("maxnreg", config.maxnreg)):
+        if value is not None and not (isinstance(value, int) and value >= 0):
+            raise ValueError(f"config's {name} must be a whole number, got {value!r}")

@@ -1,38 +1,13 @@
-"""The winners of past searches, one JSON file for each GPU in tables/ (see docs/formats.md)."""
+"""The tables that come with the package: one file for each GPU in tables/."""
 
 import functools
-import json
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import triton
+from triton_conv.autotune.store import FORMAT, VERSION, Table, read_fields, read_table
 
-from triton_conv.autotune import configs
+__all__ = ["FOLDER", "FORMAT", "VERSION", "Table", "read_fields", "read_table", "table_for"]
 
-FORMAT, VERSION = "triton-conv-table", 1
 FOLDER = Path(__file__).parent / "tables"
-
-
-class Table(NamedTuple):
-    gpu: str
-    capability: tuple[int, int]
-    winners: dict[tuple[str, str], triton.Config]  # by (rung, Problem.key)
-
-
-def read_fields(path: Path) -> dict[str, Any]:
-    table = json.loads(path.read_bytes())
-    if (table.get("format"), table.get("version")) != (FORMAT, VERSION):
-        raise ValueError(f"{path} is not a version {VERSION} {FORMAT} file")
-    return table
-
-
-def read_table(path: Path) -> Table:
-    table = read_fields(path)
-    winners = {
-        (entry["kernel"], entry["problem"]): configs.from_json(entry["config"])
-        for entry in table["entries"]
-    }
-    return Table(table["gpu"], tuple(table["capability"]), winners)
 
 
 @functools.cache

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import triton
 
+from triton_conv.autotune import model
+from triton_conv.autotune.hardware import Gpu
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.fft_repair import launch as repair
 from triton_conv.problem import Problem
@@ -13,11 +15,12 @@ from triton_conv.problem import Problem
 @dataclass(frozen=True)
 class Space:
     configs: tuple[triton.Config, ...]
-    default: Callable[[Problem], triton.Config]
+    default: Callable[[Problem], triton.Config]  # a rule of thumb that is safe on any GPU
     # Why a config cannot run a problem, or None. Most can run any.
     misfit: Callable[[triton.Config, Problem], str | None] = lambda config, problem: None
-    # A better default on Hopper, whose shared memory holds larger tiles, or None.
-    hopper_default: Callable[[Problem], triton.Config | None] = lambda problem: None
+    # For the cost model, if the rung has one: what a config does, and its bytes of shared memory.
+    counts: Callable[[triton.Config, Problem, Gpu], model.Counts] | None = None
+    shared: Callable[[triton.Config, Problem], int] = lambda config, problem: 0
 
     @classmethod
     def of_one(cls, config: triton.Config) -> "Space":
@@ -94,6 +97,8 @@ IMPLICIT_GEMM = Space(
         )
     ),
     _default_gemm_config,
+    counts=model.implicit_gemm,
+    shared=model.gemm_shared,
 )
 
 
@@ -110,14 +115,6 @@ def _default_tensor_core_config(problem: Problem) -> triton.Config:
     if k > 64 and problem.number_format != "fp32":
         return tensor_core_config(128, 128, 64, warps=4, stages=3)
     return tensor_core_config(64, 64, 64, warps=4, stages=3)
-
-
-def _hopper_tensor_core_config(problem: Problem) -> triton.Config | None:
-    """The largest tile, if there are enough of them to give most multiprocessors one."""
-    k = problem.K // problem.groups
-    if k > 64 and problem.pixels * problem.K >= 96 * 128 * 128:
-        return tensor_core_config(128, 128, 64, warps=8, stages=3)
-    return None
 
 
 def _tensor_core_misfit(config: triton.Config, problem: Problem) -> str | None:
@@ -142,7 +139,8 @@ TENSOR_CORE = Space(
     ),
     _default_tensor_core_config,
     _tensor_core_misfit,
-    _hopper_tensor_core_config,
+    model.tensor_core,
+    model.gemm_shared,
 )
 
 
@@ -194,6 +192,8 @@ FFT = Space(
     ),
     _default_fft_config,
     _fft_misfit,
+    model.fft,
+    model.fft_shared,
 )
 
 

@@ -6,6 +6,8 @@ Each output is one chain of fp32 multiply-adds in (c, r, s) order, whatever the 
 groups, and tensors with any strides. The only extra memory is one repacked copy of the weight.
 """
 
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -14,9 +16,11 @@ import triton.language as tl
 
 from triton_conv.kernels.layout import gather, scatter
 from triton_conv.kernels.packing import pack_weight
-from triton_conv.kernels.relaunch import launch
+from triton_conv.kernels.relaunch import launch, options_of
 from triton_conv.problem import Problem, cdiv
 
+Strides = tuple[int, ...]
+BLOCKS = operator.itemgetter("BLOCK_PIXELS", "BLOCK_K", "BLOCK_TAPS", "ALONG_PIXELS")
 REDO_BLOCKS = (128, 32, 16, False)  # one config for all problems, since it seldom runs
 
 
@@ -83,25 +87,26 @@ def implicit_gemm_kernel(
     scatter(y_pixels, channel * y_strides[1], acc, (pixel < PIXELS)[:, None] & (k < K)[None, :])
 
 
-def index_type(x: torch.Tensor, y: torch.Tensor, problem: Problem) -> tl.dtype:
+def index_type(x_strides: Strides, y_strides: Strides, problem: Problem) -> tl.dtype:
     """32-bit indices take fewer registers and divide faster; use them when every offset fits."""
     padded_shape = (problem.N, problem.C, *problem.padded_size)
     largest = max(
-        sum(size * max(step, 1) for size, step in zip(padded_shape, x.stride(), strict=True)),
-        sum(size * step for size, step in zip(y.shape, y.stride(), strict=True)),
+        sum(size * max(step, 1) for size, step in zip(padded_shape, x_strides, strict=True)),
+        sum(size * step for size, step in zip(problem.output_shape, y_strides, strict=True)),
         problem.K * problem.taps,
     )
     return tl.int32 if largest < 2**30 else tl.int64  # half the range: blocks overhang the end
 
 
-def geometry(x: torch.Tensor, y: torch.Tensor, problem: Problem) -> tuple[Any, ...]:
+@functools.lru_cache(1024)
+def geometry(x_strides: Strides, y_strides: Strides, problem: Problem) -> tuple[Any, ...]:
     """The kernel's arguments from `x_strides` to `INDEX`."""
     groups = problem.groups
     return (
-        x.stride(), y.stride(), (problem.pixels, problem.H, problem.W, problem.P, problem.Q),
+        x_strides, y_strides, (problem.pixels, problem.H, problem.W, problem.P, problem.Q),
         groups, problem.K // groups, problem.C // groups, problem.R, problem.S,
         problem.stride, problem.padding, problem.dilation, any(problem.padding_end),
-        index_type(x, y, problem),
+        index_type(x_strides, y_strides, problem),
     )  # fmt: skip
 
 
@@ -124,14 +129,17 @@ def conv2d_implicit_gemm(
 
     An autotuned `kernel` brings its own config.
     """
+    tensors = x, pack_weight(w), bias, y, flag
+    values = (problem.K, 1), *geometry(x.stride(), y.stride(), problem)
 
     def grid(meta: dict[str, int]) -> tuple[int]:  # a function: the autotuner picks the blocks
         return (count_programs(problem, meta["BLOCK_PIXELS"], meta["BLOCK_K"]),)
 
-    kernel[grid](
-        x, pack_weight(w), bias, y, flag, (problem.K, 1), *geometry(x, y, problem),
-        **(config.all_kwargs() if config else {}),
-    )  # fmt: skip
+    if config is None:
+        kernel[grid](*tensors, *values)
+    else:  # the same, with less work on the host
+        (programs,) = grid(config.kwargs)
+        launch(kernel, programs, tensors, *values, *BLOCKS(config.kwargs), **options_of(config))
 
 
 def redo_if_flagged(
@@ -150,5 +158,5 @@ def redo_if_flagged(
     launch(
         implicit_gemm_kernel, count_programs(problem, *REDO_BLOCKS[:2]),
         (x, w.contiguous(), bias, y, flag),
-        (1, problem.taps), *geometry(x, y, problem), *REDO_BLOCKS,
+        (1, problem.taps), *geometry(x.stride(), y.stride(), problem), *REDO_BLOCKS,
     )  # fmt: skip

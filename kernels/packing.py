@@ -5,4 +5,6 @@ import torch
 
 def pack_weight(w: torch.Tensor) -> torch.Tensor:
     """The same [K, C, R, S] tensor, stored as [C, R, S, K]. It is copied unless it already is."""
-    return w.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2)
+    K, _, R, S = w.shape
+    strides = 1, R * S * K, S * K, K
+    return w if w.stride() == strides else w.new_empty_strided(w.shape, strides).copy_(w)

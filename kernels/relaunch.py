@@ -1,7 +1,7 @@
 """Launching a kernel with less work on the host.
 
 `kernel[grid](...)` inspects every argument on every call to find the compiled variant, which takes
-longer than a small layer's kernels run. Rungs with several launches remember the answer.
+longer than a small layer's kernels run. From lesson 4 on, the rungs remember the answer.
 """
 
 from typing import Any
@@ -22,9 +22,10 @@ def launch(
 ) -> None:
     """The same as `kernel[(programs,)](*tensors, *values, **options)`; `options` are Triton's."""
     # Triton specialises on a tensor's dtype and 16-byte alignment, and on the other values.
-    addresses = [None if t is None else t.data_ptr() for t in tensors]
-    kinds = [None if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors]
-    key = (id(kernel), tensors[0].get_device(), values, *kinds, *options.items())
+    key, addresses = (id(kernel), tensors[0].get_device(), values, *options.items()), []
+    for tensor in tensors:
+        addresses.append(address := None if tensor is None else tensor.data_ptr())
+        key += (None if tensor is None else tensor.dtype, address and address % 16)
     if compiled := _compiled.get(key):
         compiled[(programs, 1, 1)](*addresses, *values)
         return

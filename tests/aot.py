@@ -6,13 +6,12 @@ Run as `python -m tests.aot ARCH`, without the interpreter. Prints a JSON line f
 import json
 import re
 import sys
-from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
 
+from triton_conv.autotune import absent
 from triton_conv.bench.suites import RANKED
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
@@ -28,40 +27,9 @@ PROBLEMS = {
 }
 
 
-class AbsentGpu:
-    """As much of a driver as Triton needs to specialise and compile a kernel."""
-
-    def __init__(self, arch):
-        self.target = GPUTarget("cuda", arch, 32)
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-
-def compile_launches(launch, *arguments):
-    compiled, run = {}, triton.JITFunction.run
-
-    def compile_only(self, *args, warmup, **keywords):
-        kernel = run(self, *args, warmup=True, **keywords)
-        compiled[kernel.hash] = kernel
-
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
-        launch(*arguments)
-    return list(compiled.values())
-
-
 def compile_rung(rung, problem, config, bias=False):
-    x, w, b, y = (
-        torch.empty(shape, dtype=problem.dtype, device="meta")
-        for shape in (problem.input_shape, problem.weight_shape, problem.K, problem.output_shape)
-    )
-    return compile_launches(rung.launch, x, w, b if bias else None, y, problem, config)
+    launches = absent.launches_of(absent.Call(rung.launch, problem, config, bias))
+    return [launch.compile() for launch in launches.values()]
 
 
 @triton.jit
@@ -91,9 +59,9 @@ def report(rung, problem, kernel, **facts):
 
 
 def main(arch):
-    triton.runtime.driver.set_active(AbsentGpu(arch))
-    (control,) = compile_launches(forgets_ieee[(1,)], torch.empty(8192, device="meta"))
-    report("control", None, control)
+    triton.runtime.driver.set_active(absent.AbsentGpu(arch))
+    (control,) = absent.record(forgets_ieee[(1,)], torch.empty(8192, device="meta"))
+    report("control", None, control.compile())
     for rung in RUNGS.values():
         for name, problem in PROBLEMS.items():
             if rung.refusal(problem) or (name == "largest tile" and rung.name != "fft"):

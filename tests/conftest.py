@@ -29,6 +29,14 @@ def _no_remembered_plans(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """No test reads or writes the tables of the person who runs it."""
+    folder = tmp_path_factory.mktemp("tables")
+    monkeypatch.setenv("TRITON_CONV_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(autouse=True)
 def _checked_bounds(monkeypatch):
     """In the interpreter, every load and store of every test must hit an element of a tensor."""
     if DEVICE == "cpu":

@@ -57,7 +57,7 @@ def test_the_default_is_implicit_gemm_with_its_comments_and_tuned_configs(tmp_pa
     assert "def redo_if_flagged" not in source  # only later rungs use it
 
     rung = registry.RUNGS["implicit_gemm"]
-    tuned = rung.choose_for(leaderboard.RANKED, *leaderboard.GPUS["H100"])
+    tuned = rung.choose_for(leaderboard.RANKED, leaderboard.GPUS["H100"])
     assert tuned.source == "table"
     assert f"(256, 32, 128, 1): {export._literal(tuned.config)}" in source
 

@@ -247,9 +247,10 @@ def test_wide_indices_are_chosen_for_far_offsets_and_work(monkeypatch):
     case = random_case((2, 3, 6, 5), (4, 3, 2, 2), 1, 1)
     y = case.poisoned_output()
     far = torch.empty_strided(case.x.shape, (2**31, 30, 5, 1), device="meta")
-    assert implicit_gemm.index_type(case.x, y, case.problem) == tl.int32
-    assert implicit_gemm.index_type(far, y, case.problem) == tl.int64
+    assert implicit_gemm.index_type(case.x.stride(), y.stride(), case.problem) == tl.int32
+    assert implicit_gemm.index_type(far.stride(), y.stride(), case.problem) == tl.int64
     monkeypatch.setattr(implicit_gemm, "index_type", lambda *_: tl.int64)
+    monkeypatch.setattr(implicit_gemm, "geometry", implicit_gemm.geometry.__wrapped__)
     check(case, "implicit_gemm")
 
 

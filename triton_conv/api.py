@@ -1,8 +1,10 @@
 """The public functions: `conv2d` and `prepare`."""
 
+import contextlib
+import contextvars
 import copy
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +13,10 @@ import triton
 from triton_conv import tensors
 from triton_conv.kernels.packing import pack_weight
 from triton_conv.plan import Plan, make_plan, workspace_limit
+from triton_conv.problem import Problem
+
+Observer = Callable[[Problem, torch.Tensor, torch.Tensor | None, str], None]  # input, bias, kernel
+_observer = contextvars.ContextVar[Observer | None]("observer", default=None)
 
 
 def conv2d(
@@ -33,14 +39,34 @@ def conv2d(
     TF32 products; it does not demand them. `out` receives the result, and is returned.
     Bad arguments raise TypeError or ValueError before anything is written.
     """
-    tensors.check_operands(input=input, weight=weight, bias=bias, out=out)
     options = (stride, padding, dilation, groups)
+    plan = checked_plan(input, weight, bias, out, options, kernel, precision, config)
+    if observer := _observer.get():
+        observer(plan.problem, input, bias, kernel)
+    return _run(plan, input, weight, bias, out, tensors.layout_of(weight) == "channels_last")
+
+
+def checked_plan(
+    input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor | None,
+    options: tuple[Any, Any, Any, Any], kernel: str, precision: str, config: triton.Config | None,
+) -> Plan:  # fmt: skip
+    tensors.check_operands(input=input, weight=weight, bias=bias, out=out)
     plan = make_plan(
         _batched(input.shape), tensors.layout_of(input), weight, options,
         kernel, precision, config, workspace_limit(),
     )  # fmt: skip
     _check_bias(bias, plan)
-    return _run(plan, input, weight, bias, out, tensors.layout_of(weight) == "channels_last")
+    return plan
+
+
+@contextlib.contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    """Tell `observer` of every `conv2d` call that this thread makes in the block."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 class Prepared:
@@ -129,13 +155,17 @@ def _run(
 ) -> torch.Tensor:
     batched, shape = input.dim() == 4, plan.problem.output_shape
     x = input if batched else input.unsqueeze(0)
-    read = {"input": input, "weight": w} | ({} if bias is None else {"bias": bias})
-    wants_grad = any(t.requires_grad for t in (input, w, bias, out) if t is not None)
-    tracked = wants_grad and torch.is_grad_enabled()
+    tracked = torch.is_grad_enabled() and (
+        input.requires_grad
+        or w.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or (out is not None and out.requires_grad)
+    )
 
     if out is not None:
         if tracked:
             raise ValueError("out cannot be used while a tensor requires grad; use torch.no_grad()")
+        read = {"input": input, "weight": w} | ({} if bias is None else {"bias": bias})
         tensors.check_out(out, shape if batched else shape[1:], read)
         plan.launch(x, w, bias, out if batched else out.unsqueeze(0), held)
         torch.autograd.graph.increment_version(out)
@@ -143,13 +173,13 @@ def _run(
 
     def compute() -> torch.Tensor:
         # As in torch, the output is channels-last if the input or the weight is.
+        _, K, P, Q = shape
         last = channels_last or plan.problem.layout == "channels_last"
-        memory_format = torch.channels_last if last else torch.contiguous_format
-        y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format)
+        y = x.new_empty_strided(shape, (P * Q * K, *((1, Q * K, K) if last else (P * Q, Q, 1))))
         plan.launch(x, w, bias, y, held)
         return y
 
-    y = _ForwardOnly.apply(compute, *read.values()) if tracked else compute()
+    y = _ForwardOnly.apply(compute, input, w, bias) if tracked else compute()
     return y if batched else y[0]
 
 
@@ -157,7 +187,7 @@ class _ForwardOnly(torch.autograd.Function):
     """Makes `backward` fail aloud, where a plain result would silently cut the graph."""
 
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], torch.Tensor], *_: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, compute: Callable[[], torch.Tensor], *_: Any) -> torch.Tensor:
         return compute()
 
     @staticmethod

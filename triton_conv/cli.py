@@ -58,6 +58,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module, add_flags, about in (
         ("bench", "bench.command", _bench_flags, "check kernels, then time them against cuDNN"),
+        ("tune", "tuning.command", _tune_flags, "search for the fastest configs, and keep them"),
+        (
+            "inspect",
+            "tuning.inspection",
+            _inspect_flags,
+            "show what the compiler makes of a config",
+        ),
         ("export", "submit.export", _export_flags, "write a rung as a leaderboard submission"),
         ("check", "submit.check", _check_flags, "judge a submission as the leaderboard would"),
     ):
@@ -70,27 +77,51 @@ def _parser() -> argparse.ArgumentParser:
 
 def _bench_flags(bench: argparse.ArgumentParser) -> None:
     add = bench.add_argument
-    add("--kernel", default="all", metavar="NAME[,NAME]", help="rungs, all (the default) or none")
+    add("--kernel", default="all", metavar="NAME[,NAME]", help="rungs, auto, all (default) or none")
     add("--file", type=Path, action="append", default=[], help="a submission to time beside them")
     add("--baseline", metavar="NAME[,NAME]", help="baselines, all (the default on a GPU) or none")
-    add("--suite", metavar="NAME[,NAME]", help="board (the default), ranked, batch, cnn, smoke")
-    add("--dtype", choices=["fp32", "fp16", "bf16"], default="fp32", help="of all tensors")
-    add("--precision", choices=["fp32", "tf32"], default="fp32", help="of fp32 products")
-    add("--channels-last", action="store_true", help="store input and weight channels-last")
     add("--autotune", action="store_true", help="search configs with triton.autotune first")
     add("--cuda-graph", action="store_true", help="time replays of a CUDA graph")
     add("--json", type=Path, metavar="FILE", help="keep the figures, with GPU and versions")
     add("--plot", type=Path, metavar="FILE", help="draw the roofline (.png, .svg or .pdf)")
     add("--list", action="store_true", help="list rungs, baselines and suites")
+    _problem_flags(bench, suites=True)
 
-    add = bench.add_argument_group("one shape, in place of a suite").add_argument
+
+def _tune_flags(tune: argparse.ArgumentParser) -> None:
+    add = tune.add_argument
+    add("--kernel", default="auto", metavar="NAME[,NAME]", help="rungs, all, or auto's (default)")
+    add("--budget", type=_seconds, metavar="SECONDS", help="stop then; a later run goes on")
+    add("--force", action="store_true", help="try again what the table already holds")
+    add("--plot", type=Path, metavar="FILE", help="draw the landscape (.png, .svg or .pdf)")
+    _problem_flags(tune, suites=True)
+
+
+def _inspect_flags(inspect: argparse.ArgumentParser) -> None:
+    add = inspect.add_argument
+    add("--kernel", default="implicit_gemm", metavar="NAME", help="a rung (default: %(default)s)")
+    add("--arch", default="sm90", help="sm80, sm86, sm89, sm90 (the default), sm100, or a GPU")
+    add("--config", metavar="LABEL", help="as the benchmark prints it: '64x64x16 w4 s3'")
+    _problem_flags(inspect, suites=False)
+
+
+def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> None:
+    add = command.add_argument
+    if suites:
+        add("--suite", metavar="NAME[,NAME]", help="board (the default), ranked, batch, cnn, smoke")
+    add("--dtype", choices=["fp32", "fp16", "bf16"], default="fp32", help="of all tensors")
+    add("--precision", choices=["fp32", "tf32"], default="fp32", help="of fp32 products")
+    add("--channels-last", action="store_true", help="store input and weight channels-last")
+    add("--bias", action="store_true", help="add a bias")
+
+    title = f"one shape, in place of {'a suite' if suites else 'the ranked shape'}"
+    add = command.add_argument_group(title).add_argument
     add("--input", type=_sizes, metavar="NxCxHxW")
     add("--weight", type=_sizes, metavar="KxCxRxS")
     add("--stride", type=_sizes, metavar="A[xB]")
     add("--padding", type=_padding, metavar="A[xB]|same|valid")
     add("--dilation", type=_sizes, metavar="A[xB]")
     add("--groups", type=int, metavar="G")
-    add("--bias", action="store_true", help="add a bias (to a suite's shapes too)")
 
 
 def _export_flags(export: argparse.ArgumentParser) -> None:

@@ -1,28 +1,15 @@
 """What GPU MODE's conv2d_v2 leaderboard asks for (see docs/submissions.md)."""
 
-from typing import NamedTuple
-
 import torch
 
+from triton_conv.autotune.hardware import KNOWN
 from triton_conv.problem import Problem, describe
 
 NAME = "conv2d_v2"
 TOLERANCE = 1e-3  # both absolute and relative
 MOST_BYTES = 1_000_000
 SCRIPT_SECONDS, TEST_SECONDS, RANKED_SECONDS = 120, 180, 420
-
-
-class Gpu(NamedTuple):
-    name: str  # as CUDA reports it
-    capability: tuple[int, int]
-
-
-GPUS = {
-    "H100": Gpu("NVIDIA H100 80GB HBM3", (9, 0)),
-    "A100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0)),
-    "B200": Gpu("NVIDIA B200", (10, 0)),
-    "L4": Gpu("NVIDIA L4", (8, 9)),
-}
+GPUS = {name: KNOWN[name] for name in ("H100", "A100", "B200", "L4")}
 
 
 def task(size: int, filter_size: int, channels: int, batch: int) -> Problem:

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from triton_conv import registry
-from triton_conv.autotune import configs
+from triton_conv.autotune import configs, hardware
 from triton_conv.problem import DEFAULT_WORKSPACE_BYTES, Layout, Problem, describe
 
 MOST_REMEMBERED = 1024
@@ -20,6 +20,7 @@ class Plan:
     problem: Problem
     rung: registry.Rung
     config: triton.Config
+    source: str = "argument"  # of the config
 
     def launch(
         self,
@@ -31,21 +32,29 @@ class Plan:
     ) -> None:
         if self.problem.N == 0:
             return
+        if x.is_cuda and x.get_device() != torch.cuda.current_device():
+            with torch.cuda.device(x.device):  # Triton launches on the current device
+                return self.launch(x, w, bias, y, prepared)
         # Kernels read raw memory, which for a lazily negated view holds the opposite sign.
-        x, w = x.resolve_neg(), w.resolve_neg()
+        if x.is_neg() or w.is_neg():
+            x, w = x.resolve_neg(), w.resolve_neg()
         bias = None if bias is None else bias.resolve_neg().contiguous()
         target = y
         if not self.rung.takes_strides:
             x, target = x.contiguous(), y if y.is_contiguous() else y.new_empty(y.shape)
 
         held = {} if prepared is None else {"prepared": prepared}
-        with torch.cuda.device(x.get_device()):  # Triton launches on the current device
-            self.rung.launch(x, w, bias, target, self.problem, self.config, **held)
+        self.rung.launch(x, w, bias, target, self.problem, self.config, **held)
         if target is not y:
             y.copy_(target)
 
 
 _plans: dict[Any, Plan] = {}  # by shapes and options: nothing here depends on a tensor's contents
+
+
+def forget() -> None:
+    """Make later calls look at the tables again."""
+    _plans.clear()
 
 
 def make_plan(
@@ -75,10 +84,11 @@ def make_plan(
             input_shape, weight.shape, *options,
             dtype=weight.dtype, precision=precision, layout=layout, workspace_bytes=workspace_bytes,
         )  # fmt: skip
-        rung = _able_rung(kernel, problem)
+        gpu = hardware.gpu_of(weight.device)
+        rung = _able_rung(kernel, problem, gpu)
         if len(_plans) >= MOST_REMEMBERED:
-            _plans.clear()
-        plan = _plans[key] = Plan(problem, rung, rung.choose(problem, weight.device).config)
+            forget()
+        plan = _plans[key] = Plan(problem, rung, *rung.choose_for(problem, gpu))
     if config is None:
         return plan
 
@@ -90,10 +100,10 @@ def make_plan(
     return Plan(plan.problem, plan.rung, config)
 
 
-def _able_rung(kernel: str, problem: Problem) -> registry.Rung:
-    rung = registry.find(kernel, problem)
+def _able_rung(kernel: str, problem: Problem, gpu: hardware.Gpu | None) -> registry.Rung:
+    rung = registry.find(kernel, problem, gpu)
     if reason := rung.refusal(problem):
-        other = registry.find("auto", problem)
+        other = registry.find("auto", problem, gpu)
         advice = "" if other.refusal(problem) else f"; kernel={other.name!r} can run this"
         raise ValueError(f"kernel={rung.name!r} {reason}{advice}")
     return rung

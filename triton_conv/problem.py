@@ -58,6 +58,9 @@ class Problem:
     layout: Layout  # of the input
     workspace_bytes: int  # the most scratch memory that a rung may take
 
+    def __hash__(self) -> int:
+        return hash(self.key)  # which is computed once: launchers look a problem up on every call
+
     @cached_property
     def padded_size(self) -> Pair:
         return (
@@ -188,6 +191,18 @@ def describe(
     return problem
 
 
+def from_key(key: str) -> Problem:
+    """The inverse of `Problem.key`."""
+    x, _, w, *words, number_format, layout = key.split()
+    options: dict[str, Any] = {name: _split(value) for name, value in (w.split("=") for w in words)}
+    if options.pop("padding_end", None):
+        options["padding"] = "same"
+    options |= {"groups": options.get("groups", (1,))[0], "layout": layout}
+    dtype = {name: dtype for dtype, name in DTYPE_NAMES.items()}.get(number_format, torch.float32)
+    precision = "tf32" if number_format == "tf32" else "fp32"
+    return describe(_split(x), _split(w), **options, dtype=dtype, precision=precision)
+
+
 def _padding(padding: Any, stride: Pair, same_total: Pair) -> tuple[Pair, Pair]:
     if not isinstance(padding, str):
         pair = _pair("padding", padding, least=0)
@@ -224,3 +239,7 @@ def _integer(name: str, value: Any, least: int) -> int:
 
 def _join(sizes: Sequence[int]) -> str:
     return "x".join(map(str, sizes))
+
+
+def _split(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x")))

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 
 from triton_conv import costs
-from triton_conv.autotune import search, shipped, spaces
+from triton_conv.autotune import choice, search, spaces
+from triton_conv.autotune.choice import Choice
+from triton_conv.autotune.hardware import Gpu, gpu_of
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.fft.launch import conv2d_fft, transform_weight
 from triton_conv.kernels.fft_repair import launch as repair
@@ -29,11 +31,7 @@ Limit = Callable[[Problem], str | None]  # gives a reason to refuse a problem, o
 
 # `triton.jit` reads TRITON_INTERPRET when it decorates, so the kernels know better than os.environ.
 INTERPRETED = not isinstance(naive_kernel, triton.JITFunction)
-
-
-class Choice(NamedTuple):
-    config: triton.Config
-    source: str  # where it came from, for people to read
+HOST_MS_PER_LAUNCH = 0.015  # roughly; it decides only between rungs that are quicker than that
 
 
 @dataclass(frozen=True)
@@ -51,27 +49,26 @@ class Rung:
     # Its own work on the weight, whose result the launcher takes as `prepared=`.
     prepare: Callable[[Tensor, Problem, triton.Config], Any] | None = None
     autotuned: Callable[..., triton.Config] | None = None  # a search by `triton.autotune`
+    launches: int = 0  # of a typical call, for the rungs that `auto` compares
     passes_leaderboard: bool = True  # its check demands the rounding of a sum in (c, r, s) order
 
-    def refusal(self, problem: Problem) -> str | None:
+    @property
+    def host_ms(self) -> float:
+        return self.launches * HOST_MS_PER_LAUNCH
+
+    def refusal(self, problem: Problem, compiled: bool = not INTERPRETED) -> str | None:
         """Why this rung cannot do the problem, or None if it can."""
-        return next((reason for limit in self.limits if (reason := limit(problem))), None)
+        reason = next((reason for limit in self.limits if (reason := limit(problem))), None)
+        if not (reason or compiled) and problem.dtype == torch.bfloat16:
+            return "needs a GPU for dtype torch.bfloat16, which Triton's interpreter gets wrong"
+        return reason
 
     def choose(self, problem: Problem, device: torch.device) -> Choice:
-        """The shipped winner for this problem and GPU, or else the space's default."""
-        if device.type != "cuda":
-            return Choice(self.space.default(problem), "default")
-        gpu = torch.cuda.get_device_properties(device)
-        return self.choose_for(problem, gpu.name, (gpu.major, gpu.minor))
+        return self.choose_for(problem, gpu_of(device))
 
-    def choose_for(self, problem: Problem, gpu: str, capability: tuple[int, int]) -> Choice:
-        """The same, for a GPU that need not be present."""
-        table = shipped.table_for(gpu, capability)
-        config = table and table.winners.get((self.name, problem.key))
-        if table and config and not self.space.misfit(config, problem):
-            return Choice(config, "table" if table.gpu == gpu else f"{table.gpu} table")
-        config = self.space.hopper_default(problem) if capability[0] == 9 else None
-        return Choice(config or self.space.default(problem), "default")
+    def choose_for(self, problem: Problem, gpu: Gpu | None) -> Choice:
+        """The config to run, on a GPU that need not be present."""
+        return choice.config_for(self.name, self.space, problem, gpu)
 
     def search(
         self, x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem
@@ -105,12 +102,6 @@ def _one_patch_fits(problem: Problem) -> str | None:
 def _one_row_fits(problem: Problem) -> str | None:
     size = row_bytes(problem) * min(problem.reach[0], problem.H)
     return None if chunk_size(problem)[1] > 0 else _over_workspace(size, "one output row")
-
-
-def _bf16_on_a_gpu(problem: Problem) -> str | None:
-    if INTERPRETED and problem.dtype == torch.bfloat16:
-        return "needs a GPU for dtype torch.bfloat16, which Triton's interpreter gets wrong"
-    return None
 
 
 def _one_tile_fits(problem: Problem) -> str | None:
@@ -170,6 +161,7 @@ RUNGS = {
             (_fp32_only,),
             packs_weight=True,
             autotuned=search.search_implicit_gemm,
+            launches=2,
         ),
         Rung(
             "tensor_core",
@@ -177,9 +169,10 @@ RUNGS = {
             "05_tensor_core.md",
             conv2d_tensor_core,
             spaces.TENSOR_CORE,
-            (_bf16_on_a_gpu, _one_row_fits),
+            (_one_row_fits,),
             costs.tensor_core,
             prepare=split_weight,
+            launches=6,
             passes_leaderboard=False,
         ),
         Rung(
@@ -192,6 +185,7 @@ RUNGS = {
             costs.fft,
             costs.fft_steps,
             prepare=transform_weight,
+            launches=6,
             passes_leaderboard=False,
         ),
         Rung(
@@ -208,9 +202,22 @@ RUNGS = {
 }
 
 
-def find(name: str, problem: Problem) -> Rung:
+# What `auto` picks from: the rungs that can be fastest, and that aim at the true result.
+AUTO = tuple(RUNGS[name] for name in ("implicit_gemm", "tensor_core", "fft"))
+
+
+def compare(problem: Problem, gpu: Gpu) -> tuple[str, dict[str, float]]:
+    """The GPU's milliseconds for each rung of `AUTO` that takes the problem, and their source."""
+    able = {rung.name: rung.space for rung in AUTO if not rung.refusal(problem, compiled=True)}
+    return choice.times_for(able, problem, gpu)
+
+
+def find(name: str, problem: Problem, gpu: Gpu | None = None) -> Rung:
     """The named rung, or the one that `auto` stands for. It may still refuse the problem."""
     if name == "auto":
+        if gpu and (times := compare(problem, gpu)[1]):
+            # Launches overlap the GPU's work, so a run of calls goes at the pace of the slower.
+            return RUNGS[min(times, key=lambda name: max(times[name], RUNGS[name].host_ms))]
         return RUNGS["implicit_gemm" if problem.dtype == torch.float32 else "tensor_core"]
     if not isinstance(name, str) or name not in RUNGS:
         raise ValueError(f"kernel must be one of auto, {', '.join(RUNGS)}; got {name!r}")

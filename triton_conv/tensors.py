@@ -20,6 +20,8 @@ def check_operands(**operands: Any) -> None:
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+        if tensor is x:
+            continue
         if tensor.dtype != x.dtype:
             raise TypeError(f"{name} has dtype {tensor.dtype}, but {first} has {x.dtype}")
         if tensor.device != x.device:

@@ -11,11 +11,12 @@ import torch
 
 from triton_conv import costs, leaderboard
 from triton_conv.autotune import configs
+from triton_conv.autotune.hardware import gpu_of
 from triton_conv.bench import timing
 from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE, Baseline
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.results import Ceilings, Row, ShapeResult
-from triton_conv.registry import Choice, Rung
+from triton_conv.registry import Choice, find
 
 BASELINE_LIMIT = 1e-2  # baselines have no contract, but past this one computed something else
 
@@ -37,35 +38,38 @@ class Runner:
             self.leaderboard = LEADERBOARD_REFERENCE.flags.run(case.torch_conv2d)
 
     def run(
-        self, rungs: Sequence[Rung], baselines: Sequence[Baseline], others: Sequence[Row] = ()
+        self, rungs: Sequence[str], baselines: Sequence[Baseline], others: Sequence[Row] = ()
     ) -> ShapeResult:
         """`others` were measured elsewhere, and join the table after the rungs."""
         problem = self.case.problem
-        rows = [row for rung in rungs for row in self._rung_rows(rung)] + list(others)
+        rows = [row for name in rungs for row in self._rung_rows(name)] + list(others)
         rows += [b.flags.run(functools.partial(self._baseline_row, b)) for b in baselines]
         result = ShapeResult(problem.key, self.case.bias is not None, problem.flops, rows)
         add_speedups(result, problem.number_format == "tf32")
         return result
 
-    def _rung_rows(self, rung: Rung) -> Iterator[Row]:
+    def _rung_rows(self, name: str) -> Iterator[Row]:
         """The whole call and, where the rung transforms its weight, the prepared call."""
         case, problem = self.case, self.case.problem
-        row = Row(rung.name, "rung", costs.direct(problem))
+        rung = find(name, problem, gpu_of(case.x.device))
+        row = Row(name, "rung", costs.direct(problem))
         with self._attempt(row):
             if reason := rung.refusal(problem):
                 raise Unavailable(reason)
             choice = rung.choose(problem, case.x.device)
-            if self.autotune:
+            if searched := self.autotune and name != "auto":
                 winner = rung.search(case.x, case.w, case.bias, case.poisoned_output(), problem)
                 choice = Choice(winner, "autotune")
             row.config, row.note = configs.to_json(choice.config), choice.source
+            if name == "auto":
+                row.note = f"{rung.name}, {row.note}"
             row.cost = rung.cost(problem, choice.config, False)
             # Unless it was just searched for, let the call look its config up, as a user's does.
-            keywords = {"kernel": rung.name, "config": choice.config if self.autotune else None}
+            keywords = {"kernel": name, "config": choice.config if searched else None}
             self._measure_rung(row, functools.partial(case.conv2d, **keywords))
         yield row
 
-        if rung.prepare and row.status == "ok":
+        if rung.prepare and row.status == "ok" and name != "auto":
             cost = rung.cost(problem, choice.config, True)
             row = Row(f"{rung.name}_prepared", "prepared", cost, note=row.note, config=row.config)
             with self._attempt(row):

@@ -60,7 +60,7 @@ def submission(rung: registry.Rung, gpu: str) -> str:
     for problem in leaderboard.TESTS + leaderboard.BENCHMARKS:
         if reason := rung.refusal(problem):
             raise UsageError(f"{rung.name} cannot do the leaderboard's task: it {reason}")
-        config = rung.choose_for(problem, *leaderboard.GPUS[gpu]).config
+        config = rung.choose_for(problem, leaderboard.GPUS[gpu]).config
         entries.append(f"    {problem.H, problem.R, problem.C, problem.N}: {_literal(config)},")
 
     roots = [(function.__module__, function.__name__) for function in (describe, rung.launch)]
@@ -88,7 +88,7 @@ def _cautions(rung: registry.Rung, gpu: str) -> list[str]:
             f"{rung.name} is known to fail the leaderboard's check, which demands the reference's "
             "own rounding; implicit_gemm and fft_repair reproduce it"
         )
-    table = shipped.table_for(*target)
+    table = shipped.table_for(target.name, target.capability)
     if not table or table.gpu != target.name:
         cautions.append(
             f"{rung.name} has not been measured on the {gpu}, where cuDNN may sum in another "
@@ -98,12 +98,12 @@ def _cautions(rung: registry.Rung, gpu: str) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        rung = registry.find(args.kernel, leaderboard.RANKED)
-    except ValueError as error:
-        raise UsageError(f"--{error}") from None
     if args.gpu not in leaderboard.GPUS:
         raise UsageError(f"--gpu must be one of {', '.join(leaderboard.GPUS)}; got {args.gpu!r}")
+    try:
+        rung = registry.find(args.kernel, leaderboard.RANKED, leaderboard.GPUS[args.gpu])
+    except ValueError as error:
+        raise UsageError(f"--{error}") from None
     check_destination("-o", args.output)
     if os.path.lexists(args.output) and not args.force:
         raise UsageError(f"{args.output} exists; add --force to overwrite it")

@@ -1,0 +1,60 @@
+"""What choosing a config needs to know of a GPU, present or not."""
+
+from typing import NamedTuple
+
+import torch
+
+REGISTERS = 64 * 1024  # of one multiprocessor, on every supported architecture
+
+
+class Architecture(NamedTuple):
+    """What one multiprocessor holds. The figures are those of NVIDIA's CUDA programming guide."""
+
+    shared_kib: int  # the most that one program may take; the driver keeps 1 KiB more for each
+    warps: int
+    programs: int
+
+    def resident_programs(self, warps: int, registers: int, shared: int) -> int:
+        """How many programs of this size run on a multiprocessor at once; 0 if not even one."""
+        # Each of four schedulers has a quarter of the registers, handed out 8 a thread at a time.
+        by_registers = 4 * (REGISTERS // 4 // (32 * -(-registers // 8) * 8)) // warps
+        by_shared = (self.shared_kib + 1) * 1024 // (shared + 1024)
+        return min(by_registers, by_shared, self.warps // warps, self.programs)
+
+
+ARCHITECTURES = {
+    (8, 0): Architecture(163, 64, 32),
+    (8, 6): Architecture(99, 48, 16),
+    (8, 9): Architecture(99, 48, 24),
+    (9, 0): Architecture(227, 64, 32),
+    (10, 0): Architecture(227, 64, 32),
+}
+
+
+class Gpu(NamedTuple):
+    name: str  # as CUDA reports it
+    capability: tuple[int, int]
+    multiprocessors: int
+
+    @property
+    def architecture(self) -> Architecture:
+        """One that is not listed is taken for the smallest that is."""
+        return ARCHITECTURES.get(self.capability, ARCHITECTURES[8, 6])
+
+
+KNOWN = {
+    "H100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132),
+    "H200": Gpu("NVIDIA H200", (9, 0), 132),
+    "A100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108),
+    "B200": Gpu("NVIDIA B200", (10, 0), 148),
+    "A10": Gpu("NVIDIA A10", (8, 6), 72),
+    "L4": Gpu("NVIDIA L4", (8, 9), 58),
+}
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    """None stands for the interpreter."""
+    if device.type != "cuda":
+        return None
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(found.name, (found.major, found.minor), found.multi_processor_count)

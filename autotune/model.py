@@ -1,0 +1,130 @@
+"""The cost model: how long a config will take, for problems that no table knows.
+
+A rung's time is a sum of counts, each at a price. The counts follow from the kernels. The prices
+are in prices.json, which `tools/fit_model.py` fits to timings from an H100.
+"""
+
+import functools
+import json
+import math
+from pathlib import Path
+
+import triton
+
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.kernels.fft import tiling
+from triton_conv.kernels.implicit_gemm import count_programs
+from triton_conv.kernels.tensor_core.split import padded_channels
+from triton_conv.problem import Problem, cdiv
+
+Counts = dict[str, float]  # all for the busiest multiprocessor
+PRICES = Path(__file__).parent / "prices.json"
+
+
+@functools.cache
+def prices() -> dict[str, dict[str, float]]:
+    """By rung and count, in nanoseconds."""
+    return json.loads(PRICES.read_bytes())["prices"]
+
+
+def milliseconds(rung: str, counts: Counts) -> float:
+    return sum(prices()[rung][name] * count for name, count in counts.items()) / 1e6
+
+
+def _blocks(config: triton.Config) -> tuple[int, int, int]:
+    return config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"], config.kwargs["BLOCK_TAPS"]
+
+
+def _schedule(
+    programs: int, config: triton.Config, registers: int, shared: int, gpu: Gpu
+) -> tuple[int, int]:
+    """The programs that the busiest multiprocessor gets, and in how many waves it runs them."""
+    registers = min(registers, config.maxnreg or 255)
+    at_once = max(gpu.architecture.resident_programs(config.num_warps, registers, shared), 1)
+    load = cdiv(programs, gpu.multiprocessors)
+    return load, cdiv(load, at_once)
+
+
+def gemm_shared(config: triton.Config, problem: Problem) -> int:
+    """Bytes of shared memory, at most: a block of each operand for every stage."""
+    pixels, k, taps = _blocks(config)
+    element = 4 if problem.number_format == "fp32" else 2
+    return config.num_stages * (pixels + k) * taps * element
+
+
+def implicit_gemm(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    pixels, k, taps = _blocks(config)
+    sums = pixels * k // (32 * config.num_warps)  # of one thread
+    programs, shared = count_programs(problem, pixels, k), gemm_shared(config, problem)
+    load, waves = _schedule(programs, config, 64 + 2 * sums, shared, gpu)
+    steps = cdiv(problem.taps, taps)
+    gathered = load * steps * pixels * taps
+    # A warp's loads follow a row of outputs or a filter row, and pay for each break in that run.
+    along_pixels = config.kwargs["ALONG_PIXELS"] != (problem.layout == "channels_last")
+    return {
+        "call": 1,
+        "byte": problem.least_bytes / gpu.multiprocessors,
+        "multiply-add": gathered * k,
+        "shared word": gathered * k / math.sqrt(sums),  # a thread's tile reuses what it reads
+        "gathered word": gathered,
+        "masked word": gathered * any(problem.padding_end),
+        "decoded tap": load * steps * taps * config.num_warps * along_pixels,
+        "broken run": gathered * (problem.stride[1] - 1 if along_pixels else 1 / problem.S),
+        "output": load * pixels * k,
+        "step of a wave": waves * steps * taps * sums,  # what a lone program cannot overlap
+    }
+
+
+def tensor_core(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    pixels, k, taps = _blocks(config)
+    parts = 2 if problem.number_format == "fp32" else 1
+    sums = (2 * parts - 1) * pixels * k // (32 * config.num_warps)
+    programs, shared = count_programs(problem, pixels, k), gemm_shared(config, problem)
+    load, waves = _schedule(programs, config, 64 + sums, shared, gpu)
+    channels = padded_channels(problem.C // problem.groups)
+    steps = cdiv(channels * problem.R * problem.S, taps)
+    depth, split = (
+        load * steps * taps,
+        problem.N * problem.H * problem.W * problem.groups * channels,
+    )
+    return {
+        "call": parts,
+        "byte": problem.least_bytes / gpu.multiprocessors,
+        "split word": split * parts / gpu.multiprocessors,
+        "multiply-add": depth * pixels * k * (2 * parts - 1),
+        "input word": depth * pixels * parts,
+        "masked word": depth * pixels * any(problem.padding_end),
+        "weight word": depth * k * parts,
+        "output": load * pixels * k,
+        "wave": waves,
+        "step of a wave": waves * steps,
+    }
+
+
+def fft_shared(config: triton.Config, problem: Problem) -> int:
+    """Of the product, at most: the stages, and both operands' two halves."""
+    f, tiles, k, c = (config.kwargs[f"BLOCK_{axis}"] for axis in ("F", "TILES", "K", "C"))
+    return (
+        8 * f * c * ((config.num_stages - 1) * (tiles + k) + (4 * tiles if f == 1 else tiles + k))
+    )
+
+
+def fft(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    f, tiles, k, c = (config.kwargs[f"BLOCK_{axis}"] for axis in ("F", "TILES", "K", "C"))
+    layout = tiling.cut_tiles(problem, T := config.kwargs["T"])
+    programs = layout.frequencies // f * problem.groups * cdiv(layout.total, tiles)
+    programs *= cdiv(problem.K // problem.groups, k)
+    registers = 64 + 4 * f * tiles * k // (32 * config.num_warps)
+    load, waves = _schedule(programs, config, registers, fft_shared(config, problem), gpu)
+    steps = cdiv(problem.C // problem.groups, c)
+    x, w, y = (size / gpu.multiprocessors for size in tiling.spectrum_bytes(problem, T))
+    return {
+        "call": 1,
+        f"input byte, T={T}": x,
+        f"weight byte, T={T}": w,
+        f"output byte, T={T}": y,
+        "multiply-add" if f == 1 else "narrow multiply-add": load * steps * f * tiles * k * c,
+        "tile word": load * steps * f * tiles * c,
+        "wave": waves,
+        "step of a wave": waves * steps,
+    }

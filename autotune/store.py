@@ -1,0 +1,136 @@
+"""Tuned tables on disk: their format (see docs/formats.md), and the user's own."""
+
+import dataclasses
+import fcntl
+import functools
+import itertools
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+
+from triton_conv.autotune import configs
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.files import write_atomically
+
+FORMAT, VERSION = "triton-conv-table", 2  # version 1 is version 2 without `trials`
+Key = tuple[str, str]  # (rung, Problem.key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """The winner of one rung on one problem."""
+
+    kernel: str
+    problem: str
+    config: dict[str, Any]
+    ms: float
+    triton: str
+    # Every config that was tried, by label: its milliseconds, or why it was dropped.
+    trials: dict[str, float | str] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        kinds = str, str, dict, int | float, str, dict
+        if not all(map(isinstance, vars(self).values(), kinds)) or not 0 < self.ms < math.inf:
+            raise ValueError(f"the entry for {self.kernel} on {self.problem} is malformed")
+
+    def merged_with(self, newer: "Entry") -> "Entry":
+        """Two tuners may each have tried a part of the space."""
+        if self.triton != newer.triton:
+            return newer
+        tried_again = any(
+            ms == self.ms and label in newer.trials for label, ms in self.trials.items()
+        )
+        winner = self if self.trials and not tried_again and self.ms < newer.ms else newer
+        return dataclasses.replace(winner, trials=self.trials | newer.trials)
+
+
+class Table(NamedTuple):
+    gpu: str
+    capability: tuple[int, int]
+    winners: dict[Key, triton.Config]  # of the entries whose config can be read
+    entries: dict[Key, Entry]
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())  # bytes, so that json copes with a BOM
+        kind, version = fields["format"], fields["version"]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+    if kind != FORMAT or version not in range(1, VERSION + 1):
+        raise ValueError(f"{path} is version {version} of {kind}, which this release cannot read")
+    return fields
+
+
+def read_table(path: Path) -> Table:
+    fields = read_fields(path)
+    try:
+        entries = {(e["kernel"], e["problem"]): Entry(**e) for e in fields["entries"]}
+        table = Table(fields["gpu"], tuple(fields["capability"]), {}, entries)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+    for key, entry in entries.items():
+        if entry.config.keys() <= configs.FIELDS and isinstance(entry.config.get("kwargs"), dict):
+            table.winners[key] = configs.from_json(entry.config)
+    return table
+
+
+def file_name(gpu: str) -> str:
+    return re.sub("[^a-z0-9]+", "_", gpu.lower()) + ".json"
+
+
+def add(path: Path, gpu: str, capability: Iterable[int], new: Iterable[Entry]) -> None:
+    """Merge entries into a file. Raises ValueError, and leaves it alone, if it cannot be read."""
+    entries = read_table(path).entries if path.exists() else {}
+    for entry in new:
+        key = entry.kernel, entry.problem
+        entries[key] = entries[key].merged_with(entry) if key in entries else entry
+    head = {"format": FORMAT, "version": VERSION, "gpu": gpu, "capability": list(capability)}
+    table = head | {"entries": [dataclasses.asdict(entries[key]) for key in sorted(entries)]}
+    write_atomically(path, (json.dumps(table, indent=1) + "\n").encode())
+
+
+def user_folder() -> Path:
+    if chosen := os.environ.get("TRITON_CONV_CACHE"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "triton-conv")
+
+
+def user_table(gpu: Gpu) -> tuple[Path, Table | None]:
+    """A file that cannot be read is left as it is, and one with the next number takes its place."""
+    first = user_folder() / file_name(gpu.name)
+    for number in itertools.count(1):
+        path = first if number == 1 else first.with_suffix(f".{number}.json")
+        try:
+            status = path.stat()
+        except OSError:
+            break
+        if table := _read_or_warn(path, (status.st_ino, status.st_mtime_ns, status.st_size)):
+            return path, table
+    return path, None
+
+
+@functools.lru_cache(16)
+def _read_or_warn(path: Path, stamp: tuple[int, int, int]) -> Table | None:
+    try:
+        return read_table(path)
+    except (ValueError, OSError) as error:
+        warnings.warn(f"{error}; it is ignored, and will not be overwritten", stacklevel=1)
+        return None
+
+
+def save(gpu: Gpu, entries: Iterable[Entry]) -> Path:
+    """Add to the user's table. The lock spans reading and writing, so that no tuner loses work."""
+    user_folder().mkdir(parents=True, exist_ok=True)
+    with (user_folder() / ".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the system lets go of it if the process dies
+        path, _ = user_table(gpu)
+        add(path, gpu.name, gpu.capability, entries)
+    return path

@@ -1,0 +1,65 @@
+"""`triton-conv tune`."""
+
+import argparse
+import sys
+
+import torch
+
+from triton_conv import registry
+from triton_conv.autotune import store
+from triton_conv.bench import arguments
+from triton_conv.cli import UsageError
+from triton_conv.files import write_atomically
+from triton_conv.tuning.session import Ranking, Session
+from triton_conv.tuning.workbench import WRONG
+
+
+def run(args: argparse.Namespace) -> int:
+    problems = arguments.problems(args)
+    rungs = arguments.pick("--kernel", args.kernel, registry.RUNGS, {"auto": [*registry.AUTO]})
+    if args.plot:
+        arguments.check_plot(args.plot)
+    if not any(not rung.refusal(problem) for rung in rungs for problem in problems):
+        raise UsageError(f"{rungs[0].name} {rungs[0].refusal(problems[0])}")
+    if registry.INTERPRETED:
+        arguments.check_small(problems, rungs)
+
+    device = torch.device("cpu" if registry.INTERPRETED else "cuda")
+    rankings: list[Ranking] = []
+    try:
+        with Session(device, args.budget, args.force, progress=True).open() as session:
+            for problem in problems:
+                rankings.append(session.tune(problem, rungs, args.bias))
+                print(f"{rankings[-1]}\n", flush=True)
+        if args.plot:
+            _plot(rankings, args)
+    except torch.OutOfMemoryError:
+        raise UsageError("no room on the GPU for this shape's data and reference") from None
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
+
+    trials = [trial for ranking in rankings for trial in ranking.trials]
+    if not session.gpu:
+        print("No GPU in use: results were checked, nothing was timed or kept.")
+    else:
+        print(f"The winners are in {store.user_table(session.gpu)[0]}")
+    if left := sum(not trial.done for trial in trials):
+        print(f"The budget ran out with {left} configs to go; run it again to go on.")
+    if wrong := sum((trial.dropped or "").startswith(WRONG) for trial in trials):
+        print(f"triton-conv: configs dropped for a wrong result: {wrong}", file=sys.stderr)
+    return 1 if wrong else 0
+
+
+def _plot(rankings: list[Ranking], args: argparse.Namespace) -> None:
+    timed = {
+        ranking.problem.key: [(t.kernel, t.label, t.ms) for t in ranking.trials if t.ms]
+        for ranking in rankings
+        if any(trial.ms for trial in ranking.trials)
+    }
+    if not timed:
+        print(f"nothing was timed, so {args.plot} was not drawn", file=sys.stderr)
+        return
+    from triton_conv.bench import plot
+    from triton_conv.tuning.plot import landscape
+
+    write_atomically(args.plot, plot.encode(landscape(timed), args.plot.suffix))

@@ -1,0 +1,130 @@
+"""Tuning one problem after another: what is left to try, progress, and keeping the winners."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import triton
+from tabulate import tabulate
+
+from triton_conv import plan
+from triton_conv.autotune import absent, configs, hardware, store, tuner
+from triton_conv.autotune.tuner import Trial
+from triton_conv.autotune.workers import DIED, Workers
+from triton_conv.problem import Problem
+from triton_conv.registry import INTERPRETED, Rung
+from triton_conv.tuning.workbench import NO_MEMORY, Workbench
+
+INTERPRETER_STEPS = 500  # of one config: a few seconds
+
+
+@dataclass
+class Ranking:
+    """What is known of one problem. `print` shows it as a table."""
+
+    problem: Problem
+    trials: list[Trial]  # the fastest first
+    tried: int  # in this run; the others come from the table, or were not reached
+    seconds: float
+
+    def __str__(self) -> str:
+        best = self.trials[0].ms if self.trials else None
+        rows = [
+            [t.kernel, t.label, f"{t.ms:.4f}", f"{t.ms / best:.2f}x", ""]
+            if t.ms and best
+            else [t.kernel, t.label, "", "", t.dropped or ("right" if t.checked else "not tried")]
+            for t in self.trials
+        ]
+        table = tabulate(rows, ["kernel", "config", "ms", "vs best", "note"], disable_numparse=True)
+        tried = f"{self.tried} of {len(self.trials)} configs tried now, in {self.seconds:.1f} s"
+        return f"{self.problem.key}: {tried}\n{table}"
+
+
+class Session:
+    def __init__(
+        self, device: torch.device, budget: float | None, force: bool, progress: bool
+    ) -> None:
+        self._device, self._force, self._progress = device, force, progress
+        self._deadline = time.monotonic() + (math.inf if budget is None else budget)
+        self.gpu = None if INTERPRETED else hardware.gpu_of(device)
+        self._pruner: tuner.Pruner | None = None
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator["Session"]:
+        with contextlib.ExitStack() as stack:
+            if self.gpu:
+                store.save(self.gpu, [])  # a folder that cannot be written shows before the work
+            if self.gpu and not INTERPRETED:
+                stack.enter_context(torch.cuda.device(self._device))
+                workers = stack.enter_context(Workers(self.gpu.capability))
+                self._pruner = tuner.Pruner(workers, self.gpu.architecture)
+            yield self
+
+    def tune(self, problem: Problem, rungs: Sequence[Rung], bias: bool = False) -> Ranking:
+        start, tried = time.monotonic(), 0
+        trials = [trial for rung in rungs for trial in self._trials(rung, problem, bias)]
+        waiting, bench = sum(not t.done for t in trials), Workbench(problem, bias, self._device)
+        if waiting and start < self._deadline:
+            self._report(f"{problem.key}: {waiting} configs to try")
+        try:
+            for tried, trial in enumerate(
+                tuner.search(trials, bench, self._pruner, self._deadline), 1
+            ):
+                outcome = f"{trial.ms:.4f} ms" if trial.ms else trial.dropped or "right"
+                self._report(f"  [{tried}/{waiting}] {trial.kernel} {trial.label}: {outcome}")
+                self._save(problem, [t for t in trials if t.kernel == trial.kernel])
+        finally:
+            if tried:
+                self._save(problem, trials)
+        ranked = sorted(trials, key=lambda trial: trial.ms or math.inf)
+        return Ranking(problem, ranked, tried, time.monotonic() - start)
+
+    def _trials(self, rung: Rung, problem: Problem, bias: bool) -> list[Trial]:
+        """The config that would run untuned comes first, so a short search can only improve."""
+        if rung.refusal(problem):
+            return []
+        table = store.user_table(self.gpu)[1] if self.gpu and not self._force else None
+        entry = table.entries.get((rung.name, problem.key)) if table else None
+        known = entry.trials if entry and entry.triton == triton.__version__ else {}
+
+        trials: dict[str, Trial] = {}
+        default = rung.choose_for(problem, self.gpu).config
+        most_steps = max(rung.steps(problem, default), INTERPRETER_STEPS)
+        for config in (default, *rung.space.fitting(problem)):
+            trial = Trial(rung.name, absent.Call(rung.launch, problem, config, bias), not trials)
+            if isinstance(before := known.get(trial.label), str):
+                trial.dropped = before
+            elif isinstance(before, int | float) and before > 0:
+                trial.ms = before
+            elif INTERPRETED and rung.steps(problem, config) > most_steps:
+                trial.dropped = "too slow for the interpreter"
+            trials.setdefault(trial.label, trial)
+        return list(trials.values())
+
+    def _save(self, problem: Problem, trials: Sequence[Trial]) -> None:
+        entries = []
+        for kernel in dict.fromkeys(trial.kernel for trial in trials if trial.ms):
+            own = [trial for trial in trials if trial.kernel == kernel]
+            best = min(own, key=lambda trial: trial.ms or math.inf)
+            outcomes: dict[str, float | str] = {t.label: round(t.ms, 5) for t in own if t.ms}
+            # What went wrong by accident is tried again next time.
+            outcomes |= {
+                t.label: t.dropped
+                for t in own
+                if t.dropped and not t.dropped.endswith((NO_MEMORY, DIED))
+            }
+            config, ms = configs.to_json(best.call.config), round(best.ms or 0, 5)
+            entries.append(
+                store.Entry(kernel, problem.key, config, ms, triton.__version__, outcomes)
+            )
+        if self.gpu and entries:
+            store.save(self.gpu, entries)
+            plan.forget()
+
+    def _report(self, text: str) -> None:
+        if self._progress:
+            print(text, file=sys.stderr, flush=True)
