@@ -131,6 +131,7 @@ TENSOR_CORE = Space(
         tensor_core_config(64, 128, 64, warps=4, stages=2),
         tensor_core_config(64, 64, 64, warps=4, stages=3),
         tensor_core_config(128, 64, 32, warps=4, stages=3),
+        tensor_core_config(64, 32, 64, warps=4, stages=4),
         tensor_core_config(128, 32, 32, warps=4, stages=3),
         tensor_core_config(128, 16, 32, warps=4, stages=3),
         # For operands in one part.
@@ -188,6 +189,7 @@ FFT = Space(
             (1, 64, 64, 16, 4, 4),
             (1, 16, 64, 16, 4, 4),
             (16, 16, 16, 8, 8, 2),
+            (1, 32, 64, 16, 4, 2),
         )
     ),
     _default_fft_config,
@@ -220,7 +222,12 @@ def _default_repair_config(problem: Problem) -> triton.Config:
 
 
 FFT_REPAIR = Space(
-    tuple(repair_config(config, parts) for config in FFT.configs[:8] for parts in (1, 2, 4)),
+    tuple(
+        repair_config(config, parts)
+        for config in FFT.configs
+        if config.kwargs["T"] < 128
+        for parts in (1, 2, 4)
+    ),
     _default_repair_config,
     repair_misfit,
 )
