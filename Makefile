@@ -9,7 +9,7 @@ PYTHON := .venv/bin/python
 SETUP := .venv/installed
 endif
 
-.PHONY: bench test lint sanitize test-triton results docs
+.PHONY: bench test lint sanitize test-triton results tables docs
 
 bench: $(SETUP)
 	$(PYTHON) run_bench.py $(ARGS)
@@ -36,16 +36,29 @@ test-triton: $(SETUP)
 # Measure again everything that the docs quote.
 MEASURE = $(PYTHON) run_bench.py --json docs/results/$(1).json
 CUDNN = cudnn,cudnn_benchmark,cudnn_channels_last,cudnn_chunked,cudnn_graph_api,cudnn_tf32
-FAST = --kernel implicit_gemm,tensor_core,fft --baseline $(CUDNN)
+FAST = --kernel implicit_gemm,tensor_core,fft,auto --baseline $(CUDNN)
 ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_channels_last,cudnn_tf32
 results: $(SETUP)
-	$(call MEASURE,board) --suite board
+	$(call MEASURE,board) --suite board --kernel all,auto
 	$(call MEASURE,cnn) --suite cnn $(FAST)
 	$(call MEASURE,cnn_graph) --suite cnn $(FAST) --cuda-graph
 	$(call MEASURE,batch) --suite batch --kernel tensor_core,fft --baseline none
 	$(call MEASURE,tf32) $(ONE_PART) --precision tf32
 	$(call MEASURE,fp16) $(ONE_PART) --dtype fp16
 	$(PYTHON) -m tutorials.failures docs/results/failures.json
+	$(PYTHON) -m tutorials.repair_risk docs/results/repair.json
+
+# Tune this GPU's shipped table afresh, measure the landscapes, and fit the cost model to both.
+TUNE = TRITON_CONV_CACHE=build/tables $(PYTHON) -m triton_conv tune
+tables: $(SETUP)
+	rm -rf build/tables
+	$(TUNE) --suite board --kernel all
+	$(TUNE) --suite cnn
+	$(TUNE) --suite ranked --kernel tensor_core --precision tf32
+	$(TUNE) --suite ranked --kernel tensor_core --dtype fp16
+	cp build/tables/*.json autotune/tables/
+	$(PYTHON) -m tutorials.tuning_study docs/results/tuning
+	$(PYTHON) -m tools.fit_model docs/results/tuning/fit.json build/tables/*.json
 
 docs: $(SETUP)
 	$(PYTHON) -m tools.build_docs

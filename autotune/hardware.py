@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import triton
 
 REGISTERS = 64 * 1024  # of one multiprocessor, on every supported architecture
 
@@ -54,7 +55,7 @@ KNOWN = {
 
 def gpu_of(device: torch.device) -> Gpu | None:
     """None stands for the interpreter."""
-    if device.type != "cuda":
+    if device.type != "cuda" or triton.knobs.runtime.interpret:
         return None
     found = torch.cuda.get_device_properties(device)
     return Gpu(found.name, (found.major, found.minor), found.multi_processor_count)

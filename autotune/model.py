@@ -14,6 +14,7 @@ import triton
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.implicit_gemm import count_programs
+from triton_conv.kernels.tensor_core.launch import chunk_size
 from triton_conv.kernels.tensor_core.split import padded_channels
 from triton_conv.problem import Problem, cdiv
 
@@ -63,13 +64,16 @@ def implicit_gemm(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     along_pixels = config.kwargs["ALONG_PIXELS"] != (problem.layout == "channels_last")
     return {
         "call": 1,
-        "byte": problem.least_bytes / gpu.multiprocessors,
+        # A wide stride leaves most of the input unread.
+        "byte": min(
+            problem.least_bytes / gpu.multiprocessors, 32 * gathered + 4 * load * pixels * k
+        ),
         "multiply-add": gathered * k,
         "shared word": gathered * k / math.sqrt(sums),  # a thread's tile reuses what it reads
         "gathered word": gathered,
         "masked word": gathered * any(problem.padding_end),
         "decoded tap": load * steps * taps * config.num_warps * along_pixels,
-        "broken run": gathered * (problem.stride[1] - 1 if along_pixels else 1 / problem.S),
+        "broken run": gathered * (min(problem.stride[1], 8) - 1 if along_pixels else 1 / problem.S),
         "output": load * pixels * k,
         "step of a wave": waves * steps * taps * sums,  # what a lone program cannot overlap
     }
@@ -87,8 +91,9 @@ def tensor_core(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         load * steps * taps,
         problem.N * problem.H * problem.W * problem.groups * channels,
     )
+    images, rows = chunk_size(problem)
     return {
-        "call": parts,
+        "call": parts * cdiv(problem.N, max(images, 1)) * cdiv(problem.P, rows),
         "byte": problem.least_bytes / gpu.multiprocessors,
         "split word": split * parts / gpu.multiprocessors,
         "multiply-add": depth * pixels * k * (2 * parts - 1),
@@ -118,9 +123,11 @@ def fft(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     load, waves = _schedule(programs, config, registers, fft_shared(config, problem), gpu)
     steps = cdiv(problem.C // problem.groups, c)
     x, w, y = (size / gpu.multiprocessors for size in tiling.spectrum_bytes(problem, T))
+    chunk = tiling.choose_chunk(problem, T)
+    passes = cdiv(problem.K // problem.groups, chunk.K)  # each transforms the input again
     return {
-        "call": 1,
-        f"input byte, T={T}": x,
+        "call": passes * cdiv(problem.groups, chunk.groups) * cdiv(layout.total, chunk.tiles),
+        f"input byte, T={T}": x * passes,
         f"weight byte, T={T}": w,
         f"output byte, T={T}": y,
         "multiply-add" if f == 1 else "narrow multiply-add": load * steps * f * tiles * k * c,

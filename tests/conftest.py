@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
 from tests import bounds
 from tests.helpers import DEVICE
 from triton_conv import plan
+from triton_conv.autotune import hardware, shipped
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
@@ -34,6 +35,16 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("tables")
     monkeypatch.setenv("TRITON_CONV_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def some_gpu(monkeypatch):
+    """A GPU that no shipped table is for, whatever the tensors' device."""
+    real = hardware.gpu_of(torch.device(DEVICE))
+    gpu = hardware.Gpu("Test GPU", real.capability if real else (8, 9), 58)
+    monkeypatch.setattr(hardware, "gpu_of", lambda device: gpu)
+    monkeypatch.setattr(shipped, "table_for", lambda *_: None)
+    return gpu
 
 
 @pytest.fixture(autouse=True)

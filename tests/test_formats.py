@@ -2,19 +2,19 @@
 
 import json
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.helpers import ROOT
-from tools.ship_configs import ship
-from triton_conv.autotune import shipped
+from triton_conv.autotune import shipped, store
 from triton_conv.bench import results
-from triton_conv.bench.suites import RANKED, SUITES
-from triton_conv.registry import RUNGS
+from triton_conv.bench.suites import SUITES
+from triton_conv.problem import describe, from_key
+from triton_conv.registry import AUTO, RUNGS
 
 VERSION_1 = ROOT / "tests/data/results_v1.json"  # never regenerate: users hold files like it
+TABLE_1 = ROOT / "tests/data/table_v1.json"  # nor this one
 
 
 def test_version_1_results_open_whole(tmp_path):
@@ -46,36 +46,24 @@ def test_an_interrupted_save_keeps_the_old_file(tmp_path, monkeypatch):
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
-def test_shipping_adds_winners_and_keeps_other_entries(tmp_path):
-    search = results.load(VERSION_1)
-    with pytest.raises(ValueError, match="no winner"):
-        ship(search, tmp_path)
-    search.shapes[0].row("implicit_gemm").note = "autotune"
-    ship(search, tmp_path)
-    search.shapes[0].problem = "another"
-    winners = shipped.read_table(ship(search, tmp_path)).winners
-    assert set(winners) == {("implicit_gemm", RANKED.key), ("implicit_gemm", "another")}
-
-
-def test_the_h100_table_covers_the_board_with_configs_from_the_spaces():
+def test_the_h100_table_covers_both_suites_with_configs_from_the_spaces():
     table = shipped.table_for("NVIDIA H100 80GB HBM3", (9, 0))
-    for kernel in ("implicit_gemm", "tensor_core", "fft"):
-        assert {(kernel, problem.key) for problem in SUITES["board"]} <= set(table.winners)
+    problems = SUITES["board"] + SUITES["cnn"]
+    assert {(rung.name, p.key) for rung in AUTO for p in problems} <= set(table.winners)
     for (kernel, _), config in table.winners.items():
         assert config in RUNGS[kernel].space.configs
 
 
-@pytest.mark.parametrize(
-    ("gpu", "capability", "problem", "source", "block_k"),
-    [
-        ("NVIDIA H100 80GB HBM3", (9, 0), RANKED, "table", 128),
-        ("NVIDIA H200", (9, 0), RANKED, "NVIDIA H100 80GB HBM3 table", 128),
-        ("NVIDIA H200", (9, 0), SUITES["batch"][1], "default", 128),
-        ("NVIDIA L4", (8, 9), RANKED, "default", 64),
-    ],
-)
-def test_where_a_config_comes_from(gpu, capability, problem, source, block_k, monkeypatch):
-    properties = SimpleNamespace(name=gpu, major=capability[0], minor=capability[1])
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    choice = RUNGS["tensor_core"].choose(problem, torch.device("cuda"))
-    assert (choice.source, choice.config.kwargs["BLOCK_K"]) == (source, block_k)
+def test_a_version_1_table_opens_whole_and_survives_an_addition(tmp_path):
+    old = json.loads(TABLE_1.read_text())["entries"]
+    (path := tmp_path / "table.json").write_text(TABLE_1.read_text(), "utf-8-sig", newline="\r\n")
+    assert len(store.read_table(path).winners) == len(old)
+    store.add(path, "NVIDIA H100 80GB HBM3", (9, 0), [])
+    assert json.loads(path.read_text())["entries"] == [entry | {"trials": {}} for entry in old]
+
+
+def test_a_key_gives_its_problem_back():
+    odd = describe((2, 4, 9, 8), (6, 2, 4, 3), 1, "same", (1, 2), 2, dtype=torch.bfloat16)
+    tf32 = describe((2, 4, 9, 8), (6, 4, 1, 3), (2, 1), precision="tf32", layout="channels_last")
+    for problem in (*SUITES["cnn"], odd, tf32):
+        assert from_key(problem.key) == problem

@@ -66,7 +66,7 @@ def failure(name: str, heading: str) -> str:
 
 
 def runs() -> dict[str, results.Results]:
-    paths = [path for path in RESULTS.glob("*.json") if path.stem != "failures"]
+    paths = [path for path in RESULTS.glob("*.json") if path.stem not in ("failures", "repair")]
     return {path.stem: results.load(path) for path in paths}
 
 

@@ -1,6 +1,6 @@
 """Fit the cost model's prices to the trials in tuned tables of one GPU.
 
-python -m tools.fit_model docs/results/landscapes_fit.json autotune/tables/nvidia_h100_*.json
+python -m tools.fit_model docs/results/tuning/fit.json autotune/tables/*.json
 """
 
 import argparse

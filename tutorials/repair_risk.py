@@ -73,8 +73,7 @@ def many_draws(scale: float, seeds: range) -> dict[str, Any]:
         "draws": len(seeds),
         "rejected": rejected,
         "share": marked / len(seeds) / y.numel(),
-        "mean_ms": statistics.fmean(times[1:]),
-        "worst_ms": max(times[1:]),
+        "ms": {"mean": statistics.fmean(times[1:]), "worst": max(times[1:])},
         "missed": list(missed.items()),
     }
 
@@ -141,8 +140,10 @@ def main() -> None:
     for index, scale in enumerate(SCALES):
         seeds = range(1 + index * args.draws, 1 + (index + 1) * args.draws)
         found = LEADERBOARD_REFERENCE.flags.run(functools.partial(many_draws, scale, seeds))
+        times = found.pop("ms")
+        report.setdefault("ms", times)  # the leaderboard's own scale comes first
         report["scales"][str(scale)] = found
-        print(f"scale {scale}: {found}", flush=True)
+        print(f"scale {scale}: {found}, ms {times}", flush=True)
         if args.file:
             write_atomically(args.file, f"{json.dumps(report, indent=1)}\n".encode())
 

@@ -75,9 +75,11 @@ WAVE_CONFIG = spaces.gemm_config(64, 64, 16, warps=4, along_pixels=False)
 
 @contextlib.contextmanager
 def _empty_folder_as(*variables: str) -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        with mock.patch.dict(os.environ, dict.fromkeys(variables, folder)):
-            yield
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, dict.fromkeys(variables, folder)),
+    ):
+        yield
 
 
 def landscapes(session: Session, problems: Sequence[Problem], rungs: Sequence[Rung]) -> bytes:

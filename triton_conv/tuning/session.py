@@ -50,7 +50,7 @@ class Session:
     ) -> None:
         self._device, self._force, self._progress = device, force, progress
         self._deadline = time.monotonic() + (math.inf if budget is None else budget)
-        self.gpu = None if INTERPRETED else hardware.gpu_of(device)
+        self.gpu = hardware.gpu_of(device)
         self._pruner: tuner.Pruner | None = None
 
     @contextlib.contextmanager

@@ -1,0 +1,144 @@
+"""Where a rung and a config come from, and what `explain` and `inspect` say of them."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import triton_conv as tc
+from tests.helpers import check, random_case
+from triton_conv import cli, leaderboard, registry
+from triton_conv.autotune import configs, store
+from triton_conv.autotune.hardware import ARCHITECTURES, KNOWN
+from triton_conv.autotune.spaces import fft_config, gemm_config
+from triton_conv.bench.suites import RANKED, SUITES
+from triton_conv.problem import describe
+from triton_conv.registry import AUTO, RUNGS
+from triton_conv.submit import export
+
+H100, GEMM = KNOWN["H100"], RUNGS["implicit_gemm"]
+MINE = gemm_config(16, 32, 16, warps=1)
+
+
+def save(gpu, kernel, problem, config, ms=1.0):
+    store.save(gpu, [store.Entry(kernel, problem.key, configs.to_json(config), ms, "3.6.0")])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "problem", "source"),
+    [
+        ("H100", RANKED, "table"),
+        ("H200", RANKED, "NVIDIA H100 80GB HBM3 table"),
+        ("H100", SUITES["batch"][1], "cost model"),
+        ("L4", RANKED, "cost model"),
+    ],
+)
+def test_without_a_users_table(gpu, problem, source):
+    assert GEMM.choose_for(problem, KNOWN[gpu]).source == source
+
+
+def test_the_users_table_comes_first_for_its_gpu_and_problem_alone_and_is_exported():
+    save(H100, "implicit_gemm", RANKED, MINE)
+    assert GEMM.choose_for(RANKED, H100) == (MINE, "user's table")
+    assert GEMM.choose_for(RANKED, KNOWN["H200"]).config != MINE
+    for change in ({"layout": "channels_last"}, {"precision": "tf32"}, {"N": 2}):
+        assert GEMM.choose_for(dataclasses.replace(RANKED, **change), H100).config != MINE
+    assert f"(256, 32, 128, 1): {export._literal(MINE)}" in export.submission(GEMM, "H100")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        MINE,
+        fft_config(16, 1, 16, 16, 8, warps=4, stages=2),
+        fft_config(64, 1, 24, 16, 8, warps=4, stages=2),
+    ],
+    ids=["other constants", "tile too small", "no power of two"],
+)
+def test_an_entry_that_no_longer_fits_is_skipped(config):
+    save(H100, "fft", RANKED, config)
+    assert RUNGS["fft"].choose_for(RANKED, H100).source == "table"
+
+
+def test_auto_compares_times_from_one_source(some_gpu):
+    case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
+    for rung, ms in zip(AUTO, (3.0, 2.0, 1.0), strict=True):
+        assert "cost model" in tc.explain(case.x, case.w).reasons[0]
+        save(some_gpu, rung.name, case.problem, rung.space.default(case.problem), ms)
+    save(some_gpu, "fft_repair", case.problem, RUNGS["fft_repair"].space.configs[0], 0.1)
+    assert registry.find("auto", case.problem, some_gpu).name == "fft"
+    assert registry.compare(case.problem, some_gpu)[0] == "user's table"
+
+
+@pytest.mark.parametrize("winner", AUTO, ids=lambda rung: rung.name)
+def test_whatever_auto_picks_keeps_inf_in_its_place(winner, some_gpu):
+    case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
+    for rung in AUTO:
+        save(
+            some_gpu,
+            rung.name,
+            case.problem,
+            rung.space.default(case.problem),
+            2 - (rung is winner),
+        )
+    explanation = tc.explain(case.x, case.w)
+    assert (explanation.kernel, explanation.source) == (winner.name, "user's table")
+    assert "2.000 ms" in str(explanation) and "test_gpu.json" in str(explanation)
+    case.x[0, 0, 0, 0] = torch.inf
+    assert check(case, "auto").isinf().sum() == 3
+
+
+def test_an_explicit_config_comes_before_any_table(some_gpu):
+    case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
+    save(some_gpu, "implicit_gemm", case.problem, GEMM.space.configs[0])
+    explanation = tc.explain(case.x, case.w, kernel="implicit_gemm", config=MINE)
+    assert (explanation.config, explanation.source) == (MINE, "argument")
+
+
+@pytest.mark.parametrize("gpu", KNOWN.values(), ids=KNOWN)
+def test_the_cost_model_picks_the_obvious_rung(gpu):
+    for problem, expected in (
+        (leaderboard.task(200, 31, 96, 3), "fft"),
+        (describe((64, 192, 40, 40), (192, 192, 3, 3)), "tensor_core"),
+        (describe((1, 3, 8, 8), (4, 3, 3, 3)), "implicit_gemm"),
+        (describe((1, 3, 8, 8), (4, 3, 3, 3), dtype=torch.bfloat16), "tensor_core"),
+        (describe((3, 1, 32768, 32768), (1, 1, 1, 1), 4096), "implicit_gemm"),
+        (describe((0, 3, 8, 8), (4, 3, 3, 3)), "implicit_gemm"),
+    ):
+        assert registry.find("auto", problem, gpu).name == expected, problem.key
+
+
+def test_every_label_gives_its_config_back():
+    for rung in RUNGS.values():
+        for config in rung.space.configs:
+            assert configs.from_label(configs.label(config), rung.space) == config
+
+
+@pytest.mark.parametrize(
+    ("warps", "registers", "shared", "programs"),
+    [(2, 168, 20480, 6), (4, 32, 0, 16), (1, 16, 0, 32), (4, 64, 76800, 3), (32, 72, 0, 0)],
+    ids=["registers", "warps", "programs", "shared memory", "too large"],
+)
+def test_occupancy_and_its_limiter(warps, registers, shared, programs):
+    assert ARCHITECTURES[9, 0].resident_programs(warps, registers, shared) == programs
+
+
+@pytest.mark.quick
+def test_inspect(capsys):
+    config = "32x64x16 along_pixels w2 s3 r96"
+    assert cli.main(["inspect", "--arch", "sm_80", "--config", config]) == 0
+    head, table, _ = capsys.readouterr().out.split("\n\n")
+    facts = dict(line.rsplit(maxsplit=1) for line in table.splitlines()[2:])
+    assert config in head and "sm80" in head
+    assert int(facts["registers a thread"]) <= 96 and facts["- tensor core"] == "0"
+    assert facts["- fp32 multiply-add"] == str(32 * 64 * 16 // 64)  # one step of one thread
+    assert facts["programs"] == str(2 * 1583)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--arch", "sm70"], ["--kernel", "x"], ["--config", "64x64"], ["--config", "64x64x24 w4"]],
+    ids=" ".join,
+)
+def test_wrong_calls_of_inspect(flags, capsys):
+    assert cli.main(["inspect", *flags]) == 2 and flags[0] in capsys.readouterr().err
