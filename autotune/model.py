@@ -36,6 +36,10 @@ def _blocks(config: triton.Config) -> tuple[int, int, int]:
     return config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"], config.kwargs["BLOCK_TAPS"]
 
 
+def _product_blocks(config: triton.Config) -> list[int]:
+    return [config.kwargs[f"BLOCK_{axis}"] for axis in ("F", "TILES", "K", "C")]
+
+
 def _schedule(
     programs: int, config: triton.Config, registers: int, shared: int, gpu: Gpu
 ) -> tuple[int, int]:
@@ -47,7 +51,7 @@ def _schedule(
 
 
 def gemm_shared(config: triton.Config, problem: Problem) -> int:
-    """Bytes of shared memory, at most: a block of each operand for every stage."""
+    """Bytes of shared memory: a block of each operand a stage. Before Hopper, a stage less."""
     pixels, k, taps = _blocks(config)
     element = 4 if problem.number_format == "fp32" else 2
     return config.num_stages * (pixels + k) * taps * element
@@ -107,15 +111,14 @@ def tensor_core(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
 
 
 def fft_shared(config: triton.Config, problem: Problem) -> int:
-    """Of the product, at most: the stages, and both operands' two halves."""
-    f, tiles, k, c = (config.kwargs[f"BLOCK_{axis}"] for axis in ("F", "TILES", "K", "C"))
-    return (
-        8 * f * c * ((config.num_stages - 1) * (tiles + k) + (4 * tiles if f == 1 else tiles + k))
-    )
+    """Bytes of shared memory for the product: its stages, and the operands' halves."""
+    f, tiles, k, c = _product_blocks(config)
+    halves = 4 * tiles if f == 1 else 2 * (tiles + k)
+    return 8 * f * c * ((config.num_stages - 1) * (tiles + k) + halves)
 
 
 def fft(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
-    f, tiles, k, c = (config.kwargs[f"BLOCK_{axis}"] for axis in ("F", "TILES", "K", "C"))
+    f, tiles, k, c = _product_blocks(config)
     layout = tiling.cut_tiles(problem, T := config.kwargs["T"])
     programs = layout.frequencies // f * problem.groups * cdiv(layout.total, tiles)
     programs *= cdiv(problem.K // problem.groups, k)

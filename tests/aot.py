@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from triton_conv.autotune import absent
+from triton_conv.autotune.hardware import KNOWN
 from triton_conv.bench.suites import RANKED
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
@@ -60,13 +61,14 @@ def report(rung, problem, kernel, **facts):
 
 def main(arch):
     triton.runtime.driver.set_active(absent.AbsentGpu(arch))
+    gpu = next(gpu for gpu in KNOWN.values() if gpu.capability == divmod(arch, 10))
     (control,) = absent.record(forgets_ieee[(1,)], torch.empty(8192, device="meta"))
     report("control", None, control.compile())
     for rung in RUNGS.values():
         for name, problem in PROBLEMS.items():
             if rung.refusal(problem) or (name == "largest tile" and rung.name != "fft"):
                 continue
-            config = rung.space.default(problem)
+            config = rung.choose_for(problem, gpu).config
             for kernel in compile_rung(rung, problem, config, bias=name != "ranked"):
                 report(rung.name, name, kernel)
 

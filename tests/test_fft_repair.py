@@ -26,8 +26,9 @@ def seen(monkeypatch):
     facts = {}
 
     def note_marks(*arguments):
-        facts["marks"] = suspects.add_and_mark(*arguments)
-        return facts["marks"]
+        facts["marks"], count = suspects.add_and_mark(*arguments)
+        assert count == facts["marks"].sum()
+        return facts["marks"], count
 
     def note_flag(*arguments, flag, dense=launch.conv2d_implicit_gemm):
         facts["handed over"] = bool(flag)
@@ -104,7 +105,7 @@ def test_an_output_whose_running_sum_strays_gets_a_wider_margin():
     parts[0, 0, :, 0, 0, 0] = torch.tensor([12.0, 0, 0, 0])
     parts[0, 0, :, 0, 0, 1] = torch.tensor([500.0, 0, 0, -488])
     y = torch.empty(1, 128, 8, 8, device=DEVICE)
-    marks = suspects.add_and_mark(parts.to(DEVICE), None, y, problem)
+    marks, _ = suspects.add_and_mark(parts.to(DEVICE), None, y, problem)
     assert y[0, 0, 0, :2].tolist() == [12, 12]
     assert marks[0, 0, 0, :2, 0].tolist() == [False, True]
 
@@ -119,11 +120,11 @@ def test_many_outputs_near_zero_are_all_handed_to_implicit_gemm(seen):
 
 @pytest.mark.awkward
 def test_a_batch_is_done_in_chunks_and_too_large_an_image_is_refused():
-    case = random_case((3, 2, 26, 26), (3, 2, 3, 3), bias=True, workspace_bytes=750_000)
+    case = random_case((3, 2, 60, 60), (3, 2, 3, 3), bias=True, workspace_bytes=750_000)
     assert launch.images_per_chunk(case.problem, 1) == 2
     case = with_data(case, x=case.x * 1e4)
     assert_right(launch_directly(case, "fft_repair"), case)
-    large = random_case((1, 2, 40, 40), (3, 2, 3, 3), workspace_bytes=750_000).problem
+    large = random_case((1, 2, 100, 100), (3, 2, 3, 3), workspace_bytes=750_000).problem
     assert "bytes for one image" in RUNGS["fft_repair"].refusal(large)
 
 

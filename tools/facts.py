@@ -6,8 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from tabulate import tabulate
-
+from tools import studies
+from tools.studies import markdown, shape_name
 from triton_conv.autotune import configs
 from triton_conv.bench import results, table
 from triton_conv.bench.baselines import BASELINES
@@ -34,17 +34,9 @@ def code(path: str, *definitions: str) -> str:
     return f"```python\n{text}\n```"
 
 
-def _markdown(rows: list[list[str]], *headers: str) -> str:
-    return tabulate(rows, headers, "pipe", disable_numparse=True)
-
-
-def _shape_name(shape: results.ShapeResult) -> str:
-    return f"`{shape.problem.removesuffix(' nchw').removesuffix(' fp32')}`"
-
-
 def every_shape(run: results.Results) -> str:
     return "\n\n".join(
-        f"### {_shape_name(shape)}\n\n{table.format_rows(shape.rows, style='pipe')}"
+        f"### {shape_name(shape.problem)}\n\n{table.format_rows(shape.rows, style='pipe')}"
         for shape in run.shapes
     )
 
@@ -52,17 +44,17 @@ def every_shape(run: results.Results) -> str:
 def across(run: results.Results, name: str, *columns: str, first: int | None = None) -> str:
     """One contender on every shape of a run, or on the first few."""
     rows = [
-        [_shape_name(shape), *(table.COLUMNS[column](shape.row(name)) for column in columns)]
+        [shape_name(shape.problem), *(table.COLUMNS[column](shape.row(name)) for column in columns)]
         for shape in run.shapes[:first]
     ]
-    return _markdown(rows, "input * weight", *columns)
+    return markdown(rows, "input * weight", *columns)
 
 
 def failure(name: str, heading: str) -> str:
     """A table of errors that tutorials/failures.py measured."""
     cases = json.loads((RESULTS / "failures.json").read_bytes())[name]
     rows = [[case, *(f"{e:.1e}" for e in errors.values())] for case, errors in cases.items()]
-    return _markdown(rows, heading, *(f"error, {where}" for where in next(iter(cases.values()))))
+    return markdown(rows, heading, *(f"error, {where}" for where in next(iter(cases.values()))))
 
 
 def runs() -> dict[str, results.Results]:
@@ -91,9 +83,11 @@ def names() -> dict[str, Any]:
             ]
             for rung in RUNGS.values()
         ]
-        return _markdown(rows, "rung", "idea", "ms", "vs one cuDNN call", "vs best cuDNN", "error")
+        return markdown(rows, "rung", "idea", "ms", "vs one cuDNN call", "vs best cuDNN", "error")
 
     return measured | {
+        "repair": studies.repair(RESULTS),
+        "tuning": studies.tuning(RESULTS),
         "code": code,
         "failure": failure,
         "every_shape": every_shape,
@@ -102,7 +96,7 @@ def names() -> dict[str, Any]:
         "compare": compare,
         "label": lambda row: configs.label(configs.from_json(row.config)),
         "environment": lambda run: table.format_environment(run).replace("\n", ".\n") + ".",
-        "baselines": _markdown(
+        "baselines": markdown(
             [[f"`{b.name}`", b.about] for b in BASELINES.values()], "name", "what"
         ),
         "spectra": tiling.spectrum_bytes(RANKED, fft_config["kwargs"]["T"]),

@@ -46,7 +46,7 @@ def _config(case: Case) -> triton.Config:
 
 def _marked(sums: torch.Tensor, y: torch.Tensor, case: Case, margin: float) -> torch.Tensor:
     """Shaped like `y`, which receives the FFT's result."""
-    marks = suspects.add_and_mark(sums, None, y, case.problem, margin)
+    marks, _ = suspects.add_and_mark(sums, None, y, case.problem, margin)
     return marks.permute(1, 0, 4, 2, 3).flatten(1, 2)[:, : case.problem.K]
 
 

@@ -35,9 +35,9 @@ def marks_per_image(problem: Problem) -> int:
 
 
 def image_bytes(problem: Problem, parts: int) -> int:
-    """Workspace for one image's parts, list and marks. Counting the marks takes 8 bytes each."""
+    """Workspace for one image's parts, list, marks and norms."""
     outputs = problem.K * problem.P * problem.Q
-    return (4 * parts + 8 // LIST_SHARE) * outputs + 9 * marks_per_image(problem) + 4 * problem.K
+    return (4 * parts + 8 // LIST_SHARE) * outputs + marks_per_image(problem) + 4 * problem.K
 
 
 def images_per_chunk(problem: Problem, parts: int) -> int:
@@ -93,10 +93,10 @@ def conv2d_fft_repair(
             conv2d_fft_repair(some_x, w, bias, some_y, chunk, config)
         return
 
-    marks = add_and_mark(partial_sums(x, w, problem, config), bias, y, problem).flatten()
+    marks, count = add_and_mark(partial_sums(x, w, problem, config), bias, y, problem)
     # The list has a fixed size, so the host need not wait to learn how much of it is used.
-    capacity, count = cdiv(y.numel(), LIST_SHARE), marks.sum()
-    places, packed = torch.nonzero_static(marks, size=capacity), pack_weight(w)
+    capacity = cdiv(y.numel(), LIST_SHARE)
+    places, packed = torch.nonzero_static(marks.flatten(), size=capacity), pack_weight(w)
     # Only one of these two does any work, and the GPU decides which.
     resum(x, packed, bias, y, problem, places, count)
     conv2d_implicit_gemm(x, packed, bias, y, problem, dense_config(problem), flag=count > capacity)

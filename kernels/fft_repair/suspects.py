@@ -43,7 +43,7 @@ def mark_kernel(
     norms_ptr: tl.tensor,  # [N, GROUPS, K]: the L2 norm of an output channel's parts
     bias_ptr: tl.tensor, y_ptr: tl.tensor,
     marks_ptr: tl.tensor,  # [lines, N, P, Q, LINE]
-    y_strides: tl.tuple, sizes: tl.tuple, deviations: tl.tensor,
+    count_ptr: tl.tensor, y_strides: tl.tuple, sizes: tl.tuple, deviations: tl.tensor,
     GROUPS: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr, TAPS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -74,6 +74,7 @@ def mark_kernel(
     safe = margin < (1 + tl.abs(y)) * TOLERANCE  # false if the margin overflowed, or is NaN
     marks_ptr += ((line * N + n) * P * Q + pixel) * LINE + lane
     tl.store(marks_ptr, exists & ~safe, mask=pixel < P * Q)
+    tl.atomic_add(count_ptr, tl.sum((exists & ~safe).to(tl.int32)), sem="relaxed")
 
 
 def add_and_mark(
@@ -82,14 +83,15 @@ def add_and_mark(
     y: torch.Tensor,
     problem: Problem,
     deviations: float = DEVIATIONS,
-) -> torch.Tensor:
-    """Write the sum of the parts into `y`. Returns which outputs to sum again, in list order."""
-    N, groups, count, K, P, Q = parts.shape
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Write the sum of the parts into `y`. Returns the marks, in list order, and their number."""
+    N, groups, PARTS, K, P, Q = parts.shape
     lines = cdiv(groups * K, LINE.value)
     norms = torch.linalg.vector_norm(parts, dim=(2, 4, 5))
     marks = y.new_empty((lines, N, P, Q, LINE.value), dtype=torch.bool)
+    count = y.new_zeros(1, dtype=torch.int32)
     launch(
-        mark_kernel, lines * N * cdiv(P * Q, MARK_PIXELS), (parts, norms, bias, y, marks),
-        y.stride(), (N, P, Q), deviations, groups, K, count, problem.taps, MARK_PIXELS,
+        mark_kernel, lines * N * cdiv(P * Q, MARK_PIXELS), (parts, norms, bias, y, marks, count),
+        y.stride(), (N, P, Q), deviations, groups, K, PARTS, problem.taps, MARK_PIXELS,
     )  # fmt: skip
-    return marks
+    return marks, count

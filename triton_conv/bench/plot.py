@@ -17,7 +17,7 @@ def roofline(results: Results) -> Figure:
     points: dict[str, list[tuple[float, float]]] = defaultdict(list)
     rows: dict[str, Row] = {}
     for row in (row for shape in results.shapes for row in shape.rows):
-        if row.ms is not None and row.kind != "prepared":
+        if row.ms is not None and row.kind != "prepared" and row.name != "auto":
             points[row.name].append(
                 (row.cost.flops / row.cost.bytes, row.cost.flops / row.ms / 1e9)
             )

@@ -1,0 +1,109 @@
+"""What lessons 7 and 8 quote from their own measurements, in docs/results/."""
+
+import json
+import statistics
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from tabulate import tabulate
+
+from triton_conv import registry
+from triton_conv.autotune import choice, configs, hardware, store
+from triton_conv.problem import from_key
+from tutorials.repair_risk import failure_rate
+
+
+def markdown(rows: list[list[str]], *headers: str) -> str:
+    return tabulate(rows, headers, "pipe", disable_numparse=True)
+
+
+def shape_name(key: str) -> str:
+    return f"`{key.removesuffix(' nchw').removesuffix(' fp32')}`"
+
+
+def repair(folder: Path) -> SimpleNamespace:
+    found = json.loads((folder / "repair.json").read_bytes())
+    scales, own = found["scales"], found["scales"]["1"]
+
+    def chance(scale: dict[str, Any]) -> float:
+        """Of a rejected element in any of 200 draws."""
+        return 200 * failure_rate(dict(scale["missed"]), scale["draws"])
+
+    draws = [
+        [name, f"{s['draws']:,}", f"{s['share']:.2%}", str(s["rejected"])]
+        + [f"{chance(s):.2%}" if s["missed"][0][1] else "nothing to repair"]
+        for name, s in scales.items()
+    ]
+    parts = [
+        [str(row["parts"]), f"{row['share']:.2%}", f"{row['fft_ms']:.2f}", f"{row['ms']:.2f}"]
+        for row in found["by_parts"]
+    ]
+    margins, missed = zip(*own["missed"], strict=True)
+    return SimpleNamespace(
+        gpu=found["gpu"],
+        draws=own["draws"],
+        share=own["share"],
+        chance=chance(own),
+        **found["ms"],
+        handed_over=SimpleNamespace(**found["handed_over_ms"]),
+        fft_ms={row["parts"]: row["fft_ms"] for row in found["by_parts"]},
+        by_scale=markdown(
+            draws, "data scaled by", "draws", "summed again", "rejected", "risk in 200 draws"
+        ),
+        by_parts=markdown(parts, "parts", "summed again", "FFT, ms", "whole call, ms"),
+        by_margin=markdown(
+            [["missed", *(f"{count:,}" for count in missed)]],
+            "deviations",
+            *(f"{margin:g}" for margin in margins),
+        ),
+    )
+
+
+def gpu_named(name: str) -> hardware.Gpu:
+    return next(gpu for gpu in hardware.KNOWN.values() if gpu.name == name)
+
+
+def untuned_against_tuned(table: store.Table) -> list[tuple[str, str, float, str, float]]:
+    """For each problem: what untuned `auto` runs and its measured time, then the fastest of all."""
+    gpu, rows = gpu_named(table.gpu), []
+    for key in dict.fromkeys(key for _, key in table.entries):
+        problem = from_key(key)
+        rung = registry.find("auto", problem, gpu)
+        label = configs.label(choice.predict(rung.name, rung.space, problem, gpu)[1])
+        best = min((e for e in table.entries.values() if e.problem == key), key=lambda e: e.ms)
+        ms = float(table.entries[rung.name, key].trials[label])
+        rows.append((key, rung.name, ms, best.kernel, best.ms))
+    return sorted(rows, key=lambda row: from_key(row[0]).R)
+
+
+def tuning(folder: Path) -> SimpleNamespace:
+    study = json.loads((folder / "tuning/study.json").read_bytes())
+    unseen = untuned_against_tuned(store.read_table(folder / "tuning/unseen.json"))
+    ratios = [best / ms for _, _, ms, _, best in unseen]
+    rows = [
+        [shape_name(key), rung, f"{ms:.3f}", winner, f"{best:.3f}", f"{best / ms:.0%}"]
+        for key, rung, ms, winner, best in unseen
+    ]
+
+    (entry,) = store.read_table(folder / "tuning/warps_and_stages.json").entries.values()
+
+    def cell(warps: int, stages: int) -> str:
+        outcome = entry.trials.get(f"128x64x64 w{warps} s{stages}", "does not fit")
+        return "dropped" if isinstance(outcome, str) else f"{outcome:.3f}"
+
+    grid = [[str(w), *(cell(w, s) for s in range(1, 6))] for w in (4, 8, 16)]
+    return SimpleNamespace(
+        gpu=study["gpu"],
+        cores=study["cores"],
+        **study["seconds"],
+        count=len(ratios),
+        mean=statistics.geometric_mean(ratios),
+        worst=min(ratios),
+        unseen=markdown(rows, "input * weight", "untuned", "ms", "tuned", "ms", "speed"),
+        layer=shape_name(entry.problem),
+        warps_and_stages=markdown(grid, "`num_warps`", "1 stage", "2", "3", "4", "5"),
+        host=markdown(
+            [[name, f"{us:.0f}"] for name, us in study["host_us"].items()], "call", "microseconds"
+        ),
+    )
