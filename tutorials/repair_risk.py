@@ -23,6 +23,7 @@ from triton_conv.files import write_atomically
 from triton_conv.kernels.fft_repair import suspects
 from triton_conv.kernels.fft_repair.launch import partial_sums
 from triton_conv.registry import RUNGS
+from triton_conv.submit.procedure import reference_flags
 
 SCALES = (1, 0.01, 100)  # of the input and of the weight
 MARGINS = (2.0, 2.5, 3.0, 3.5, 4.0, 4.5, 5.0, 5.5, 6.0, suspects.DEVIATIONS)
@@ -61,7 +62,8 @@ def many_draws(scale: float, seeds: range) -> dict[str, Any]:
         times.append(timing.time_once(functools.partial(case.conv2d, kernel="fft_repair", out=y)))
         if len(times) == 1:
             continue
-        reference = case.torch_conv2d()
+        with reference_flags():
+            reference = case.torch_conv2d()
         rejected += int(leaderboard.rejected(y, reference).sum())
 
         sums = partial_sums(case.x, case.w, case.problem, _config(case))
@@ -139,7 +141,7 @@ def main() -> None:
     }
     for index, scale in enumerate(SCALES):
         seeds = range(1 + index * args.draws, 1 + (index + 1) * args.draws)
-        found = LEADERBOARD_REFERENCE.flags.run(functools.partial(many_draws, scale, seeds))
+        found = many_draws(scale, seeds)
         times = found.pop("ms")
         report.setdefault("ms", times)  # the leaderboard's own scale comes first
         report["scales"][str(scale)] = found
