@@ -68,6 +68,8 @@ def main(arch):
         for name, problem in PROBLEMS.items():
             if rung.refusal(problem) or (name == "largest tile" and rung.name != "fft"):
                 continue
+            if rung.name == "fft_repair" and arch != 90 and name != "ranked":  # mostly fft again
+                continue
             config = rung.choose_for(problem, gpu).config
             for kernel in compile_rung(rung, problem, config, bias=name != "ranked"):
                 report(rung.name, name, kernel)

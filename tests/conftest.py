@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
@@ -13,7 +13,12 @@ from triton_conv import plan
 from triton_conv.autotune import hardware, shipped
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[*HealthCheck],
+    phases=[Phase.generate],  # shrinking a failure takes minutes in the interpreter
 )
 settings.load_profile("seeded")
 
