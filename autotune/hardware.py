@@ -24,6 +24,7 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
+    (7, 5): Architecture(63, 32, 16),
     (8, 0): Architecture(163, 64, 32),
     (8, 6): Architecture(99, 48, 16),
     (8, 9): Architecture(99, 48, 24),
@@ -38,8 +39,15 @@ class Gpu(NamedTuple):
     multiprocessors: int
 
     @property
+    def has_tf32(self) -> bool:
+        """NVIDIA's, from Ampere on: the GPUs that the tensor-core rungs are written for."""
+        return self.capability >= (8, 0) and not torch.version.hip
+
+    @property
     def architecture(self) -> Architecture:
-        """One that is not listed is taken for the smallest that is."""
+        """One that is not listed is taken for a small one."""
+        if not self.has_tf32:
+            return ARCHITECTURES[7, 5]
         return ARCHITECTURES.get(self.capability, ARCHITECTURES[8, 6])
 
 

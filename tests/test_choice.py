@@ -9,7 +9,7 @@ import triton_conv as tc
 from tests.helpers import check, random_case
 from triton_conv import cli, leaderboard, registry
 from triton_conv.autotune import configs, store
-from triton_conv.autotune.hardware import ARCHITECTURES, KNOWN
+from triton_conv.autotune.hardware import ARCHITECTURES, KNOWN, Gpu
 from triton_conv.autotune.spaces import fft_config, gemm_config
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.problem import describe
@@ -106,6 +106,10 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
         (describe((0, 3, 8, 8), (4, 3, 3, 3)), "implicit_gemm"),
     ):
         assert registry.find("auto", problem, gpu).name == expected, problem.key
+
+
+def test_an_older_gpu_keeps_to_plain_fp32():
+    assert registry.find("auto", RANKED, Gpu("Tesla T4", (7, 5), 40)) is GEMM
 
 
 def test_every_label_gives_its_config_back():

@@ -54,8 +54,8 @@ def explain(
 
     if kernel != "auto":
         reasons = ["rung: it was named with kernel="]
-    elif gpu is None:
-        reasons = ["rung: the interpreter runs the first rung that takes the problem"]
+    elif not (gpu and gpu.has_tf32):
+        reasons = ["rung: without TF32 tensor cores, the first that takes this dtype"]
     else:
         source, times = registry.compare(problem, gpu)
         reasons = [f"rung: the least time for a call, by the {source}"]

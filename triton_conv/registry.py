@@ -215,7 +215,7 @@ def compare(problem: Problem, gpu: Gpu) -> tuple[str, dict[str, float]]:
 def find(name: str, problem: Problem, gpu: Gpu | None = None) -> Rung:
     """The named rung, or the one that `auto` stands for. It may still refuse the problem."""
     if name == "auto":
-        if gpu and (times := compare(problem, gpu)[1]):
+        if gpu and gpu.has_tf32 and (times := compare(problem, gpu)[1]):
             # Launches overlap the GPU's work, so a run of calls goes at the pace of the slower.
             return RUNGS[min(times, key=lambda name: max(times[name], RUNGS[name].host_ms))]
         return RUNGS["implicit_gemm" if problem.dtype == torch.float32 else "tensor_core"]

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -145,6 +146,12 @@ def _last_place(folder: Path) -> str:
     return f", on line {line[1]}" if line else ""
 
 
+def _die_with(parent: Connection) -> None:
+    """If the parent is killed, a hung submission must not keep the GPU."""
+    parent.poll(None)  # nothing more is sent, so this returns when the pipe closes
+    os.killpg(0, signal.SIGKILL)
+
+
 def serve(fd: int) -> None:
     """The child's side of `run`."""
     faulthandler.enable()
@@ -153,6 +160,7 @@ def serve(fd: int) -> None:
     parent = Connection(fd)
     try:
         job, arguments = parent.recv()
+        threading.Thread(target=_die_with, args=[parent], daemon=True).start()
         for message in job(*arguments):
             parent.send(message)
     except BaseException as error:  # sys.exit() in a submission is a crash too

@@ -19,6 +19,7 @@ from triton_conv.problem import Problem
 from triton_conv.registry import INTERPRETED, Rung
 from triton_conv.tuning.workbench import NO_MEMORY, Workbench
 
+SAVE_SECONDS = 2  # about the most work that a kill can cost; an interrupt costs none
 INTERPRETER_STEPS = 500  # of one config: a few seconds
 
 
@@ -65,18 +66,20 @@ class Session:
             yield self
 
     def tune(self, problem: Problem, rungs: Sequence[Rung], bias: bool = False) -> Ranking:
-        start, tried = time.monotonic(), 0
+        start = saved = time.monotonic()
         trials = [trial for rung in rungs for trial in self._trials(rung, problem, bias)]
-        waiting, bench = sum(not t.done for t in trials), Workbench(problem, bias, self._device)
+        tried, waiting = 0, sum(not trial.done for trial in trials)
         if waiting and start < self._deadline:
             self._report(f"{problem.key}: {waiting} configs to try")
+        bench = Workbench(problem, bias, self._device)
         try:
-            for tried, trial in enumerate(
-                tuner.search(trials, bench, self._pruner, self._deadline), 1
-            ):
+            for trial in tuner.search(trials, bench, self._pruner, self._deadline):
+                tried += 1
                 outcome = f"{trial.ms:.4f} ms" if trial.ms else trial.dropped or "right"
                 self._report(f"  [{tried}/{waiting}] {trial.kernel} {trial.label}: {outcome}")
-                self._save(problem, [t for t in trials if t.kernel == trial.kernel])
+                if time.monotonic() > saved + SAVE_SECONDS:
+                    self._save(problem, trials)
+                    saved = time.monotonic()
         finally:
             if tried:
                 self._save(problem, trials)
@@ -106,21 +109,8 @@ class Session:
         return list(trials.values())
 
     def _save(self, problem: Problem, trials: Sequence[Trial]) -> None:
-        entries = []
-        for kernel in dict.fromkeys(trial.kernel for trial in trials if trial.ms):
-            own = [trial for trial in trials if trial.kernel == kernel]
-            best = min(own, key=lambda trial: trial.ms or math.inf)
-            outcomes: dict[str, float | str] = {t.label: round(t.ms, 5) for t in own if t.ms}
-            # What went wrong by accident is tried again next time.
-            outcomes |= {
-                t.label: t.dropped
-                for t in own
-                if t.dropped and not t.dropped.endswith((NO_MEMORY, DIED))
-            }
-            config, ms = configs.to_json(best.call.config), round(best.ms or 0, 5)
-            entries.append(
-                store.Entry(kernel, problem.key, config, ms, triton.__version__, outcomes)
-            )
+        timed = dict.fromkeys(trial.kernel for trial in trials if trial.ms)
+        entries = [_entry(problem, [t for t in trials if t.kernel == kernel]) for kernel in timed]
         if self.gpu and entries:
             store.save(self.gpu, entries)
             plan.forget()
@@ -128,3 +118,16 @@ class Session:
     def _report(self, text: str) -> None:
         if self._progress:
             print(text, file=sys.stderr, flush=True)
+
+
+def _entry(problem: Problem, trials: Sequence[Trial]) -> store.Entry:
+    """Of one rung's trials. What went wrong by accident is left out, to be tried again."""
+    outcomes: dict[str, float | str] = {}
+    for trial in trials:
+        if trial.ms:
+            outcomes[trial.label] = round(trial.ms, 5)
+        elif trial.dropped and not trial.dropped.endswith((NO_MEMORY, DIED)):
+            outcomes[trial.label] = trial.dropped
+    best = min(trials, key=lambda trial: trial.ms or math.inf)
+    config, ms = configs.to_json(best.call.config), float(outcomes[best.label])
+    return store.Entry(best.kernel, problem.key, config, ms, triton.__version__, outcomes)
