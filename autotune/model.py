@@ -1,7 +1,7 @@
 """The cost model: how long a config will take, for problems that no table knows.
 
 A rung's time is a sum of counts, each at a price. The counts follow from the kernels. The prices
-are in prices.json, which `tools/fit_model.py` fits to timings from an H100.
+are in prices.json, which `tools/fit_model.py` fits to measured timings.
 """
 
 import functools
@@ -24,8 +24,8 @@ PRICES = Path(__file__).parent / "prices.json"
 
 @functools.cache
 def prices() -> dict[str, dict[str, float]]:
-    """By rung and count, in nanoseconds."""
-    return json.loads(PRICES.read_bytes())["prices"]
+    """By rung and count, in nanoseconds. Without them the model is not consulted."""
+    return json.loads(PRICES.read_bytes())["prices"] if PRICES.exists() else {}
 
 
 def milliseconds(rung: str, counts: Counts) -> float:

@@ -8,12 +8,13 @@ import triton
 
 from triton_conv import api, registry
 from triton_conv.autotune import configs, hardware, store
+from triton_conv.problem import Problem
 
 SOURCES = {
     "user's table": "it won when this problem was tuned on this GPU",
     "table": "it won when this problem was tuned for the shipped table",
     "cost model": "no table has this problem, and the cost model predicts this to be fastest",
-    "default": "no table has this problem, and there is no cost model for this rung or device",
+    "default": "no table has this problem, so it follows the rung's rule of thumb",
     "argument": "it was passed as config=",
 }
 
@@ -52,22 +53,24 @@ def explain(
     plan = api.checked_plan(input, weight, bias, out, options, kernel, precision, config)
     problem, gpu = plan.problem, hardware.gpu_of(input.device)
 
-    if kernel != "auto":
-        reasons = ["rung: it was named with kernel="]
-    elif not (gpu and gpu.has_tf32):
-        reasons = ["rung: without TF32 tensor cores, the first that takes this dtype"]
-    else:
-        source, times = registry.compare(problem, gpu)
-        reasons = [f"rung: the least time for a call, by the {source}"]
-        for rung in registry.AUTO:
-            if rung.name not in times:
-                reasons.append(f"  {rung.name} {rung.refusal(problem)}")
-                continue
-            reasons.append(f"  {rung.name}: {times[rung.name]:.3f} ms on the GPU")
-            if rung.host_ms > times[rung.name]:
-                reasons[-1] += f", but about {rung.host_ms:.3f} ms for the host to launch"
+    reasons = _why_this_rung(problem, gpu) if kernel == "auto" else ["rung: named with kernel="]
     why = SOURCES.get(plan.source, f"it won when this problem was tuned for the {plan.source}")
     if gpu and plan.source == "user's table":
         why += f" ({store.user_table(gpu)[0]})"
     reasons.append(f"config: {why}")
     return Explanation(problem.key, plan.rung.name, plan.config, plan.source, tuple(reasons))
+
+
+def _why_this_rung(problem: Problem, gpu: hardware.Gpu | None) -> list[str]:
+    source, times = registry.compare(problem, gpu) if gpu and gpu.has_tf32 else ("", {})
+    if not times:
+        return ["rung: there are no times to compare, so the first that takes this dtype"]
+    lines = [f"rung: the least time for a call, by the {source}"]
+    for rung in registry.AUTO:
+        if rung.name not in times:
+            lines.append(f"  {rung.name} {rung.refusal(problem)}")
+            continue
+        lines.append(f"  {rung.name}: {times[rung.name]:.3f} ms on the GPU")
+        if rung.host_ms > times[rung.name]:
+            lines[-1] += f", but about {rung.host_ms:.3f} ms for the host to launch"
+    return lines
