@@ -16,7 +16,8 @@ from triton_conv.kernels.implicit_gemm import index_type
 from triton_conv.kernels.relaunch import launch
 from triton_conv.problem import Problem, cdiv
 
-BLOCK_OUTPUTS, REGISTERS = 256, 64
+# Under this cap a multiprocessor holds 1,280 threads, so that the ranked shape's list is one wave.
+BLOCK_OUTPUTS, REGISTERS = 256, 48
 
 
 @triton.jit
