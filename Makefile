@@ -57,6 +57,7 @@ tables: $(SETUP)
 	$(TUNE) --suite ranked --kernel tensor_core --precision tf32
 	$(TUNE) --suite ranked --kernel tensor_core --dtype fp16
 	cp build/tables/*.json autotune/tables/
+	mkdir -p docs/results/tuning
 	$(PYTHON) -m tutorials.tuning_study docs/results/tuning
 	$(PYTHON) -m tools.fit_model docs/results/tuning/fit.json build/tables/*.json
 

@@ -4,6 +4,7 @@
 longer than a small layer's kernels run. From lesson 4 on, the rungs remember the answer.
 """
 
+import contextvars
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ import triton
 
 MOST_REMEMBERED = 4096
 _compiled: dict[Any, Any] = {}  # machine code only: nothing here depends on a tensor's contents
+
+Made = tuple[Any, int, list[int | None], tuple[Any, ...]]  # code, programs, addresses, values
+log = contextvars.ContextVar[list[Made] | None]("log", default=None)  # for a caller who wants one
 
 
 def launch(
@@ -28,10 +32,13 @@ def launch(
         key += (None if tensor is None else tensor.dtype, address and address % 16)
     if compiled := _compiled.get(key):
         compiled[(programs, 1, 1)](*addresses, *values)
-        return
-    if len(_compiled) >= MOST_REMEMBERED:
-        _compiled.clear()
-    _compiled[key] = kernel[(programs,)](*tensors, *values, **options)  # None in the interpreter
+    else:
+        if len(_compiled) >= MOST_REMEMBERED:
+            _compiled.clear()
+        compiled = kernel[(programs,)](*tensors, *values, **options)  # None in the interpreter
+        _compiled[key] = compiled
+    if (made := log.get()) is not None:
+        made.append((compiled, programs, addresses, values))
 
 
 def options_of(config: triton.Config) -> dict[str, int | None]:

@@ -94,12 +94,13 @@ class Prepared:
     def __call__(self, input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
         """The input may differ from `input_shape` in batch and image size."""
         tensors.check_operands(input=input, weight=self._weight, out=out)
-        first = self._plan
-        plan = make_plan(
+        plan = self._plan
+        problem = make_plan(
             _batched(input.shape), tensors.layout_of(input), self._weight, self._options,
-            first.rung.name, first.problem.precision, None, first.problem.workspace_bytes,
-        )  # fmt: skip
-        plan = Plan(plan.problem, first.rung, first.config)  # what is held belongs to this config
+            plan.rung.name, plan.problem.precision, None, plan.problem.workspace_bytes,
+        ).problem  # fmt: skip
+        if problem is not plan.problem:  # the config stays, since what is held belongs to it
+            plan = self._plan = Plan(problem, plan.rung, plan.config)
         return _run(plan, input, self._weight, self._bias, out, self._channels_last, self._held)
 
 

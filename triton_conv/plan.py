@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import triton
 from triton_conv import registry
 from triton_conv.autotune import configs, hardware
 from triton_conv.problem import DEFAULT_WORKSPACE_BYTES, Layout, Problem, describe
+from triton_conv.replay import Replays
 
 MOST_REMEMBERED = 1024
 
@@ -21,6 +22,7 @@ class Plan:
     rung: registry.Rung
     config: triton.Config
     source: str = "argument"  # of the config
+    _replays: Replays = field(default_factory=Replays, init=False, repr=False, compare=False)
 
     def launch(
         self,
@@ -44,7 +46,10 @@ class Plan:
             x, target = x.contiguous(), y if y.is_contiguous() else y.new_empty(y.shape)
 
         held = {} if prepared is None else {"prepared": prepared}
-        self.rung.launch(x, w, bias, target, self.problem, self.config, **held)
+        self._replays.run(
+            (x, w, bias, target, *(prepared if isinstance(prepared, tuple) else ())),
+            lambda: self.rung.launch(x, w, bias, target, self.problem, self.config, **held),
+        )
         if target is not y:
             y.copy_(target)
 
