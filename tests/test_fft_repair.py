@@ -63,7 +63,8 @@ def test_the_listed_outputs_and_no_others_get_the_sequential_sum(arguments, alig
     resum.resum(case.x, pack_weight(case.w), case.bias, y, case.problem, places, marks.sum())
 
     assert torch.equal(~y.isnan(), chosen)
-    direct = case.conv2d(kernel="implicit_gemm")
+    # The bias goes on last. In a kernel whose loop has one step, Triton starts the sum from it.
+    direct = with_data(case, bias=None).conv2d(kernel="implicit_gemm") + case.bias[:, None, None]
     # Only a GPU's tl.dot sums in order.
     exact = {"rtol": 0, "atol": 0} if DEVICE == "cuda" else {}
     torch.testing.assert_close(y[chosen], direct[chosen], **exact)
