@@ -21,10 +21,8 @@ def config_for(rung: str, space: Space, problem: Problem, gpu: Gpu | None) -> Ch
         for source, table in _tables(gpu):
             if _usable(table, rung, space, problem):
                 return Choice(table.winners[rung, problem.key], source)
-        if space.counts and model.prices():
+        if space.counts:
             return Choice(predict(rung, space, problem, gpu)[1], "cost model")
-        if gpu.capability[0] == 9 and (config := space.hopper_default(problem)):
-            return Choice(config, "default")
     return Choice(space.default(problem), "default")
 
 
@@ -35,8 +33,6 @@ def times_for(
     for source, table in _tables(gpu):
         if all(_usable(table, rung, space, problem) for rung, space in spaces.items()):
             return source, {rung: table.entries[rung, problem.key].ms for rung in spaces}
-    if not model.prices():
-        return "default", {}
     return "cost model", {r: predict(r, space, problem, gpu)[0] for r, space in spaces.items()}
 
 

@@ -24,8 +24,8 @@ PRICES = Path(__file__).parent / "prices.json"
 
 @functools.cache
 def prices() -> dict[str, dict[str, float]]:
-    """By rung and count, in nanoseconds. Without them the model is not consulted."""
-    return json.loads(PRICES.read_bytes())["prices"] if PRICES.exists() else {}
+    """By rung and count, in nanoseconds."""
+    return json.loads(PRICES.read_bytes())["prices"]
 
 
 def milliseconds(rung: str, counts: Counts) -> float:
@@ -91,19 +91,20 @@ def tensor_core(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     load, waves = _schedule(programs, config, 64 + sums, shared, gpu)
     channels = padded_channels(problem.C // problem.groups)
     steps = cdiv(channels * problem.R * problem.S, taps)
-    depth, split = (
-        load * steps * taps,
-        problem.N * problem.H * problem.W * problem.groups * channels,
-    )
+    depth, K = load * steps * taps, problem.K // problem.groups
+    split = problem.N * problem.H * problem.W * problem.groups * channels / gpu.multiprocessors
     images, rows = chunk_size(problem)
     return {
         "call": parts * cdiv(problem.N, max(images, 1)) * cdiv(problem.P, rows),
         "byte": problem.least_bytes / gpu.multiprocessors,
-        "split word": split * parts / gpu.multiprocessors,
+        "split word": split * parts,
+        "scaled word": split * parts * (problem.dtype.itemsize == 4),  # read twice, for the peak
         "multiply-add": depth * pixels * k * (2 * parts - 1),
         "input word": depth * pixels * parts,
         "masked word": depth * pixels * any(problem.padding_end),
+        "broken run": depth * pixels * parts / math.gcd(channels, taps),
         "weight word": depth * k * parts,
+        "repeated weight": depth * (k - K / cdiv(K, k)) * parts,  # where the tile overhangs K
         "output": load * pixels * k,
         "wave": waves,
         "step of a wave": waves * steps,

@@ -18,8 +18,6 @@ class Space:
     default: Callable[[Problem], triton.Config]  # a rule of thumb that is safe on any GPU
     # Why a config cannot run a problem, or None. Most can run any.
     misfit: Callable[[triton.Config, Problem], str | None] = lambda config, problem: None
-    # A better default on Hopper, whose shared memory holds larger tiles, or None.
-    hopper_default: Callable[[Problem], triton.Config | None] = lambda problem: None
     # For the cost model, if the rung has one: what a config does, and its bytes of shared memory.
     counts: Callable[[triton.Config, Problem, Gpu], model.Counts] | None = None
     shared: Callable[[triton.Config, Problem], int] = lambda config, problem: 0
@@ -119,14 +117,6 @@ def _default_tensor_core_config(problem: Problem) -> triton.Config:
     return tensor_core_config(64, 64, 64, warps=4, stages=3)
 
 
-def _hopper_tensor_core_config(problem: Problem) -> triton.Config | None:
-    """The largest tile, if there are enough of them to give most multiprocessors one."""
-    k = problem.K // problem.groups
-    if k > 64 and problem.pixels * problem.K >= 96 * 128 * 128:
-        return tensor_core_config(128, 128, 64, warps=8, stages=3)
-    return None
-
-
 def _tensor_core_misfit(config: triton.Config, problem: Problem) -> str | None:
     sums = config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
     if problem.number_format == "fp32" and sums > 64:
@@ -150,7 +140,6 @@ TENSOR_CORE = Space(
     ),
     _default_tensor_core_config,
     _tensor_core_misfit,
-    _hopper_tensor_core_config,
     counts=model.tensor_core,
     shared=model.gemm_shared,
 )

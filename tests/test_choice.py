@@ -1,6 +1,5 @@
 """Where a rung and a config come from, and what `explain` and `inspect` say of them."""
 
-import collections
 import dataclasses
 import itertools
 
@@ -9,34 +8,19 @@ import torch
 
 import triton_conv as tc
 from tests.helpers import check, random_case
-from tools import fit_model
+from tools import facts, fit_model
 from triton_conv import cli, leaderboard, registry
-from triton_conv.autotune import configs, model, store
+from triton_conv.autotune import configs, model, shipped, store
 from triton_conv.autotune.hardware import ARCHITECTURES, KNOWN, Gpu
 from triton_conv.autotune.spaces import fft_config, gemm_config
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.problem import describe
 from triton_conv.registry import AUTO, RUNGS
 from triton_conv.submit import export
-from tutorials.tuning_study import UNSEEN
+from tutorials.tuning_study import FIT, UNSEEN
 
 H100, GEMM = KNOWN["H100"], RUNGS["implicit_gemm"]
 MINE = gemm_config(16, 32, 16, warps=1)
-
-
-@pytest.fixture(autouse=True)
-def _prices(monkeypatch):
-    """Made-up prices of the right size, so that these tests outlive a new fit."""
-    spectra = {
-        f"{what} byte, T={T}": 0.15 for what in ("input", "weight", "output") for T in (32, 64, 128)
-    }
-    known = {
-        "implicit_gemm": {"call": 1e4, "byte": 0.04, "multiply-add": 0.005},
-        "tensor_core": {"call": 1e4, "byte": 0.04, "multiply-add": 0.0003, "split word": 0.2},
-        "fft": {"call": 3e4, "multiply-add": 0.008, "narrow multiply-add": 0.02, **spectra},
-    }
-    prices = {rung: collections.defaultdict(float, own) for rung, own in known.items()}
-    monkeypatch.setattr(model, "prices", lambda: prices)
 
 
 def save(gpu, kernel, problem, config, ms=1.0):
@@ -129,7 +113,7 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
 
 def test_a_fit_recovers_the_prices_that_made_the_times():
     entries = {}
-    for rung, problem in itertools.product(AUTO, UNSEEN):
+    for rung, problem in itertools.product(AUTO, FIT):
         trials = {
             configs.label(c): model.milliseconds(rung.name, rung.space.counts(c, problem, H100))
             for c in rung.space.fitting(problem)
@@ -138,17 +122,31 @@ def test_a_fit_recovers_the_prices_that_made_the_times():
         entries[rung.name, problem.key] = store.Entry(*fields)
     fitted = fit_model.fit([store.Table(H100.name, H100.capability, {}, entries)])
     for rung, prices in fitted.items():
-        assert prices == pytest.approx({n: model.prices()[rung][n] for n in prices}, abs=1e-5)
+        assert prices == pytest.approx(model.prices()[rung], abs=1e-5)
 
 
-def test_without_prices_a_rule_chooses(monkeypatch):
-    monkeypatch.setattr(model, "prices", dict)
-    untuned = SUITES["batch"][1]
-    assert registry.find("auto", untuned, H100) is GEMM
-    assert registry.find("auto", RANKED, H100).name == "fft"
-    for gpu, block_k in (("H200", 128), ("L4", 64)):
-        config, source = RUNGS["tensor_core"].choose_for(untuned, KNOWN[gpu])
-        assert (source, config.kwargs["BLOCK_K"]) == ("default", block_k)
+@pytest.mark.parametrize(
+    ("times", "winner"),
+    [
+        ((0.3, 0.06, 0.04), "fft"),
+        ((0.3, 0.04, 0.06), "tensor_core"),
+        ((0.05, 0.02, 0.02), GEMM.name),
+    ],
+)
+def test_the_hosts_time_is_a_floor_and_the_gpus_breaks_a_tie(times, winner):
+    for rung, ms in zip(AUTO, times, strict=True):
+        save(H100, rung.name, RANKED, rung.space.default(RANKED), ms)
+    assert registry.find("auto", RANKED, H100).name == winner
+
+
+def test_the_shipped_prices_are_the_fit_of_the_shipped_timings():
+    tables = [
+        store.read_table(facts.RESULTS / "tuning/fit.json"),
+        shipped.table_for(H100.name, H100.capability),
+    ]
+    assert not {p.key for p in UNSEEN} & {key for table in tables for _, key in table.entries}
+    for rung, prices in fit_model.fit(tables).items():
+        assert prices == pytest.approx(model.prices()[rung], rel=0.01)
 
 
 def test_an_older_gpu_keeps_to_plain_fp32():

@@ -31,7 +31,7 @@ Limit = Callable[[Problem], str | None]  # gives a reason to refuse a problem, o
 
 # `triton.jit` reads TRITON_INTERPRET when it decorates, so the kernels know better than os.environ.
 INTERPRETED = not isinstance(naive_kernel, triton.JITFunction)
-HOST_MS_PER_LAUNCH = 0.015  # roughly; it decides only between rungs that are quicker than that
+HOST_MS_PER_LAUNCH = 0.015  # a compromise: a plain call takes more, and a CUDA graph's replay none
 
 
 @dataclass(frozen=True)
@@ -217,7 +217,8 @@ def find(name: str, problem: Problem, gpu: Gpu | None = None) -> Rung:
     if name == "auto":
         if gpu and gpu.has_tf32 and (times := compare(problem, gpu)[1]):
             # Launches overlap the GPU's work, so a run of calls goes at the pace of the slower.
-            return RUNGS[min(times, key=lambda name: max(times[name], RUNGS[name].host_ms))]
+            pace = {name: (max(ms, RUNGS[name].host_ms), ms) for name, ms in times.items()}
+            return RUNGS[min(pace, key=pace.__getitem__)]
         return RUNGS["implicit_gemm" if problem.dtype == torch.float32 else "tensor_core"]
     if not isinstance(name, str) or name not in RUNGS:
         raise ValueError(f"kernel must be one of auto, {', '.join(RUNGS)}; got {name!r}")

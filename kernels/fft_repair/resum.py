@@ -16,7 +16,7 @@ from triton_conv.kernels.implicit_gemm import index_type
 from triton_conv.kernels.relaunch import launch
 from triton_conv.problem import Problem, cdiv
 
-# Under this cap a multiprocessor holds 1,280 threads, so that the ranked shape's list is one wave.
+# Under this cap a multiprocessor holds 1,152 threads, so that the ranked shape's list is one wave.
 BLOCK_OUTPUTS, REGISTERS = 64, 56
 
 
