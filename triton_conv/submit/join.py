@@ -54,15 +54,22 @@ def read_module(name: str) -> Module:
             first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
             while first > previous_end and lines[first - 1].startswith("#"):
                 first -= 1
-            names = _names(node, ast.Store) if is_assignment else [node.name]  # type: ignore[union-attr]
             text = "\n".join(lines[first : node.end_lineno])
             module.definitions.append(
-                Definition(names, _names(node, ast.Load), text, is_assignment)
+                Definition(_defined(node), _names(node, ast.Load), text, is_assignment)
             )
         else:
             raise Unjoinable(f"{path}, line {node.lineno}, is neither an import nor a definition")
         previous_end = node.end_lineno or 0
     return module
+
+
+def _defined(node: ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign) -> list[str]:
+    """An assignment's targets alone: a comprehension's variables are not the module's."""
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    return [name for target in targets for name in _names(target, ast.Store)]
 
 
 def _names(node: ast.AST, context: type) -> list[str]:
