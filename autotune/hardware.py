@@ -61,6 +61,11 @@ KNOWN = {
 }
 
 
+def gpu_named(name: str) -> Gpu:
+    """One of `KNOWN`, by the name that CUDA reports and tables keep."""
+    return {gpu.name: gpu for gpu in KNOWN.values()}[name]
+
+
 def gpu_of(device: torch.device) -> Gpu | None:
     """None stands for the interpreter."""
     if device.type != "cuda" or triton.knobs.runtime.interpret:

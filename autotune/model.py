@@ -12,9 +12,10 @@ from pathlib import Path
 import triton
 
 from triton_conv.autotune.hardware import Gpu
+from triton_conv.costs import fft_product
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.implicit_gemm import count_programs
-from triton_conv.kernels.tensor_core.launch import chunk_size
+from triton_conv.kernels.tensor_core.launch import chunk_size, has_two_parts
 from triton_conv.kernels.tensor_core.split import padded_channels
 from triton_conv.problem import Problem, cdiv
 
@@ -85,7 +86,7 @@ def implicit_gemm(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
 
 def tensor_core(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     pixels, k, taps = _blocks(config)
-    parts = 2 if problem.number_format == "fp32" else 1
+    parts = 2 if has_two_parts(problem) else 1
     sums = (2 * parts - 1) * pixels * k // (32 * config.num_warps)
     programs, shared = count_programs(problem, pixels, k), gemm_shared(config, problem)
     load, waves = _schedule(programs, config, 64 + sums, shared, gpu)
@@ -121,11 +122,9 @@ def fft_shared(config: triton.Config, problem: Problem) -> int:
 def fft(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     f, tiles, k, c = _product_blocks(config)
     layout = tiling.cut_tiles(problem, T := config.kwargs["T"])
-    programs = layout.frequencies // f * problem.groups * cdiv(layout.total, tiles)
-    programs *= cdiv(problem.K // problem.groups, k)
+    programs, steps = fft_product(problem, config)
     registers = 64 + 4 * f * tiles * k // (32 * config.num_warps)
     load, waves = _schedule(programs, config, registers, fft_shared(config, problem), gpu)
-    steps = cdiv(problem.C // problem.groups, c)
     x, w, y = (size / gpu.multiprocessors for size in tiling.spectrum_bytes(problem, T))
     chunk = tiling.choose_chunk(problem, T)
     passes = cdiv(problem.K // problem.groups, chunk.K)  # each transforms the input again

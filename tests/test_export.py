@@ -98,6 +98,11 @@ def test_two_definitions_of_one_name_are_not_joined():
         )
 
 
+def test_a_comprehensions_variables_are_not_definitions():
+    defined = [d.names for d in join.read_module("triton_conv.problem").definitions]
+    assert ["DTYPES"] in defined
+
+
 def test_rungs_are_said_to_pass_as_the_benchmark_found():
     board = results.load(ROOT / "docs/results/board.json")
     for rung in registry.RUNGS.values():

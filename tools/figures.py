@@ -16,10 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from tools.facts import RESULTS, ROOT
-from tools.studies import gpu_named
 from triton_conv import leaderboard
 from triton_conv.autotune import shipped, store
-from triton_conv.autotune.hardware import KNOWN
+from triton_conv.autotune.hardware import KNOWN, gpu_named
 from triton_conv.bench import plot, results
 from triton_conv.bench.suites import RANKED
 from triton_conv.registry import RUNGS

@@ -29,19 +29,17 @@ def _non_negative_solution(matrix: np.ndarray, target: np.ndarray) -> np.ndarray
 
 
 def fit(tables: Sequence[store.Table]) -> dict[str, dict[str, float]]:
-    known = {gpu.name: gpu for gpu in hardware.KNOWN.values()}
     prices = {}
     for rung in AUTO:
         assert rung.space.counts
         by_label = {configs.label(config): config for config in rung.space.configs}
         rows, weights = [], []
         for table in tables:
+            gpu = hardware.gpu_named(table.gpu)
             for entry in (entry for entry in table.entries.values() if entry.kernel == rung.name):
                 for label, ms in entry.trials.items():
                     if label in by_label and not isinstance(ms, str):
-                        counts = rung.space.counts(
-                            by_label[label], from_key(entry.problem), known[table.gpu]
-                        )
+                        counts = rung.space.counts(by_label[label], from_key(entry.problem), gpu)
                         rows.append({name: count / ms / 1e6 for name, count in counts.items()})
                         weights.append(entry.ms / ms)  # an error matters most near the winner
         names = sorted({name for row in rows for name in row})

@@ -60,13 +60,9 @@ def repair(folder: Path) -> SimpleNamespace:
     )
 
 
-def gpu_named(name: str) -> hardware.Gpu:
-    return next(gpu for gpu in hardware.KNOWN.values() if gpu.name == name)
-
-
 def untuned_against_tuned(table: store.Table) -> list[tuple[str, str, float, str, float]]:
     """For each problem: what untuned `auto` runs and its measured time, then the fastest of all."""
-    gpu, rows = gpu_named(table.gpu), []
+    gpu, rows = hardware.gpu_named(table.gpu), []
     for key in dict.fromkeys(key for _, key in table.entries):
         problem = from_key(key)
         rung = registry.find("auto", problem, gpu)

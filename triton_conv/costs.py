@@ -73,13 +73,20 @@ def direct_steps(problem: Problem, config: triton.Config) -> int:
     return programs * cdiv(problem.taps, blocks.get("BLOCK_TAPS", 1))
 
 
-def fft_steps(problem: Problem, config: triton.Config) -> int:
-    """One step for each plane that is transformed, and the product's loop steps."""
+def fft_product(problem: Problem, config: triton.Config) -> tuple[int, int]:
+    """The programs of the product over channels, and the loop steps of each."""
     blocks, layout = config.kwargs, tiling.cut_tiles(problem, config.kwargs["T"])
-    planes = sum(tiling.spectrum_bytes(problem, layout.T)) // (8 * layout.frequencies)
     programs = layout.frequencies // blocks["BLOCK_F"] * cdiv(layout.total, blocks["BLOCK_TILES"])
     programs *= problem.groups * cdiv(problem.K // problem.groups, blocks["BLOCK_K"])
-    return planes + programs * cdiv(problem.C // problem.groups, blocks["BLOCK_C"])
+    return programs, cdiv(problem.C // problem.groups, blocks["BLOCK_C"])
+
+
+def fft_steps(problem: Problem, config: triton.Config) -> int:
+    """One step for each plane that is transformed, and the product's loop steps."""
+    layout = tiling.cut_tiles(problem, config.kwargs["T"])
+    planes = sum(tiling.spectrum_bytes(problem, layout.T)) // (8 * layout.frequencies)
+    programs, steps = fft_product(problem, config)
+    return planes + programs * steps
 
 
 def fft_repair_steps(problem: Problem, config: triton.Config) -> int:

@@ -17,6 +17,7 @@ Shape = tuple[int, int, int, int]
 Layout = Literal["nchw", "channels_last", "strided"]
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 DEFAULT_WORKSPACE_BYTES = 2048 * 2**20
 
 
@@ -198,7 +199,7 @@ def from_key(key: str) -> Problem:
     if options.pop("padding_end", None):
         options["padding"] = "same"
     options |= {"groups": options.get("groups", (1,))[0], "layout": layout}
-    dtype = {name: dtype for dtype, name in DTYPE_NAMES.items()}.get(number_format, torch.float32)
+    dtype = DTYPES.get(number_format, torch.float32)
     precision = "tf32" if number_format == "tf32" else "fp32"
     return describe(_split(x), _split(w), **options, dtype=dtype, precision=precision)
 

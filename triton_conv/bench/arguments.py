@@ -1,4 +1,4 @@
-"""Reading the flags that `bench`, `tune` and `inspect` share."""
+"""Reading the flags that several commands share."""
 
 import argparse
 import dataclasses
@@ -11,10 +11,11 @@ from typing import TypeVar
 import torch
 
 from triton_conv import registry
+from triton_conv.autotune.hardware import Gpu
 from triton_conv.bench.suites import SUITES
 from triton_conv.cli import UsageError, check_destination
 from triton_conv.plan import workspace_limit
-from triton_conv.problem import DTYPE_NAMES, Problem, describe
+from triton_conv.problem import DTYPES, Problem, describe
 
 T = TypeVar("T")
 MOST_INTERPRETER_STEPS = 10_000  # a minute or two
@@ -30,6 +31,13 @@ def pick(flag: str, text: str, known: Mapping[str, T], aliases: Mapping[str, lis
             raise UsageError(f"{flag} has no {name!r}; choose from {', '.join(choices)}")
         picked += [item for item in choices[name] if item not in picked]
     return picked
+
+
+def one_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
+    try:
+        return registry.find(name, problem, gpu)
+    except ValueError as error:
+        raise UsageError(f"--{error}") from None
 
 
 def problems(args: argparse.Namespace) -> list[Problem]:
@@ -61,7 +69,7 @@ def _shape(args: argparse.Namespace) -> Problem | None:
 
 
 def _with_format(problem: Problem, args: argparse.Namespace) -> Problem:
-    dtype = {name: dtype for dtype, name in DTYPE_NAMES.items()}[args.dtype]
+    dtype = DTYPES[args.dtype]
     if args.precision == "tf32" and dtype != torch.float32:
         raise UsageError("--precision tf32 needs --dtype fp32")
     try:

@@ -9,6 +9,7 @@ import triton
 import triton_conv
 from triton_conv import leaderboard, registry
 from triton_conv.autotune import shipped
+from triton_conv.bench import arguments
 from triton_conv.cli import UsageError, check_destination
 from triton_conv.files import write_atomically
 from triton_conv.problem import describe
@@ -100,10 +101,7 @@ def _cautions(rung: registry.Rung, gpu: str) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     if args.gpu not in leaderboard.GPUS:
         raise UsageError(f"--gpu must be one of {', '.join(leaderboard.GPUS)}; got {args.gpu!r}")
-    try:
-        rung = registry.find(args.kernel, leaderboard.RANKED, leaderboard.GPUS[args.gpu])
-    except ValueError as error:
-        raise UsageError(f"--{error}") from None
+    rung = arguments.one_rung(args.kernel, leaderboard.RANKED, leaderboard.GPUS[args.gpu])
     check_destination("-o", args.output)
     if os.path.lexists(args.output) and not args.force:
         raise UsageError(f"{args.output} exists; add --force to overwrite it")

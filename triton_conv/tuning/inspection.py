@@ -28,10 +28,7 @@ KINDS = {
 
 def run(args: argparse.Namespace) -> int:
     problem, gpu = arguments.one_problem(args, leaderboard.RANKED), _gpu(args.arch)
-    try:
-        rung = registry.find(args.kernel, problem, gpu)
-    except ValueError as error:
-        raise UsageError(f"--{error}") from None
+    rung = arguments.one_rung(args.kernel, problem, gpu)
     if reason := rung.refusal(problem, compiled=True):
         raise UsageError(f"{rung.name} {reason}")
     config, source = rung.choose_for(problem, gpu)
