@@ -76,7 +76,7 @@ def implicit_gemm(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "multiply-add": gathered * k,
         "shared word": gathered * k / math.sqrt(sums),  # a thread's tile reuses what it reads
         "gathered word": gathered,
-        "masked word": gathered * any(problem.padding_end),
+        "masked word": gathered * problem.padded,
         "decoded tap": load * steps * taps * config.num_warps * along_pixels,
         "broken run": gathered * (min(problem.stride[1], 8) - 1 if along_pixels else 1 / problem.S),
         "output": load * pixels * k,
@@ -102,7 +102,7 @@ def tensor_core(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "scaled word": split * parts * (problem.dtype.itemsize == 4),  # read twice, for the peak
         "multiply-add": depth * pixels * k * (2 * parts - 1),
         "input word": depth * pixels * parts,
-        "masked word": depth * pixels * any(problem.padding_end),
+        "masked word": depth * pixels * problem.padded,
         "broken run": depth * pixels * parts / math.gcd(channels, taps),
         "weight word": depth * k * parts,
         "repeated weight": depth * (k - K / cdiv(K, k)) * parts,  # where the tile overhangs K

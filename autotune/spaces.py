@@ -68,7 +68,7 @@ def gemm_config(
 def _default_gemm_config(problem: Problem) -> triton.Config:
     """A tile no wider than the layer. Small filters and padding make the gather the costly part."""
     k = problem.K // problem.groups
-    along_pixels = problem.S % 8 == 0 and not any(problem.padding_end)
+    along_pixels = problem.S % 8 == 0 and not problem.padded
     if k > 64:
         return gemm_config(32, 128, 16, warps=4, along_pixels=along_pixels)
     if k > 16:

@@ -20,7 +20,7 @@ from triton_conv.kernels.relaunch import launch, options_of
 from triton_conv.problem import Problem, cdiv
 
 Strides = tuple[int, ...]
-BLOCKS = operator.itemgetter("BLOCK_PIXELS", "BLOCK_K", "BLOCK_TAPS", "ALONG_PIXELS")
+BLOCK_SIZES = operator.itemgetter("BLOCK_PIXELS", "BLOCK_K", "BLOCK_TAPS")
 REDO_BLOCKS = (128, 32, 16, False)  # one config for all problems, since it seldom runs
 
 
@@ -105,7 +105,7 @@ def geometry(x_strides: Strides, y_strides: Strides, problem: Problem) -> tuple[
     return (
         x_strides, y_strides, (problem.pixels, problem.H, problem.W, problem.P, problem.Q),
         groups, problem.K // groups, problem.C // groups, problem.R, problem.S,
-        problem.stride, problem.padding, problem.dilation, any(problem.padding_end),
+        problem.stride, problem.padding, problem.dilation, problem.padded,
         index_type(x_strides, y_strides, problem),
     )  # fmt: skip
 
@@ -139,7 +139,8 @@ def conv2d_implicit_gemm(
         kernel[grid](*tensors, *values)
     else:  # the same, with less work on the host
         (programs,) = grid(config.kwargs)
-        launch(kernel, programs, tensors, *values, *BLOCKS(config.kwargs), **options_of(config))
+        values += (*BLOCK_SIZES(config.kwargs), config.kwargs["ALONG_PIXELS"])
+        launch(kernel, programs, tensors, *values, **options_of(config))
 
 
 def redo_if_flagged(

@@ -68,6 +68,6 @@ def conv2d_tiled(
     pixel_blocks = triton.cdiv(P * Q, config.kwargs["BLOCK_PIXELS"])
     tiled_kernel[(N * k_blocks * pixel_blocks,)](
         x, pack_weight(w), bias, y, problem.H, problem.W, P, Q, *problem.weight_shape,
-        problem.stride, problem.padding, problem.dilation, any(problem.padding_end),
+        problem.stride, problem.padding, problem.dilation, problem.padded,
         **config.all_kwargs(),
     )  # fmt: skip

@@ -51,7 +51,7 @@ class Problem:
     S: int
     stride: Pair
     padding: Pair  # zeros above and to the left
-    padding_end: Pair  # zeros below and to the right: one more for "same" with an even filter
+    padding_end: Pair  # zeros below and to the right
     dilation: Pair
     groups: int
     dtype: torch.dtype
@@ -61,6 +61,10 @@ class Problem:
 
     def __hash__(self) -> int:
         return hash(self.key)  # which is computed once: launchers look a problem up on every call
+
+    @cached_property
+    def padded(self) -> bool:
+        return any(self.padding + self.padding_end)
 
     @cached_property
     def padded_size(self) -> Pair:

@@ -125,7 +125,7 @@ def resum(
         (x, packed, bias, y, places, count), capacity, sms,
         x.stride(), y.stride(), (problem.N, problem.H, problem.W, problem.P, problem.Q),
         groups, problem.K // groups, problem.C // groups, problem.R, problem.S,
-        problem.stride, problem.padding, problem.dilation, any(problem.padding_end),
+        problem.stride, problem.padding, problem.dilation, problem.padded,
         rows_are_aligned(x, problem), index_type(x.stride(), y.stride(), problem), BLOCK_OUTPUTS,
         num_warps=BLOCK_OUTPUTS // 32, maxnreg=REGISTERS,
     )  # fmt: skip

@@ -11,7 +11,7 @@ import functools
 import torch
 import triton
 
-from triton_conv.kernels.implicit_gemm import redo_if_flagged
+from triton_conv.kernels.implicit_gemm import BLOCK_SIZES, redo_if_flagged
 from triton_conv.kernels.relaunch import launch, options_of
 from triton_conv.kernels.tensor_core.product import tensor_core_kernel
 from triton_conv.kernels.tensor_core.split import Split, padded_channels, split
@@ -60,7 +60,7 @@ def conv2d_tensor_core(
 ) -> None:
     """Write the convolution into `y`. `prepared` is the result of `split_weight`."""
     groups, K, two_parts = problem.groups, problem.K // problem.groups, has_two_parts(problem)
-    blocks = [config.kwargs[name] for name in ("BLOCK_PIXELS", "BLOCK_K", "BLOCK_TAPS")]
+    blocks = BLOCK_SIZES(config.kwargs)
     w_split = prepared or split_weight(w, problem, config)
     flag = peaks = None
     if problem.dtype == torch.float32:  # one launch clears the flag and the peaks behind it
@@ -74,7 +74,7 @@ def conv2d_tensor_core(
             (*split(x, groups, two_parts, peaks), *w_split, bias, y, flag),
             y.stride(), (N, H, W, P, Q), top_padding,
             groups, K, padded_channels(problem.C // groups), problem.R, problem.S,
-            problem.stride, problem.padding[1], problem.dilation, any(problem.padding_end),
+            problem.stride, problem.padding[1], problem.dilation, problem.padded,
             two_parts, two_parts or problem.taps > LONGEST_SUM_INSIDE,
             *blocks, **options_of(config),
         )  # fmt: skip

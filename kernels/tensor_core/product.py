@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.floats import INFINITY
+from triton_conv.kernels.indices import within
 from triton_conv.kernels.layout import scatter
 from triton_conv.kernels.tensor_core.split import LOW_SCALE, root_of_scale
 
@@ -39,7 +40,8 @@ def tensor_core_kernel(
     n, p, q = (clamped // Q // P).to(tl.int64), clamped // Q % P, clamped % Q
     top, left = p * STRIDE[0] - top_padding, q * STRIDE[1] - LEFT_PADDING
     windows = ((((n * H + top) * W + left) * GROUPS + group) * C)[:, None]  # [PIXELS, 1]
-    channel = (group * K + tl.minimum(k, K - 1)).to(tl.int64)  # [K]
+    channel = (group * K + k).to(tl.int64)  # [K]
+    k_exists = (k < K) | (K % BLOCK_K == 0)
     filters = channel[None, :] * TAPS  # [1, K]
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)  # high * high
@@ -53,8 +55,8 @@ def tensor_core_kernel(
 
         tap_exists = (tap < TAPS) | (TAPS % BLOCK_TAPS == 0)
         h, w = top[:, None] + down[None, :], left[:, None] + right[None, :]
-        inside = ((h >= 0) & (h < H) & (w >= 0) & (w < W)) | (not PADDED)
-        x_mask, w_mask = inside & tap_exists[None, :], tap_exists[:, None]
+        inside = (within(h, H) & within(w, W)) | (not PADDED)
+        x_mask, w_mask = inside & tap_exists[None, :], tap_exists[:, None] & k_exists[None, :]
 
         x_high = tl.load(x_ptr + x_offsets, mask=x_mask, other=0.0)  # [PIXELS, TAPS]
         w_high = tl.load(w_ptr + w_offsets, mask=w_mask, other=0.0)  # [TAPS, K]
@@ -71,17 +73,17 @@ def tensor_core_kernel(
         acc = tl.fma(step, 1.0, acc) if SUM_OUTSIDE else step
 
     if x_peaks_ptr is not None:
-        x_peak, w_peak = tl.load(x_peaks_ptr + n * GROUPS + group), tl.load(w_peaks_ptr + channel)
+        x_peak = tl.load(x_peaks_ptr + n * GROUPS + group)
+        w_peak = tl.load(w_peaks_ptr + channel, mask=k_exists, other=0)
         root = root_of_scale(x_peak)[:, None] * root_of_scale(w_peak)[None, :]
         acc = (acc + cross * (1 / LOW_SCALE)) * root * root
         # An inf or a NaN has no parts, and spoils the scale of its whole image.
         tl.store(flag_ptr + 0 * pixel, 1, mask=x_peak >= INFINITY)
         tl.store(flag_ptr + 0 * k, 1, mask=w_peak >= INFINITY)
     if bias_ptr is not None:
-        acc += tl.load(bias_ptr + channel)[None, :]
+        acc += tl.load(bias_ptr + channel, mask=k_exists)[None, :]
 
     y_pixels = y_ptr + n * y_strides[0]
     y_pixels += p.to(tl.int64) * y_strides[2] + q.to(tl.int64) * y_strides[3]
-    y_channels = (group * K + k).to(tl.int64) * y_strides[1]
     result = acc.to(y_ptr.dtype.element_ty)
-    scatter(y_pixels, y_channels, result, (pixel < PIXELS)[:, None] & (k < K)[None, :])
+    scatter(y_pixels, channel * y_strides[1], result, (pixel < PIXELS)[:, None] & k_exists[None, :])

@@ -40,6 +40,7 @@ def split_kernel(
     source_ptr: tl.tensor, parts_ptr: tl.tensor, peaks_ptr: tl.tensor,
     strides: tl.tuple, IMAGES: tl.int64, PIXELS: tl.tensor,
     GROUPS: tl.constexpr, C: tl.constexpr, PADDED_C: tl.constexpr, TWO_PARTS: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,  # for the weight's gradient: a peak for each channel of the batch
     BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr, ONE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """With no `parts_ptr`, only find the peaks. A block that is a whole slab finds its own."""
@@ -54,11 +55,16 @@ def split_kernel(
     source_ptr += pixel.to(tl.int64) * strides[2]
     block = tl.load(source_ptr, mask=(pixel < PIXELS) & (c < C), other=0.0)  # [PIXELS, C]
 
-    if parts_ptr is None:
+    if parts_ptr is None and BY_CHANNEL:
+        peak = tl.max(magnitude(block), 0, keep_dims=True)
+        tl.atomic_max(peaks_ptr + group * C + c, peak, mask=c < C, sem="relaxed")
+    elif parts_ptr is None:
         tl.atomic_max(peaks_ptr + slab, tl.max(magnitude(block)), sem="relaxed")
     else:
         if peaks_ptr is not None:
-            if ONE_BLOCK:
+            if BY_CHANNEL:
+                peak = tl.load(peaks_ptr + group * C + c, mask=c < C, other=0)
+            elif ONE_BLOCK:
                 peak = tl.max(magnitude(block))
                 tl.store(peaks_ptr + slab, peak)
             else:
@@ -90,8 +96,9 @@ def choose_blocks(pixels: int, channels: int) -> tuple[int, int, bool]:
 
 
 def split(
-    tensor: torch.Tensor, groups: int, two_parts: bool, peaks: torch.Tensor | None = None
-) -> Split:
+    tensor: torch.Tensor, groups: int, two_parts: bool,
+    peaks: torch.Tensor | None = None, by_channel: bool = False,
+) -> Split:  # fmt: skip
     """Split [images, groups * C, H, W]. `peaks`, if given, is zeroed room for them."""
     images, channels, H, W = tensor.shape
     C, scaled = channels // groups, tensor.dtype == torch.float32
@@ -108,8 +115,8 @@ def split(
 
     source = tensor.flatten(2)  # a view, unless the rows are unevenly spaced
     programs = images * groups * cdiv(H * W, block_pixels) * cdiv(padded_c, block_c)
-    values = (source.stride(), images, H * W, groups, C, padded_c, two_parts, *blocks)
-    if scaled and not one_block:
+    values = (source.stride(), images, H * W, groups, C, padded_c, two_parts, by_channel, *blocks)
+    if scaled and (by_channel or not one_block):
         launch(split_kernel, programs, (source, None, peaks), *values)
     launch(split_kernel, programs, (source, parts, peaks), *values)
     return Split(parts, peaks)

@@ -1,0 +1,133 @@
+"""The filter as a banded matrix, so that tensor cores can apply it.
+
+Along one row, 32 outputs read at most 64 inputs, and filter row r makes them by a product:
+
+    y[p, q] += sum over w of x[p + r, w] * band[r, w, q],    band[r, w, q] = filter[r, w - q]
+
+The band is zero where w - q is no tap. Input row i serves output row i - r through each band r, so
+the bands of several output rows stand side by side, and one product serves them all.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.floats import INFINITY, magnitude
+from triton_conv.kernels.tensor_core.split import LOW_SCALE, root_of_scale
+
+OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(64)  # of a band
+
+
+@triton.jit
+def store_parts(
+    pointers: tl.tensor, low_offset: tl.tensor, block: tl.tensor, mask: tl.tensor
+) -> None:
+    high = block.to(pointers.dtype.element_ty)
+    tl.store(pointers, high, mask=mask)
+    if low_offset is not None:
+        tl.store(pointers + low_offset, (block - high.to(tl.float32)) * LOW_SCALE, mask=mask)
+
+
+@triton.jit
+def bands_kernel(
+    w_ptr: tl.tensor, bands_ptr: tl.tensor, peaks_ptr: tl.tensor, flag_ptr: tl.tensor,
+    low_offset: tl.constexpr, R: tl.constexpr, S: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write [parts, K, R, OUTPUTS, INPUTS]. As the first launch, clear the flag."""
+    k, r = tl.program_id(0) // R, tl.program_id(0) % R
+    q, w = tl.arange(0, OUTPUTS)[:, None], tl.arange(0, INPUTS)[None, :]
+    band = tl.load(w_ptr + (k * R + r) * S + w - q, mask=(w >= q) & (w - q < S), other=0.0)
+    if peaks_ptr is not None:
+        tap = tl.arange(0, BLOCK_TAPS)
+        peak = tl.max(magnitude(tl.load(w_ptr + k * R * S + tap, mask=tap < R * S, other=0.0)))
+        tl.store(peaks_ptr + k, peak)
+        shrink = 1 / root_of_scale(peak)
+        band = band * shrink * shrink
+    store_parts(bands_ptr + (tl.program_id(0) * OUTPUTS + q) * INPUTS + w, low_offset, band, None)
+    tl.store(flag_ptr, 0)
+
+
+@triton.jit
+def planes_kernel(
+    x_ptr: tl.tensor, planes_ptr: tl.tensor, peaks_ptr: tl.tensor,
+    low_offset: tl.int64, strides: tl.tuple, H: tl.tensor, W: tl.tensor, width: tl.tensor,
+    C: tl.constexpr, LEFT_PADDING: tl.constexpr, TWO_PARTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write [parts, N, C, H, width], padded left and right so that every band's inputs align."""
+    plane = tl.program_id(0).to(tl.int64)
+    x_ptr += plane // C * strides[0] + plane % C * strides[1]
+    row, column = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
+
+    shrink = 1.0
+    if peaks_ptr is not None:
+        peaks = tl.zeros((64, 32), tl.int32)
+        for top in range(0, H, 64):
+            for left in range(0, W, 32):
+                h, w = top + row, left + column
+                block = tl.load(x_ptr + h * strides[2] + w * strides[3], (h < H) & (w < W), 0.0)
+                peaks = tl.maximum(peaks, magnitude(block))
+        tl.store(peaks_ptr + plane, tl.max(peaks))
+        shrink = 1 / root_of_scale(tl.max(peaks))
+
+    for top in range(0, H, 64):
+        for left in range(0, width, 32):
+            h, w = top + row, left + column - LEFT_PADDING
+            inside = (h < H) & (w >= 0) & (w < W)
+            block = tl.load(x_ptr + h * strides[2] + w * strides[3], inside, 0.0) * shrink * shrink
+            target = planes_ptr + (plane * H + h) * width + left + column
+            store_parts(target, low_offset if TWO_PARTS else None, block, h < H)
+
+
+@triton.jit
+def banded_kernel(
+    planes_ptr: tl.tensor, x_peaks_ptr: tl.tensor, bands_ptr: tl.tensor, w_peaks_ptr: tl.tensor,
+    bias_ptr: tl.tensor, y_ptr: tl.tensor, flag_ptr: tl.tensor,
+    y_strides: tl.tuple, sizes: tl.tuple,
+    C: tl.constexpr, K: tl.constexpr, R: tl.constexpr, TOP_PADDING: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TWO_PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK_LANES: tl.constexpr,
+) -> None:  # fmt: skip
+    N, H, P, Q = sizes
+    strips, tiles = tl.cdiv(P, ROWS), (WIDTH - INPUTS) // OUTPUTS + 1
+    x_low_offset = tl.cast(N, tl.int64) * C * H * WIDTH
+
+    # A lane is a patch of ROWS x OUTPUTS outputs. A program's lanes share a channel, and its bands.
+    blocks = tl.cdiv(N * strips * tiles, BLOCK_LANES)
+    k = tl.program_id(0) // blocks
+    lane = tl.program_id(0) % blocks * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None]
+    n, p, left = lane // tiles // strips, lane // tiles % strips * ROWS, lane % tiles * OUTPUTS
+    plane, top = n.to(tl.int64) * C + k // (K // C), p - TOP_PADDING  # [LANES, 1]
+    output = tl.arange(0, ROWS * OUTPUTS)[None, :]
+    down, right = output // OUTPUTS, output % OUTPUTS  # [1, ROWS * OUTPUTS] within a patch
+
+    w = tl.arange(0, INPUTS)
+    x_ptrs = planes_ptr + (plane * H + top) * WIDTH + left + w[None, :]  # [LANES, INPUTS]
+    band_ptrs = bands_ptr + ((k * R - down) * OUTPUTS + right) * INPUTS + w[:, None]
+
+    acc = tl.zeros((BLOCK_LANES, ROWS * OUTPUTS), tl.float32)
+    cross = tl.zeros((BLOCK_LANES, ROWS * OUTPUTS), tl.float32)
+    for i in range(ROWS + R - 1):
+        x_mask, band_mask = (n < N) & (top + i >= 0) & (top + i < H), (i >= down) & (i - down < R)
+        x_high = tl.load(x_ptrs, mask=x_mask, other=0.0)
+        band_high = tl.load(band_ptrs, mask=band_mask, other=0.0)  # [INPUTS, ROWS * OUTPUTS]
+        step = tl.dot(x_high, band_high, None if TWO_PARTS else acc)
+        if TWO_PARTS:  # as in `tensor_core`
+            x_low = tl.load(x_ptrs + x_low_offset, mask=x_mask, other=0.0)
+            band_low = tl.load(band_ptrs + K * R * OUTPUTS * INPUTS, mask=band_mask, other=0.0)
+            cross = tl.dot(x_high, band_low, tl.dot(x_low, band_high, cross))
+        acc = tl.fma(step, 1.0, acc) if TWO_PARTS else step
+        x_ptrs += WIDTH
+        band_ptrs += OUTPUTS * INPUTS
+
+    if x_peaks_ptr is not None:
+        x_peak = tl.load(x_peaks_ptr + plane, mask=n < N, other=0)
+        root = root_of_scale(x_peak) * root_of_scale(tl.load(w_peaks_ptr + k))
+        acc = (acc + cross * (1 / LOW_SCALE)) * root * root
+    # A band's zeros turn an inf into NaN in outputs that it cannot reach.
+    tl.store(flag_ptr, 1, mask=tl.max(magnitude(acc)) >= INFINITY)
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + k)
+
+    patches = n * y_strides[0] + k * y_strides[1] + p * y_strides[2] + left * y_strides[3]
+    y_ptr += patches + (down * y_strides[2] + right * y_strides[3])
+    exists = (n < N) & (p < P - down) & (left < Q - right)
+    tl.store(y_ptr, acc.to(y_ptr.dtype.element_ty), mask=exists)

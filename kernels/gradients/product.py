@@ -1,0 +1,186 @@
+"""The weight's gradient as an implicit GEMM whose sum runs over the pixels.
+
+    dw[tap, k] = sum over pixels of patches[pixel, tap] * dy[pixel, k]
+
+The result is small and the sum is long, so tiles of the result alone would leave most of the GPU
+idle. The pixels are cut into shares too.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.floats import INFINITY
+from triton_conv.kernels.gradients.sums import add_shares
+from triton_conv.kernels.implicit_gemm import BLOCK_SIZES, index_type
+from triton_conv.kernels.indices import divide, within
+from triton_conv.kernels.relaunch import launch, options_of
+from triton_conv.kernels.tensor_core.launch import LONGEST_SUM_INSIDE, has_two_parts
+from triton_conv.kernels.tensor_core.split import LOW_SCALE, padded_channels, root_of_scale, split
+from triton_conv.problem import Problem, cdiv
+
+DIRECT = triton.Config(
+    {"BLOCK_PIXELS": 32, "BLOCK_K": 32, "BLOCK_TAPS": 64, "PROGRAMS": 512}, num_stages=2
+)
+LEAST_SHARE = 256  # pixels: a shorter share spends more on its result than on its sum
+
+
+@triton.jit
+def weight_gradient_kernel(
+    x_ptr: tl.tensor, x_peaks_ptr: tl.tensor, dy_ptr: tl.tensor, dy_peaks_ptr: tl.tensor,
+    shares_ptr: tl.tensor, flag_ptr: tl.tensor,  # shares: [share, GROUPS * K, R, S, PADDED_C]
+    x_strides: tl.tuple, dy_strides: tl.tuple, sizes: tl.tuple, share_pixels: tl.tensor,
+    GROUPS: tl.constexpr, K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
+    PADDED_C: tl.constexpr, X_C: tl.constexpr, DY_K: tl.constexpr,  # a group's channels as stored
+    TWO_PARTS: tl.constexpr, SUM_OUTSIDE: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """On split operands, which come with no strides, it may raise the flag. Else it heeds it."""
+    PIXELS, H, W, P, Q = sizes
+    if x_strides is None:  # written out, so that Triton sees that each run of 8 is aligned
+        x_row, dy_row = tl.cast(W, INDEX) * (GROUPS * X_C), tl.cast(Q, INDEX) * (GROUPS * DY_K)
+        x_steps = H * x_row, 1, x_row, GROUPS * X_C
+        dy_steps = P * dy_row, 1, dy_row, GROUPS * DY_K
+    else:
+        if flag_ptr is not None and tl.load(flag_ptr) == 0:
+            return
+        x_steps, dy_steps = x_strides, dy_strides
+    x_low_offset, dy_low_offset = PIXELS // Q // P * x_steps[0], PIXELS * dy_steps[3]
+
+    TAPS: tl.constexpr = R * S * PADDED_C
+    program = tl.program_id(0).to(INDEX)
+    tap_blocks, k_blocks = tl.cdiv(TAPS, BLOCK_TAPS), tl.cdiv(K, BLOCK_K)
+    tap = program % tap_blocks * BLOCK_TAPS + tl.arange(0, BLOCK_TAPS)  # [TAPS], as (r, s, c)
+    k = program // tap_blocks % k_blocks * BLOCK_K + tl.arange(0, BLOCK_K)  # [K]
+    group = program // tap_blocks // k_blocks % GROUPS
+    share = program // tap_blocks // k_blocks // GROUPS
+
+    # The forward pass with the roles swapped: here the tap's part of an address is the fixed one.
+    c = tap % PADDED_C
+    down = tap // (S * PADDED_C) * DILATION[0] - PADDING[0]
+    right = tap // PADDED_C % S * DILATION[1] - PADDING[1]
+    x_taps = (group * X_C + c) * x_steps[1] + down * x_steps[2] + right * x_steps[3]
+    dy_channels = (group * DY_K + k) * dy_steps[1]
+    tap_exists = (tap < TAPS) & ((c < X_C) | (X_C == PADDED_C))
+
+    acc = tl.zeros((BLOCK_TAPS, BLOCK_K), tl.float32)
+    cross = tl.zeros((BLOCK_TAPS, BLOCK_K), tl.float32)
+    tl.assume(share_pixels > 0)
+    for first in range(0, share_pixels, BLOCK_PIXELS):
+        pixel = share * share_pixels + first + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
+        row, q = divide(pixel, Q)
+        n, p = divide(row, P)
+        top, left = p * STRIDE[0], q * STRIDE[1]
+        x_pixels = n * x_steps[0] + top * x_steps[2] + left * x_steps[3]
+        if dy_strides is None:
+            dy_pixels = pixel * dy_steps[3]
+        else:
+            dy_pixels = n * dy_steps[0] + p * dy_steps[2] + q * dy_steps[3]
+        x_ptrs = x_ptr + (x_pixels[:, None] + x_taps[None, :])  # [PIXELS, TAPS]
+        dy_ptrs = dy_ptr + (dy_pixels[:, None] + dy_channels[None, :])  # [PIXELS, K]
+
+        h, w = top[:, None] + down[None, :], left[:, None] + right[None, :]
+        inside = (within(h, H) & within(w, W)) | (not PADDED)
+        x_mask = inside & (pixel < PIXELS)[:, None] & tap_exists[None, :]
+        dy_mask = (pixel < PIXELS)[:, None] & (k < DY_K)[None, :]
+
+        x_high, dy_high = tl.load(x_ptrs, x_mask, 0.0).T, tl.load(dy_ptrs, dy_mask, 0.0)
+        step = tl.dot(x_high, dy_high, None if SUM_OUTSIDE else acc, input_precision="ieee")
+        if TWO_PARTS:  # as in `tensor_core`
+            x_low = tl.load(x_ptrs + x_low_offset, x_mask, 0.0).T
+            dy_low = tl.load(dy_ptrs + dy_low_offset, dy_mask, 0.0)
+            cross = tl.dot(x_high, dy_low, tl.dot(x_low, dy_high, cross))
+        acc = tl.fma(step, 1.0, acc) if SUM_OUTSIDE else step
+
+    if x_peaks_ptr is not None:
+        x_peak = tl.load(x_peaks_ptr + group * C + c, mask=c < C, other=0)
+        dy_peak = tl.load(dy_peaks_ptr + group * K + k, mask=k < K, other=0)
+        root = root_of_scale(x_peak)[:, None] * root_of_scale(dy_peak)[None, :]
+        acc = (acc + cross * (1 / LOW_SCALE)) * root * root
+        tl.store(flag_ptr + 0 * tap, 1, mask=x_peak >= INFINITY)
+        tl.store(flag_ptr + 0 * k, 1, mask=dy_peak >= INFINITY)
+    filters = shares_ptr + ((share * GROUPS + group) * K + k).to(tl.int64) * TAPS  # [K]
+    tl.store(filters[None, :] + tap[:, None], acc, (tap < TAPS)[:, None] & (k < K)[None, :])
+
+
+def count_tiles(problem: Problem, channels: int, config: triton.Config) -> int:
+    _, block_k, block_taps = BLOCK_SIZES(config.kwargs)
+    k_blocks = problem.groups * cdiv(problem.K // problem.groups, block_k)
+    return k_blocks * cdiv(problem.R * problem.S * channels, block_taps)
+
+
+def shares_shape(problem: Problem, channels: int, config: triton.Config) -> tuple[int, ...]:
+    """As many shares as keep the programs within the config's count."""
+    count = config.kwargs["PROGRAMS"] // count_tiles(problem, channels, config)
+    count = max(min(count, problem.pixels // LEAST_SHARE), 1)
+    return count, problem.K, problem.R, problem.S, channels
+
+
+def sum_shares(
+    operands: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor | None],
+    shares: torch.Tensor, flag: torch.Tensor | None,
+    problem: Problem, config: triton.Config, is_split: bool,
+) -> None:  # fmt: skip
+    """Fill `shares` from the input, its peaks, the output's gradient and its peaks."""
+    x, _, dy, _ = operands
+    groups, (count, *_, channels) = problem.groups, shares.shape
+    K, C, blocks = problem.K // groups, problem.C // groups, BLOCK_SIZES(config.kwargs)
+    share_pixels = cdiv(problem.pixels, count * blocks[0]) * blocks[0]
+    two_parts = is_split and has_two_parts(problem)
+    if is_split:
+        strides, stored = (None, None), (padded_channels(C), padded_channels(K))
+        padded_size = x.numel() // (problem.H * problem.W) * math.prod(problem.padded_size)
+        index = tl.int32 if max(padded_size, dy.numel()) < 2**30 else tl.int64
+    else:
+        strides, stored = (x.stride(), dy.stride()), (C, K)
+        index = index_type(*strides, problem)
+    launch(
+        weight_gradient_kernel, count * count_tiles(problem, channels, config),
+        (*operands, shares, flag), *strides,
+        (problem.pixels, problem.H, problem.W, problem.P, problem.Q), share_pixels,
+        groups, K, C, problem.R, problem.S,
+        problem.stride, problem.padding, problem.dilation, problem.padded, channels, *stored,
+        two_parts, two_parts or not is_split or share_pixels > LONGEST_SUM_INSIDE,
+        index, *blocks, **options_of(config),
+    )  # fmt: skip
+
+
+def weight_gradient_direct(
+    x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config
+) -> None:
+    """On the tensors as they lie, with any strides; for fp32, with no tensor cores."""
+    shape = shares_shape(problem, problem.C // problem.groups, config)
+    shares = x.new_empty(shape, dtype=torch.float32)
+    sum_shares((x, None, dy, None), shares, None, problem, config, is_split=False)
+    add_shares(shares, dw)
+
+
+def split_bytes(problem: Problem) -> int:
+    """Workspace for one image's split operands."""
+    C, K = (padded_channels(size // problem.groups) for size in (problem.C, problem.K))
+    halves = problem.groups * (problem.H * problem.W * C + problem.P * problem.Q * K)
+    return halves * (4 if has_two_parts(problem) else 2)
+
+
+def weight_gradient_tensor_core(
+    x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config
+) -> None:
+    """The sum spans the images, so the scales belong to channels: they are what `dw` keeps."""
+    groups, two_parts = problem.groups, has_two_parts(problem)
+    flag = x_peaks = dy_peaks = None
+    if problem.dtype == torch.float32:  # one launch clears all three
+        flag = x.new_zeros(1 + problem.C + problem.K, dtype=torch.int32)
+        x_peaks, dy_peaks = flag[1 : 1 + problem.C], flag[1 + problem.C :]
+    operands = (
+        *split(x, groups, two_parts, x_peaks, by_channel=True),
+        *split(dy, groups, two_parts, dy_peaks, by_channel=True),
+    )
+    shape = shares_shape(problem, padded_channels(problem.C // groups), config)
+    shares = x.new_empty(shape, dtype=torch.float32)
+    sum_shares(operands, shares, flag, problem, config, is_split=True)
+    if flag is not None:
+        sum_shares((x, None, dy, None), shares, flag, problem, DIRECT, is_split=False)
+    add_shares(shares, dw)

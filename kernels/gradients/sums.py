@@ -1,0 +1,81 @@
+"""Long sums in a fixed order: each program writes a *share*, and a second launch adds the shares.
+
+Atomic additions would save that launch, but their order, and so the rounding, changes from run to
+run.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.relaunch import launch
+from triton_conv.problem import cdiv, next_power_of_2
+
+BIAS_PROGRAMS = 1024
+
+
+@triton.jit(do_not_specialize=["shares"])
+def add_shares_kernel(
+    shares_ptr: tl.tensor, total_ptr: tl.tensor, shares: tl.tensor, STRIDES: tl.constexpr,
+    K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr, PADDED_C: tl.constexpr,
+    BLOCK_SHARES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    SIZE: tl.constexpr = K * R * S * PADDED_C
+    element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    acc = tl.zeros((BLOCK_SHARES, BLOCK), tl.float32)
+    for first in range(0, shares, BLOCK_SHARES):
+        share = first + tl.arange(0, BLOCK_SHARES)[:, None].to(tl.int64)
+        exists = (share < shares) & (element < SIZE)[None, :]
+        acc += tl.load(shares_ptr + share * SIZE + element[None, :], mask=exists, other=0.0)
+
+    c, tap, k = element % PADDED_C, element // PADDED_C % (R * S), element // (PADDED_C * R * S)
+    total_ptr += k * STRIDES[0] + c * STRIDES[1] + tap // S * STRIDES[2] + tap % S * STRIDES[3]
+    tl.store(total_ptr, tl.sum(acc, 0).to(total_ptr.dtype.element_ty), mask=(k < K) & (c < C))
+
+
+def add_shares(shares: torch.Tensor, total: torch.Tensor) -> None:
+    """[shares, K, R, S, C or more] in fp32 -> `total`, [K, C, R, S] with any dtype and strides."""
+    together = 1 if len(shares) < 8 else 16
+    block = 512 if together == 1 else 64
+    launch(
+        add_shares_kernel, cdiv(shares.stride(0), block), (shares, total),
+        len(shares), total.stride(), *total.shape, shares.shape[4], together, block,
+    )  # fmt: skip
+
+
+@triton.jit
+def bias_gradient_kernel(
+    dy_ptr: tl.tensor, shares_ptr: tl.tensor,
+    strides: tl.tuple, N: tl.tensor, PIXELS: tl.tensor, shares: tl.tensor,
+    K: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    k_blocks, pixel_blocks = tl.cdiv(K, BLOCK_K), tl.cdiv(PIXELS, BLOCK_PIXELS)
+    share = tl.program_id(0) // k_blocks
+    k = tl.program_id(0) % k_blocks * BLOCK_K + tl.arange(0, BLOCK_K).to(tl.int64)
+
+    acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
+    for step in range(share, N * pixel_blocks, shares):
+        n = tl.cast(step // pixel_blocks, tl.int64)
+        pixel = tl.cast(step % pixel_blocks, tl.int64) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+        offsets = n * strides[0] + k[None, :] * strides[1] + pixel[:, None] * strides[2]
+        exists = (pixel < PIXELS)[:, None] & (k < K)[None, :]
+        acc += tl.load(dy_ptr + offsets, mask=exists, other=0.0).to(tl.float32)
+    tl.store(shares_ptr + share * K + k, tl.sum(acc, 0), mask=k < K)
+
+
+def bias_gradient(dy: torch.Tensor, db: torch.Tensor) -> None:
+    """Write the sum of [N, K, ...] over all axes but the channels into `db`."""
+    dy = dy.flatten(2)  # a view, unless the rows are unevenly spaced
+    N, K, pixels = dy.shape
+    if dy.stride(1) == 1:
+        block_k = min(next_power_of_2(K), 64)
+    else:
+        block_k = 2048 // min(next_power_of_2(pixels), 2048)
+    block_pixels, k_blocks = 2048 // block_k, cdiv(K, block_k)
+    count = min(cdiv(BIAS_PROGRAMS, k_blocks), N * cdiv(pixels, block_pixels))
+    shares = dy.new_empty((count, K, 1, 1, 1), dtype=torch.float32)
+    launch(
+        bias_gradient_kernel, count * k_blocks, (dy, shares),
+        dy.stride(), N, pixels, count, K, block_pixels, block_k,
+    )  # fmt: skip
+    add_shares(shares, db.view(K, 1, 1, 1))

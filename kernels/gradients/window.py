@@ -1,0 +1,85 @@
+"""The weight's gradient of a depthwise layer: the sliding window, with the sums kept by tap."""
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.depthwise.launch import strip_rows
+from triton_conv.kernels.depthwise.window import load_column
+from triton_conv.kernels.gradients.sums import add_shares
+from triton_conv.kernels.implicit_gemm import index_type
+from triton_conv.kernels.relaunch import launch, options_of
+from triton_conv.problem import Problem, cdiv, next_power_of_2
+
+MOST_SUMS = 64  # taps of one program: each takes a register of every thread
+
+
+@triton.jit(do_not_specialize=["shares"])
+def window_gradient_kernel(
+    x_ptr: tl.tensor, dy_ptr: tl.tensor, shares_ptr: tl.tensor,  # shares: [share, K, R, S]
+    x_strides: tl.tuple, dy_strides: tl.tuple, sizes: tl.tuple, shares: tl.tensor,
+    C: tl.constexpr, K: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, INDEX: tl.constexpr,
+    ROWS: tl.constexpr, RAGGED: tl.constexpr,  # whether the last strip is short of ROWS
+    COLUMNS: tl.constexpr, BLOCK_LANES: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    N, H, W, P, Q = sizes
+    strips, k_blocks = tl.cdiv(P, ROWS), tl.cdiv(K, BLOCK_K)
+    program = tl.program_id(0).to(INDEX)
+    first_s = program % (S // COLUMNS) * COLUMNS  # a program takes some columns of the filter
+    k = program // (S // COLUMNS) % k_blocks * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    share = program // (S // COLUMNS) // k_blocks
+
+    acc = (tl.zeros((BLOCK_LANES, BLOCK_K), tl.float32),) * (COLUMNS * R)
+    for step in range(share, tl.cdiv(tl.cast(N, INDEX) * strips * Q, BLOCK_LANES), shares):
+        lane = step * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None]
+        n, p, q = lane // Q // strips, lane // Q % strips * ROWS, lane % Q
+        top, exists = p * STRIDE[0] - PADDING[0], (n < N) & (k < K)
+        x_ptrs = x_ptr + (n * x_strides[0] + k // (K // C) * x_strides[1] + top * x_strides[2])
+        dy_offsets = n * dy_strides[0] + k * dy_strides[1] + p * dy_strides[2] + q * dy_strides[3]
+        dy = load_column(dy_ptr + dy_offsets, dy_strides[2], p, P, exists, ROWS, 0)
+
+        sums = ()
+        for s in tl.static_range(COLUMNS):
+            w = q * STRIDE[1] - PADDING[1] + (first_s + s) * DILATION[1]
+            column = load_column(
+                x_ptrs + w * x_strides[3], x_strides[2], top, H, exists & (w >= 0) & (w < W),
+                (ROWS - 1) * STRIDE[0] + (R - 1) * DILATION[0] + 1, PADDING[0],
+            )  # fmt: skip
+            for r in tl.static_range(R):
+                total = acc[s * R + r]
+                for i in tl.static_range(ROWS):
+                    more = tl.fma(column[i * STRIDE[0] + r * DILATION[0]], dy[i], total)
+                    # A row past the end has dy = 0, but 0 * inf would still spoil the sum.
+                    total = tl.where(p + i < P, more, total) if RAGGED else more
+                sums += (total,)
+        acc = sums
+
+    shares_ptr += (share * K + k).to(tl.int64) * (R * S) + first_s
+    for tap in tl.static_range(COLUMNS * R):
+        total = tl.sum(acc[tap], 0, keep_dims=True)
+        tl.store(shares_ptr + tap % R * S + tap // R, total, mask=k < K)
+
+
+def weight_gradient_depthwise(
+    x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config
+) -> None:
+    K, _, R, S = problem.weight_shape
+    rows = strip_rows(problem, config.kwargs["BLOCK_ROWS"])
+    columns = max(n for n in range(1, max(MOST_SUMS // R, 1) + 1) if S % n == 0)
+    # A warp follows memory: across the channels if they are adjacent, else along a row.
+    block_k = min(next_power_of_2(K), 32) if x.stride(1) == 1 else 1
+    lanes = 32 * config.num_warps // block_k
+
+    tiles = S // columns * cdiv(K, block_k)
+    steps = cdiv(problem.N * cdiv(problem.P, rows) * problem.Q, lanes)
+    count = cdiv(steps, cdiv(steps, max(config.kwargs["PROGRAMS"] // tiles, 1)))
+    shares = x.new_empty((count, K, R, S, 1), dtype=torch.float32)
+    launch(
+        window_gradient_kernel, count * tiles, (x, dy, shares),
+        x.stride(), dy.stride(), (problem.N, problem.H, problem.W, problem.P, problem.Q), count,
+        problem.C, K, R, S, problem.stride, problem.padding, problem.dilation,
+        index_type(x.stride(), dy.stride(), problem), rows, problem.P % rows > 0,
+        columns, lanes, block_k, **options_of(config),
+    )  # fmt: skip
+    add_shares(shares, dw)
