@@ -13,6 +13,13 @@ import triton
 
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.costs import fft_product
+from triton_conv.kernels.depthwise.bands import INPUTS, OUTPUTS
+from triton_conv.kernels.depthwise.launch import (
+    banded_bytes,
+    count_banded_programs,
+    count_lanes,
+    strip_rows,
+)
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.implicit_gemm import count_programs
 from triton_conv.kernels.tensor_core.launch import chunk_size, has_two_parts
@@ -92,7 +99,7 @@ def tensor_core(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     load, waves = _schedule(programs, config, 64 + sums, shared, gpu)
     channels = padded_channels(problem.C // problem.groups)
     steps = cdiv(channels * problem.R * problem.S, taps)
-    depth, K = load * steps * taps, problem.K // problem.groups
+    depth = load * steps * taps
     split = problem.N * problem.H * problem.W * problem.groups * channels / gpu.multiprocessors
     images, rows = chunk_size(problem)
     return {
@@ -105,7 +112,6 @@ def tensor_core(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "masked word": depth * pixels * problem.padded,
         "broken run": depth * pixels * parts / math.gcd(channels, taps),
         "weight word": depth * k * parts,
-        "repeated weight": depth * (k - K / cdiv(K, k)) * parts,  # where the tile overhangs K
         "output": load * pixels * k,
         "wave": waves,
         "step of a wave": waves * steps,
@@ -137,4 +143,38 @@ def fft(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "tile word": load * steps * f * tiles * c,
         "wave": waves,
         "step of a wave": waves * steps,
+    }
+
+
+def depthwise_shared(config: triton.Config, problem: Problem) -> int:
+    block = config.kwargs["BLOCK_LANES"] + config.kwargs["BLOCK_ROWS"] * OUTPUTS.value
+    element = 4 if has_two_parts(problem) else 2
+    return config.kwargs["BANDED"] * config.num_stages * block * INPUTS.value * element
+
+
+def depthwise(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
+    last = problem.layout == "channels_last"
+    if config.kwargs["BANDED"]:
+        load = cdiv(count_banded_programs(problem, rows, lanes), gpu.multiprocessors)
+        stage = depthwise_shared(config, problem) // config.num_stages
+        return {
+            "banded call": 1,
+            "band byte": banded_bytes(problem) / gpu.multiprocessors,
+            "staged byte": load * (rows + problem.R - 1) * stage,
+            "scattered output": load * lanes * rows * OUTPUTS.value * last,
+        }
+    rows = strip_rows(problem, rows)
+    columns = cdiv(cdiv(count_lanes(problem, rows), lanes), gpu.multiprocessors) * lanes
+    each = max(lanes // (32 * config.num_warps), 1)  # lanes of a thread
+    together = math.gcd(each, problem.K) if last and problem.C == problem.K else 1  # in one load
+    column = min(problem.reach[0] + (rows - 1) * problem.stride[0], rows * problem.R)
+    return {
+        "call": 1,
+        "byte": problem.least_bytes / gpu.multiprocessors,
+        "multiply-add": columns * rows * problem.taps,
+        "load": columns * ((column + problem.R) * problem.S + rows) / together,
+        # The more registers a thread holds, the fewer warps there are to hide its waiting.
+        "crowded multiply-add": columns * rows * problem.taps * each * (column + rows) / 256,
+        "step of a thread": each * rows * problem.taps,  # what a lone program cannot overlap
     }

@@ -7,6 +7,7 @@ import triton
 
 from triton_conv.autotune import model
 from triton_conv.autotune.hardware import Gpu
+from triton_conv.kernels.depthwise import launch as depthwise
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.fft_repair import launch as repair
 from triton_conv.problem import Problem
@@ -135,7 +136,9 @@ TENSOR_CORE = Space(
         tensor_core_config(128, 32, 32, warps=4, stages=3),
         tensor_core_config(128, 16, 32, warps=4, stages=3),
         # For operands in one part.
+        tensor_core_config(128, 64, 64, warps=4, stages=3),
         tensor_core_config(128, 128, 64, warps=4, stages=3),
+        tensor_core_config(128, 128, 64, warps=4, stages=5),
         tensor_core_config(256, 128, 64, warps=8, stages=4),
     ),
     _default_tensor_core_config,
@@ -174,6 +177,10 @@ def _default_fft_config(problem: Problem) -> triton.Config:
     sizes = [T for T in tiling.TILE_SIZES if not fft_tile_misfit(T, problem)]
     # The largest tile moves its words in pieces too small for full speed.
     T = min(sizes, key=lambda T: sum(tiling.spectrum_bytes(problem, T)) * (2 if T == 128 else 1))
+    return fft_config_for_tile(problem, T)
+
+
+def fft_config_for_tile(problem: Problem, T: int) -> triton.Config:
     if problem.K // problem.groups <= 16:  # a narrow product: take many frequencies at once
         return fft_config(T, 16, 16, 16, 8, warps=8, stages=2)
     few = tiling.cut_tiles(problem, T).total <= 16
@@ -230,4 +237,38 @@ FFT_REPAIR = Space(
     ),
     _default_repair_config,
     repair_misfit,
+)
+
+
+def depthwise_config(
+    rows: int, lanes: int, *, banded: bool = False, warps: int = 4
+) -> triton.Config:
+    kwargs = {"BLOCK_ROWS": rows, "BLOCK_LANES": lanes, "BANDED": banded}
+    return triton.Config(kwargs, num_warps=warps, num_stages=3 if banded else 1)
+
+
+def _depthwise_misfit(config: triton.Config, problem: Problem) -> str | None:
+    if not config.kwargs["BANDED"]:
+        return None
+    if max(problem.stride + problem.dilation) > 1 or problem.S > depthwise.WIDEST_BAND:
+        return f"bands take no stride or dilation, and at most {depthwise.WIDEST_BAND} columns"
+    if (size := depthwise.banded_bytes(problem)) > problem.workspace_bytes:
+        return f"bands need {size} bytes, more than TRITON_CONV_WORKSPACE_MB allows"
+    return None
+
+
+DEPTHWISE = Space(
+    (
+        # One lane a thread; then several, which channels-last tensors load at once.
+        depthwise_config(8, 128),
+        depthwise_config(32, 128),
+        depthwise_config(16, 256),
+        depthwise_config(8, 512),
+        depthwise_config(4, 128, banded=True, warps=8),
+        depthwise_config(2, 64, banded=True),
+    ),
+    lambda problem: depthwise_config(16, 256),
+    _depthwise_misfit,
+    counts=model.depthwise,
+    shared=model.depthwise_shared,
 )

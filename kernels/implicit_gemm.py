@@ -99,7 +99,7 @@ def index_type(x_strides: Strides, y_strides: Strides, problem: Problem) -> tl.d
 
 
 @functools.lru_cache(1024)
-def geometry(x_strides: Strides, y_strides: Strides, problem: Problem) -> tuple[Any, ...]:
+def shape_arguments(x_strides: Strides, y_strides: Strides, problem: Problem) -> tuple[Any, ...]:
     """The kernel's arguments from `x_strides` to `INDEX`."""
     groups = problem.groups
     return (
@@ -130,7 +130,7 @@ def conv2d_implicit_gemm(
     An autotuned `kernel` brings its own config.
     """
     tensors = x, pack_weight(w), bias, y, flag
-    values = (problem.K, 1), *geometry(x.stride(), y.stride(), problem)
+    values = (problem.K, 1), *shape_arguments(x.stride(), y.stride(), problem)
 
     def grid(meta: dict[str, int]) -> tuple[int]:  # a function: the autotuner picks the blocks
         return (count_programs(problem, meta["BLOCK_PIXELS"], meta["BLOCK_K"]),)
@@ -159,5 +159,5 @@ def redo_if_flagged(
     launch(
         implicit_gemm_kernel, count_programs(problem, *REDO_BLOCKS[:2]),
         (x, w.contiguous(), bias, y, flag),
-        (1, problem.taps), *geometry(x.stride(), y.stride(), problem), *REDO_BLOCKS,
+        (1, problem.taps), *shape_arguments(x.stride(), y.stride(), problem), *REDO_BLOCKS,
     )  # fmt: skip

@@ -7,22 +7,61 @@ from pathlib import Path
 import pytest
 
 from triton_conv.bench.case import Case
+from triton_conv.bench.flags import Flags
+from triton_conv.bench.layer_case import LayerCase, channels_last
+from triton_conv.layer import describe_layer
 from triton_conv.problem import describe
 from triton_conv.registry import INTERPRETED, RUNGS
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
 
-every_rung = pytest.mark.parametrize("kernel", RUNGS)
+DENSE = [name for name in RUNGS if name != "depthwise"]  # that one has a file of its own
+every_rung = pytest.mark.parametrize("kernel", DENSE)
 every_general_rung = pytest.mark.parametrize(
     "kernel", ["implicit_gemm", "tensor_core", "fft", "fft_repair"]
 )
+
+
+def _sliced(tensor):
+    wide = tensor.new_full([2 * size + 1 for size in tensor.shape], torch.nan)
+    return wide[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
+
+
+def _offset(tensor):
+    return tensor.new_full([tensor.numel() + 1], torch.nan)[1:].view(tensor.shape).copy_(tensor)
+
+
+def _channels_last(tensor):
+    return channels_last(tensor) if tensor.dim() > 2 else tensor
+
+
+VIEWS = {
+    "channels_last": _channels_last,
+    "sliced": _sliced,
+    "offset": _offset,
+    "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
+    "expanded": lambda t: t[:1].expand(t.shape),
+    "negated": lambda t: t._neg_view(),
+}
 
 
 def random_case(input_shape, weight_shape, *options, bias=False, seed=0, **keywords):
     return Case.random(
         describe(input_shape, weight_shape, *options, **keywords), DEVICE, bias, seed
     )
+
+
+def layer_case(input_shape, weight_shape, *options, bias=True, backward=True, **keywords):
+    layer = describe_layer(input_shape, weight_shape, *options, backward=backward, **keywords)
+    return LayerCase.random(layer, DEVICE, bias)
+
+
+def check_layer(case, kernel="auto", **keywords):
+    """The output and the gradients. In deterministic mode torch poisons new tensors with NaN."""
+    results = Flags(deterministic=True).run(case.on_triton(kernel, **keywords))
+    assert_right(results, case)
+    return results
 
 
 def with_data(case, **tensors):

@@ -85,13 +85,6 @@ def test_out_may_be_other_channels_of_the_input_buffer():
     assert_right(buffer[:, 2:], case)
 
 
-def test_backward_fails_aloud():
-    y = tc.conv2d(ones(1, 2, 4, 4), ones(3, 2, 3, 3, requires_grad=True))
-    assert y.relu_().eq(18).all()
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        y.sum().backward()
-
-
 def test_autograd_learns_that_out_was_overwritten():
     out = ones(1, 3, 2, 2)
     loss = (ones(1, requires_grad=True) * out).sum()

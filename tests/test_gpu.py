@@ -30,7 +30,7 @@ def test_implicit_gemm_equals_deterministic_cudnn_bit_for_bit(problem):
     assert torch.equal(y.view(torch.int32), expected.view(torch.int32))
 
 
-@every_rung
+@pytest.mark.parametrize("kernel", RUNGS)
 def test_offsets_past_two_to_the_31(kernel):
     need_gigabytes(14)
     x = torch.empty(3, 1, 32768, 32768, device="cuda").normal_()
@@ -48,7 +48,7 @@ def test_output_past_two_to_the_31(kernel):
         torch.testing.assert_close(y[0, k], w[k, 0] * x[0, 0])
 
 
-@every_rung
+@pytest.mark.parametrize("kernel", RUNGS)
 @pytest.mark.parametrize("shape", [(1, 1, 2056, 2056), (70_000, 1, 4, 4)], ids=str)
 def test_more_programs_than_a_short_grid_axis_holds(kernel, shape):
     check(random_case(shape, (1, 1, 3, 3)), kernel)

@@ -8,7 +8,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import (
+    DENSE,
     DEVICE,
+    VIEWS,
     assert_right,
     check,
     every_general_rung,
@@ -105,8 +107,8 @@ def test_groups_and_whole_blocks(kernel, arguments):
     ("kernel", "config"),
     [
         pytest.param(name, config, id=f"{name} {configs.label(config)}")
-        for name, rung in RUNGS.items()
-        for config in rung.space.fitting(RANKED)
+        for name in DENSE
+        for config in RUNGS[name].space.fitting(RANKED)
     ],
 )
 def test_every_config(kernel, config):
@@ -123,29 +125,6 @@ def test_every_config(kernel, config):
     if kernel == "fft_repair":  # channels that can be cut into parts
         shapes = [(a, c + -c % 4, *rest) for a, c, *rest in shapes]
     check(random_case(*shapes, (2, 3), (4, 5), bias=True), kernel, config=config)
-
-
-def _sliced(tensor):
-    wide = tensor.new_full([2 * size + 1 for size in tensor.shape], torch.nan)
-    return wide[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
-
-
-def _offset(tensor):
-    return tensor.new_full([tensor.numel() + 1], torch.nan)[1:].view(tensor.shape).copy_(tensor)
-
-
-def _channels_last(tensor):
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
-
-
-VIEWS = {
-    "channels_last": _channels_last,
-    "sliced": _sliced,
-    "offset": _offset,
-    "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
-    "expanded": lambda t: t[:1].expand(t.shape),
-    "negated": lambda t: torch.complex(t, t).conj().imag,
-}
 
 
 @pytest.mark.awkward
@@ -258,7 +237,7 @@ def test_wide_indices_are_chosen_for_far_offsets_and_work(monkeypatch):
     assert implicit_gemm.index_type(case.x.stride(), y.stride(), case.problem) == tl.int32
     assert implicit_gemm.index_type(far.stride(), y.stride(), case.problem) == tl.int64
     monkeypatch.setattr(implicit_gemm, "index_type", lambda *_: tl.int64)
-    monkeypatch.setattr(implicit_gemm, "geometry", implicit_gemm.geometry.__wrapped__)
+    monkeypatch.setattr(implicit_gemm, "shape_arguments", implicit_gemm.shape_arguments.__wrapped__)
     check(case, "implicit_gemm")
 
 

@@ -84,7 +84,7 @@ def test_values_far_below_the_peak_keep_their_precision():
     ids=["two images", "bands", "bands that lie in the padding"],
 )
 def test_in_chunks(rows_that_fit, padding, chunk):
-    limit = rows_that_fit * 6 * 8 * 4 + 100
+    limit = rows_that_fit * 6 * 4 * 4 + 50
     shapes = (3, 2, 11, 6), (3, 2, 3, 2)
     case = random_case(*shapes, (2, 1), padding, (2, 1), bias=True, workspace_bytes=limit)
     assert launch.chunk_size(case.problem) == chunk

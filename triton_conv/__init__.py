@@ -4,21 +4,42 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from triton_conv.api import conv2d, prepare
+    from triton_conv import nn
+    from triton_conv.api import (
+        conv1d,
+        conv2d,
+        conv3d,
+        conv_transpose1d,
+        conv_transpose2d,
+        conv_transpose3d,
+        prepare,
+    )
+    from triton_conv.cudnn_style import cudnn_convolution
     from triton_conv.explanation import explain
+    from triton_conv.nn import convert
     from triton_conv.tuning.models import tune
 
-__all__ = ["conv2d", "explain", "prepare", "tune"]
+__all__ = [
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "convert", "cudnn_convolution", "explain", "nn", "prepare", "tune",
+]  # fmt: skip
 __version__ = "0.1.0"
 
-_MODULES = {"conv2d": "api", "prepare": "api", "explain": "explanation", "tune": "tuning.models"}
+_MODULES = {  # the rest are in api
+    "convert": "nn",
+    "cudnn_convolution": "cudnn_style",
+    "explain": "explanation",
+    "nn": "nn",
+    "tune": "tuning.models",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the command line can turn the interpreter on before Triton loads.
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    module = importlib.import_module(f"{__name__}.{_MODULES.get(name, 'api')}")
+    globals()[name] = module if name == "nn" else getattr(module, name)
     return globals()[name]
 
 

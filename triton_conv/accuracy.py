@@ -1,37 +1,46 @@
 """The accuracy contract (docs/accuracy.md), as the tests and the benchmark both apply it."""
 
+import abc
 import functools
 import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
+from triton_conv.layer import Layer
 from triton_conv.problem import Problem
 
+Tensor = torch.Tensor
 ALWAYS_ALLOWED = {"fp32": 2e-6, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3}
 TIMES_SEQUENTIAL = 1.5
 FEW_ELEMENTS = 64  # a slice this small can cancel to nearly nothing
 
 
-@dataclass
-class Reference:
-    """The float64 answer to one convolution, and the judge of other answers."""
+class Judge(abc.ABC):
+    """Holds a float64 answer, [N, K, ...], and judges other answers by it."""
 
-    x: torch.Tensor
-    w: torch.Tensor
-    bias: torch.Tensor | None
-    problem: Problem
+    problem: Problem | Layer
 
     @functools.cached_property
-    def exact(self) -> torch.Tensor:
-        return self._float64(self.x, self.w, self.bias)
+    def exact(self) -> Tensor:
+        return self._float64(magnitudes=False)
 
-    def error(self, y: torch.Tensor) -> float:
+    @abc.abstractmethod
+    def _float64(self, magnitudes: bool) -> Tensor:
+        """The answer, or the same sums over the operands' magnitudes."""
+
+    def _sequential(self) -> Tensor:
+        """A plain fp32 sum, whose error excuses as much. By default nothing is excused."""
+        return self.exact
+
+    def error(self, y: Tensor) -> float:
         """Relative L2 error of the whole output."""
         return float((y.double() - self.exact).norm() / self.exact.norm())
 
-    def violation(self, y: torch.Tensor) -> str | None:
+    def violation(self, y: Tensor) -> str | None:
         """How `y` breaks the contract, or None if it keeps it."""
         if y.shape != self.exact.shape:
             return f"shape {list(y.shape)} in place of {list(self.exact.shape)}"
@@ -47,49 +56,115 @@ class Reference:
         limits = (TIMES_SEQUENTIAL * self._sequential_errors).clamp(min=allowed)
         if (errors <= limits).all():
             return None
-        n, k = divmod(int((errors / limits).argmax()), self.problem.K)
+        n, k = divmod(int((errors / limits).argmax()), errors.shape[1])
         return (
             f"error {errors[n, k]:.1e} in image {n}, channel {k}; the limit is {limits[n, k]:.1e}"
         )
 
-    def _slice_errors(self, y: torch.Tensor) -> torch.Tensor:
+    def _slice_errors(self, y: Tensor) -> Tensor:
         """[N, K]: the relative L2 error of each image's each output channel."""
         return self._slice_norms(y.double() - self.exact) / self._scale
 
-    def _slice_norms(self, y: torch.Tensor) -> torch.Tensor:
+    def _slice_norms(self, y: Tensor) -> Tensor:
         return y.where(self.exact.isfinite(), 0).flatten(2).norm(dim=2)
 
     @functools.cached_property
-    def _scale(self) -> torch.Tensor:
+    def _scale(self) -> Tensor:
         size = self.exact
-        if self.problem.P * self.problem.Q < FEW_ELEMENTS:
-            bias = None if self.bias is None else self.bias.abs()
-            size = self._float64(self.x.abs(), self.w.abs(), bias)
+        if math.prod(size.shape[2:]) < FEW_ELEMENTS:
+            size = self._float64(magnitudes=True)
         return self._slice_norms(size).clamp(min=torch.finfo(torch.float64).tiny)
 
     @functools.cached_property
-    def _sequential_errors(self) -> torch.Tensor:
-        """Of an fp32 sum in (c, r, s) order. Where that overflows, it excuses nothing."""
-        p = self.problem
-        windows = self._padded(self.x.float()).unflatten(1, (p.groups, -1))  # [N, G, C, H, W]
-        for axis in (0, 1):
-            windows = windows.unfold(3 + axis, p.reach[axis], p.stride[axis])
-        windows = windows[..., :: p.dilation[0], :: p.dilation[1]]  # [N, G, C, P, Q, R, S]
-        inputs = windows.permute(2, 5, 6, 0, 1, 3, 4).unsqueeze(5)  # [C, R, S, N, G, 1, P, Q]
-        weights = self.w.float().unflatten(0, (p.groups, -1))
-        weights = weights.permute(2, 3, 4, 0, 1)[..., None, None]  # [C, R, S, G, K, 1, 1]
+    def _sequential_errors(self) -> Tensor:
+        """Where the sequential sum overflows, it excuses nothing."""
+        return self._slice_errors(self._sequential()).nan_to_num(nan=0, posinf=0)
 
-        y = inputs.new_zeros(p.N, p.groups, p.K // p.groups, p.P, p.Q)
-        for c, r in itertools.product(range(p.C // p.groups), range(p.R)):
-            for x, w in zip(inputs[c, r], weights[c, r], strict=True):
-                y.addcmul_(x, w)
-        y = y.flatten(1, 2) + (0 if self.bias is None else self.bias[:, None, None])
-        return self._slice_errors(y).nan_to_num(nan=0, posinf=0)
 
-    def _float64(self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        p, bias = self.problem, None if bias is None else bias.double()
-        x, w = self._padded(x.double()).contiguous(), w.double().contiguous()
-        return F.conv2d(x, w, bias, p.stride, 0, p.dilation, p.groups)
+@dataclass
+class Reference(Judge):
+    """Of one convolution."""
 
-    def _padded(self, x: torch.Tensor) -> torch.Tensor:
-        return F.pad(x, self.problem.pad_widths)
+    x: Tensor
+    w: Tensor
+    bias: Tensor | None
+    problem: Problem | Layer
+
+    def _float64(self, magnitudes: bool) -> Tensor:
+        x, w = _widened(self.x, magnitudes), _widened(self.w, magnitudes)
+        y = _in_torch(x, w, Layer.of(self.problem))
+        return y if self.bias is None else _plus_bias(y, _widened(self.bias, magnitudes))
+
+    def _sequential(self) -> Tensor:
+        """In (c, r, s) order."""
+        layer, x, w = Layer.of(self.problem), self.x.float(), self.w.float()
+        (stride, (before, after), dilation, groups), rank = layer.geometry, layer.rank
+        reach = layer.geometry.reach(w.shape[2:])
+        w = w.unflatten(0, (groups, -1))
+        if layer.transposed:  # the plain convolution of an input spaced out with zeros
+            spaced = x.new_zeros(*x.shape[:2], *layer.geometry.covered(x.shape[2:], [1] * rank))
+            spaced[:, :, *(slice(None, None, step) for step in stride)] = x
+            before, after = (
+                tuple(n - 1 - p[i] for i, n in enumerate(reach)) for p in (before, after)
+            )
+            x, w, stride = spaced, w.transpose(1, 2).flip(*range(-rank, 0)), (1,) * rank
+
+        windows = _padded(x, before, after).unflatten(1, (groups, 1, -1))  # [N, G, 1, C, ...]
+        for axis in range(rank):
+            windows = windows.unfold(4 + axis, reach[axis], stride[axis])[..., :: dilation[axis]]
+        y = x.new_zeros(layer.output_shape).unflatten(1, (groups, -1))  # [N, G, K, ...]
+        for c, *tap in itertools.product(*map(range, w.shape[2:])):
+            y.addcmul_(windows[:, :, :, c, ..., *tap], w[:, :, c, *tap, *[None] * rank])
+        return y.flatten(1, 2) if self.bias is None else _plus_bias(y.flatten(1, 2), self.bias)
+
+
+@dataclass
+class WeightGradient(Judge):
+    """It takes `dw[None]`: the slices are the weight's first axis."""
+
+    x: Tensor
+    dy: Tensor
+    problem: Layer
+
+    def _float64(self, magnitudes: bool) -> Tensor:
+        x, dy = _widened(self.x, magnitudes), _widened(self.dy, magnitudes)
+        w = x.new_zeros(self.problem.weight_shape, requires_grad=True)
+        with torch.enable_grad():
+            return torch.autograd.grad(_in_torch(x, w, self.problem), w, dy)[0][None]
+
+
+@dataclass
+class BiasGradient(Judge):
+    """It takes `db[None, :, None]`."""
+
+    dy: Tensor
+    problem: Layer
+
+    def _float64(self, magnitudes: bool) -> Tensor:
+        return _widened(self.dy, magnitudes).flatten(2).sum((0, 2))[None, :, None]
+
+
+def _widened(tensor: Tensor, magnitudes: bool) -> Tensor:
+    tensor = tensor.detach().double().contiguous()
+    return tensor.abs() if magnitudes else tensor
+
+
+def _plus_bias(y: Tensor, bias: Tensor) -> Tensor:
+    return y + bias.reshape(-1, *[1] * (y.dim() - 2))
+
+
+def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
+    """Pad first and cut second: torch cannot cut off more than there was."""
+    widths = [n for ends in zip(before[::-1], after[::-1], strict=True) for n in ends]
+    x = F.pad(x, [max(n, 0) for n in widths])
+    return F.pad(x, [min(n, 0) for n in widths]) if min(widths) < 0 else x
+
+
+def _in_torch(x: Tensor, w: Tensor, layer: Layer) -> Tensor:
+    stride, (before, after), dilation, groups = layer.geometry
+    convolve = functools.partial(
+        getattr(F, layer.function), weight=w, stride=stride, dilation=dilation, groups=groups
+    )
+    if layer.transposed:
+        return _padded(convolve(x), [-n for n in before], [-n for n in after])
+    return convolve(_padded(x, before, after))

@@ -79,13 +79,16 @@ def _bench_flags(bench: argparse.ArgumentParser) -> None:
     add = bench.add_argument
     add("--kernel", default="all", metavar="NAME[,NAME]", help="rungs, auto, all (default) or none")
     add("--file", type=Path, action="append", default=[], help="a submission to time beside them")
-    add("--baseline", metavar="NAME[,NAME]", help="baselines, all (the default on a GPU) or none")
+    add("--baseline", metavar="NAME[,NAME]", help="baselines, all or none; see --list")
     add("--autotune", action="store_true", help="search configs with triton.autotune first")
     add("--cuda-graph", action="store_true", help="time replays of a CUDA graph")
     add("--json", type=Path, metavar="FILE", help="keep the figures, with GPU and versions")
     add("--plot", type=Path, metavar="FILE", help="draw the roofline (.png, .svg or .pdf)")
     add("--list", action="store_true", help="list rungs, baselines and suites")
-    _problem_flags(bench, suites=True)
+    add("--backward", action="store_true", help="time the forward pass and the gradients")
+    add = _problem_flags(bench, suites=True).add_argument
+    add("--transposed", action="store_true", help="a transposed convolution; its weight is CxKxRxS")
+    add("--output-padding", type=_sizes, metavar="A[xB]")
 
 
 def _tune_flags(tune: argparse.ArgumentParser) -> None:
@@ -105,23 +108,26 @@ def _inspect_flags(inspect: argparse.ArgumentParser) -> None:
     _problem_flags(inspect, suites=False)
 
 
-def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> None:
+def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> argparse._ArgumentGroup:
+    """Returns the group of flags that give one shape."""
     add = command.add_argument
     if suites:
-        add("--suite", metavar="NAME[,NAME]", help="board (the default), ranked, batch, cnn, smoke")
+        add("--suite", metavar="NAME[,NAME]", help="board (the default), or see bench --list")
     add("--dtype", choices=["fp32", "fp16", "bf16"], default="fp32", help="of all tensors")
     add("--precision", choices=["fp32", "tf32"], default="fp32", help="of fp32 products")
     add("--channels-last", action="store_true", help="store input and weight channels-last")
     add("--bias", action="store_true", help="add a bias")
 
     title = f"one shape, in place of {'a suite' if suites else 'the ranked shape'}"
-    add = command.add_argument_group(title).add_argument
+    shape = command.add_argument_group(title)
+    add = shape.add_argument
     add("--input", type=_sizes, metavar="NxCxHxW")
     add("--weight", type=_sizes, metavar="KxCxRxS")
     add("--stride", type=_sizes, metavar="A[xB]")
     add("--padding", type=_padding, metavar="A[xB]|same|valid")
     add("--dilation", type=_sizes, metavar="A[xB]")
     add("--groups", type=int, metavar="G")
+    return shape
 
 
 def _export_flags(export: argparse.ArgumentParser) -> None:

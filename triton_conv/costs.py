@@ -5,14 +5,17 @@ A `Cost` omits padding to block sizes: it is an implementation's waste, not the 
 
 import triton
 
+from triton_conv.kernels.depthwise import bands
+from triton_conv.kernels.depthwise import launch as depthwise_launch
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.fft_repair.launch import count_parts, in_parts
+from triton_conv.layer import Layer
 from triton_conv.problem import Cost, Problem, cdiv
 
 UNITS = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "fp16"}  # by number format
 
 
-def direct(problem: Problem) -> Cost:
+def direct(problem: Problem | Layer) -> Cost:
     """The direct sum, on the unit that its number format allows."""
     return Cost(problem.flops, problem.least_bytes, UNITS[problem.number_format])
 
@@ -65,6 +68,15 @@ def fft_repair(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     return Cost(flops, traffic + 4 * ((parts + 1) * outputs + 2 * weights), unit)  # add; repack
 
 
+def depthwise(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    """A band multiplies its zeros too: that is the algorithm, so they count."""
+    if not config.kwargs["BANDED"]:
+        return scalar(problem, config, prepared)
+    flops = problem.flops // problem.S * bands.INPUTS.value
+    traffic = problem.least_bytes + 2 * depthwise_launch.banded_bytes(problem)  # written, then read
+    return Cost(flops * (3 if problem.number_format == "fp32" else 1), traffic, "fp16")
+
+
 def direct_steps(problem: Problem, config: triton.Config) -> int:
     """Loop steps of all programs together. An axis with no block goes one element at a time."""
     blocks = config.kwargs
@@ -92,3 +104,14 @@ def fft_steps(problem: Problem, config: triton.Config) -> int:
 def fft_repair_steps(problem: Problem, config: triton.Config) -> int:
     parts = count_parts(problem, config.kwargs["PARTS"])
     return fft_steps(in_parts(problem, parts), config) + problem.taps
+
+
+def depthwise_steps(problem: Problem, config: triton.Config) -> int:
+    """The window's unrolled multiply-adds are far lighter than a loop step: count 16 as one."""
+    rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
+    if config.kwargs["BANDED"]:
+        programs = depthwise_launch.count_banded_programs(problem, rows, lanes)
+        return programs * (rows + 2 * problem.R) + problem.N * problem.C
+    rows = depthwise_launch.strip_rows(problem, rows)
+    programs = cdiv(depthwise_launch.count_lanes(problem, rows), lanes)
+    return programs * cdiv(rows * problem.taps, 16)

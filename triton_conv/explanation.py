@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 import triton
 
-from triton_conv import api, registry
+from triton_conv import registry, tensors
 from triton_conv.autotune import configs, hardware, store
+from triton_conv.call import read
+from triton_conv.plan import Settings, make_plan, workspace_limit
 from triton_conv.problem import Problem
 
 SOURCES = {
@@ -49,8 +51,12 @@ def explain(
     out: torch.Tensor | None = None,
 ) -> Explanation:
     """What `conv2d` would do with these arguments. Nothing is compiled or launched."""
-    options = (stride, padding, dilation, groups)
-    plan = api.checked_plan(input, weight, bias, out, options, kernel, precision, config)
+    tensors.check_operands(input=input, weight=weight, bias=bias, out=out)
+    x = input.unsqueeze(0) if input.dim() == 3 else input
+    geometry, _ = read(2, x.shape, weight, (stride, padding, dilation, groups), kernel, precision)
+    tensors.check_bias(bias, len(weight))
+    settings = Settings(kernel, precision, config, workspace_limit())
+    plan = make_plan(x.shape, tensors.layout_of(x), weight, geometry, settings)
     problem, gpu = plan.problem, hardware.gpu_of(input.device)
 
     reasons = _why_this_rung(problem, gpu) if kernel == "auto" else ["rung: named with kernel="]

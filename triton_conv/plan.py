@@ -3,17 +3,28 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from triton_conv import registry
 from triton_conv.autotune import configs, hardware
+from triton_conv.geometry import Geometry
 from triton_conv.problem import DEFAULT_WORKSPACE_BYTES, Layout, Problem, describe
 from triton_conv.replay import Replays
 
 MOST_REMEMBERED = 1024
+
+
+class Settings(NamedTuple):
+    """How a convolution is to be computed."""
+
+    kernel: str
+    precision: str
+    config: triton.Config | None
+    workspace_bytes: int
+    insist: bool = True  # if not, `auto` takes over a problem that the named rung refuses
 
 
 @dataclass(frozen=True)
@@ -66,49 +77,48 @@ def make_plan(
     input_shape: Sequence[int],
     layout: Layout,
     weight: torch.Tensor,
-    options: tuple[Any, Any, Any, Any],  # stride, padding, dilation, groups
-    kernel: str,
-    precision: str,
-    config: triton.Config | None,
-    workspace_bytes: int,
+    geometry: Geometry,
+    settings: Settings,
 ) -> Plan:
-    # repr tells 1 from 1.0 and True, which are equal as keys but are not valid strides.
-    spelling = repr((options, kernel, precision))
+    kernel, precision, config, workspace_bytes, insist = settings
     key = (
-        input_shape,
-        layout,
-        weight.shape,
-        weight.dtype,
-        weight.device,
-        spelling,
-        workspace_bytes,
-    )
+        input_shape, layout, weight.shape, weight.dtype, weight.device,
+        geometry, kernel, precision, workspace_bytes, insist,
+    )  # fmt: skip
     plan = _plans.get(key)
     if plan is None:
         problem = describe(
-            input_shape, weight.shape, *options,
+            input_shape, weight.shape, *geometry,
             dtype=weight.dtype, precision=precision, layout=layout, workspace_bytes=workspace_bytes,
         )  # fmt: skip
         gpu = hardware.gpu_of(weight.device)
-        rung = _able_rung(kernel, problem, gpu)
+        rung = _able_rung(kernel, problem, gpu, insist)
         if len(_plans) >= MOST_REMEMBERED:
             forget()
         plan = _plans[key] = Plan(problem, rung, *rung.choose_for(problem, gpu))
     if config is None:
         return plan
 
-    if kernel == "auto":
-        raise ValueError("config belongs to one rung: name it with kernel=")
-    configs.check(config, plan.rung.space)
+    check_config(kernel, config)
     if reason := plan.rung.space.misfit(config, plan.problem):
         raise ValueError(f"config does not fit this problem: {reason}")
     return Plan(plan.problem, plan.rung, config)
 
 
-def _able_rung(kernel: str, problem: Problem, gpu: hardware.Gpu | None) -> registry.Rung:
+def check_config(kernel: str, config: triton.Config) -> None:
+    if kernel == "auto":
+        raise ValueError("config belongs to one rung: name it with kernel=")
+    configs.check(config, registry.RUNGS[kernel].space)
+
+
+def _able_rung(
+    kernel: str, problem: Problem, gpu: hardware.Gpu | None, insist: bool
+) -> registry.Rung:
     rung = registry.find(kernel, problem, gpu)
     if reason := rung.refusal(problem):
         other = registry.find("auto", problem, gpu)
+        if not (insist or other.refusal(problem)):
+            return other
         advice = "" if other.refusal(problem) else f"; kernel={other.name!r} can run this"
         raise ValueError(f"kernel={rung.name!r} {reason}{advice}")
     return rung

@@ -4,13 +4,22 @@ Notation: the input is [N, C, H, W], the weight [K, C / groups, R, S], the outpu
 A *pixel* is one output position (n, p, q). A *tap* is one term (c, r, s) of an output's sum.
 """
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
+
+from triton_conv.geometry import (
+    Geometry,
+    Padding,
+    check_ranks,
+    joined,
+    options_in_words,
+    read_geometry,
+    result_shape,
+)
 
 Pair = tuple[int, int]  # (along the height, along the width)
 Shape = tuple[int, int, int, int]
@@ -61,6 +70,11 @@ class Problem:
 
     def __hash__(self) -> int:
         return hash(self.key)  # which is computed once: launchers look a problem up on every call
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        padding = Padding(self.padding, self.padding_end)
+        return Geometry(self.stride, padding, self.dilation, self.groups)
 
     @cached_property
     def padded(self) -> bool:
@@ -125,29 +139,31 @@ class Problem:
     @cached_property
     def key(self) -> str:
         """The problem in one line, defaults left out. Tuned tables and results are keyed by it."""
-        words = [_join(self.input_shape), "*", _join(self.weight_shape)]
-        for name, value, default in (
-            ("stride", self.stride, (1, 1)),
-            ("padding", self.padding, (0, 0)),
-            ("padding_end", self.padding_end, self.padding),
-            ("dilation", self.dilation, (1, 1)),
-            ("groups", (self.groups,), (1,)),
-        ):
-            if value != default:
-                words.append(f"{name}={_join(value)}")
-        return " ".join([*words, self.number_format, self.layout])
+        shapes = joined(self.input_shape), "*", joined(self.weight_shape)
+        return " ".join(
+            [*shapes, *options_in_words(self.geometry), self.number_format, self.layout]
+        )
 
     @cached_property
     def number_format(self) -> str:
         """fp32, tf32, fp16 or bf16."""
-        return self.precision if self.dtype == torch.float32 else DTYPE_NAMES[self.dtype]
+        return format_name(self.dtype, self.precision)
+
+
+def format_name(dtype: torch.dtype, precision: str) -> str:
+    """Raises if the kernels do not take this dtype or precision."""
+    if dtype not in DTYPE_NAMES:
+        raise TypeError(f"input has dtype {dtype}; supported: {', '.join(map(str, DTYPE_NAMES))}")
+    if precision not in ("fp32", "tf32"):
+        raise ValueError(f"precision must be 'fp32' or 'tf32', got {precision!r}")
+    return precision if dtype == torch.float32 else DTYPE_NAMES[dtype]
 
 
 def describe(
     input_shape: Sequence[int],
     weight_shape: Sequence[int],
     stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
+    padding: int | Sequence[int] | str | Padding = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     *,
@@ -157,40 +173,18 @@ def describe(
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
 ) -> Problem:
     """Read arguments as `torch.nn.functional.conv2d` spells them; errors name the one at fault."""
-    if len(input_shape) != 4 or input_shape[0] < 0 or min(input_shape[1:]) < 1:
-        raise ValueError(f"input must be [N, C, H, W] with C, H, W >= 1, got {list(input_shape)}")
-    if len(weight_shape) != 4 or min(weight_shape) < 1:
-        raise ValueError(f"weight must be [K, C, R, S], each at least 1, got {list(weight_shape)}")
-    if dtype not in DTYPE_NAMES:
-        raise TypeError(f"input has dtype {dtype}; supported: {', '.join(map(str, DTYPE_NAMES))}")
-    if precision not in ("fp32", "tf32"):
-        raise ValueError(f"precision must be 'fp32' or 'tf32', got {precision!r}")
-    N, C, H, W = input_shape
-    K, group_channels, R, S = weight_shape
-
-    groups = _integer("groups", groups, least=1)
-    if C % groups or K % groups:
-        raise ValueError(f"groups={groups} must divide the {C} input and the {K} output channels")
-    if group_channels * groups != C:
-        raise ValueError(
-            f"weight {_join(weight_shape)} with groups={groups} expects "
-            f"{group_channels * groups} input channels, but input {_join(input_shape)} has {C}"
-        )
-
-    stride, dilation = _pair("stride", stride, least=1), _pair("dilation", dilation, least=1)
-    start, end = _padding(padding, stride, ((R - 1) * dilation[0], (S - 1) * dilation[1]))
+    check_ranks(input_shape, weight_shape, 2)
+    (N, C, H, W), (K, _, R, S) = input_shape, weight_shape
+    precision = "tf32" if format_name(dtype, precision) == "tf32" else "fp32"
+    steps = read_geometry((R, S), stride, padding, dilation, groups)
+    result_shape(input_shape, weight_shape, steps, transposed=False)
+    pairs = cast(tuple[Pair, Pair, Pair, Pair], (steps.stride, *steps.padding, steps.dilation))
     problem = Problem(
-        N, C, H, W, K, R, S, stride, start, end, dilation, groups,
-        dtype, precision if dtype == torch.float32 else "fp32", layout, workspace_bytes,
-    )  # fmt: skip
-    if problem.P < 1 or problem.Q < 1:
-        raise ValueError(
-            f"weight's filter spans {_join(problem.reach)} with dilation, "
-            f"but input is only {_join(problem.padded_size)} with padding"
-        )
+        N, C, H, W, K, R, S, *pairs, steps.groups, dtype, precision, layout, workspace_bytes
+    )
     if max(*problem.padded_size, problem.taps) >= 2**30:
         raise ValueError(
-            f"input is {_join(problem.padded_size)} with padding and weight has {problem.taps} "
+            f"input is {joined(problem.padded_size)} with padding and weight has {problem.taps} "
             "taps; each of the three must be below 2**30"
         )
     return problem
@@ -200,50 +194,12 @@ def from_key(key: str) -> Problem:
     """The inverse of `Problem.key`."""
     x, _, w, *words, number_format, layout = key.split()
     options: dict[str, Any] = {name: _split(value) for name, value in (w.split("=") for w in words)}
-    if options.pop("padding_end", None):
-        options["padding"] = "same"
+    if after := options.pop("padding_end", None):
+        options["padding"] = Padding(options.get("padding", (0, 0)), after)
     options |= {"groups": options.get("groups", (1,))[0], "layout": layout}
     dtype = DTYPES.get(number_format, torch.float32)
     precision = "tf32" if number_format == "tf32" else "fp32"
     return describe(_split(x), _split(w), **options, dtype=dtype, precision=precision)
-
-
-def _padding(padding: Any, stride: Pair, same_total: Pair) -> tuple[Pair, Pair]:
-    if not isinstance(padding, str):
-        pair = _pair("padding", padding, least=0)
-        return pair, pair
-    if padding == "valid":
-        return (0, 0), (0, 0)
-    if padding != "same":
-        raise ValueError(f"padding must be 'same', 'valid' or integers, got {padding!r}")
-    if stride != (1, 1):
-        raise ValueError(f"padding='same' needs stride 1, got stride {stride}")
-    rows, columns = same_total
-    return (rows // 2, columns // 2), (rows - rows // 2, columns - columns // 2)
-
-
-def _pair(name: str, value: Any, least: int) -> Pair:
-    is_sequence = isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
-    values = list(value) if is_sequence else [value]
-    if len(values) not in (1, 2):
-        raise ValueError(f"{name} must be one or two integers, got {value!r}")
-    return _integer(name, values[0], least), _integer(name, values[-1], least)
-
-
-def _integer(name: str, value: Any, least: int) -> int:
-    try:
-        number = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = None
-    if number is None:
-        raise TypeError(f"{name} takes integers, got {value!r}")
-    if not least <= number < 2**31:
-        raise ValueError(f"{name} must be at least {least} and below 2**31, got {number}")
-    return number
-
-
-def _join(sizes: Sequence[int]) -> str:
-    return "x".join(map(str, sizes))
 
 
 def _split(text: str) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from triton_conv import costs
 from triton_conv.autotune import choice, search, spaces
 from triton_conv.autotune.choice import Choice
 from triton_conv.autotune.hardware import Gpu, gpu_of
+from triton_conv.kernels.depthwise.launch import MOST_REACH, conv2d_depthwise
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.fft.launch import conv2d_fft, transform_weight
 from triton_conv.kernels.fft_repair import launch as repair
@@ -32,6 +33,7 @@ Limit = Callable[[Problem], str | None]  # gives a reason to refuse a problem, o
 # `triton.jit` reads TRITON_INTERPRET when it decorates, so the kernels know better than os.environ.
 INTERPRETED = not isinstance(naive_kernel, triton.JITFunction)
 HOST_MS_PER_LAUNCH = 0.015  # a compromise: a plain call takes more, and a CUDA graph's replay none
+NO_BF16 = "needs a GPU for dtype torch.bfloat16, which Triton's interpreter gets wrong"
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,15 @@ class Rung:
     def host_ms(self) -> float:
         return self.launches * HOST_MS_PER_LAUNCH
 
+    @property
+    def takes_halves(self) -> bool:
+        return _fp32_only not in self.limits
+
     def refusal(self, problem: Problem, compiled: bool = not INTERPRETED) -> str | None:
         """Why this rung cannot do the problem, or None if it can."""
         reason = next((reason for limit in self.limits if (reason := limit(problem))), None)
         if not (reason or compiled) and problem.dtype == torch.bfloat16:
-            return "needs a GPU for dtype torch.bfloat16, which Triton's interpreter gets wrong"
+            return NO_BF16
         return reason
 
     def choose(self, problem: Problem, device: torch.device) -> Choice:
@@ -89,6 +95,14 @@ def _fp32_only(problem: Problem) -> str | None:
 
 def _no_groups(problem: Problem) -> str | None:
     return f"does not take groups={problem.groups}" if problem.groups > 1 else None
+
+
+def _one_channel_a_group(problem: Problem) -> str | None:
+    if (channels := problem.C // problem.groups) > 1:
+        return f"takes one input channel a group, not {channels}"
+    if problem.reach[0] > MOST_REACH:
+        return f"takes filters that span up to {MOST_REACH} rows, not {problem.reach[0]}"
+    return None
 
 
 def _over_workspace(size: int, what: str) -> str:
@@ -198,12 +212,24 @@ RUNGS = {
             costs.fft_repair,
             costs.fft_repair_steps,
         ),
+        Rung(
+            "depthwise",
+            "one channel a group: slide a window, or make the filter a banded matrix",
+            "10_depthwise.md",
+            conv2d_depthwise,
+            spaces.DEPTHWISE,
+            (_one_channel_a_group,),
+            costs.depthwise,
+            costs.depthwise_steps,
+            launches=2,
+            passes_leaderboard=False,
+        ),
     )
 }
 
 
 # What `auto` picks from: the rungs that can be fastest, and that aim at the true result.
-AUTO = tuple(RUNGS[name] for name in ("implicit_gemm", "tensor_core", "fft"))
+AUTO = tuple(RUNGS[name] for name in ("implicit_gemm", "tensor_core", "fft", "depthwise"))
 
 
 def compare(problem: Problem, gpu: Gpu) -> tuple[str, dict[str, float]]:
@@ -219,7 +245,13 @@ def find(name: str, problem: Problem, gpu: Gpu | None = None) -> Rung:
             # Launches overlap the GPU's work, so a run of calls goes at the pace of the slower.
             pace = {name: (max(ms, RUNGS[name].host_ms), ms) for name, ms in times.items()}
             return RUNGS[min(pace, key=pace.__getitem__)]
+        if problem.groups > 1 and not RUNGS["depthwise"].refusal(problem):
+            return RUNGS["depthwise"]
         return RUNGS["implicit_gemm" if problem.dtype == torch.float32 else "tensor_core"]
-    if not isinstance(name, str) or name not in RUNGS:
-        raise ValueError(f"kernel must be one of auto, {', '.join(RUNGS)}; got {name!r}")
+    check_name(name)
     return RUNGS[name]
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or (name != "auto" and name not in RUNGS):
+        raise ValueError(f"kernel must be one of auto, {', '.join(RUNGS)}; got {name!r}")

@@ -1,16 +1,17 @@
-"""What `conv2d` must know about its tensors beyond their shapes: device, layout and overlap."""
+"""What a call must know about its tensors beyond their shapes: device, layout and overlap."""
 
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from torch._prims_common import suggest_memory_format
 
 from triton_conv.problem import Layout
 from triton_conv.registry import INTERPRETED
 
 
-def check_operands(**operands: Any) -> None:
+def check_operands(meta: bool = False, **operands: Any) -> None:
     """All are dense tensors like the first, on a device that the kernels can run on."""
     first, x = next(iter(operands.items()))
     for name, tensor in operands.items():
@@ -26,7 +27,7 @@ def check_operands(**operands: Any) -> None:
             raise TypeError(f"{name} has dtype {tensor.dtype}, but {first} has {x.dtype}")
         if tensor.device != x.device:
             raise ValueError(f"{name} is on device {tensor.device}, but {first} is on {x.device}")
-    if not (x.is_cuda or (x.is_cpu and INTERPRETED)):
+    if not (x.is_cuda or (x.is_cpu and INTERPRETED) or (x.is_meta and meta)):
         raise ValueError(
             f"{first} is on device {x.device}; use a CUDA tensor, or run CPU tensors in Triton's "
             "interpreter by setting TRITON_INTERPRET=1 before triton is first imported"
@@ -39,10 +40,42 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     return "channels_last" if tensor.is_contiguous(memory_format=torch.channels_last) else "strided"
 
 
-def check_out(out: torch.Tensor, shape: tuple[int, ...], read: dict[str, torch.Tensor]) -> None:
-    """Programs write `out` while others still read, so no element may share an address."""
+def result_format(x: torch.Tensor, w: torch.Tensor) -> torch.memory_format:
+    """As in torch: channels-last if the strides of either look so. 1-D results are contiguous."""
+    for tensor in (x, w):
+        if (found := suggest_memory_format(tensor)) != torch.contiguous_format:
+            return found
+    return torch.contiguous_format
+
+
+_result_strides: dict[Any, tuple[int, ...]] = {}
+
+
+def empty_result(x: torch.Tensor, w: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """In `result_format`, which takes too long to work out on every call."""
+    key = x.shape, x.stride(), w.shape, w.stride(), shape
+    if strides := _result_strides.get(key):
+        return x.new_empty_strided(shape, strides)
+    if len(_result_strides) >= 4096:
+        _result_strides.clear()
+    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=result_format(x, w))
+    _result_strides[key] = y.stride()
+    return y
+
+
+def check_bias(bias: torch.Tensor | None, channels: int) -> None:
+    if bias is not None and bias.shape != (channels,):
+        raise ValueError(f"bias must have shape [{channels}], got {list(bias.shape)}")
+
+
+def check_shape(out: torch.Tensor, shape: tuple[int, ...]) -> None:
     if out.shape != shape:
         raise ValueError(f"out has shape {list(out.shape)}, but the result has {list(shape)}")
+
+
+def check_out(out: torch.Tensor, shape: tuple[int, ...], *read: torch.Tensor | None) -> None:
+    """Programs write `out` while others still read, so no element may share an address."""
+    check_shape(out, shape)
     if out.numel() == 0:
         return
     if out.is_neg():
@@ -52,8 +85,8 @@ def check_out(out: torch.Tensor, shape: tuple[int, ...], read: dict[str, torch.T
         if size > 1 and stride <= reached:
             raise ValueError(f"out overlaps itself: its strides are {out.stride()}")
         reached += (size - 1) * stride
-    for name, tensor in read.items():
-        if _share_memory(out, tensor):
+    for name, tensor in zip(("input", "weight", "bias"), read, strict=True):
+        if tensor is not None and _share_memory(out, tensor):
             raise ValueError(f"out overlaps {name} in memory")
 
 

@@ -67,7 +67,9 @@ def banded_bytes(problem: Problem) -> int:
     """Workspace: the planes, the bands, their peaks and the flag."""
     halves = problem.N * problem.C * problem.H * padded_width(problem)
     halves += problem.K * problem.R * OUTPUTS.value * INPUTS.value
-    return halves * (4 if has_two_parts(problem) else 2) + 4 * (problem.N * problem.C + problem.K + 1)
+    return halves * (4 if has_two_parts(problem) else 2) + 4 * (
+        problem.N * problem.C + problem.K + 1
+    )
 
 
 def count_banded_programs(problem: Problem, rows: int, lanes: int) -> int:
@@ -101,7 +103,9 @@ def multiply_bands(
         y.stride(), (N, H, problem.P, problem.Q),
         C, K, R, problem.padding[0], width, two_parts, rows, lanes, **options,
     )  # fmt: skip
-    slide_window(x, w, bias, y, flag, problem, strip_rows(problem, REDO_ROWS), REDO_LANES, num_warps=8)
+    slide_window(
+        x, w, bias, y, flag, problem, strip_rows(problem, REDO_ROWS), REDO_LANES, num_warps=8
+    )
 
 
 def conv2d_depthwise(
@@ -114,8 +118,12 @@ def conv2d_depthwise(
 ) -> None:
     """Write the convolution into `y`. Each group has one input channel."""
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
-    # The banded kernels count within a plane in 32 bits.
-    if config.kwargs["BANDED"] and index_type(x.stride(), y.stride(), problem) == tl.int32:
+    # The banded kernels count in 32 bits, and have no chunks: the window takes what is large.
+    if (
+        config.kwargs["BANDED"]
+        and index_type(x.stride(), y.stride(), problem) == tl.int32
+        and banded_bytes(problem) <= min(problem.workspace_bytes, 2**32)
+    ):
         multiply_bands(x, w, bias, y, problem, rows, lanes, **options_of(config))
     else:
         rows = strip_rows(problem, rows)

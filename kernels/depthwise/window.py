@@ -13,7 +13,7 @@ def load_column(
     pointers: tl.tensor, row_stride: tl.tensor, top: tl.tensor, H: tl.tensor, mask: tl.tensor,
     ROWS: tl.constexpr, PADDING: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """ROWS blocks in fp32, from row `top` down, where `pointers` point. Outside [0, H) are zeros."""
+    """ROWS blocks in fp32, from `pointers` at row `top` down. Outside [0, H) are zeros."""
     end = tl.where(mask, H - top, 0)
     column = ()
     for i in tl.static_range(ROWS):

@@ -1,27 +1,60 @@
-"""Putting the phases of a transposed convolution in their places.
-
-Along each axis, element j of phase f lands at j * stride + f * dilation + offset, if that exists.
-"""
+"""Putting the phases of a transposed convolution in their places."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from triton_conv.geometry import Geometry
 from triton_conv.kernels.layout import gather, scatter
 from triton_conv.kernels.relaunch import launch
 from triton_conv.problem import cdiv, next_power_of_2
 
-Sizes = tuple[int, ...]
+
+class Phases(NamedTuple):
+    """Along each axis, element j of phase f lands at j * stride + f * dilation + offset."""
+
+    counts: tuple[int, ...]
+    lengths: tuple[int, ...]
+    offsets: tuple[int, ...]
+
+
+@triton.jit
+def direct_sum(
+    x_ptrs: tl.tensor, w_ptrs: tl.tensor, places: tl.tuple, mask: tl.tensor,
+    x_strides: tl.tuple, w_strides: tl.tuple, x_sizes: tl.tuple,
+    C: tl.constexpr, FILTER: tl.constexpr, TAPS: tl.constexpr,
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The definition, slowly: each tap that leads from an input to one of these outputs."""
+    acc = tl.zeros(mask.shape, tl.float32)
+    for term in range(C * TAPS):
+        c, rest = tl.cast(term // TAPS, tl.int64), term % TAPS
+        x_offsets, w_offset, meets = c * x_strides[1], c * w_strides[0], mask
+        for axis in tl.static_range(len(x_sizes)):
+            r, rest = tl.cast(rest % FILTER[axis], tl.int64), rest // FILTER[axis]
+            start = places[axis][:, None] + PADDING[axis] - r * DILATION[axis]  # [PIXELS, 1]
+            i = start // STRIDE[axis]
+            meets &= (start >= 0) & (start == i * STRIDE[axis]) & (i < x_sizes[axis])
+            x_offsets += i * x_strides[2 + axis]
+            w_offset += r * w_strides[2 + axis]
+        x = tl.load(x_ptrs + x_offsets, mask=meets, other=0.0).to(tl.float32)
+        acc += x * tl.load(w_ptrs + w_offset, mask=meets, other=0.0).to(tl.float32)
+    return acc
 
 
 @triton.jit
 def interleave_kernel(
-    phases_ptr: tl.tensor, y_ptr: tl.tensor,  # phases: [N, GROUPS * phase * K, *lengths]
-    strides: tl.tuple, y_strides: tl.tuple, lengths: tl.tuple, y_sizes: tl.tuple, N: tl.tensor,
-    GROUPS: tl.constexpr, K: tl.constexpr, PHASES: tl.constexpr, ALL_PHASES: tl.constexpr,
-    STRIDE: tl.constexpr, DILATION: tl.constexpr, OFFSET: tl.constexpr, INDEX: tl.constexpr,
+    phases_ptr: tl.tensor,  # [N, GROUPS * phase * K, *lengths]
+    x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    strides: tl.tuple, x_strides: tl.tuple, w_strides: tl.tuple, y_strides: tl.tuple,
+    N: tl.tensor, lengths: tl.tuple, x_sizes: tl.tuple, y_sizes: tl.tuple,
+    GROUPS: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
+    FILTER: tl.constexpr, TAPS: tl.constexpr,
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
+    PHASES: tl.constexpr, ALL_PHASES: tl.constexpr, OFFSET: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     program, k_blocks = tl.program_id(0).to(INDEX), tl.cdiv(GROUPS * K, BLOCK_K)
@@ -29,34 +62,51 @@ def interleave_kernel(
     rest = program // k_blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
 
     # Peel one axis after another off the pixel's number. Phases go fastest, as they do in y.
-    source, target, exists, phase_stride = 0, 0, True, K * strides[1]
+    source, target, places, exists, phase_stride = 0, 0, (), True, K * strides[1]
     for axis in tl.static_range(len(lengths) - 1, -1, -1):
         f, j = rest % PHASES[axis], rest // PHASES[axis] % lengths[axis]
         rest = rest // PHASES[axis] // lengths[axis]
         place = j * STRIDE[axis] + f * DILATION[axis] + OFFSET[axis]
-        exists &= (place >= 0) & (place < y_sizes[axis])
-        source += f * phase_stride + j * strides[2 + axis]
-        target += place * y_strides[2 + axis]
-        phase_stride *= PHASES[axis]
+        places = (place,) + places
+        exists = (place >= 0) & (place < y_sizes[axis]) & exists
+        source = f * phase_stride + j * strides[2 + axis] + source
+        target = place * y_strides[2 + axis] + target
+        phase_stride = phase_stride * PHASES[axis]
 
-    mask = (exists & (rest < N))[:, None] & (k < GROUPS * K)[None, :]
-    channel = k // K * ALL_PHASES * K + k % K
-    block = gather(phases_ptr + rest * strides[0] + source, channel * strides[1], mask, True)
-    scatter(y_ptr + rest * y_strides[0] + target, k * y_strides[1], block, mask)
+    n, group = rest, k // K
+    mask = (exists & (n < N))[:, None] & (k < GROUPS * K)[None, :]
+    channel = group * ALL_PHASES * K + k % K
+    block = gather(phases_ptr + n * strides[0] + source, channel * strides[1], mask, True)
+
+    # A zero that fills a short phase turns an inf into NaN, in outputs that it does not reach.
+    if tl.max((block != block).to(tl.int32)):
+        images, filters = n.to(tl.int64)[:, None], (group * C).to(tl.int64)[None, :]
+        total = direct_sum(
+            x_ptr + images * x_strides[0] + filters * x_strides[1],
+            w_ptr + filters * w_strides[0] + (k % K).to(tl.int64)[None, :] * w_strides[1],
+            places, mask, x_strides, w_strides, x_sizes, C, FILTER, TAPS, STRIDE, PADDING, DILATION,
+        )  # fmt: skip
+        if bias_ptr is not None:
+            total += tl.load(bias_ptr + k, mask=k < GROUPS * K)[None, :]
+        block = total.to(block.dtype)
+    scatter(y_ptr + n * y_strides[0] + target, k * y_strides[1], block, mask)
 
 
 def interleave_phases(
-    phases: torch.Tensor, y: torch.Tensor, groups: int,
-    counts: Sizes, stride: Sizes, dilation: Sizes, offset: Sizes,
+    result: torch.Tensor, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None,
+    y: torch.Tensor, geometry: Geometry, phases: Phases,
 ) -> None:  # fmt: skip
-    """`counts` gives the phases along each axis."""
-    N, K, *y_sizes = y.shape
+    """Move `result`, the phases of the transposed convolution of `x`, into `y`."""
+    (N, K, *y_sizes), (C, _, *filter_size), groups = y.shape, w.shape, geometry.groups
     block_k = min(next_power_of_2(K), 32 if y.stride(1) == 1 else 8)
-    block_pixels = 2048 // block_k
-    extent = max(phases.numel(), sum(map(math.prod, zip(y.shape, y.stride(), strict=True))))
+    block_pixels = 1024 // block_k
+    extent = max(result.numel(), sum(map(math.prod, zip(y.shape, y.stride(), strict=True))))
     launch(
-        interleave_kernel, cdiv(phases.numel() // K, block_pixels) * cdiv(K, block_k), (phases, y),
-        phases.stride(), y.stride(), tuple(phases.shape[2:]), tuple(y_sizes), N,
-        groups, K // groups, counts, math.prod(counts), stride, dilation, offset,
+        interleave_kernel, cdiv(result.numel() // K, block_pixels) * cdiv(K, block_k),
+        (result, x, w, bias, y), result.stride(), x.stride(), w.stride(), y.stride(),
+        N, phases.lengths, tuple(x.shape[2:]), tuple(y_sizes),
+        groups, K // groups, C // groups, tuple(filter_size), math.prod(filter_size),
+        geometry.stride, geometry.padding.before, geometry.dilation,
+        phases.counts, math.prod(phases.counts), phases.offsets,
         tl.int32 if extent < 2**30 else tl.int64, block_pixels, block_k,
     )  # fmt: skip

@@ -130,13 +130,13 @@ def sum_shares(
     K, C, blocks = problem.K // groups, problem.C // groups, BLOCK_SIZES(config.kwargs)
     share_pixels = cdiv(problem.pixels, count * blocks[0]) * blocks[0]
     two_parts = is_split and has_two_parts(problem)
+    strides = (None, None) if is_split else (x.stride(), dy.stride())
     if is_split:
-        strides, stored = (None, None), (padded_channels(C), padded_channels(K))
+        stored = (padded_channels(C), padded_channels(K))
         padded_size = x.numel() // (problem.H * problem.W) * math.prod(problem.padded_size)
         index = tl.int32 if max(padded_size, dy.numel()) < 2**30 else tl.int64
     else:
-        strides, stored = (x.stride(), dy.stride()), (C, K)
-        index = index_type(*strides, problem)
+        stored, index = (C, K), index_type(x.stride(), dy.stride(), problem)
     launch(
         weight_gradient_kernel, count * count_tiles(problem, channels, config),
         (*operands, shares, flag), *strides,
@@ -156,6 +156,12 @@ def weight_gradient_direct(
     shares = x.new_empty(shape, dtype=torch.float32)
     sum_shares((x, None, dy, None), shares, None, problem, config, is_split=False)
     add_shares(shares, dw)
+
+
+def shares_bytes(problem: Problem, config: triton.Config) -> int:
+    """Workspace for the shares, the peaks and the flag."""
+    shape = shares_shape(problem, padded_channels(problem.C // problem.groups), config)
+    return 4 * (math.prod(shape) + problem.C + problem.K + 1)
 
 
 def split_bytes(problem: Problem) -> int:

@@ -50,7 +50,9 @@ def weight_gradient_fft(
     right = (grid[1] - 1) * step[1] + inner.W - left - problem.W
 
     tiles = F.pad(x, (left, max(right, 0), top, max(bottom, 0)))
-    tiles = tiles.unfold(2, inner.H, step[0]).unfold(3, inner.W, step[1])[:, :, : grid[0], : grid[1]]
+    tiles = tiles.unfold(2, inner.H, step[0]).unfold(3, inner.W, step[1])[
+        :, :, : grid[0], : grid[1]
+    ]
     tiles = tiles.unflatten(1, (problem.groups, -1))  # [N, groups, C, i, j, H, W]
     tiles = tiles.permute(2, 1, 0, 3, 4, 5, 6).reshape(inner.input_shape)
 

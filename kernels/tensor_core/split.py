@@ -82,7 +82,8 @@ def split_kernel(
 
 
 def padded_channels(channels: int) -> int:
-    return cdiv(channels, CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
+    """A photo's 3 channels become 4: loads of 8 bytes cost less than twice the traffic would."""
+    return 4 if channels <= 4 else cdiv(channels, CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
 
 
 @functools.lru_cache

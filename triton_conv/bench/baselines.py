@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from triton_conv.bench import cudnn_graph, torch_fft
+from triton_conv.bench import cudnn_graph, inductor, torch_fft
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.flags import Flags
+from triton_conv.bench.layer_case import LayerCase
 
 CHUNK_CHANNELS = 64
 
@@ -17,22 +19,24 @@ CHUNK_CHANNELS = 64
 class Baseline:
     name: str
     about: str
-    build: Callable[[Case], Call]
+    build: Callable[[Any], Call]  # takes a `Case`, or if `any_layer` a `LayerCase` too
     flags: Flags = Flags()
     one_call: bool = True
     fp32_only: bool = False
+    any_layer: bool = False
+    by_default: bool = True
 
     @property
     def is_cudnn(self) -> bool:
         return self.name.startswith("cudnn")
 
 
-def _plain(case: Case) -> Call:
-    return case.torch_conv2d
+def _plain(case: Case | LayerCase) -> Call:
+    return case.in_torch()
 
 
-def _channels_last(case: Case) -> Call:
-    return case.channels_last().torch_conv2d  # not timed: such a model holds its tensors this way
+def _channels_last(case: Case | LayerCase) -> Call:
+    return case.channels_last().in_torch()  # not timed: such a model holds its tensors this way
 
 
 def _chunked(case: Case) -> Call:
@@ -70,15 +74,21 @@ BASELINES = {
             "deterministic, TF32 off: the leaderboard's reference",
             _plain,
             Flags(deterministic=True),
+            any_layer=True,
         ),
         Baseline(
-            "cudnn_benchmark", "TF32 off; cuDNN times its algorithms first", _plain, SEARCHING
+            "cudnn_benchmark",
+            "TF32 off; cuDNN times its algorithms first",
+            _plain,
+            SEARCHING,
+            any_layer=True,
         ),
         Baseline(
             "cudnn_channels_last",
             "the same, on tensors that are already channels-last",
             _channels_last,
             SEARCHING,
+            any_layer=True,
         ),
         Baseline(
             "cudnn_chunked",
@@ -99,6 +109,14 @@ BASELINES = {
             _plain,
             Flags(benchmark=True, tf32=True),
             fp32_only=True,
+            any_layer=True,
+        ),
+        Baseline(
+            "inductor",
+            "torch.compile's Triton template under max-autotune; slow to set up, so only if named",
+            inductor.build,
+            any_layer=True,
+            by_default=False,
         ),
         Baseline("torch_im2col", "unfold, then matmul", _im2col),
         Baseline(

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 
 import triton_conv
 from triton_conv.accuracy import Reference
+from triton_conv.geometry import read_geometry
 from triton_conv.problem import Pair, Problem
 
-Call = Callable[[], torch.Tensor]  # one whole convolution, ready to be timed
+Call = Callable[[], Any]  # one whole convolution, ready to be timed; gives a tensor or several
 
 
 class Unavailable(Exception):
@@ -45,7 +46,11 @@ class Case:
     def options(self) -> tuple[Pair, Any, Pair, int]:
         """Stride, padding, dilation and groups, as `conv2d` takes them."""
         p = self.problem
-        return p.stride, p.padding if p.padding == p.padding_end else "same", p.dilation, p.groups
+        padding: Any = p.padding
+        if p.padding != p.padding_end:  # only a lowered problem pads in a way that torch cannot
+            same = read_geometry((p.R, p.S), 1, "same", p.dilation, p.groups)
+            padding = "same" if same == p.geometry else p.geometry.padding
+        return p.stride, padding, p.dilation, p.groups
 
     def reference(self) -> Reference:
         """The judge of results, for the data as it is now."""
@@ -53,6 +58,13 @@ class Case:
 
     def torch_conv2d(self) -> torch.Tensor:
         return F.conv2d(self.x, self.w, self.bias, *self.options)
+
+    def in_torch(self, wrap: Callable[[Any], Any] = lambda function: function) -> Call:
+        """torch's own call; `wrap` may compile its function."""
+        options, function = self.options, F.conv2d
+        return functools.partial(
+            wrap(lambda x, w, bias: function(x, w, bias, *options)), self.x, self.w, self.bias
+        )
 
     def conv2d(self, **keywords: Any) -> torch.Tensor:
         return triton_conv.conv2d(

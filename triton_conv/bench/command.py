@@ -15,10 +15,12 @@ from triton_conv import registry
 from triton_conv.bench import arguments, results, roofline, table
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.case import Case
-from triton_conv.bench.runner import Runner
-from triton_conv.bench.suites import SUITES
+from triton_conv.bench.layer_case import LayerCase
+from triton_conv.bench.runner import LayerRunner, Runner
+from triton_conv.bench.suites import EVERY_SUITE
 from triton_conv.cli import UsageError, check_destination
 from triton_conv.files import write_atomically
+from triton_conv.layer import Layer
 from triton_conv.submit.contender import Contender
 
 TIMED = not registry.INTERPRETED
@@ -28,28 +30,37 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print(_listing())
         return 0
-    problems = arguments.problems(args)
+    problems = arguments.workloads(args)
     known = {name: name for name in registry.RUNGS}
     rungs = arguments.pick("--kernel", args.kernel, known, {"auto": ["auto"], "none": []})
     files = [Contender.read(path) for path in dict.fromkeys(args.file)]
-    default_baselines = "all" if TIMED else "none"
+    usual = [name for name, baseline in BASELINES.items() if baseline.by_default]
+    default_baselines = ",".join(usual) if TIMED else "none"
     names = default_baselines if args.baseline is None else args.baseline
     baselines = arguments.pick("--baseline", names, BASELINES, {"none": []})
     if not (rungs or files or baselines):
         raise UsageError("--kernel none leaves nothing to run: add --file or --baseline")
+    if (files or args.autotune) and any(isinstance(problem, Layer) for problem in problems):
+        raise UsageError("--file and --autotune are for plain 2-D forward passes")
     _check_destinations(args)
     if not TIMED:
-        arguments.check_small(problems, [registry.find(name, problems[0]) for name in rungs])
+        arguments.check_small(problems, rungs)
 
     report = results.Results(_environment(), args.cuda_graph and TIMED, None, [])
     try:
         report.ceilings = roofline.measure_ceilings() if TIMED else None
         print(table.format_environment(report))
         for problem in problems:
-            case = Case.random(problem, "cuda" if TIMED else "cpu", args.bias)
-            runner = Runner(case, report.ceilings, args.autotune and TIMED, report.cuda_graph)
-            rows = [file.row(runner) for file in files]
-            report.shapes.append(runner.run(rungs, baselines, rows))
+            data = "cuda" if TIMED else "cpu", args.bias
+            method = report.ceilings, args.autotune and TIMED, report.cuda_graph
+            if isinstance(problem, Layer):
+                result = LayerRunner(LayerCase.random(problem, *data), *method).run(
+                    rungs, baselines
+                )
+            else:
+                runner = Runner(Case.random(problem, *data), *method)
+                result = runner.run(rungs, baselines, [file.row(runner) for file in files])
+            report.shapes.append(result)
             print(f"\n{table.format_shape(report.shapes[-1])}", flush=True)
     except torch.OutOfMemoryError as error:
         size = ". ".join(str(error).split(". ")[:2])
@@ -114,8 +125,11 @@ def _environment() -> dict[str, Any]:
 def _listing() -> str:
     lines = ["Kernels"]
     lines += [f"  {rung.name:21}{rung.idea}" for rung in registry.RUNGS.values()]
-    lines += [f"  {'auto':21}the fastest of implicit_gemm, tensor_core and fft", "Baselines"]
+    lines += [
+        f"  {'auto':21}the fastest of {', '.join(rung.name for rung in registry.AUTO)}",
+        "Baselines",
+    ]
     lines += [f"  {baseline.name:21}{baseline.about}" for baseline in BASELINES.values()]
-    for name, problems in SUITES.items():
+    for name, problems in EVERY_SUITE.items():
         lines += [f"Suite {name}", *(f"  {problem.key}" for problem in problems)]
     return "\n".join(lines)

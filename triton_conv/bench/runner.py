@@ -1,11 +1,13 @@
 """Every contender on one shape: check it, and only then time it."""
 
+import abc
 import contextlib
 import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -15,27 +17,31 @@ from triton_conv.autotune.hardware import gpu_of
 from triton_conv.bench import timing
 from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE, Baseline
 from triton_conv.bench.case import Call, Case, Unavailable
+from triton_conv.bench.flags import Flags
+from triton_conv.bench.layer_case import LayerCase
 from triton_conv.bench.results import Ceilings, Row, ShapeResult
+from triton_conv.lowering.forward import observed_by
+from triton_conv.plan import Plan
 from triton_conv.registry import Choice, find
 
+AnyCase = TypeVar("AnyCase", Case, LayerCase)
 BASELINE_LIMIT = 1e-2  # baselines have no contract, but past this one computed something else
 
 
 @dataclass
-class Runner:
-    case: Case
+class BaseRunner(abc.ABC, Generic[AnyCase]):
+    case: AnyCase
     ceilings: Ceilings | None  # None: check only
     autotune: bool = False
     cuda_graph: bool = False
+    leaderboard: torch.Tensor | None = None  # its reference's result
 
     def __post_init__(self) -> None:
-        case = self.case
-        self.reference = case.reference()
-        # Both references come first, so that a lack of memory for them is no contender's fault.
-        _ = self.reference.exact
-        self.leaderboard = None
-        if case.x.is_cuda and case.problem.dtype == torch.float32:
-            self.leaderboard = LEADERBOARD_REFERENCE.flags.run(case.torch_conv2d)
+        self.reference: Any = self.case.reference()
+        _ = self.reference.exact  # first, so that a lack of memory for it is no contender's fault
+
+    @abc.abstractmethod
+    def _rung_rows(self, name: str) -> Iterator[Row]: ...
 
     def run(
         self, rungs: Sequence[str], baselines: Sequence[Baseline], others: Sequence[Row] = ()
@@ -47,6 +53,73 @@ class Runner:
         result = ShapeResult(problem.key, self.case.bias is not None, problem.flops, rows)
         add_speedups(result, problem.number_format == "tf32")
         return result
+
+    def _baseline_row(self, baseline: Baseline) -> Row:
+        problem = self.case.problem
+        cost = costs.direct(problem)
+        if problem.dtype == torch.float32:
+            cost = cost._replace(unit="tf32" if baseline.flags.tf32 else "fp32")
+        row = Row(baseline.name, "baseline", cost)
+        with self._attempt(row):
+            if baseline.is_cudnn and not self.case.x.is_cuda:
+                raise Unavailable("needs a GPU")
+            if baseline.fp32_only and problem.dtype != torch.float32:
+                raise Unavailable("is for fp32 tensors")
+            if isinstance(self.case, LayerCase) and not baseline.any_layer:
+                raise Unavailable("is for plain 2-D forward passes")
+            try:
+                call = baseline.build(self.case)
+                self._check_then_time(row, call(), call, self._baseline_violation)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # a library's refusal should not end the run
+                row.status, row.note = "failed", str(error).partition("\n")[0]
+        return row
+
+    def _baseline_violation(self, y: torch.Tensor) -> str | None:
+        error = self.reference.error(y)
+        return None if error <= BASELINE_LIMIT else f"error {error:.1e}"
+
+    @contextlib.contextmanager
+    def _attempt(self, row: Row) -> Iterator[None]:
+        print(f"{self.case.problem.key}: {row.name}", file=sys.stderr, flush=True)
+        try:
+            yield
+        except Unavailable as reason:
+            row.status, row.note = "skipped", str(reason)
+        except torch.OutOfMemoryError:
+            row.status, row.note = "out of memory", ""
+        torch.cuda.empty_cache()  # each contender starts with all the memory
+
+    def _check_then_time(
+        self, row: Row, y: torch.Tensor, call: Call, judge: Callable[[torch.Tensor], str | None]
+    ) -> None:
+        if math.isfinite(error := self.reference.error(y)):
+            row.error = error
+        if self.leaderboard is not None:
+            row.rejected = count_rejected(y, self.leaderboard)
+            row.same_bits = torch.equal(y, self.leaderboard)
+        fault = judge(y)
+        if not fault and self.ceilings:
+            row.extra_bytes = timing.extra_bytes(call)
+            if self.cuda_graph:
+                call = timing.as_graph_replay(call)
+                fault = judge(call())
+        if fault:
+            row.status, row.note = "wrong", fault
+        elif self.ceilings:
+            row.ms, row.spread, row.runs = timing.measure(call)
+            row.tflops = self.case.problem.flops / row.ms / 1e9
+            row.roofline_share = self.ceilings.floor_ms(row.cost) / row.ms
+
+
+class Runner(BaseRunner[Case]):
+    """For a plain 2-D problem, which the rungs take as it is."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.case.x.is_cuda and self.case.problem.dtype == torch.float32:
+            self.leaderboard = LEADERBOARD_REFERENCE.flags.run(self.case.torch_conv2d)
 
     def _rung_rows(self, name: str) -> Iterator[Row]:
         """The whole call and, where the rung transforms its weight, the prepared call."""
@@ -93,61 +166,32 @@ class Runner:
             if y is out and row.extra_bytes is not None:
                 row.extra_bytes += out.nbytes  # the call did not allocate its output
 
-    def _baseline_row(self, baseline: Baseline) -> Row:
-        problem = self.case.problem
-        cost = costs.direct(problem)
-        if problem.dtype == torch.float32:
-            cost = cost._replace(unit="tf32" if baseline.flags.tf32 else "fp32")
-        row = Row(baseline.name, "baseline", cost)
+
+class LayerRunner(BaseRunner[LayerCase]):
+    """For other ranks, transposes and gradients. The note names the rungs that ran them."""
+
+    def _rung_rows(self, name: str) -> Iterator[Row]:
+        row, ran = Row(name, "rung", costs.direct(self.case.problem)), dict[str, None]()
+        call = self.case.on_triton(name)
+
+        def note(plan: Plan, *_: Any) -> None:
+            ran[plan.rung.name] = None
+
+        def first_call() -> Any:
+            with observed_by(note):
+                return call()
+
         with self._attempt(row):
-            if baseline.is_cudnn and not self.case.x.is_cuda:
-                raise Unavailable("needs a GPU")
-            if baseline.fp32_only and problem.dtype != torch.float32:
-                raise Unavailable("is for fp32 tensors")
-            try:
-                call = baseline.build(self.case)
-                self._check_then_time(row, call(), call, self._baseline_violation)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:  # a library's refusal should not end the run
-                row.status, row.note = "failed", str(error).partition("\n")[0]
-        return row
-
-    def _baseline_violation(self, y: torch.Tensor) -> str | None:
-        error = self.reference.error(y)
-        return None if error <= BASELINE_LIMIT else f"error {error:.1e}"
-
-    @contextlib.contextmanager
-    def _attempt(self, row: Row) -> Iterator[None]:
-        print(f"{self.case.problem.key}: {row.name}", file=sys.stderr, flush=True)
-        try:
-            yield
-        except Unavailable as reason:
-            row.status, row.note = "skipped", str(reason)
-        except torch.OutOfMemoryError:
-            row.status, row.note = "out of memory", ""
-        torch.cuda.empty_cache()  # each contender starts with all the memory
-
-    def _check_then_time(
-        self, row: Row, y: torch.Tensor, call: Call, judge: Callable[[torch.Tensor], str | None]
-    ) -> None:
-        if math.isfinite(error := self.reference.error(y)):
-            row.error = error
-        if self.leaderboard is not None:
-            row.rejected = count_rejected(y, self.leaderboard)
-            row.same_bits = torch.equal(y, self.leaderboard)
-        fault = judge(y)
-        if not fault and self.ceilings:
-            row.extra_bytes = timing.extra_bytes(call)
-            if self.cuda_graph:
-                call = timing.as_graph_replay(call)
-                fault = judge(call())
-        if fault:
-            row.status, row.note = "wrong", fault
-        elif self.ceilings:
-            row.ms, row.spread, row.runs = timing.measure(call)
-            row.tflops = self.case.problem.flops / row.ms / 1e9
-            row.roofline_share = self.ceilings.floor_ms(row.cost) / row.ms
+            try:  # in deterministic mode torch poisons new tensors with NaN
+                y = Flags(deterministic=True).run(first_call)
+            except ValueError as refusal:
+                raise Unavailable(
+                    str(refusal).partition(";")[0].removeprefix(f"kernel={name!r} ")
+                ) from None
+            row.note = ", ".join(ran)
+            self._check_then_time(row, y, call, self.reference.violation)
+            row.roofline_share = None  # no one algorithm's cost describes it
+        yield row
 
 
 def count_rejected(y: torch.Tensor, reference: torch.Tensor) -> int:

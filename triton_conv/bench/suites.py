@@ -1,6 +1,7 @@
 """The named sets of shapes."""
 
 from triton_conv import leaderboard
+from triton_conv.layer import Layer, describe_layer
 from triton_conv.problem import Problem, describe
 
 LEADERBOARD_TESTS, RANKED = leaderboard.TESTS, leaderboard.RANKED
@@ -21,5 +22,22 @@ SUITES: dict[str, tuple[Problem, ...]] = {
         describe((2, 320, 64, 64), (320, 320, 3, 3), padding=1),
         describe((32, 96, 56, 56), (96, 1, 7, 7), padding=3, groups=96),
         describe((32, 128, 56, 56), (128, 1, 31, 31), padding=15, groups=128),
+    ),
+    "depthwise": (
+        describe((32, 96, 112, 112), (96, 1, 3, 3), stride=2, padding=1, groups=96),
+        describe((32, 384, 14, 14), (384, 1, 7, 7), padding=3, groups=384),
+        *(
+            describe((32, 128, 56, 56), (128, 1, R, R), padding=R // 2, groups=128)
+            for R in (3, 7, 13, 21, 31)
+        ),
+    ),
+}
+
+EVERY_SUITE: dict[str, tuple[Problem | Layer, ...]] = {
+    **SUITES,
+    "layers": (
+        describe_layer((16, 128, 8192), (128, 128, 7), padding=9, dilation=3),  # a vocoder's
+        describe_layer((2, 64, 48, 48, 48), (64, 64, 3, 3, 3), padding=1),  # a 3-D U-Net's
+        describe_layer((64, 256, 16, 16), (256, 128, 4, 4), 2, 1, output_padding=0),  # a GAN's
     ),
 }

@@ -34,7 +34,9 @@ def _note(row: Row) -> str:
     if row.status != "ok":
         status = "WRONG" if row.status == "wrong" else row.status
         return f"{status}: {row.note}" if row.note else status
-    return f"{configs.label(configs.from_json(row.config))} ({row.note})" if row.config else ""
+    return (
+        f"{configs.label(configs.from_json(row.config))} ({row.note})" if row.config else row.note
+    )
 
 
 COLUMNS: dict[str, Callable[[Row], str]] = {

@@ -2,9 +2,10 @@
 
 import statistics
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from triton_conv.bench.case import Call
 
@@ -41,8 +42,8 @@ def extra_bytes(call: Call) -> int:
     """The peak of memory that the call asks torch for, its output aside."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    y = call()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - y.nbytes
+    results = sum(y.nbytes for y in tree_leaves(call()))
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - results
 
 
 def as_graph_replay(call: Call) -> Call:
@@ -50,9 +51,10 @@ def as_graph_replay(call: Call) -> Call:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = call()
-    y.fill_(torch.nan)
+    for tensor in tree_leaves(y):
+        tensor.fill_(torch.nan)
 
-    def replay() -> torch.Tensor:
+    def replay() -> Any:
         graph.replay()
         return y
 

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     if not any(not rung.refusal(problem) for rung in rungs for problem in problems):
         raise UsageError(f"{rungs[0].name} {rungs[0].refusal(problems[0])}")
     if registry.INTERPRETED:
-        arguments.check_small(problems, rungs)
+        arguments.check_small(problems, [rung.name for rung in rungs])
 
     device = torch.device("cpu" if registry.INTERPRETED else "cuda")
     rankings: list[Ranking] = []

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from triton_conv import api, plan, registry, tensors
-from triton_conv.problem import Problem, describe
+from triton_conv import api, registry
+from triton_conv.lowering.forward import Observer, observed_by
+from triton_conv.plan import Plan
+from triton_conv.problem import Problem
 from triton_conv.tuning.session import Ranking, Session
 
 # Each problem, with its device and whether it has a bias, and the rungs that are asked to run it.
 Found = dict[tuple[Problem, torch.device], tuple[bool, dict[str, registry.Rung]]]
+
+COUNTERPARTS = {getattr(torch, n): getattr(api, n) for n in api.__all__ if n.startswith("conv")}
 
 
 def tune(
@@ -23,7 +27,7 @@ def tune(
     force: bool = False,
     progress: bool = True,
 ) -> list[Ranking]:
-    """Run `model(*example_inputs)` once, and tune every 2-D convolution that it makes.
+    """Run `model(*example_inputs)` once, and tune every convolution that it makes.
 
     That covers torch's convolutions and this package's. The winners go to the user's table, where
     later calls and later processes find them. The search stops after about `budget` seconds, and a
@@ -36,7 +40,7 @@ def tune(
     found = find_convolutions(model, example_inputs)
     devices = {device for _, device in found}
     if not devices:
-        warnings.warn("the model ran no 2-D convolution that could be tuned", stacklevel=2)
+        warnings.warn("the model ran no convolution that could be tuned", stacklevel=2)
     rankings = []
     for device in sorted(devices, key=str):
         with Session(device, budget and budget / len(devices), force, progress).open() as session:
@@ -49,42 +53,31 @@ def tune(
 def find_convolutions(model: Callable[..., Any], inputs: tuple[Any, ...]) -> Found:
     found: Found = {}
 
-    def note(problem: Problem, x: torch.Tensor, bias: Any, kernel: str) -> None:
-        tensors.check_operands(input=x)
-        if problem.N:
+    def note(plan: Plan, x: torch.Tensor, bias: Any, kernel: str) -> None:
+        if (problem := plan.problem).N:
             _, rungs = found.setdefault((problem, x.device), (bias is not None, {}))
             wanted = registry.AUTO if kernel == "auto" else [registry.RUNGS[kernel]]
             rungs |= {rung.name: rung for rung in wanted}
 
-    with _unchanged(model), api.observed_by(note), _TorchConvolutions(note):
+    with _unchanged(model), observed_by(note), _TorchConvolutions(note):
         model(*inputs)
     return found
 
 
 class _TorchConvolutions(TorchFunctionMode):
-    def __init__(self, note: api.Observer) -> None:
+    def __init__(self, note: Observer) -> None:
         super().__init__()
         self._note = note
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         y = func(*args, **(kwargs or {}))
-        if func is torch.conv2d:
-            self._describe(y.dtype, *args, **(kwargs or {}))  # under autocast, not the input's
+        if counterpart := COUNTERPARTS.get(func):
+            try:
+                with observed_by(self._note, launch=False):
+                    counterpart(*args, **(kwargs or {}))
+            except TypeError as error:
+                warnings.warn(f"a convolution is left untuned: {error}", stacklevel=1)
         return y
-
-    def _describe(
-        self, dtype: torch.dtype, input: torch.Tensor, weight: torch.Tensor, bias: Any = None,
-        *options: Any, **keywords: Any,
-    ) -> None:  # fmt: skip
-        try:
-            problem = describe(
-                (1, *input.shape)[-4:], weight.shape, *options, **keywords, dtype=dtype,
-                layout=tensors.layout_of(input), workspace_bytes=plan.workspace_limit(),
-            )  # fmt: skip
-        except TypeError as error:
-            warnings.warn(f"a convolution is left untuned: {error}", stacklevel=1)
-        else:
-            self._note(problem, input, bias, "auto")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,107 @@
+"""Seeded random problems of every rank, kind, layout and dtype, against float64.
+
+The test suite runs the first few. For more: python -m tests.sweep 2000
+"""
+
+import dataclasses
+import multiprocessing
+import os
+import random
+import sys
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from tests.helpers import DEVICE, VIEWS
+from triton_conv.bench.flags import Flags
+from triton_conv.bench.layer_case import LayerCase
+from triton_conv.layer import describe_layer
+from triton_conv.tensors import result_format
+
+LONGEST = {1: (150, 9), 2: (24, 5), 3: (7, 3)}  # by rank: of the input's axes, of the filter's
+
+
+def draw_layer(draw, kernel):
+    rank, transposed = draw.choice((1, 2, 2, 3)), draw.random() < 0.4
+    most_channels = 3 if kernel == "fft" else draw.choice((4, 20, 40))
+    groups, C, K = draw.choice((1, 1, 2, 3)), *(draw.randint(1, most_channels) for _ in "CK")
+    if kernel == "depthwise":
+        groups, C, K = draw.randint(1, 12), 1, draw.choice((1, 1, 2))
+        rank = min(rank, 2)
+
+    def axes(low, high):
+        return tuple(draw.randint(low, high) for _ in range(rank))
+
+    size, filter_size = axes(1, LONGEST[rank][0]), axes(1, LONGEST[rank][1])
+    stride, dilation = axes(1, draw.choice((1, 2, 4))), axes(1, draw.choice((1, 1, 3)))
+    padding, extra = axes(0, 3), None
+    if transposed:
+        extra = tuple(draw.randrange(max(pair)) for pair in zip(stride, dilation, strict=True))
+    elif max(stride) == 1 and draw.random() < 0.3:
+        padding = "same"
+    formats = [{}] * 3 + [{"precision": "tf32"}]
+    if kernel not in ("implicit_gemm", "fft"):
+        half = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+        formats += [{"dtype": torch.float16}, {"dtype": half}]
+    channels = (groups * C, K) if transposed else (groups * K, C)
+    return describe_layer(
+        (draw.randint(1, 3), groups * C, *size), (*channels, *filter_size),
+        stride, padding, dilation, groups, output_padding=extra,
+        backward=draw.random() < 0.25, **draw.choice(formats),
+    )  # fmt: skip
+
+
+def problem(seed):
+    draw = random.Random(seed)
+    kernel = draw.choices(
+        ("auto", "implicit_gemm", "tensor_core", "depthwise", "fft"), (9, 2, 4, 4, 1)
+    )
+    while True:
+        try:
+            case = LayerCase.random(draw_layer(draw, *kernel), DEVICE, draw.random() < 0.5, seed)
+        except ValueError:  # the filter or the padding is too large for the input
+            continue
+        views = [lambda tensor: tensor] * 6 + [VIEWS["channels_last"]] * 3 + [*VIEWS.values()]
+        data = {name: draw.choice(views)(getattr(case, name)) for name in ("x", "w", "dy")}
+        return dataclasses.replace(case, **data), *kernel
+
+
+def fault(seed):
+    """What is wrong with this seed's results, or None."""
+    case, kernel = problem(seed)
+    results = Flags(deterministic=True).run(case.on_triton(kernel))  # which poisons new tensors
+    found, y = case.reference().violation(results), results[0]
+    if y.dtype != case.x.dtype:
+        found = f"dtype {y.dtype}"
+    if DEVICE == "cuda" and y.dim() > 3:  # torch's CPU convolutions choose formats differently
+        (theirs,) = dataclasses.replace(case, problem=_forward(case.problem)).in_torch()()
+        if not y.is_contiguous(memory_format=result_format(theirs, theirs)):
+            found = found or f"strides {y.stride()}, where torch has {theirs.stride()}"
+    return found and f"seed {seed}, {kernel}, {case.problem.key}: {found}"
+
+
+def _forward(layer):
+    return dataclasses.replace(layer, backward=False)
+
+
+def _fault_or_error(seed):
+    try:
+        return fault(seed)
+    except Exception as error:
+        return f"seed {seed}: {error!r}"
+
+
+def main(count):
+    faults = 0
+    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
+        for done, found in enumerate(pool.imap(_fault_or_error, range(count)), 1):
+            faults += bool(found)
+            if found or done % 100 == 0 or done == count:
+                print(found or f"{done} problems on {DEVICE}: {faults} wrong", flush=True)
+    return int(faults > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1])))

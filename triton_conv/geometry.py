@@ -1,0 +1,149 @@
+"""How a filter moves over an input of one, two or three axes, read from torch's arguments."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+Sizes = tuple[int, ...]
+AXES = {1: ("W", "S"), 2: ("H, W", "R, S"), 3: ("D, H, W", "L, R, S")}  # the input's, the filter's
+
+
+class Padding(NamedTuple):
+    """Zeros at each end of each axis. Below zero, it cuts the input short instead."""
+
+    before: Sizes
+    after: Sizes
+
+
+class Geometry(NamedTuple):
+    """Of a convolution, or of the one that a transposed convolution is the transpose of."""
+
+    stride: Sizes
+    padding: Padding
+    dilation: Sizes
+    groups: int
+
+    def reach(self, filter_size: Sequence[int]) -> list[int]:
+        """How much of the input the dilated filter spans."""
+        return [(size - 1) * self.dilation[i] + 1 for i, size in enumerate(filter_size)]
+
+    def padded(self, size: Sequence[int]) -> list[int]:
+        return [self.padding.before[i] + n + self.padding.after[i] for i, n in enumerate(size)]
+
+    def covered(self, size: Sequence[int], filter_size: Sequence[int]) -> list[int]:
+        """From the start of the first to the end of the last of `size` windows."""
+        return [(size[i] - 1) * self.stride[i] + n for i, n in enumerate(self.reach(filter_size))]
+
+    def exact(self, input_shape: Sizes, weight_shape: Sizes, output_shape: Sizes) -> "Geometry":
+        """The same, padded to end with the last window: so its transpose has the input's size."""
+        before, covered = self.padding.before, self.covered(output_shape[2:], weight_shape[2:])
+        after = tuple(n - before[i] - input_shape[2 + i] for i, n in enumerate(covered))
+        return Geometry(self.stride, Padding(before, after), self.dilation, self.groups)
+
+
+def check_ranks(input_shape: Sequence[int], weight_shape: Sequence[int], rank: int) -> None:
+    image, filter_axes = AXES[rank]
+    if len(input_shape) != rank + 2 or input_shape[0] < 0 or any(n < 1 for n in input_shape[1:]):
+        raise ValueError(
+            f"input must be [N, C, {image}] with C, {image} >= 1, got {list(input_shape)}"
+        )
+    if len(weight_shape) != rank + 2 or any(n < 1 for n in weight_shape):
+        raise ValueError(
+            f"weight must be [K, C, {filter_axes}], each at least 1, got {list(weight_shape)}"
+        )
+
+
+def read_geometry(
+    filter_size: Sequence[int], stride: Any, padding: Any, dilation: Any, groups: Any,
+    output_padding: Any = None,  # None, unless the convolution is transposed
+) -> Geometry:  # fmt: skip
+    """Read arguments as `torch.nn.functional` spells them; errors name the one at fault."""
+    rank, groups = len(filter_size), _integer("groups", groups, least=1)
+    stride, dilation = _sizes("stride", stride, rank, 1), _sizes("dilation", dilation, rank, 1)
+    if output_padding is not None:
+        before = _sizes("padding", padding, rank, 0)
+        extra = _sizes("output_padding", output_padding, rank, 0)
+        if any(extra[i] >= max(stride[i], dilation[i]) for i in range(rank)):
+            raise ValueError(f"output_padding {extra} must be below the stride or the dilation")
+        padding = Padding(before, tuple(before[i] - extra[i] for i in range(rank)))
+    elif isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise ValueError(f"padding must be 'same', 'valid' or integers, got {padding!r}")
+        if padding == "same" and any(step != 1 for step in stride):
+            raise ValueError(f"padding='same' needs stride 1, got stride {stride}")
+        total = [(filter_size[i] - 1) * dilation[i] * (padding == "same") for i in range(rank)]
+        padding = Padding(tuple(n // 2 for n in total), tuple(n - n // 2 for n in total))
+    elif not isinstance(padding, Padding):
+        before = _sizes("padding", padding, rank, 0)
+        padding = Padding(before, before)
+    return Geometry(stride, padding, dilation, groups)
+
+
+def result_shape(
+    input_shape: Sequence[int], weight_shape: Sequence[int], geometry: Geometry, transposed: bool
+) -> Sizes:
+    """Raises ValueError if the shapes do not go together."""
+    (N, C, *size), (K, group_channels, *filter_size) = input_shape, weight_shape
+    groups, expected = geometry.groups, group_channels * geometry.groups
+    if transposed:  # its weight is that of the convolution which it undoes
+        K, expected = expected, K
+    if C % groups or K % groups:
+        raise ValueError(f"groups={groups} must divide the {C} input and the {K} output channels")
+    if expected != C:
+        raise ValueError(
+            f"weight {joined(weight_shape)} with groups={groups} expects "
+            f"{expected} input channels, but input {joined(input_shape)} has {C}"
+        )
+
+    if transposed:
+        (before, after), covered = geometry.padding, geometry.covered(size, filter_size)
+        result = [n - before[i] - after[i] for i, n in enumerate(covered)]
+        if any(n < 1 for n in result):
+            raise ValueError(f"padding {before} leaves nothing of an output of {joined(covered)}")
+        return N, K, *result
+    padded, reach = geometry.padded(size), geometry.reach(filter_size)
+    if any(padded[i] < n for i, n in enumerate(reach)):
+        raise ValueError(
+            f"weight's filter spans {joined(reach)} with dilation, "
+            f"but input is only {joined(padded)} with padding"
+        )
+    return N, K, *((padded[i] - n) // geometry.stride[i] + 1 for i, n in enumerate(reach))
+
+
+def _sizes(name: str, value: Any, rank: int, least: int) -> Sizes:
+    is_sequence = isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) == 1
+    values = list(value) if is_sequence else [value]
+    if len(values) not in (1, rank):
+        counts = ("one integer", "one or two integers", "one or three integers")
+        raise ValueError(f"{name} must be {counts[rank - 1]}, got {value!r}")
+    return tuple(_integer(name, item, least) for item in values) * (rank // len(values))
+
+
+def _integer(name: str, value: Any, least: int) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise TypeError(f"{name} takes integers, got {value!r}")
+    if not least <= number < 2**31:
+        raise ValueError(f"{name} must be at least {least} and below 2**31, got {number}")
+    return number
+
+
+def joined(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def options_in_words(geometry: Geometry) -> list[str]:
+    """As in a problem's key, defaults left out."""
+    stride, (before, after), dilation, groups = geometry
+    ones, zeros = (1,) * len(stride), (0,) * len(stride)
+    options = (
+        ("stride", stride, ones),
+        ("padding", before, zeros),
+        ("padding_end", after, before),
+        ("dilation", dilation, ones),
+        ("groups", (groups,), (1,)),
+    )
+    return [f"{name}={joined(value)}" for name, value, default in options if value != default]
