@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from triton_conv.bench.case import Case
 from triton_conv.bench.flags import Flags
