@@ -7,10 +7,10 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
 
-from tests import bounds
 from tests.helpers import DEVICE
 from triton_conv import plan
 from triton_conv.autotune import hardware, shipped
+from triton_conv.practice.interpreter import checked_bounds
 
 settings.register_profile(
     "seeded",
@@ -53,7 +53,11 @@ def some_gpu(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _checked_bounds(monkeypatch):
+def _checked_bounds():
     """In the interpreter, every load and store of every test must hit an element of a tensor."""
-    if DEVICE == "cpu":
-        bounds.install(monkeypatch)
+
+    def refuse(kind):
+        raise AssertionError(f"a {kind} is out of bounds")
+
+    with checked_bounds(refuse):
+        yield

@@ -32,7 +32,7 @@ class Judge(abc.ABC):
     def _float64(self, magnitudes: bool) -> Tensor:
         """The answer, or the same sums over the operands' magnitudes."""
 
-    def _sequential(self) -> Tensor:
+    def sequential(self) -> Tensor:
         """A plain fp32 sum, whose error excuses as much. By default nothing is excused."""
         return self.exact
 
@@ -78,7 +78,7 @@ class Judge(abc.ABC):
     @functools.cached_property
     def _sequential_errors(self) -> Tensor:
         """Where the sequential sum overflows, it excuses nothing."""
-        return self._slice_errors(self._sequential()).nan_to_num(nan=0, posinf=0)
+        return self._slice_errors(self.sequential()).nan_to_num(nan=0, posinf=0)
 
 
 @dataclass
@@ -95,7 +95,7 @@ class Reference(Judge):
         y = _in_torch(x, w, Layer.of(self.problem))
         return y if self.bias is None else _plus_bias(y, _widened(self.bias, magnitudes))
 
-    def _sequential(self) -> Tensor:
+    def sequential(self) -> Tensor:
         """In (c, r, s) order."""
         layer, x, w = Layer.of(self.problem), self.x.float(), self.w.float()
         (stride, (before, after), dilation, groups), rank = layer.geometry, layer.rank

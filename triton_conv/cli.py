@@ -35,7 +35,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parser().parse_args(argv)
-        _interpret_if_no_gpu()
+        _choose_interpreter(args.command)
         return importlib.import_module(args.module).run(args)  # imports Triton, so it comes second
     except UsageError as error:
         print(f"triton-conv: {error}", file=sys.stderr)
@@ -45,10 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _interpret_if_no_gpu() -> None:
+def _choose_interpreter(command: str) -> None:
+    """Exercises are always checked in it: there a stray store cannot bring the process down."""
     import torch
 
-    if not torch.cuda.is_available():
+    if command == "exercise" or not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
 
 
@@ -67,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         ),
         ("export", "submit.export", _export_flags, "write a rung as a leaderboard submission"),
         ("check", "submit.check", _check_flags, "judge a submission as the leaderboard would"),
+        ("exercise", "practice.command", _exercise_flags, "start an exercise, or check yours"),
     ):
         description = f"{about[0].upper()}{about[1:]}."
         command = commands.add_parser(name, help=about, description=description, allow_abbrev=False)
@@ -145,6 +147,15 @@ def _check_flags(check: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="of the data (default: 0)")
     add("--timeout", type=_seconds, metavar="SECONDS",
         help="for each stage, in place of the leaderboard's limits")  # fmt: skip
+
+
+def _exercise_flags(exercise: argparse.ArgumentParser) -> None:
+    add = exercise.add_argument
+    add("name", nargs="?", metavar="NAME", help="leave it out for a list")
+    add("file", nargs="?", type=Path, metavar="FILE", help="yours (default: NAME.py)")
+    add = exercise.add_mutually_exclusive_group().add_argument
+    add("--hint", action="store_true", help="print a hint")
+    add("--solution", action="store_true", help="print the solution")
 
 
 def _seconds(text: str) -> float:

@@ -215,7 +215,7 @@ RUNGS = {
         Rung(
             "depthwise",
             "one channel a group: slide a window, or make the filter a banded matrix",
-            "10_depthwise.md",
+            "09_depthwise.md",
             conv2d_depthwise,
             spaces.DEPTHWISE,
             (_one_channel_a_group,),

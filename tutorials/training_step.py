@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
 
 import triton_conv
 from triton_conv.bench import timing
 from triton_conv.bench.flags import Flags
 from triton_conv.files import write_atomically
 
-Tensor, Module = torch.Tensor, torch.nn.Module
 BATCH = 64
 NETWORKS: dict[str, dict[str, float]] = {
     "resnet50": {},

@@ -19,8 +19,12 @@ OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(64)  # of a band
 
 @triton.jit
 def store_parts(
-    pointers: tl.tensor, low_offset: tl.tensor, block: tl.tensor, mask: tl.tensor
+    pointers: tl.tensor, low_offset: tl.tensor, block: tl.tensor, peak: tl.tensor, mask: tl.tensor
 ) -> None:
+    """As `tensor_core` splits its operands. With no `low_offset` there is one part."""
+    if block.dtype == tl.float32:
+        shrink = 1 / root_of_scale(peak)
+        block = block * shrink * shrink
     high = block.to(pointers.dtype.element_ty)
     tl.store(pointers, high, mask=mask)
     if low_offset is not None:
@@ -30,51 +34,50 @@ def store_parts(
 @triton.jit
 def bands_kernel(
     w_ptr: tl.tensor, bands_ptr: tl.tensor, peaks_ptr: tl.tensor, flag_ptr: tl.tensor,
-    low_offset: tl.constexpr, R: tl.constexpr, S: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+    low_offset: tl.tensor, R: tl.constexpr, S: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write [parts, K, R, OUTPUTS, INPUTS]. As the first launch, clear the flag."""
     k, r = tl.program_id(0) // R, tl.program_id(0) % R
     q, w = tl.arange(0, OUTPUTS)[:, None], tl.arange(0, INPUTS)[None, :]
     band = tl.load(w_ptr + (k * R + r) * S + w - q, mask=(w >= q) & (w - q < S), other=0.0)
+    peak = 0
     if peaks_ptr is not None:
         tap = tl.arange(0, BLOCK_TAPS)
         peak = tl.max(magnitude(tl.load(w_ptr + k * R * S + tap, mask=tap < R * S, other=0.0)))
         tl.store(peaks_ptr + k, peak)
-        shrink = 1 / root_of_scale(peak)
-        band = band * shrink * shrink
-    store_parts(bands_ptr + (tl.program_id(0) * OUTPUTS + q) * INPUTS + w, low_offset, band, None)
+    target = bands_ptr + (tl.program_id(0) * OUTPUTS + q) * INPUTS + w
+    store_parts(target, low_offset, band, peak, None)
     tl.store(flag_ptr, 0)
 
 
 @triton.jit
 def planes_kernel(
     x_ptr: tl.tensor, planes_ptr: tl.tensor, peaks_ptr: tl.tensor,
-    low_offset: tl.int64, strides: tl.tuple, H: tl.tensor, W: tl.tensor, width: tl.tensor,
-    C: tl.constexpr, LEFT_PADDING: tl.constexpr, TWO_PARTS: tl.constexpr,
+    low_offset: tl.tensor, strides: tl.tuple, H: tl.tensor, W: tl.tensor,
+    C: tl.constexpr, LEFT_PADDING: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write [parts, N, C, H, width], padded left and right so that every band's inputs align."""
+    """Write [parts, N, C, H, WIDTH], padded left and right so that every band's inputs align."""
     plane = tl.program_id(0).to(tl.int64)
     x_ptr += plane // C * strides[0] + plane % C * strides[1]
-    row, column = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
+    planes_ptr += plane * H * WIDTH
+    row, column = tl.arange(0, 64)[:, None], tl.arange(0, OUTPUTS)[None, :]
 
-    shrink = 1.0
+    peak = 0
+    for WRITING in tl.static_range(1 if peaks_ptr is None else 0, 2):  # first find the peak
+        top = 0
+        while top < H:
+            for left in range(0, WIDTH, OUTPUTS):
+                h, w = top + row, left + column - LEFT_PADDING
+                inside = (h < H) & (w >= 0) & (w < W)
+                block = tl.load(x_ptr + h * strides[2] + w * strides[3], mask=inside, other=0.0)
+                if WRITING:
+                    target = planes_ptr + h * WIDTH + left + column
+                    store_parts(target, low_offset, block, peak, h < H)
+                else:
+                    peak = tl.maximum(peak, tl.max(magnitude(block)))
+            top += 64
     if peaks_ptr is not None:
-        peaks = tl.zeros((64, 32), tl.int32)
-        for top in range(0, H, 64):
-            for left in range(0, W, 32):
-                h, w = top + row, left + column
-                block = tl.load(x_ptr + h * strides[2] + w * strides[3], (h < H) & (w < W), 0.0)
-                peaks = tl.maximum(peaks, magnitude(block))
-        tl.store(peaks_ptr + plane, tl.max(peaks))
-        shrink = 1 / root_of_scale(tl.max(peaks))
-
-    for top in range(0, H, 64):
-        for left in range(0, width, 32):
-            h, w = top + row, left + column - LEFT_PADDING
-            inside = (h < H) & (w >= 0) & (w < W)
-            block = tl.load(x_ptr + h * strides[2] + w * strides[3], inside, 0.0) * shrink * shrink
-            target = planes_ptr + (plane * H + h) * width + left + column
-            store_parts(target, low_offset if TWO_PARTS else None, block, h < H)
+        tl.store(peaks_ptr + plane, peak)
 
 
 @triton.jit

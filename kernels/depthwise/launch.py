@@ -90,12 +90,12 @@ def multiply_bands(
     w_peaks, x_peaks = (flag.new_empty(K), flag.new_empty(N * C)) if scaled else (None, None)
 
     launch(
-        bands_kernel, K * R, (w := w.contiguous(), bands, w_peaks, flag),
+        bands_kernel, K * R, (w.contiguous(), bands, w_peaks, flag),
         bands.stride(0) if two_parts else None, R, S, next_power_of_2(R * S),
     )  # fmt: skip
     launch(
         planes_kernel, N * C, (x, planes, x_peaks),
-        planes.stride(0), x.stride(), H, W, width, C, problem.padding[1], two_parts,
+        planes.stride(0) if two_parts else None, x.stride(), H, W, C, problem.padding[1], width,
     )  # fmt: skip
     launch(
         banded_kernel, count_banded_programs(problem, rows, lanes),

@@ -68,7 +68,7 @@ def weight_gradient_kernel(
 
     acc = tl.zeros((BLOCK_TAPS, BLOCK_K), tl.float32)
     cross = tl.zeros((BLOCK_TAPS, BLOCK_K), tl.float32)
-    tl.assume(share_pixels > 0)
+    tl.assume(share_pixels > 0)  # if the loop might not run, the assembler serialises its products
     for first in range(0, share_pixels, BLOCK_PIXELS):
         pixel = share * share_pixels + first + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
         row, q = divide(pixel, Q)
@@ -129,6 +129,9 @@ def sum_shares(
     groups, (count, *_, channels) = problem.groups, shares.shape
     K, C, blocks = problem.K // groups, problem.C // groups, BLOCK_SIZES(config.kwargs)
     share_pixels = cdiv(problem.pixels, count * blocks[0]) * blocks[0]
+    bound = share_pixels
+    if not isinstance(weight_gradient_kernel, triton.JITFunction):
+        bound = tl.constexpr(bound)  # Triton 3.6's interpreter cannot loop to a run-time bound
     two_parts = is_split and has_two_parts(problem)
     strides = (None, None) if is_split else (x.stride(), dy.stride())
     if is_split:
@@ -140,7 +143,7 @@ def sum_shares(
     launch(
         weight_gradient_kernel, count * count_tiles(problem, channels, config),
         (*operands, shares, flag), *strides,
-        (problem.pixels, problem.H, problem.W, problem.P, problem.Q), share_pixels,
+        (problem.pixels, problem.H, problem.W, problem.P, problem.Q), bound,
         groups, K, C, problem.R, problem.S,
         problem.stride, problem.padding, problem.dilation, problem.padded, channels, *stored,
         two_parts, two_parts or not is_split or share_pixels > LONGEST_SUM_INSIDE,

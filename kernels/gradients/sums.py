@@ -23,10 +23,12 @@ def add_shares_kernel(
     SIZE: tl.constexpr = K * R * S * PADDED_C
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     acc = tl.zeros((BLOCK_SHARES, BLOCK), tl.float32)
-    for first in range(0, shares, BLOCK_SHARES):
+    first = 0
+    while first < shares:
         share = first + tl.arange(0, BLOCK_SHARES)[:, None].to(tl.int64)
         exists = (share < shares) & (element < SIZE)[None, :]
         acc += tl.load(shares_ptr + share * SIZE + element[None, :], mask=exists, other=0.0)
+        first += BLOCK_SHARES
 
     c, tap, k = element % PADDED_C, element // PADDED_C % (R * S), element // (PADDED_C * R * S)
     total_ptr += k * STRIDES[0] + c * STRIDES[1] + tap // S * STRIDES[2] + tap % S * STRIDES[3]
@@ -54,12 +56,14 @@ def bias_gradient_kernel(
     k = tl.program_id(0) % k_blocks * BLOCK_K + tl.arange(0, BLOCK_K).to(tl.int64)
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
-    for step in range(share, N * pixel_blocks, shares):
+    step = share
+    while step < N * pixel_blocks:
         n = tl.cast(step // pixel_blocks, tl.int64)
         pixel = tl.cast(step % pixel_blocks, tl.int64) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
         offsets = n * strides[0] + k[None, :] * strides[1] + pixel[:, None] * strides[2]
         exists = (pixel < PIXELS)[:, None] & (k < K)[None, :]
         acc += tl.load(dy_ptr + offsets, mask=exists, other=0.0).to(tl.float32)
+        step += shares
     tl.store(shares_ptr + share * K + k, tl.sum(acc, 0), mask=k < K)
 
 

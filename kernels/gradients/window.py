@@ -31,7 +31,8 @@ def window_gradient_kernel(
     share = program // (S // COLUMNS) // k_blocks
 
     acc = (tl.zeros((BLOCK_LANES, BLOCK_K), tl.float32),) * (COLUMNS * R)
-    for step in range(share, tl.cdiv(tl.cast(N, INDEX) * strips * Q, BLOCK_LANES), shares):
+    step, steps = share, tl.cdiv(tl.cast(N, INDEX) * strips * Q, BLOCK_LANES)
+    while step < steps:
         lane = step * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None]
         n, p, q = lane // Q // strips, lane // Q % strips * ROWS, lane % Q
         top, exists = p * STRIDE[0] - PADDING[0], (n < N) & (k < K)
@@ -53,7 +54,7 @@ def window_gradient_kernel(
                     # A row past the end has dy = 0, but 0 * inf would still spoil the sum.
                     total = tl.where(p + i < P, more, total) if RAGGED else more
                 sums += (total,)
-        acc = sums
+        acc, step = sums, step + shares
 
     shares_ptr += (share * K + k).to(tl.int64) * (R * S) + first_s
     for tap in tl.static_range(COLUMNS * R):

@@ -31,6 +31,11 @@ SUITES: dict[str, tuple[Problem, ...]] = {
             for R in (3, 7, 13, 21, 31)
         ),
     ),
+    "map": tuple(
+        describe((4, C, 96, 96), (C, C, R, R), padding=R // 2)
+        for R in (1, 3, 5, 9, 17)
+        for C in (4, 16, 64, 256)
+    ),
 }
 
 EVERY_SUITE: dict[str, tuple[Problem | Layer, ...]] = {

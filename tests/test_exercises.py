@@ -1,0 +1,112 @@
+"""Every solution passes, every starter fails, and the feedback points at the fault."""
+
+import collections
+import re
+
+import pytest
+
+from tests.helpers import DEVICE, ROOT, run_python
+from triton_conv import cli
+from triton_conv.practice import command, race
+from triton_conv.practice.catalogue import EXERCISES
+from triton_conv.registry import RUNGS
+
+interpreted = pytest.mark.skipif(DEVICE == "cuda", reason="needs a process that interprets")
+FEEDBACK = {
+    "first_mask": "store reaches outside its tensor.*Line 20",
+    "naive_padding": "q = 0, 10.*left and right edges",
+    "tiled_grid": "k = 8-10.*never written.*grid rounded up",
+    "im2col_tf32": "11 bits",
+    "gemm_order": "filter transposed",
+    "split_products": "11 bits",
+    "split_range": "fp16's range",
+    "fft_flip": "filter reversed along its rows",
+    "fft_overlap": "Nothing was stored",
+    "repair_list": "another order",
+    "repair_order": "another order",
+    "depthwise_window": "k = 1-2.*of channel 0",
+    "backward_shares": "of the sum",
+}
+
+
+@interpreted
+@pytest.mark.quick
+@pytest.mark.parametrize("name", EXERCISES)
+def test_the_solution_passes_and_the_starter_does_not(name):
+    exercise = EXERCISES[name]
+    assert command.check(exercise, exercise.solution, "solution.py") == []
+    feedback = " ".join(command.check(exercise, exercise.starter, "starter.py"))
+    assert re.search(FEEDBACK.get(name, "nothing was added"), feedback)
+    assert len(exercise.hint) > 20 and "Hint" not in exercise.starter
+
+
+def test_each_kernel_lesson_sets_two_and_each_file_is_listed():
+    counts = collections.Counter(f"{exercise.lesson}.md" for exercise in EXERCISES.values())
+    assert (
+        min(counts[lesson] for lesson in ("10_backward.md", *(r.lesson for r in RUNGS.values())))
+        >= 2
+    )
+    assert {path.stem for path in ROOT.glob("tutorials/exercises/*.py")} == set(EXERCISES)
+    for exercise in EXERCISES.values():
+        lesson = (ROOT / f"tutorials/{exercise.lesson}.md").read_text()
+        assert f"triton-conv exercise {exercise.name}" in lesson
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("old", "new", "feedback"),
+    [
+        ("acc += x", "acc = x", "of the sum|No known pattern"),
+        ("tl.program_id(0) * 64 +", "tl.program_id(0) * 63 + 0 *", "never written"),
+        ("+ q + s,", "+ q + s + 10**6,", "load reaches outside its tensor.*Line 3"),
+        ("range(C)", "range(D)", "NameError.*Line 2.: for c in range"),
+        ("range(C):", "range(C)", "SyntaxError"),
+        ("def run", "def walk", "no attribute 'run'"),
+        ("tl.arange(0, 64)", "tl.arange(0, 60)", "power of 2"),
+    ],
+)
+def test_a_readers_own_slips(old, new, feedback):
+    exercise = EXERCISES["naive_taps"]
+    found = command.check(exercise, exercise.solution.replace(old, new), "mine.py")
+    assert re.search(feedback, " ".join(found)), found
+
+
+def test_from_starter_to_solution(tmp_path):
+    def exercise(*flags):
+        arguments = "-m", "triton_conv", "exercise", "tiled_grid", *flags
+        return run_python(*arguments, cwd=tmp_path, PYTHONPATH=str(ROOT))
+
+    path = tmp_path / "tiled_grid.py"
+    assert exercise().returncode == 0 and "K // 8" in path.read_text()
+    assert exercise().returncode == 1
+    mended = path.read_text().replace("K // 8", "(K + 7) // 8")
+    path.write_bytes(saved := mended.replace("\n", "\r\n").encode("utf-8-sig"))
+    done = exercise()
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert ("yours takes" if DEVICE == "cuda" else "nothing was timed") in done.stdout
+    assert path.read_bytes() == saved
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        ([], 0, "depthwise_band"),
+        (["fft_flip", "--hint"], 0, "reverses the filter"),
+        (["fft_flip", "--solution"], 0, "tap = S - 1 - i\n"),
+        (["fft"], 2, "there is no exercise 'fft'"),
+        (["fft_flip", "."], 2, "cannot use ."),
+        (["fft_flip", "missing/mine.py"], 2, "not a folder"),
+    ],
+)
+def test_the_command(arguments, status, text, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["exercise", *arguments]) == status
+    assert text in "".join(capsys.readouterr()) and not [*tmp_path.iterdir()]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", EXERCISES)
+def test_the_solution_is_right_on_the_gpu(name):
+    right, line = race.race(EXERCISES[name], EXERCISES[name].solution, "solution.py")
+    assert right, line

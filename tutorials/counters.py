@@ -1,0 +1,166 @@
+"""Nsight Compute's counters for one call of each rung. Needs a GPU and `ncu`.
+
+python -m tutorials.counters [--only NAME] [FILE.json]
+"""
+
+import argparse
+import csv
+import dataclasses
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+from triton_conv.bench.case import Case
+from triton_conv.bench.layer_case import LayerCase
+from triton_conv.bench.suites import RANKED, SUITES
+from triton_conv.files import write_atomically
+from triton_conv.layer import Layer
+from triton_conv.problem import Cost
+from triton_conv.registry import RUNGS
+
+SHARE = "avg.pct_of_peak_sustained_elapsed"
+TOTALS = {  # these add up over a kernel's launches
+    "ns": "gpu__time_duration.sum",
+    "memory_bytes": "dram__bytes.sum",
+    "l2_bytes": "lts__t_bytes.sum",
+    "fp32_instructions": "sm__inst_executed_pipe_fma.sum",
+    "tensor_fp16": "sm__ops_path_tensor_src_fp16.sum",
+    "tensor_tf32": "sm__ops_path_tensor_src_tf32.sum",
+    "shared_passes": "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum",
+    "conflicts": "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",
+}
+PERCENTAGES = {  # and these are averaged by time
+    "memory": f"dram__throughput.{SHARE}",
+    "l2": f"lts__throughput.{SHARE}",
+    "l1": f"l1tex__data_pipe_lsu_wavefronts.{SHARE}",
+    "l1_hits": "l1tex__t_sector_hit_rate.pct",
+    "issue": f"smsp__issue_active.{SHARE}",
+    "fp32": f"sm__pipe_fma_cycles_active.{SHARE}",
+    "tensor": f"sm__pipe_tensor_cycles_active.{SHARE}",
+    "occupancy": "sm__warps_active.avg.pct_of_peak_sustained_active",
+}
+SUBJECTS = {name: (name, RANKED) for name in RUNGS if not RUNGS[name].refusal(RANKED)} | {
+    "window": ("depthwise", SUITES["cnn"][5]),
+    "bands": ("depthwise", SUITES["cnn"][6]),
+    "backward": ("tensor_core", SUITES["cnn"][0]),
+}
+
+
+def call_of(name: str) -> Callable[[], object]:
+    kernel, problem = SUBJECTS[name]
+    if name == "backward":
+        layer = dataclasses.replace(Layer.of(problem), backward=True)
+        return LayerCase.random(layer, "cuda").on_triton(kernel)
+    return functools.partial(Case.random(problem, "cuda").conv2d, kernel=kernel)
+
+
+def predicted(name: str) -> Cost:
+    kernel, problem = SUBJECTS[name]
+    config = RUNGS[kernel].choose(problem, torch.device("cuda")).config
+    flops, traffic, unit = RUNGS[kernel].cost(problem, config, False)
+    if name == "backward":  # two such calls, and a product for which both images are split
+        traffic = 3 * traffic + 12 * problem.pixels * problem.K
+        return Cost(3 * flops, traffic, unit)
+    return Cost(flops, traffic, unit)
+
+
+def run_each(names: Sequence[str]) -> None:
+    """What the profiler watches. A kernel named `spin` marks the start of each call."""
+    for name in names:
+        (call := call_of(name))()  # the first call compiles
+        with torch.cuda.profiler.profile():
+            torch.cuda._sleep(1)
+            call()
+            torch.cuda.synchronize()
+
+
+def read_report(text: str) -> list[dict[str, dict[str, float]]]:
+    """From `ncu --csv`: for each call, by kernel, the counters of its launches together."""
+    calls: list[dict[str, dict[str, float]]] = []
+    _units, *launches = csv.DictReader(line for line in text.splitlines() if line.startswith('"'))
+    for launch in launches:
+        if "spin" in (name := launch["Kernel Name"]):
+            calls.append({})
+            continue
+        name = name.removesuffix("_kernel") if name.isidentifier() else "torch"
+        new = {k: float(launch[m].replace(",", "")) for k, m in (TOTALS | PERCENTAGES).items()}
+        old = calls[-1].get(name, dict.fromkeys(new, 0.0))
+        weight = new["ns"] / (new["ns"] + old["ns"])
+        calls[-1][name] = {key: old[key] + new[key] for key in TOTALS} | {
+            key: round(old[key] + weight * (new[key] - old[key]), 2) for key in PERCENTAGES
+        }
+    return calls
+
+
+def tables(subject: dict[str, Any], style: str = "simple") -> str:
+    """The call's totals beside their prediction, then each kernel that takes 3% of the time."""
+    kernels, (flops, traffic, unit) = subject["kernels"], subject["predicted"]
+    total = {key: sum(kernel[key] for kernel in kernels.values()) for key in TOTALS}
+    # An instruction serves a warp, and most in that pipe are multiply-adds. TF32 counts twice.
+    fp32, fp16 = 64 * total["fp32_instructions"], total["tensor_fp16"] + 2 * total["tensor_tf32"]
+    counted = fp32 if unit == "fp32" else fp16
+    whole = [
+        ["predicted", f"{flops / 1e9:,.1f}", f"{traffic / 1e6:,.0f}", ""],
+        ["counted", f"{counted / 1e9:,.1f}"]
+        + [f"{total[key] / 1e6:,.0f}" for key in ("memory_bytes", "l2_bytes")],
+    ]
+    each = [
+        [name, f"{kernel['ns'] / total['ns']:.0%}", *(f"{kernel[key]:.0f}%" for key in PERCENTAGES)]
+        + [f"{kernel['conflicts'] / max(kernel['shared_passes'], 1):.0%}"]
+        for name, kernel in kernels.items()
+        if kernel["ns"] >= 0.03 * total["ns"]
+    ]
+    headings = (
+        ["whole call", f"GFLOP in {unit}", "device memory, MB", "L2, MB"],
+        ["kernel", "time", "memory", "L2", "L1", "L1 hits", "issue", "fp32", "tensor"]
+        + ["occupancy", "conflicts"],
+    )
+    return "\n\n".join(
+        tabulate(rows, heading, style, disable_numparse=True)
+        for rows, heading in zip((whole, each), headings, strict=True)
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Profile one call of each rung.")
+    parser.add_argument("--only", choices=SUBJECTS, help="in place of all")
+    parser.add_argument("--unprofiled", action="store_true", help="just make the calls")
+    parser.add_argument("file", type=Path, nargs="?", help="where to keep the figures")
+    args = parser.parse_args()
+    names, only = ([args.only], ["--only", args.only]) if args.only else ([*SUBJECTS], [])
+    if not (torch.cuda.is_available() and (args.unprofiled or shutil.which("ncu"))):
+        parser.exit(2, "this needs a GPU, and Nsight Compute's ncu on the PATH\n")
+    if args.unprofiled:
+        return run_each(names)
+
+    # Left alone, the profiler lowers the clock. It empties the caches before each kernel.
+    command = ["ncu", "--profile-from-start", "off", "--clock-control", "none"]
+    command += ["--csv", "--page", "raw", "--print-units", "base"]
+    command += ["--metrics", ",".join((TOTALS | PERCENTAGES).values())]
+    command += [sys.executable, "-m", "tutorials.counters", "--unprofiled", *only]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        parser.exit(1, f"ncu failed:\n{done.stdout[-1000:]}{done.stderr[-1000:]}")
+    subjects = {
+        name: {"problem": SUBJECTS[name][1].key, "predicted": predicted(name), "kernels": kernels}
+        for name, kernels in zip(names, read_report(done.stdout), strict=True)
+    }
+    for name, subject in subjects.items():
+        print(f"{name}: {subject['problem']}\n{tables(subject)}\n")
+    if args.file:
+        head = {"format": "triton-conv-counters", "version": 1, "gpu": torch.cuda.get_device_name()}
+        write_atomically(
+            args.file, f"{json.dumps(head | {'calls': subjects}, indent=1)}\n".encode()
+        )
+
+
+if __name__ == "__main__":
+    main()
