@@ -3,6 +3,7 @@
 The test suite runs the first few. For more: python -m tests.sweep 2000
 """
 
+import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -17,13 +18,16 @@ if not torch.cuda.is_available():
 from tests.helpers import DEVICE, VIEWS
 from triton_conv.bench.flags import Flags
 from triton_conv.bench.layer_case import LayerCase
+from triton_conv.geometry import result_shape
 from triton_conv.layer import describe_layer
 from triton_conv.tensors import result_format
 
+KERNELS = {"auto": 9, "implicit_gemm": 2, "tensor_core": 4, "depthwise": 4, "fft": 1}  # how often
 LONGEST = {1: (150, 9), 2: (24, 5), 3: (7, 3)}  # by rank: of the input's axes, of the filter's
 
 
 def draw_layer(draw, kernel):
+    """With the largest input that it may get."""
     rank, transposed = draw.choice((1, 2, 2, 3)), draw.random() < 0.4
     most_channels = 3 if kernel == "fft" else draw.choice((4, 20, 40))
     groups, C, K = draw.choice((1, 1, 2, 3)), *(draw.randint(1, most_channels) for _ in "CK")
@@ -34,7 +38,7 @@ def draw_layer(draw, kernel):
     def axes(low, high):
         return tuple(draw.randint(low, high) for _ in range(rank))
 
-    size, filter_size = axes(1, LONGEST[rank][0]), axes(1, LONGEST[rank][1])
+    size, filter_size = (LONGEST[rank][0],) * rank, axes(1, LONGEST[rank][1])
     stride, dilation = axes(1, draw.choice((1, 2, 4))), axes(1, draw.choice((1, 1, 3)))
     padding, extra = axes(0, 3), None
     if transposed:
@@ -47,25 +51,35 @@ def draw_layer(draw, kernel):
         formats += [{"dtype": torch.float16}, {"dtype": half}]
     channels = (groups * C, K) if transposed else (groups * K, C)
     return describe_layer(
-        (draw.randint(1, 3), groups * C, *size), (*channels, *filter_size),
+        (3, groups * C, *size), (*channels, *filter_size),
         stride, padding, dilation, groups, output_padding=extra,
         backward=draw.random() < 0.25, **draw.choice(formats),
     )  # fmt: skip
 
 
-def problem(seed):
-    draw = random.Random(seed)
-    kernel = draw.choices(
-        ("auto", "implicit_gemm", "tensor_core", "depthwise", "fft"), (9, 2, 4, 4, 1)
-    )
+def draw_input(draw, layer):
+    N, C, *size = layer.input_shape
+    shape = draw.randint(1, N), C, *(draw.randint(1, most) for most in size)
+    result_shape(shape, layer.weight_shape, layer.geometry, layer.transposed)
+    return dataclasses.replace(layer, input_shape=shape)
+
+
+def first_valid(attempt):
     while True:
-        try:
-            case = LayerCase.random(draw_layer(draw, *kernel), DEVICE, draw.random() < 0.5, seed)
-        except ValueError:  # the filter or the padding is too large for the input
-            continue
-        views = [lambda tensor: tensor] * 6 + [VIEWS["channels_last"]] * 3 + [*VIEWS.values()]
-        data = {name: draw.choice(views)(getattr(case, name)) for name in ("x", "w", "dy")}
-        return dataclasses.replace(case, **data), *kernel
+        with contextlib.suppress(ValueError):  # the filter or the padding is too large
+            return attempt()
+
+
+def problem(seed):
+    """Four seeds in a row share a layer, and so most of its compiled kernels, but not an input."""
+    draw, own = random.Random(seed // 4), random.Random(-1 - seed)
+    (kernel,) = draw.choices([*KERNELS], KERNELS.values())
+    layer = first_valid(lambda: draw_layer(draw, kernel))
+    layer = first_valid(lambda: draw_input(own, layer))
+    case = LayerCase.random(layer, DEVICE, draw.random() < 0.5, seed)
+    views = [lambda tensor: tensor] * 6 + [VIEWS["channels_last"]] * 3 + [*VIEWS.values()]
+    data = {name: draw.choice(views)(getattr(case, name)) for name in ("x", "w", "dy")}
+    return dataclasses.replace(case, **data), kernel
 
 
 def fault(seed):
@@ -75,11 +89,16 @@ def fault(seed):
     found, y = case.reference().violation(results), results[0]
     if y.dtype != case.x.dtype:
         found = f"dtype {y.dtype}"
-    if DEVICE == "cuda" and y.dim() > 3:  # torch's CPU convolutions choose formats differently
+    if y.dim() > 3 and _torch_may_use_cudnn(case.problem):  # its fallbacks differ in format
         (theirs,) = dataclasses.replace(case, problem=_forward(case.problem)).in_torch()()
         if not y.is_contiguous(memory_format=result_format(theirs, theirs)):
             found = found or f"strides {y.stride()}, where torch has {theirs.stride()}"
     return found and f"seed {seed}, {kernel}, {case.problem.key}: {found}"
+
+
+def _torch_may_use_cudnn(layer):
+    extra = layer.options.get("output_padding", (0,) * layer.rank)
+    return DEVICE == "cuda" and all(map(int.__lt__, extra, layer.geometry.stride))
 
 
 def _forward(layer):
@@ -96,7 +115,7 @@ def _fault_or_error(seed):
 def main(count):
     faults = 0
     with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
-        for done, found in enumerate(pool.imap(_fault_or_error, range(count)), 1):
+        for done, found in enumerate(pool.imap(_fault_or_error, range(count), 4), 1):
             faults += bool(found)
             if found or done % 100 == 0 or done == count:
                 print(found or f"{done} problems on {DEVICE}: {faults} wrong", flush=True)

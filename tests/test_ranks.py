@@ -153,7 +153,7 @@ def test_a_layer_too_large_for_the_workspace_is_refused(monkeypatch):
         layer_case((1, 1, 1, 400, 400), (1, 1, 1, 1, 1)).on_triton()()
 
 
-@pytest.mark.parametrize("seed", range(16 if DEVICE == "cuda" else 24))
+@pytest.mark.parametrize("seed", range(0, 64, 4))
 def test_random_problems(seed):
     assert sweep.fault(seed) is None
 

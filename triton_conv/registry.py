@@ -221,7 +221,7 @@ RUNGS = {
             (_one_channel_a_group,),
             costs.depthwise,
             costs.depthwise_steps,
-            launches=2,
+            launches=1,
             passes_leaderboard=False,
         ),
     )

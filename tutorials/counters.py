@@ -33,7 +33,7 @@ TOTALS = {  # these add up over a kernel's launches
     "l2_bytes": "lts__t_bytes.sum",
     "fp32_instructions": "sm__inst_executed_pipe_fma.sum",
     "tensor_fp16": "sm__ops_path_tensor_src_fp16.sum",
-    "tensor_tf32": "sm__ops_path_tensor_src_tf32.sum",
+    "tensor_tf32": "sm__ops_path_tensor_src_tf32_dst_fp32.sum",
     "shared_passes": "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum",
     "conflicts": "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",
 }

@@ -92,13 +92,13 @@ def milliseconds(step: Callable[[], Tensor]) -> dict[str, float]:
 
 def study(name: str) -> dict[str, Any]:
     network, times = build(name, "cuda"), dict[str, dict[str, dict[str, float]]]()
-    found = errors(*network)
+    print(name, found := errors(*network), flush=True)
     for mode in MODES:
         for who in ("cudnn", "ours"):
             work = functools.partial(milliseconds, training_step(*network, mode, who == "ours"))
             times.setdefault(mode, {})[who] = Flags(benchmark=True, tf32=mode == "tf32").run(work)
+            print(name, mode, who, times[mode][who], flush=True)
             torch.cuda.empty_cache()
-    print(name, found, times, flush=True)
     return {"errors": found, "ms": times}
 
 

@@ -11,7 +11,7 @@ the bands of several output rows stand side by side, and one product serves them
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.floats import INFINITY, magnitude
+from triton_conv.kernels.floats import magnitude
 from triton_conv.kernels.tensor_core.split import LOW_SCALE, root_of_scale
 
 OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(64)  # of a band
@@ -125,8 +125,9 @@ def banded_kernel(
         x_peak = tl.load(x_peaks_ptr + plane, mask=n < N, other=0)
         root = root_of_scale(x_peak) * root_of_scale(tl.load(w_peaks_ptr + k))
         acc = (acc + cross * (1 / LOW_SCALE)) * root * root
-    # A band's zeros turn an inf into NaN in outputs that it cannot reach.
-    tl.store(flag_ptr, 1, mask=tl.max(magnitude(acc)) >= INFINITY)
+    # A band's zeros turn an inf into NaN in outputs that it cannot reach. Find it by arithmetic: a
+    # test of the bits of a sum fresh from tl.dot is assembled as one of the sum's initial zeros.
+    tl.store(flag_ptr, 1, mask=tl.sum(acc * 0.0) != 0)
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + k)
 
