@@ -33,19 +33,33 @@ test-triton: $(SETUP)
 	$(PYTHON) -m pip install -q --no-deps --target build/triton triton$(if $(TRITON),==$(TRITON))
 	PYTHONPATH=$(CURDIR)/build/triton $(PYTHON) -m pytest -m quick $(ARGS)
 
-# Measure again everything that the docs quote.
+# Measure again everything that the docs quote. Needs ncu, torchvision and the cudnn extra.
 MEASURE = $(PYTHON) run_bench.py --json docs/results/$(1).json
 CUDNN = cudnn,cudnn_benchmark,cudnn_channels_last,cudnn_chunked,cudnn_graph_api,cudnn_tf32
 FAST = --kernel implicit_gemm,tensor_core,fft,auto --baseline $(CUDNN)
 ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_channels_last,cudnn_tf32
+AUTO = --kernel auto --baseline cudnn_benchmark,cudnn_channels_last
+HALF = --suite cnn --dtype fp16 --channels-last --kernel auto --baseline cudnn_benchmark
+DEPTHWISE = --suite depthwise --kernel depthwise --baseline cudnn_benchmark,cudnn_channels_last --cuda-graph
 results: $(SETUP)
 	$(call MEASURE,board) --suite board --kernel all,auto
 	$(call MEASURE,cnn) --suite cnn $(FAST)
-	$(call MEASURE,cnn_graph) --suite cnn $(FAST) --cuda-graph
+	$(call MEASURE,cnn_graph) --suite cnn $(FAST),inductor --cuda-graph
+	$(call MEASURE,cnn_backward) --suite cnn $(AUTO) --backward
+	$(call MEASURE,cnn_backward_graph) --suite cnn $(AUTO) --backward --cuda-graph
+	$(call MEASURE,cnn_fp16) $(HALF)
+	$(call MEASURE,cnn_fp16_graph) $(HALF) --cuda-graph
+	$(call MEASURE,layers) --suite layers $(AUTO)
+	$(call MEASURE,layers_graph) --suite layers $(AUTO) --cuda-graph
+	$(call MEASURE,depthwise) $(DEPTHWISE)
+	$(call MEASURE,depthwise_fp16) $(DEPTHWISE) --dtype fp16
+	$(call MEASURE,map) --suite map --kernel implicit_gemm,tensor_core,fft --baseline cudnn_benchmark --cuda-graph
 	$(call MEASURE,batch) --suite batch --kernel tensor_core,fft --baseline none
 	$(call MEASURE,tf32) $(ONE_PART) --precision tf32
 	$(call MEASURE,fp16) $(ONE_PART) --dtype fp16
 	$(PYTHON) -m tutorials.failures docs/results/failures.json
+	$(PYTHON) -m tutorials.counters docs/results/counters.json
+	$(PYTHON) -m tutorials.training_step docs/results/networks.json
 	$(PYTHON) -m tutorials.repair_risk docs/results/repair.json
 
 # Tune this GPU's shipped table afresh, measure the landscapes, and fit the cost model to both.
@@ -54,6 +68,10 @@ tables: $(SETUP)
 	rm -rf build/tables
 	$(TUNE) --suite board --kernel all
 	$(TUNE) --suite cnn
+	$(TUNE) --suite cnn --dtype fp16 --channels-last
+	$(TUNE) --suite depthwise --kernel depthwise
+	$(TUNE) --suite depthwise --kernel depthwise --dtype fp16
+	$(TUNE) --suite depthwise --kernel depthwise --dtype fp16 --channels-last
 	$(TUNE) --suite ranked --kernel tensor_core --precision tf32
 	$(TUNE) --suite ranked --kernel tensor_core --dtype fp16
 	cp build/tables/*.json autotune/tables/
@@ -67,4 +85,5 @@ docs: $(SETUP)
 .venv/installed: requirements.txt requirements.lock
 	python3 -m venv .venv
 	.venv/bin/python -m pip install -q -r requirements.txt -c requirements.lock
+	.venv/bin/python -m pip install -q --no-deps --no-build-isolation -e .
 	touch $@

@@ -3,6 +3,7 @@
 Run as `python -m tests.aot ARCH`, without the interpreter. Prints a JSON line for each kernel.
 """
 
+import dataclasses
 import json
 import re
 import sys
@@ -13,7 +14,9 @@ import triton.language as tl
 
 from triton_conv.autotune import absent
 from triton_conv.autotune.hardware import KNOWN
-from triton_conv.bench.suites import RANKED
+from triton_conv.bench.suites import RANKED, SUITES
+from triton_conv.kernels.gradients import interleave, sums
+from triton_conv.lowering import weight_gradient
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
 
@@ -25,11 +28,33 @@ PROBLEMS = {
     "largest tile": describe((1, 40, 256, 256), (40, 40, 64, 64)),
     "fp16": describe((2, 128, 14, 14), (128, 128, 3, 3), padding=1, dtype=torch.float16),
     "bf16": describe((2, 3, 14, 14), (40, 3, 3, 3), dtype=torch.bfloat16),
+    "large depthwise": SUITES["cnn"][-1],
+    "fp16 depthwise": dataclasses.replace(SUITES["cnn"][-1], dtype=torch.float16),
+}
+ONLY = {"largest tile": "fft", "large depthwise": "depthwise", "fp16 depthwise": "depthwise"}
+# The H100 gets all of them. The others get what may differ: tensor cores, and shared memory.
+ON_EVERY_GPU = {
+    "tensor_core": ["ranked", "every option", "fp16", "bf16"],
+    "fft": ["ranked", "largest tile"],
+    "depthwise": ["sizes of one", "large depthwise"],
 }
 
 
 def compile_rung(rung, problem, config, bias=False):
     launches = absent.launches_of(absent.Call(rung.launch, problem, config, bias))
+    return [launch.compile() for launch in launches.values()]
+
+
+def compile_gradients(problem, gpu):
+    def run(x, w, bias, y, problem, config):
+        rung = "tensor_core" if problem.C > 1 else "depthwise"
+        launch, config, _ = weight_gradient.choose(problem, rung, True, gpu)
+        launch(x, y, w, problem, config)
+        sums.bias_gradient(y, bias)
+        phases = interleave.Phases((1, 1), problem.input_shape[2:], (0, 0))
+        interleave.interleave_phases(x, y, w, None, x, problem.geometry, phases)
+
+    launches = absent.launches_of(absent.Call(run, problem, None, True))
     return [launch.compile() for launch in launches.values()]
 
 
@@ -66,13 +91,17 @@ def main(arch):
     report("control", None, control.compile())
     for rung in RUNGS.values():
         for name, problem in PROBLEMS.items():
-            if rung.refusal(problem) or (name == "largest tile" and rung.name != "fft"):
+            if rung.refusal(problem) or rung.name != ONLY.get(name, rung.name):
                 continue
-            if rung.name == "fft_repair" and arch != 90 and name != "ranked":  # mostly fft again
+            if arch != 90 and name not in ON_EVERY_GPU.get(rung.name, ["every option"]):
                 continue
             config = rung.choose_for(problem, gpu).config
             for kernel in compile_rung(rung, problem, config, bias=name != "ranked"):
                 report(rung.name, name, kernel)
+
+    for name in PROBLEMS.keys() - ONLY if arch == 90 else ("ranked", "fp16"):
+        for kernel in compile_gradients(PROBLEMS[name], gpu):
+            report("gradients", name, kernel)
 
     rung = RUNGS["implicit_gemm"]
     for along in (True, False):

@@ -12,7 +12,7 @@ from triton_conv.bench.flags import Flags
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("name", BASELINES)
+@pytest.mark.parametrize("name", [name for name in BASELINES if BASELINES[name].by_default])
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -80,3 +80,13 @@ def test_a_heuristic_plan_does_not_serve_benchmark_mode():
     Flags().run(case.torch_conv2d)
     searching, cached = Flags(benchmark=True).run(launches_of_two_calls)
     assert searching > cached > 0
+
+
+@pytest.mark.gpu
+def test_inductor_runs_a_triton_template_at_fp32_accuracy():
+    case, baseline = random_case((2, 16, 16, 16), (16, 16, 3, 3)), BASELINES["inductor"]
+    call = baseline.flags.run(lambda: baseline.build(case))
+    with torch.profiler.profile(acc_events=True) as profile:
+        y = baseline.flags.run(call)
+    assert case.reference().error(y) < 2e-6
+    assert any(event.name.startswith("triton_tem") for event in profile.events())

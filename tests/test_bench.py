@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 
-from tests.helpers import DEVICE, random_case, run_python
+from tests.helpers import DEVICE, ROOT, random_case, run_python
 from triton_conv import registry
-from triton_conv.bench import results, table
+from triton_conv.bench import plot, results, table
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.case import Unavailable
 from triton_conv.bench.runner import Runner, add_speedups, count_rejected
@@ -29,7 +29,8 @@ def test_with_no_gpu_every_rung_is_checked_and_nothing_is_timed(tmp_path):
     for shape in results.load(path).shapes:
         assert [row.name for row in shape.rows if row.kind == "rung"] == [*registry.RUNGS]
         assert {"tensor_core_prepared", "fft_prepared"} <= {row.name for row in shape.rows}
-        assert all(row.status == "ok" and row.error < 2e-6 and row.ms is None for row in shape.rows)
+        rows = [row for row in shape.rows if row.name != "depthwise"]
+        assert all(row.status == "ok" and row.error < 2e-6 and row.ms is None for row in rows)
 
 
 @pytest.mark.parametrize(
@@ -48,9 +49,17 @@ def test_with_no_gpu_every_rung_is_checked_and_nothing_is_timed(tmp_path):
         ([*SMALL, "--json", "."], "is a folder"),
         ([*SMALL, "--plot", "roofline.txt"], "must end in .png"),
         ([*SMALL, "--dtype", "fp16", "--precision", "tf32"], "tf32 needs --dtype fp32"),
+        ([*SMALL, "--output-padding", "1"], "needs --transposed"),
+        ([*SMALL, "--backward", "--autotune"], "for plain 2-D forward passes"),
+        (["--input", "1x2x6", "--weight", "2x2x3x3"], "weight must be [K, C, S]"),
         (["--fast"], "unrecognized arguments: --fast"),
         pytest.param(
             ["--input", "1x128x256x256", "--weight", "128x128x32x32"],
+            "too large without a GPU",
+            marks=without_gpu,
+        ),
+        pytest.param(
+            ["--input", "2x64x64x64x64", "--weight", "64x64x3x3x3", "--kernel", "auto"],
             "too large without a GPU",
             marks=without_gpu,
         ),
@@ -60,6 +69,36 @@ def test_a_wrong_call_exits_2_with_one_line(flags, message, capsys):
     assert main(["bench", *flags]) == 2
     out, err = capsys.readouterr()
     assert out == "" and message in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "key"),
+    [
+        ("--input 2x2x9 --weight 2x1x3 --groups 2", "2x2x9 * 2x1x3 groups=2 fp32 nchw"),
+        (
+            "--input 1x2x3x4x5 --weight 3x2x2x2x2 --backward --bias --channels-last",
+            "1x2x3x4x5 * 3x2x2x2x2 backward fp32 channels_last",
+        ),
+        (
+            "--input 1x2x4x4 --weight 2x3x3x3 --transposed --stride 2 --output-padding 1",
+            "1x2x4x4 * 2x3x3x3 stride=2x2 padding_end=-1x-1 transposed fp32 nchw",
+        ),
+    ],
+    ids=["1-D", "3-D backward", "transposed"],
+)
+def test_other_ranks_and_passes(flags, key, tmp_path):
+    contenders = ["--kernel", "auto", "--baseline", "cudnn_benchmark,torch_fft", "--cuda-graph"]
+    assert main(["bench", *flags.split(), *contenders, f"--json={tmp_path}/run.json"]) == 0
+    shape = results.load(tmp_path / "run.json").shape(key)
+    assert shape.row("auto").error < 2e-6 and shape.row("auto").note in registry.RUNGS
+    assert shape.row("torch_fft").status == "skipped"
+    assert bool(shape.row("auto").speedups) == (DEVICE == "cuda")
+
+
+def test_a_wrong_gradient_exits_1(monkeypatch, capsys):
+    monkeypatch.setattr("triton_conv.kernels.gradients.product.add_shares", lambda *_: None)
+    assert main(["bench", *SMALL, "--backward", "--kernel", "auto", "--baseline", "none"]) == 1
+    assert "WRONG: weight's gradient: inf or NaN" in capsys.readouterr().out
 
 
 def test_list_names_everything(capsys):
@@ -137,6 +176,12 @@ def test_rejected_elements_are_counted_as_on_the_leaderboard():
     assert count_rejected(torch.tensor([9e-4, 11e-4, 100.1, 100.11, torch.nan]), reference) == 3
 
 
+def test_the_roofline_chart_has_a_point_for_each_timed_row():
+    board = results.load(ROOT / "docs/results/board.json")
+    series = {line.get_label(): line for line in plot.roofline(board).axes[0].lines}
+    assert len(series["fft"].get_xdata()) == len(board.shapes)
+
+
 def test_the_roofline_is_the_slower_limit():
     ceilings = results.Ceilings(bytes_per_second=1e3, flops_per_second={"fp32": 1e6})
     assert ceilings.floor_ms(Cost(flops=5000, bytes=2)) == pytest.approx(5)
@@ -146,15 +191,15 @@ def test_the_roofline_is_the_slower_limit():
 @pytest.mark.gpu
 @pytest.mark.parametrize("flag", ["--cuda-graph", "--autotune", "--channels-last"])
 def test_on_a_gpu_every_column_is_filled(flag, tmp_path):
-    path, plot = tmp_path / "run.json", tmp_path / "roofline.png"
+    path, chart = tmp_path / "run.json", tmp_path / "roofline.png"
     shape = ["--input", "2x16x32x32", "--weight", "16x16x4x4", "--bias"]
     shape += ["--kernel", "implicit_gemm,tensor_core" if flag == "--autotune" else "all"]
-    assert main(["bench", *shape, flag, f"--json={path}", f"--plot={plot}"]) == 0
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert main(["bench", *shape, flag, f"--json={path}", f"--plot={chart}"]) == 0
+    assert chart.read_bytes().startswith(b"\x89PNG")
     assert json.loads(path.read_text())["environment"]["gpu"] == torch.cuda.get_device_name()
     (result,) = results.load(path).shapes
     for row in result.rows:
-        if "nvidia-cudnn-frontend" not in row.note:
+        if "nvidia-cudnn-frontend" not in row.note and row.name != "depthwise":
             assert row.status == "ok", row
             assert None not in (row.ms, row.spread, row.extra_bytes, row.rejected, row.error)
             assert row.speedups.keys() == {"best", "one_call", "reference"}

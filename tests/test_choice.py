@@ -15,11 +15,12 @@ from triton_conv.autotune.hardware import ARCHITECTURES, KNOWN, Gpu
 from triton_conv.autotune.spaces import fft_config, gemm_config
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.problem import describe
-from triton_conv.registry import AUTO, RUNGS
+from triton_conv.registry import RUNGS
 from triton_conv.submit import export
 from tutorials.tuning_study import FIT, UNSEEN
 
 H100, GEMM = KNOWN["H100"], RUNGS["implicit_gemm"]
+AUTO = registry.AUTO[:3]  # those that take a layer which is not depthwise
 MINE = gemm_config(16, 32, 16, warps=1)
 
 
@@ -104,6 +105,7 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
         (leaderboard.task(200, 31, 96, 3), "fft"),
         (describe((64, 192, 40, 40), (192, 192, 3, 3)), "tensor_core"),
         (describe((1, 3, 8, 8), (4, 3, 3, 3)), "implicit_gemm"),
+        (describe((8, 200, 30, 30), (200, 1, 5, 5), groups=200), "depthwise"),
         (describe((1, 3, 8, 8), (4, 3, 3, 3), dtype=torch.bfloat16), "tensor_core"),
         (describe((3, 1, 32768, 32768), (1, 1, 1, 1), 4096), "implicit_gemm"),
         (describe((0, 3, 8, 8), (4, 3, 3, 3)), "implicit_gemm"),
@@ -112,8 +114,10 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
 
 
 def test_a_fit_recovers_the_prices_that_made_the_times():
-    entries = {}
-    for rung, problem in itertools.product(AUTO, FIT):
+    entries, last = {}, dataclasses.replace(SUITES["cnn"][-1], layout="channels_last")
+    for rung, problem in itertools.product(registry.AUTO, [*FIT, *SUITES["depthwise"], last]):
+        if rung.refusal(problem):
+            continue
         trials = {
             configs.label(c): model.milliseconds(rung.name, rung.space.counts(c, problem, H100))
             for c in rung.space.fitting(problem)

@@ -18,9 +18,10 @@ def test_compiles_ahead_of_time(arch):
     control, *kernels = map(json.loads, done.stdout.splitlines())
 
     assert control["tensor_core"], "the search for TF32 must find a forgotten 'ieee'"
-    assert {kernel["rung"] for kernel in kernels} == set(RUNGS)
+    assert {kernel["rung"] for kernel in kernels} == {*RUNGS, "gradients"}
     assert [k for k in kernels if k["rung"] in TRUE_FP32 and k["tensor_core"]] == []
     products = {"tensor_core_kernel", "forward_kernel", "product_kernel", "inverse_kernel"}
+    products |= {"banded_kernel"}
     assert [k for k in kernels if k["kernel"] in products and not k["tensor_core"]] == []
     assert [k for k in kernels if k["shared"] > SHARED_KIB[arch] * 1024] == []
     assert [k["layout_as_asked"] for k in kernels if "layout_as_asked" in k] == [True, True]

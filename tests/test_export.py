@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import DEVICE, ROOT
+from tests.helpers import DENSE, DEVICE, ROOT
 from triton_conv import cli, leaderboard, registry
 from triton_conv.bench import results
 from triton_conv.kernels import implicit_gemm
@@ -30,7 +30,7 @@ def run_export(tmp_path, *flags):
 
 @pytest.mark.parametrize(
     "kernel",
-    [pytest.param(k, marks=[pytest.mark.quick] * (k == "fft_repair")) for k in registry.RUNGS],
+    [pytest.param(k, marks=[pytest.mark.quick] * (k == "fft_repair")) for k in DENSE],
 )
 def test_runs_in_an_empty_folder_and_keeps_the_rules(kernel, tmp_path):
     assert run_export(tmp_path, "--kernel", kernel) == 0
@@ -47,6 +47,11 @@ def test_runs_in_an_empty_folder_and_keeps_the_rules(kernel, tmp_path):
     python("-c", USE.format(device=DEVICE))
     if kernel == "fft_repair":  # the largest file: no name in it is undefined, unused or doubled
         python("-m", "ruff", "check", "--isolated", "--select", "F", "submission.py")
+
+
+def test_a_rung_that_cannot_do_the_task_is_refused(tmp_path, capsys):
+    assert run_export(tmp_path, "--kernel", "depthwise") == 2
+    assert "one input channel a group" in capsys.readouterr().err
 
 
 def test_the_default_is_implicit_gemm_with_its_comments_and_tuned_configs(tmp_path, capsys):

@@ -49,7 +49,8 @@ def test_an_interrupted_save_keeps_the_old_file(tmp_path, monkeypatch):
 def test_the_h100_table_covers_both_suites_with_configs_from_the_spaces():
     table = shipped.table_for("NVIDIA H100 80GB HBM3", (9, 0))
     problems = SUITES["board"] + SUITES["cnn"]
-    assert {(rung.name, p.key) for rung in AUTO for p in problems} <= set(table.winners)
+    able = {(rung.name, p.key) for rung in AUTO for p in problems if not rung.refusal(p)}
+    assert able <= set(table.winners)
     for (kernel, _), config in table.winners.items():
         assert config in RUNGS[kernel].space.configs
 

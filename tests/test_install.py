@@ -25,6 +25,12 @@ def repository(tmp_path):
     return copy
 
 
+def files_under(folder):
+    walk = os.walk(folder, followlinks=True)
+    found = (os.path.join(path, name) for path, _, names in walk for name in names)
+    return {os.path.relpath(path, folder) for path in found if "__pycache__" not in path}
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_command_runs(source, repository, tmp_path):
     requirement, site = f"git+{repository.as_uri()}", tmp_path / "site"
@@ -41,8 +47,7 @@ def test_installed_command_runs(source, repository, tmp_path):
         "bin",
         "triton_conv",
     }
-    tables = "autotune/tables"
-    assert sorted(os.listdir(site / "triton_conv" / tables)) == sorted(os.listdir(ROOT / tables))
+    assert files_under(site / "triton_conv") == files_under(ROOT / "triton_conv")
     command = [site / "bin/triton-conv", "bench", "--kernel", "implicit_gemm", "--suite", "ranked"]
     done = run_python(*command, "--baseline", "none", cwd=tmp_path, PYTHONPATH=str(site))
     assert done.returncode == 0, done.stderr

@@ -25,9 +25,9 @@ from triton_conv.kernels import im2col, implicit_gemm
 from triton_conv.registry import RUNGS
 
 ON_GPU = DEVICE == "cuda"
-# The interpreter is slow for each loop step, and the GPU for each new shape that it must compile.
+# The interpreter is slow for each loop step, and the GPU for each new shape. See also sweep.py.
 STEP_BY_TAP, FFTS = ("naive", "tiled"), ("fft", "fft_repair")
-EXAMPLES = 6 if ON_GPU else 20
+EXAMPLES = 6
 
 
 @st.composite

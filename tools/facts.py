@@ -2,6 +2,8 @@
 
 import ast
 import json
+import math
+import statistics
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +15,7 @@ from triton_conv.bench import results, table
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.suites import RANKED
 from triton_conv.kernels.fft import tiling
+from triton_conv.practice.catalogue import EXERCISES
 from triton_conv.registry import RUNGS
 
 ROOT = Path(__file__).parent.parent
@@ -50,6 +53,44 @@ def across(run: results.Results, name: str, *columns: str, first: int | None = N
     return markdown(rows, "input * weight", *columns)
 
 
+def speedups(
+    run: results.Results, name: str = "auto", rival: str = "cudnn_benchmark"
+) -> list[float]:
+    times = [(shape.row(rival).ms, shape.row(name).ms) for shape in run.shapes]
+    return [theirs / ours if theirs and ours else math.nan for theirs, ours in times]
+
+
+def mean_speedup(run: results.Results, name: str = "auto", rival: str = "cudnn_benchmark") -> float:
+    """Geometric, over the `cnn` suite without its last row, which would drown the others."""
+    return statistics.geometric_mean(speedups(run, name, rival)[:-1])
+
+
+def versus(graph: results.Results, eager: results.Results | None = None, name: str = "auto") -> str:
+    """One contender against cuDNN in benchmark mode: as graph replays, then as plain calls."""
+    headings = ["input * weight", "ms", "cuDNN, ms", "speed-up"]
+    rows = [
+        [shape_name(shape.problem), *(f"{shape.row(n).ms:.3f}" for n in (name, "cudnn_benchmark"))]
+        for shape in graph.shapes
+    ]
+    ratios = [speedups(graph, name)]
+    if any(row.name == "cudnn_channels_last" for row in graph.shapes[0].rows):
+        headings.append("over its best")
+        ratios.append([shape.row(name).speedups["best"] for shape in graph.shapes])
+    if eager:
+        headings.append("as plain calls")
+        ratios.append(speedups(eager, name))
+    for row, *values in zip(rows, *ratios, strict=True):
+        row += [f"{value:.2f}x" for value in values]
+    return markdown(rows, *headings)
+
+
+def exercises(lesson: str) -> str:
+    chosen = [exercise for exercise in EXERCISES.values() if exercise.lesson == lesson]
+    commands = "\n".join(f"triton-conv exercise {exercise.name}" for exercise in chosen)
+    tasks = "\n".join(f"- `{exercise.name}`. {exercise.title}" for exercise in chosen)
+    return f"{tasks}\n\n```sh\n{commands}\n```"
+
+
 def failure(name: str, heading: str) -> str:
     """A table of errors that tutorials/failures.py measured."""
     cases = json.loads((RESULTS / "failures.json").read_bytes())[name]
@@ -58,7 +99,7 @@ def failure(name: str, heading: str) -> str:
 
 
 def runs() -> dict[str, results.Results]:
-    paths = [path for path in RESULTS.glob("*.json") if path.stem not in ("failures", "repair")]
+    paths = [path for path in RESULTS.glob("*.json") if results.FORMAT in path.read_text()]
     return {path.stem: results.load(path) for path in paths}
 
 
@@ -82,12 +123,19 @@ def names() -> dict[str, Any]:
                 *(table.COLUMNS[column](ranked.row(rung.name)) for column in columns),
             ]
             for rung in RUNGS.values()
+            if not rung.refusal(RANKED, compiled=True)
         ]
         return markdown(rows, "rung", "idea", "ms", "vs one cuDNN call", "vs best cuDNN", "error")
 
     return measured | {
         "repair": studies.repair(RESULTS),
         "tuning": studies.tuning(RESULTS),
+        "networks": studies.networks(RESULTS),
+        **studies.profiles(RESULTS),
+        "speedups": speedups,
+        "mean_speedup": mean_speedup,
+        "versus": versus,
+        "exercises": exercises,
         "code": code,
         "failure": failure,
         "every_shape": every_shape,

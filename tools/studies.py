@@ -1,6 +1,7 @@
-"""What lessons 7 and 8 quote from their own measurements, in docs/results/."""
+"""What the lessons quote from their own measurements, in docs/results/."""
 
 import json
+import re
 import statistics
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from tabulate import tabulate
 from triton_conv import registry
 from triton_conv.autotune import choice, configs, hardware, store
 from triton_conv.problem import from_key
+from tutorials import counters
 from tutorials.repair_risk import failure_rate
 
 
@@ -19,7 +21,8 @@ def markdown(rows: list[list[str]], *headers: str) -> str:
 
 
 def shape_name(key: str) -> str:
-    return f"`{key.removesuffix(' nchw').removesuffix(' fp32')}`"
+    """Less what a table's heading says."""
+    return "`{}`".format(re.sub(r"( backward)? (fp32|fp16|tf32) \w+$", "", key))
 
 
 def repair(folder: Path) -> SimpleNamespace:
@@ -103,3 +106,43 @@ def tuning(folder: Path) -> SimpleNamespace:
             [[name, f"{us:.0f}"] for name, us in study["host_us"].items()], "call", "microseconds"
         ),
     )
+
+
+def networks(folder: Path) -> SimpleNamespace:
+    found = json.loads((folder / "networks.json").read_bytes())
+    times, errors = [], []
+    for name, network in found["networks"].items():
+        for mode, ms in network["ms"].items():
+            times.append([f"`{name}`", mode])
+            for how in ("eager", "graph"):
+                ours, theirs = ms["ours"][how], ms["cudnn"][how]
+                times[-1] += [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x"]
+        for what, ours in network["errors"]["ours"].items():
+            errors.append(
+                [f"`{name}`", what, f"{ours:.1e}", f"{network['errors']['cudnn'][what]:.1e}"]
+            )
+    columns = "cuDNN", "speed-up"
+    return SimpleNamespace(
+        batch=found["batch"],
+        times=markdown(times, "network", "mode", "eager, ms", *columns, "graph, ms", *columns),
+        errors=markdown(errors, "network", "result", "converted", "cuDNN in fp32"),
+        **{
+            name: network["ms"]["fp32"]["cudnn"]["eager"] / network["ms"]["fp32"]["ours"]["eager"]
+            for name, network in found["networks"].items()
+        },
+    )
+
+
+def profiles(folder: Path) -> dict[str, Any]:
+    calls = json.loads((folder / "counters.json").read_bytes())["calls"]
+
+    def evidence(name: str) -> str:
+        command = f"python -m tutorials.counters --only {name}  # needs a GPU"
+        return f"```sh\n{command}\n```\n\n{counters.tables(calls[name], 'pipe')}"
+
+    def counter(name: str, kernel: str) -> SimpleNamespace:
+        kernels = calls[name]["kernels"]
+        time = 100 * kernels[kernel]["ns"] / sum(other["ns"] for other in kernels.values())
+        return SimpleNamespace(**kernels[kernel], time=time)
+
+    return {"evidence": evidence, "counter": counter}

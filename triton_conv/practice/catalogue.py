@@ -74,9 +74,7 @@ DEPTHWISE = _depthwise(3, 9, 20, 3, 3), _depthwise(2, 18, 40, 2, 5), _depthwise(
 EXERCISES = {
     exercise.name: exercise
     for exercise in (
-        Exercise(
-            "first_mask", "00_triton", (_layer(1, 9, 11, 1, 1, 1), _layer(1, 999, 999, 1, 1, 1))
-        ),
+        Exercise("first_mask", "primer", (_layer(1, 9, 11, 1, 1, 1), _layer(1, 999, 999, 1, 1, 1))),
         Exercise("naive_taps", "01_naive", PLAIN),
         Exercise("naive_padding", "01_naive", PADDED),
         Exercise("tiled_outer", "02_tiled", PLAIN),

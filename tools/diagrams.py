@@ -1,0 +1,160 @@
+"""The lessons' schematic pictures. Each is drawn from the index maths, on a toy problem."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+
+UNTOUCHED, READ, READ_NOW, WRITTEN, GAP = range(5)
+COLOURS = ListedColormap(["#e8e8e8", "#9ecae1", "#08519c", "#f16913", "white"])
+LEGEND = {READ: "read", READ_NOW: "read in one step of its loop", WRITTEN: "written"}
+C, H, K, R, P = 3, 8, 4, 3, 6  # images and filters are square
+TAPS = [*itertools.product(range(C), range(R), range(R))]
+PIXELS = range(8, 16)
+
+Panels = dict[str, np.ndarray]  # by title: [planes, rows, columns]
+
+
+def _blank(*shape: int) -> np.ndarray:
+    return np.full(shape, UNTOUCHED)
+
+
+def _direct(
+    outputs: Iterable[tuple[int, int]], step: Sequence[tuple[int, int, int]] = ()
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """x, w and y, for a program that sums these (k, pixel), taking `step`'s taps at once."""
+    x, w, y = _blank(C, H, H), _blank(1, K, len(TAPS)), _blank(K, P, P)
+    for (k, pixel), (tap, (c, r, s)) in itertools.product(outputs, enumerate(TAPS)):
+        p, q = divmod(pixel, P)
+        state = READ_NOW if (c, r, s) in step else READ
+        x[c, p + r, q + s] = max(x[c, p + r, q + s], state)
+        w[0, k, tap], y[k, p, q] = state, WRITTEN
+    return x, w, y
+
+
+def _tile(channels: Sequence[int], step: Sequence[tuple[int, int, int]]) -> Panels:
+    x, w, y = _direct(itertools.product(channels, PIXELS), step)
+    return {"x, by channel": x, "w: [K, taps]": w, "y, by channel": y}
+
+
+def _im2col() -> Panels:
+    x, patches = _tile([0], [(1, 1, 1)])["x, by channel"], _blank(1, len(TAPS), P * P)
+    x[[0, 2]] = UNTOUCHED
+    patches[0, R * R : 2 * R * R, PIXELS] = WRITTEN
+    return {"x, by channel": x, "patches: [taps, pixels]": patches}
+
+
+def _tensor_core() -> Panels:
+    x, w, y = _tile([0, 1], [(c, 1, 1) for c in range(C)]).values()
+    x = x.transpose(1, 2, 0).reshape(1, H, H * C)
+    w = w.reshape(K, C, R * R).transpose(0, 2, 1).reshape(w.shape)
+    return {"each part of x: [H, W * C]": x, "of w: [K, (r, s, c)]": w, "y, by channel": y}
+
+
+def _fft() -> Panels:
+    x, spectrum = _blank(C, H, H), _blank(1, 8, 9 * C)
+    x[:2, 2:6, 2:6], spectrum[0, :, 4 * C : 4 * C + 2] = READ, WRITTEN
+    return {"x, by channel": x, "its spectrum: [frequency, (tile, channel)]": spectrum}
+
+
+def _repair() -> Panels:
+    x, w, y = _direct([(0, 1), (3, 3), (1, 10), (0, 14)], [(1, 1, 1)])
+    return {"x, by channel": x, "w: [K, taps]": w, "y, by channel": y}
+
+
+def _window() -> Panels:
+    x, w, y = _blank(C, H, H), _blank(C, R, R), _blank(C, P, P)
+    x[1, :5, 2:5], w[1], y[1, :3, 2] = READ, READ, WRITTEN
+    x[1, :5, 3], w[1, :, 1] = READ_NOW, READ_NOW
+    return {"x, by channel": x, "w, by channel": w, "y, by channel": y}
+
+
+def _weight_gradient() -> Panels:
+    x, dy, share = _blank(C, H, H), _blank(K, P, P), _blank(1, K, len(TAPS))
+    for rows, state in ((slice(0, 3), READ), (slice(1, 2), READ_NOW)):
+        x[:, rows], dy[:2, rows] = state, state
+    share[0, :2, : R * C] = WRITTEN  # the taps of r = 0
+    return {"x, by channel": x, "dy, by channel": dy, "a share: [K, (r, s, c)]": share}
+
+
+def _draw_cells(axes: Axes, cells: np.ndarray, title: str) -> None:
+    axes.pcolormesh(cells, cmap=COLOURS, vmin=0, vmax=GAP, edgecolors="white", linewidth=0.6)
+    axes.set(aspect="equal", ylim=(len(cells), 0))
+    axes.set_title(title, fontsize=10)
+    axes.axis("off")
+
+
+def footprint(make: Callable[[], Panels]) -> Figure:
+    """What one program touches, each tensor's planes side by side."""
+    panels = {
+        title: np.hstack(np.pad(planes, ((0, 0), (0, 0), (0, 1)), constant_values=GAP).tolist())
+        for title, planes in make().items()
+    }
+    widths = [cells.shape[1] for cells in panels.values()]
+    height = 8.5 * max(map(len, panels.values())) / sum(widths) + 0.9
+    figure = Figure(figsize=(9, height), layout="constrained")
+    every_axes = figure.subplots(1, len(panels), width_ratios=widths)
+    for axes, (title, cells) in zip(every_axes, panels.items(), strict=True):
+        _draw_cells(axes, cells, title)
+        axes.set_anchor("N")
+    used = [state for state in LEGEND if any(state in cells for cells in panels.values())]
+    handles = [Patch(color=COLOURS(state), label=LEGEND[state]) for state in used]
+    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def patch_matrix() -> Figure:
+    image = np.arange(16).reshape(4, 4)
+    patches = np.lib.stride_tricks.sliding_window_view(image, (2, 2)).reshape(9, 4).T
+    figure = Figure(figsize=(8, 2.9), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=[4, 9], gridspec_kw={"wspace": 0.1})
+    for axes, values, title, window in (
+        (left, image, "an image, and one 2x2 window", np.s_[1:3, 1:3]),
+        (right, patches, "its patches, [taps, pixels]: the 5 stands four times", np.s_[:, 4]),
+    ):
+        cells = _blank(*values.shape)
+        cells[window] = READ
+        _draw_cells(axes, cells, title)
+        for (row, column), value in np.ndenumerate(values):
+            style = {"weight": "bold", "color": "#a63603"} if value == 5 else {}
+            axes.text(column + 0.5, row + 0.5, str(value), style, ha="center", va="center")
+    return figure
+
+
+def overlap_save() -> Figure:
+    T, kept, size = 8, 6, 20
+    figure = Figure(figsize=(8, 3.9), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=[size, 3 * kept])
+    _draw_cells(left, _blank(size, size), f"input: tiles of {T} start {kept} apart, and overlap")
+    _draw_cells(
+        right, _blank(3 * kept, 3 * kept), f"output of a 3x3 filter: each tile gives {kept}x{kept}"
+    )
+    for index, (i, j) in enumerate([(0, 0), (0, 1), (1, 1), (2, 2)]):
+        for axes, side in ((left, T), (right, kept)):
+            corner, colour = (j * kept, i * kept), f"C{index}"
+            axes.add_patch(Rectangle(corner, side, side, color=colour, alpha=0.35, linewidth=0))
+            axes.add_patch(Rectangle(corner, side, side, fill=False, color=colour, linewidth=2))
+    return figure
+
+
+FOOTPRINTS: dict[str, Callable[[], Panels]] = {
+    "naive": functools.partial(_tile, [1], [(1, 1, 1)]),
+    "tiled": functools.partial(_tile, [0, 1], [(1, 1, 1)]),
+    "im2col": _im2col,
+    "implicit_gemm": functools.partial(_tile, [0, 1], TAPS[8:12]),
+    "tensor_core": _tensor_core,
+    "fft": _fft,
+    "fft_repair": _repair,
+    "depthwise": _window,
+    "backward": _weight_gradient,
+}
+DIAGRAMS: dict[str, Callable[[], Figure]] = {
+    "patch_matrix": patch_matrix,
+    "overlap_save": overlap_save,
+    **{f"program_{name}": functools.partial(footprint, it) for name, it in FOOTPRINTS.items()},
+}
