@@ -102,6 +102,14 @@ def test_wrong_calls(name, keywords, message):
         getattr(tc, name)(*operands(name), **{"groups": 2} | keywords)
 
 
+def test_a_refusal_writes_nothing():
+    x, w, bias = operands("conv_transpose1d")
+    out = x.new_ones(2, 4, 14)
+    with pytest.raises(ValueError, match="does not take groups=2"):
+        tc.conv_transpose1d(x, w, bias, 3, groups=2, kernel="tiled", out=out)
+    assert out.eq(1).all()
+
+
 @pytest.mark.awkward
 @pytest.mark.parametrize(
     ("size", "R", "stride", "padding", "dilation", "extra"),

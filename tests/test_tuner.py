@@ -165,7 +165,7 @@ def test_tuning_a_function(clock):
     case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
     (ranking,) = tc.tune(lambda x: tc.conv2d(x, case.w, kernel="implicit_gemm"), case.x)
     assert [trial.ms for trial in ranking.trials] == [1, 2, 3] and chosen()[0] == C
-    with pytest.warns(UserWarning, match="no 2-D convolution"):
+    with pytest.warns(UserWarning, match="no convolution"):
         assert tc.tune(torch.relu, case.x) == []
     with pytest.raises(ValueError, match="budget"):
         tc.tune(torch.relu, case.x, budget=0)

@@ -100,6 +100,7 @@ def result_shape(
         result = [n - before[i] - after[i] for i, n in enumerate(covered)]
         if any(n < 1 for n in result):
             raise ValueError(f"padding {before} leaves nothing of an output of {joined(covered)}")
+        _check_size("the output", covered)
         return N, K, *result
     padded, reach = geometry.padded(size), geometry.reach(filter_size)
     if any(padded[i] < n for i, n in enumerate(reach)):
@@ -107,7 +108,13 @@ def result_shape(
             f"weight's filter spans {joined(reach)} with dilation, "
             f"but input is only {joined(padded)} with padding"
         )
+    _check_size("input", padded)
     return N, K, *((padded[i] - n) // geometry.stride[i] + 1 for i, n in enumerate(reach))
+
+
+def _check_size(name: str, size: Sequence[int]) -> None:
+    if any(n >= 2**30 for n in size):
+        raise ValueError(f"{name} is {joined(size)} with padding; each size must be below 2**30")
 
 
 def _sizes(name: str, value: Any, rank: int, least: int) -> Sizes:

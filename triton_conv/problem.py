@@ -182,11 +182,8 @@ def describe(
     problem = Problem(
         N, C, H, W, K, R, S, *pairs, steps.groups, dtype, precision, layout, workspace_bytes
     )
-    if max(*problem.padded_size, problem.taps) >= 2**30:
-        raise ValueError(
-            f"input is {joined(problem.padded_size)} with padding and weight has {problem.taps} "
-            "taps; each of the three must be below 2**30"
-        )
+    if problem.taps >= 2**30:
+        raise ValueError(f"weight has {problem.taps} taps; they must be below 2**30")
     return problem
 
 

@@ -81,16 +81,11 @@ def convolve_transposed(
 ) -> None:
     """Write the transposed convolution into `y`. The shapes have been checked."""
     plain, phases, taps, complete = as_forward(x.shape[2:], y.shape[2:], w.shape[2:], geometry)
-    if not complete:
-        fill_with_bias(y, bias)
     if min(phases.lengths) < 1 or not len(x):
-        return
-    weight = phase_weight(w, geometry.groups, phases.counts, taps)
-
-    if (count := math.prod(phases.counts)) == 1:  # its places are a view
-        places = zip(phases.offsets, phases.lengths, geometry.stride, strict=True)
-        view = y[:, :, *(slice(first, first + n * step, step) for first, n, step in places)]
-        return convolve(x, weight, bias, view, plain, settings)
+        return fill_with_bias(y, bias)
+    weight, count = phase_weight(w, geometry.groups, phases.counts, taps), math.prod(phases.counts)
+    if count == 1 and complete:  # no stride
+        return convolve(x, weight, bias, y, plain, settings)
 
     N, channels = len(y), count * y.shape[1]
     if y.stride(1) == 1:
@@ -101,6 +96,13 @@ def convolve_transposed(
     if bias is not None:
         bias = bias.resolve_neg().contiguous()
         biases = bias.view(geometry.groups, 1, -1).expand(-1, count, -1).flatten()
-    convolve(x, weight, biases, result, plain, settings)
+    convolve(x, weight, biases, result, plain, settings)  # first, since it may refuse
+
+    if not complete:
+        fill_with_bias(y, bias)
+    if count == 1:  # its places are a view
+        places = zip(phases.offsets, phases.lengths, geometry.stride, strict=True)
+        y[:, :, *(slice(first, first + n * step, step) for first, n, step in places)] = result
+        return
     with torch.cuda.device(y.get_device()):
         interleave_phases(result, x.resolve_neg(), w.resolve_neg(), bias, y, geometry, phases)

@@ -57,7 +57,7 @@ def find_convolutions(model: Callable[..., Any], inputs: tuple[Any, ...]) -> Fou
         if (problem := plan.problem).N:
             _, rungs = found.setdefault((problem, x.device), (bias is not None, {}))
             wanted = registry.AUTO if kernel == "auto" else [registry.RUNGS[kernel]]
-            rungs |= {rung.name: rung for rung in wanted}
+            rungs |= {rung.name: rung for rung in wanted if not rung.refusal(problem)}
 
     with _unchanged(model), observed_by(note), _TorchConvolutions(note):
         model(*inputs)
