@@ -114,7 +114,7 @@ def result_shape(
 
 def _check_size(name: str, size: Sequence[int]) -> None:
     if any(n >= 2**30 for n in size):
-        raise ValueError(f"{name} is {joined(size)} with padding; each size must be below 2**30")
+        raise ValueError(f"{name} is {joined(size)} with padding but each size must be below 2**30")
 
 
 def _sizes(name: str, value: Any, rank: int, least: int) -> Sizes:
