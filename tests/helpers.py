@@ -88,6 +88,12 @@ def launch_directly(case, kernel):
     return y
 
 
+def need_gigabytes(amount):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < amount * 1e9:
+        pytest.skip(f"needs {amount} GB of free GPU memory")
+
+
 def run_python(*arguments, cwd=ROOT, **variables):
     """A fresh process, as a user would start it: the interpreter is not already on."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

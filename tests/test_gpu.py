@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import triton_conv as tc
-from tests.helpers import assert_right, check, every_rung, random_case, with_data
+from tests.helpers import assert_right, check, every_rung, need_gigabytes, random_case, with_data
 from triton_conv.bench import timing
 from triton_conv.bench.baselines import LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
@@ -12,12 +12,6 @@ from triton_conv.bench.suites import LEADERBOARD_TESTS, SUITES
 from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.gpu
-
-
-def need_gigabytes(amount):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < amount * 1e9:
-        pytest.skip(f"needs {amount} GB of free GPU memory")
 
 
 @pytest.mark.parametrize("problem", LEADERBOARD_TESTS + SUITES["board"], ids=lambda p: p.key)

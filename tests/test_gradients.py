@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import triton_conv as tc
-from tests.helpers import DEVICE, VIEWS, check_layer, layer_case, with_data
+from tests.helpers import DEVICE, VIEWS, check_layer, layer_case, need_gigabytes, with_data
 from triton_conv.bench import timing
 from triton_conv.kernels.gradients import product, spectral
 from triton_conv.lowering import weight_gradient
@@ -195,6 +195,7 @@ def test_long_sums_give_the_same_bits_every_time(kernel):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core", "depthwise"])
 def test_offsets_past_two_to_the_31(kernel):
+    need_gigabytes(16)
     x = torch.empty(3, 1, 32768, 32768, device="cuda").normal_()
     w = x.new_ones(1, 1, 1, 1, requires_grad=True)
     y = tc.conv2d(x, w, stride=4096, kernel=kernel)
