@@ -15,7 +15,6 @@ from triton_conv.plan import MOST_REMEMBERED, Settings, check_config, workspace_
 from triton_conv.problem import format_name
 
 Tensor = torch.Tensor
-PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 AUTOCAST_KERNELS = ("auto", *(name for name, rung in registry.RUNGS.items() if rung.takes_halves))
 
 _read: dict[Any, tuple[Geometry, Sizes]] = {}  # by shapes and spelling
@@ -31,7 +30,7 @@ def call(
     tensors.check_operands(meta=True, input=input, weight=weight, bias=bias, out=out)
     batched, transposed = input.dim() != rank + 1, len(options) == 5
     x = input if batched else input.unsqueeze(0)
-    traced = _is_traced(x, weight, bias)
+    traced = tensors.is_traced(x, weight, bias)
     reader = read if traced else remembered
     geometry, shape = reader(rank, x.shape, weight, options, kernel, precision)
     tensors.check_bias(bias, shape[1])
@@ -42,7 +41,8 @@ def call(
             check_config(kernel, config)
         label = "" if config is None else configs.label(config)
         shared = operators.shared_arguments(geometry, kernel, precision, True)
-        y = torch.ops.triton_conv.convolution.default(x, weight, bias, transposed, label, *shared)
+        apply = torch.ops.triton_conv.convolution.default if traced else operators.Eager.apply
+        y = apply(x, weight, bias, transposed, label, *shared)
         y = y if batched else y[0]
         if out is not None:
             tensors.check_shape(out, y.shape)
@@ -99,18 +99,6 @@ def needs_gradient(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None
     if out is not None:
         raise ValueError("out cannot be used while a tensor requires grad; use torch.no_grad()")
     return True
-
-
-def _is_traced(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
-    """Whether something must see the operator. If not, the call saves the dispatcher's time."""
-    return (
-        torch.compiler.is_compiling()
-        or not (type(x) in PLAIN_TYPES and type(w) in PLAIN_TYPES and type(bias) in PLAIN_TYPES)
-        or x.is_meta
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
 
 
 def _autocast(tensor: Any) -> Any:

@@ -8,12 +8,13 @@ precision, and whether to insist on that kernel.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
+from torch.library import custom_op
 
 from triton_conv import registry, tensors
 from triton_conv.autotune import configs
@@ -28,8 +29,7 @@ from triton_conv.problem import format_name
 Ints = Sequence[int]
 
 
-@torch.library.custom_op("triton_conv::convolution", mutates_args=())
-def convolution(
+def _convolution(
     x: Tensor, w: Tensor, bias: Tensor | None, transposed: bool, config: str,  # a label, or empty
     stride: Ints, before: Ints, after: Ints, dilation: Ints, groups: int,
     kernel: str, precision: str, insist: bool,
@@ -43,8 +43,7 @@ def convolution(
     return y
 
 
-@torch.library.custom_op("triton_conv::weight_gradient", mutates_args=())
-def weight_gradient(
+def _weight_gradient(
     x: Tensor, dy: Tensor, weight_shape: Ints, channels_last: bool,
     stride: Ints, before: Ints, after: Ints, dilation: Ints, groups: int,
     kernel: str, precision: str, insist: bool,
@@ -60,8 +59,7 @@ def weight_gradient(
     return dw
 
 
-@torch.library.custom_op("triton_conv::bias_gradient", mutates_args=())
-def bias_gradient(dy: Tensor) -> Tensor:
+def _bias_gradient(dy: Tensor) -> Tensor:
     tensors.check_operands(gradient=dy)
     if registry.INTERPRETED and format_name(dy.dtype, "fp32") == "bf16":
         raise ValueError(f"bias_gradient {registry.NO_BF16}")
@@ -70,6 +68,17 @@ def bias_gradient(dy: Tensor) -> Tensor:
     with torch.cuda.device(dy.get_device()):
         sums.bias_gradient(dy.resolve_neg(), db := dy.new_empty(dy.shape[1]))
     return db
+
+
+convolution = custom_op("triton_conv::convolution", _convolution, mutates_args=())
+weight_gradient = custom_op("triton_conv::weight_gradient", _weight_gradient, mutates_args=())
+bias_gradient = custom_op("triton_conv::bias_gradient", _bias_gradient, mutates_args=())
+
+# Dispatching an operator takes the host longer than its launches do, so where neither autograd nor
+# a tracer is watching, the functions are called as they are.
+Three = tuple[Callable[..., Tensor], Callable[..., Tensor], Callable[..., Tensor]]
+OPERATORS: Three = convolution, weight_gradient, bias_gradient
+FUNCTIONS: Three = _convolution, _weight_gradient, _bias_gradient
 
 
 def _geometry(stride: Ints, before: Ints, after: Ints, dilation: Ints, groups: int) -> Geometry:
@@ -136,21 +145,25 @@ def _save_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
     x, w, _, ctx.transposed, _, *shared = inputs
     # Each gradient needs only the other operand: a frozen layer lets go of its input.
     ctx.save_for_backward(x if w.requires_grad else None, w if x.requires_grad else None)
-    ctx.weight = w.shape, tensors.result_format(w, w) != torch.contiguous_format
+    ctx.weight = (
+        w.shape,
+        w.stride(-1) != 1 and tensors.result_format(w, w) != torch.contiguous_format,
+    )
     large, small = (output, x) if ctx.transposed else (x, output)
     _note_arguments(ctx, shared, large.shape, w.shape, small.shape)
 
 
 def _convolution_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (x, w), needed = ctx.saved_tensors, ctx.needs_input_grad
-    dx = dw = db = None
-    if needed[0]:
-        dx = convolution(dy, w, None, not ctx.transposed, "", *ctx.exact)
-    if needed[1]:
-        dw = weight_gradient(*((dy, x) if ctx.transposed else (x, dy)), *ctx.weight, *ctx.plain)
-    if needed[2]:
-        db = bias_gradient(dy)
-    return dx, dw, db, *[None] * 10
+    watched = torch.is_grad_enabled() or tensors.is_traced(dy, x, w)
+    for_input, for_weight, for_bias = OPERATORS if watched else FUNCTIONS
+    large, small = (dy, x) if ctx.transposed else (x, dy)
+    return (
+        for_input(dy, w, None, not ctx.transposed, "", *ctx.exact) if needed[0] else None,
+        for_weight(large, small, *ctx.weight, *ctx.plain) if needed[1] else None,
+        for_bias(dy) if needed[2] else None,
+        *[None] * 10,
+    )
 
 
 def _save_weight_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -177,3 +190,14 @@ def _bias_gradient_backward(ctx: Any, ddb: Tensor) -> Tensor:
 convolution.register_autograd(_convolution_backward, setup_context=_save_convolution)
 weight_gradient.register_autograd(_weight_gradient_backward, setup_context=_save_weight_gradient)
 bias_gradient.register_autograd(_bias_gradient_backward, setup_context=_save_shape)
+
+
+class Eager(torch.autograd.Function):
+    """`convolution` with its derivative, for a call that only autograd is watching."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save_convolution(ctx, inputs, output := _convolution(*inputs))
+        return output
+
+    backward = staticmethod(_convolution_backward)

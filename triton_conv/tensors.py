@@ -10,6 +10,8 @@ from torch._prims_common import suggest_memory_format
 from triton_conv.problem import Layout
 from triton_conv.registry import INTERPRETED
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
+
 
 def check_operands(meta: bool = False, **operands: Any) -> None:
     """All are dense tensors like the first, on a device that the kernels can run on."""
@@ -32,6 +34,18 @@ def check_operands(meta: bool = False, **operands: Any) -> None:
             f"{first} is on device {x.device}; use a CUDA tensor, or run CPU tensors in Triton's "
             "interpreter by setting TRITON_INTERPRET=1 before triton is first imported"
         )
+
+
+def is_traced(x: torch.Tensor, w: torch.Tensor | None, bias: torch.Tensor | None) -> bool:
+    """Whether something must see an operator. If not, a call can save the dispatcher's time."""
+    return (
+        torch.compiler.is_compiling()
+        or not (type(x) in PLAIN_TYPES and type(w) in PLAIN_TYPES and type(bias) in PLAIN_TYPES)
+        or x.is_meta
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
