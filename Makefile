@@ -36,7 +36,7 @@ test-triton: $(SETUP)
 # Measure again everything that the docs quote. Needs ncu, torchvision and the cudnn extra.
 MEASURE = $(PYTHON) run_bench.py --json docs/results/$(1).json
 CUDNN = cudnn,cudnn_benchmark,cudnn_channels_last,cudnn_chunked,cudnn_graph_api,cudnn_tf32
-FAST = --kernel implicit_gemm,tensor_core,fft,auto --baseline $(CUDNN)
+FAST = --kernel implicit_gemm,tensor_core,fft,depthwise,auto --baseline $(CUDNN)
 ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_channels_last,cudnn_tf32
 AUTO = --kernel auto --baseline cudnn_benchmark,cudnn_channels_last
 HALF = --suite cnn --dtype fp16 --channels-last --kernel auto --baseline cudnn_benchmark
@@ -44,7 +44,8 @@ DEPTHWISE = --suite depthwise --kernel depthwise --baseline cudnn_benchmark,cudn
 results: $(SETUP)
 	$(call MEASURE,board) --suite board --kernel all,auto
 	$(call MEASURE,cnn) --suite cnn $(FAST)
-	$(call MEASURE,cnn_graph) --suite cnn $(FAST),inductor --cuda-graph
+	$(call MEASURE,cnn_graph) --suite cnn $(FAST) --cuda-graph
+	$(call MEASURE,inductor) --suite cnn --kernel auto --baseline cudnn_benchmark,inductor --cuda-graph
 	$(call MEASURE,cnn_backward) --suite cnn $(AUTO) --backward
 	$(call MEASURE,cnn_backward_graph) --suite cnn $(AUTO) --backward --cuda-graph
 	$(call MEASURE,cnn_fp16) $(HALF)

@@ -53,32 +53,33 @@ def across(run: results.Results, name: str, *columns: str, first: int | None = N
     return markdown(rows, "input * weight", *columns)
 
 
-def speedups(
-    run: results.Results, name: str = "auto", rival: str = "cudnn_benchmark"
-) -> list[float]:
-    times = [(shape.row(rival).ms, shape.row(name).ms) for shape in run.shapes]
+def speedups(run: results.Results, rival: str = "cudnn_benchmark") -> list[float]:
+    """Of `auto`, on each shape."""
+    times = [(shape.row(rival).ms, shape.row("auto").ms) for shape in run.shapes]
     return [theirs / ours if theirs and ours else math.nan for theirs, ours in times]
 
 
-def mean_speedup(run: results.Results, name: str = "auto", rival: str = "cudnn_benchmark") -> float:
+def mean_speedup(run: results.Results) -> float:
     """Geometric, over the `cnn` suite without its last row, which would drown the others."""
-    return statistics.geometric_mean(speedups(run, name, rival)[:-1])
+    return statistics.geometric_mean(speedups(run)[:-1])
 
 
-def versus(graph: results.Results, eager: results.Results | None = None, name: str = "auto") -> str:
-    """One contender against cuDNN in benchmark mode: as graph replays, then as plain calls."""
-    headings = ["input * weight", "ms", "cuDNN, ms", "speed-up"]
+def versus(
+    graph: results.Results, eager: results.Results | None = None, rival: str = "cudnn_benchmark"
+) -> str:
+    """`auto` against a baseline: as graph replays, then as plain calls."""
+    headings = ["input * weight", "ms", f"`{rival}`, ms", "speed-up"]
     rows = [
-        [shape_name(shape.problem), *(f"{shape.row(n).ms:.3f}" for n in (name, "cudnn_benchmark"))]
+        [shape_name(shape.problem), *(f"{shape.row(name).ms:.3f}" for name in ("auto", rival))]
         for shape in graph.shapes
     ]
-    ratios = [speedups(graph, name)]
+    ratios = [speedups(graph, rival)]
     if any(row.name == "cudnn_channels_last" for row in graph.shapes[0].rows):
         headings.append("over its best")
-        ratios.append([shape.row(name).speedups["best"] for shape in graph.shapes])
+        ratios.append([shape.row("auto").speedups["best"] for shape in graph.shapes])
     if eager:
         headings.append("as plain calls")
-        ratios.append(speedups(eager, name))
+        ratios.append(speedups(eager, rival))
     for row, *values in zip(rows, *ratios, strict=True):
         row += [f"{value:.2f}x" for value in values]
     return markdown(rows, *headings)
