@@ -20,7 +20,6 @@ SMALL = ["--input", "1x2x6x6", "--weight", "2x2x3x3"]
 without_gpu = pytest.mark.skipif(DEVICE == "cuda", reason="describes a machine with no GPU")
 
 
-@pytest.mark.quick
 def test_with_no_gpu_every_rung_is_checked_and_nothing_is_timed(tmp_path):
     path = tmp_path / "run.json"
     done = run_python("run_bench.py", "--suite", "board", "--json", path, CUDA_VISIBLE_DEVICES="")

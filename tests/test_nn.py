@@ -71,6 +71,10 @@ def test_convert_takes_a_lone_layer_and_new_settings_and_survives_pickling():
     assert "kernel='fft', precision='tf32'" in repr(pickle.loads(pickle.dumps(layer)))
 
 
+def test_skip_init():
+    assert torch.nn.utils.skip_init(tc.nn.Conv2d, 2, 3, 1, device=DEVICE).weight.shape[0] == 3
+
+
 def test_wrong_calls_change_nothing():
     layer = nn.Conv2d(2, 2, 1)
     with pytest.raises(ValueError, match="kernel must be one of"):

@@ -96,6 +96,7 @@ def test_tracers_meta_tensors_and_vmap_see_the_operator():
     case, model = LAYERS["1-D"](), tc.nn.Conv1d(2, 3, 2, device=DEVICE).requires_grad_(False)
     other, expected = -case.x, model(-case.x)
     assert torch.equal(make_fx(model)(case.x)(other), expected)
+    assert torch.equal(torch.fx.symbolic_trace(model)(other), expected)
     assert torch.equal(torch.export.export(model, (case.x,)).module()(other), expected)
     torch.testing.assert_close(torch.vmap(model)(other), expected)
     assert model.to("meta")(other.to("meta")).shape == expected.shape

@@ -25,6 +25,9 @@ def call(
     options: tuple[Any, ...],  # stride, padding, dilation, groups; if transposed, output_padding
     kernel: str, precision: str, config: triton.Config | None, out: Tensor | None,
 ) -> Tensor:  # fmt: skip
+    if isinstance(input, torch.fx.Proxy):  # torch.fx keeps the whole call as one node
+        arguments = rank, input, weight, bias, options, kernel, precision, config, out
+        return input.tracer.create_proxy("call_function", call, arguments, {})
     if out is None and torch._C._is_any_autocast_enabled() and kernel in AUTOCAST_KERNELS:
         input, weight, bias = _autocast(input), _autocast(weight), _autocast(bias)
     tensors.check_operands(meta=True, input=input, weight=weight, bias=bias, out=out)
@@ -69,6 +72,8 @@ def read(
     check_ranks(input_shape, weight.shape, rank)
     format_name(weight.dtype, precision)
     registry.check_name(kernel)
+    if options[4:] and options[4] is None:
+        raise TypeError("output_padding takes integers, got None")
     geometry = read_geometry(weight.shape[2:], *options)
     return geometry, result_shape(input_shape, weight.shape, geometry, len(options) == 5)
 

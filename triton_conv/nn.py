@@ -27,10 +27,11 @@ class _OnTriton(torch.nn.modules.conv._ConvNd):
     """Takes the arguments of torch's module, and the keywords `kernel` and `precision`."""
 
     def __init__(
-        self, *args: Any, kernel: str = "auto", precision: str = "fp32", **keywords: Any
-    ) -> None:
+        self, *args: Any, kernel: str = "auto", precision: str = "fp32",
+        device: Any = None, **keywords: Any,  # `skip_init` looks for `device` by name
+    ) -> None:  # fmt: skip
         _check(kernel, precision)
-        super().__init__(*args, **keywords)
+        super().__init__(*args, **keywords, **({} if device is None else {"device": device}))
         self.kernel, self.precision = kernel, precision
 
     def extra_repr(self) -> str:

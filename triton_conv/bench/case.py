@@ -57,7 +57,7 @@ class Case:
         return Reference(self.x, self.w, self.bias, self.problem)
 
     def torch_conv2d(self) -> torch.Tensor:
-        return F.conv2d(self.x, self.w, self.bias, *self.options)
+        return self.in_torch()()
 
     def in_torch(self, wrap: Callable[[Any], Any] = lambda function: function) -> Call:
         """torch's own call; `wrap` may compile its function."""
