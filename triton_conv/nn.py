@@ -31,7 +31,9 @@ class _OnTriton(torch.nn.modules.conv._ConvNd):
         device: Any = None, **keywords: Any,  # `skip_init` looks for `device` by name
     ) -> None:  # fmt: skip
         _check(kernel, precision)
-        super().__init__(*args, **keywords, **({} if device is None else {"device": device}))
+        if device is not None:
+            keywords["device"] = device
+        super().__init__(*args, **keywords)
         self.kernel, self.precision = kernel, precision
 
     def extra_repr(self) -> str:
