@@ -115,11 +115,12 @@ def host_microseconds() -> dict[str, float]:
     x, w = case.x, case.w
     half = [t.half().contiguous(memory_format=torch.channels_last) for t in (x, w)]
     conv2d = functools.partial(triton_conv.conv2d, padding=1)
+    able = [rung.name for rung in AUTO if not rung.refusal(case.problem)]
     calls: dict[str, Callable[[], object]] = {
         "naive": functools.partial(conv2d, x, w, kernel="naive"),
         "tensor_core, fp16 channels-last": functools.partial(conv2d, *half),
         "implicit_gemm, prepared": case.prepared(kernel="implicit_gemm"),
-        **{rung.name: functools.partial(conv2d, x, w, kernel=rung.name) for rung in AUTO},
+        **{name: functools.partial(conv2d, x, w, kernel=name) for name in able},
         "torch.conv2d": functools.partial(torch.conv2d, x, w, padding=1),
     }
 

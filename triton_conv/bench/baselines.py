@@ -115,6 +115,7 @@ BASELINES = {
             "inductor",
             "torch.compile's Triton template under max-autotune; slow to set up, so only if named",
             inductor.build,
+            Flags(own_thread=False),  # torch.compile keeps state in the thread that first used it
             any_layer=True,
             by_default=False,
         ),

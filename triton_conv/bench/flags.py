@@ -24,6 +24,7 @@ class Flags:
     benchmark: bool = False
     deterministic: bool = False
     tf32: bool = False
+    own_thread: bool = True
 
     def run(self, work: Callable[[], T]) -> T:
         """Call `work` under these flags, with cuDNN plans of its own.
@@ -31,6 +32,9 @@ class Flags:
         torch caches a plan for each shape without noting whether a search or a heuristic chose it,
         so the first caller would choose for all. The cache belongs to the thread: take a new one.
         """
+        if not self.own_thread:
+            with self._applied():
+                return work()
         with self._applied(), ThreadPoolExecutor(1, initializer=_attach_to_gpu) as thread:
             return thread.submit(work).result()
 
