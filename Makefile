@@ -45,7 +45,6 @@ results: $(SETUP)
 	$(call MEASURE,board) --suite board --kernel all,auto
 	$(call MEASURE,cnn) --suite cnn $(FAST)
 	$(call MEASURE,cnn_graph) --suite cnn $(FAST) --cuda-graph
-	$(call MEASURE,inductor) --suite cnn --kernel auto --baseline cudnn_benchmark,inductor --cuda-graph
 	$(call MEASURE,cnn_backward) --suite cnn $(AUTO) --backward
 	$(call MEASURE,cnn_backward_graph) --suite cnn $(AUTO) --backward --cuda-graph
 	$(call MEASURE,cnn_fp16) $(HALF)

@@ -53,9 +53,9 @@ def across(run: results.Results, name: str, *columns: str, first: int | None = N
     return markdown(rows, "input * weight", *columns)
 
 
-def speedups(run: results.Results, rival: str = "cudnn_benchmark") -> list[float]:
-    """Of `auto`, on each shape."""
-    times = [(shape.row(rival).ms, shape.row("auto").ms) for shape in run.shapes]
+def speedups(run: results.Results) -> list[float]:
+    """Of `auto` over cuDNN in benchmark mode, on each shape."""
+    times = [(shape.row("cudnn_benchmark").ms, shape.row("auto").ms) for shape in run.shapes]
     return [theirs / ours if theirs and ours else math.nan for theirs, ours in times]
 
 
@@ -64,25 +64,20 @@ def mean_speedup(run: results.Results) -> float:
     return statistics.geometric_mean(speedups(run)[:-1])
 
 
-def versus(
-    graph: results.Results, eager: results.Results | None = None, rival: str = "cudnn_benchmark"
-) -> str:
-    """`auto` against a baseline: as graph replays, then as plain calls."""
-    headings = ["input * weight", "ms", f"`{rival}`, ms", "speed-up"]
+def versus(graph: results.Results, eager: results.Results) -> str:
+    """`auto` against cuDNN in benchmark mode: as graph replays, then as plain calls."""
+    names = "auto", "cudnn_benchmark"
     rows = [
-        [shape_name(shape.problem), *(f"{shape.row(name).ms:.3f}" for name in ("auto", rival))]
+        [shape_name(shape.problem), *(f"{shape.row(name).ms:.3f}" for name in names)]
         for shape in graph.shapes
     ]
-    ratios = [speedups(graph, rival)]
+    ratios = {"speed-up": speedups(graph)}
     if any(row.name == "cudnn_channels_last" for row in graph.shapes[0].rows):
-        headings.append("over its best")
-        ratios.append([shape.row("auto").speedups["best"] for shape in graph.shapes])
-    if eager:
-        headings.append("as plain calls")
-        ratios.append(speedups(eager, rival))
-    for row, *values in zip(rows, *ratios, strict=True):
+        ratios["over its best"] = [shape.row("auto").speedups["best"] for shape in graph.shapes]
+    ratios["as plain calls"] = speedups(eager)
+    for row, *values in zip(rows, *ratios.values(), strict=True):
         row += [f"{value:.2f}x" for value in values]
-    return markdown(rows, *headings)
+    return markdown(rows, "input * weight", "ms", "cuDNN, ms", *ratios)
 
 
 def exercises(lesson: str) -> str:

@@ -126,10 +126,9 @@ def networks(folder: Path) -> SimpleNamespace:
         batch=found["batch"],
         times=markdown(times, "network", "mode", "eager, ms", *columns, "graph, ms", *columns),
         errors=markdown(errors, "network", "result", "converted", "cuDNN in fp32"),
-        **{
-            name: network["ms"]["fp32"]["cudnn"]["eager"] / network["ms"]["fp32"]["ours"]["eager"]
-            for name, network in found["networks"].items()
-        },
+        fp32=lambda name, how: (
+            (ms := found["networks"][name]["ms"]["fp32"])["cudnn"][how] / ms["ours"][how]
+        ),
     )
 
 
