@@ -66,8 +66,12 @@ def check(exercise: Exercise, source: str, name: str) -> list[str]:
         attempt, heading = trial.Trial.of(exercise, layer, "cpu"), f"On {layer.key}:"
         try:
             call, result = attempt.bound(trial.load(source, name))
-            quiet = warnings.catch_warnings(action="ignore", category=RuntimeWarning)
-            with interpreter.checked_bounds(note_stray), interpreter.real_tf32(), quiet:
+            with (
+                interpreter.checked_bounds(note_stray),
+                interpreter.real_tf32(),
+                interpreter.boolean_masks(),
+                warnings.catch_warnings(action="ignore", category=RuntimeWarning),
+            ):
                 call()
         except (Exception, SystemExit) as error:
             return [f"{name} does not run:", _in_words(error, name)]

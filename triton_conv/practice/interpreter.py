@@ -1,4 +1,4 @@
-"""Making Triton's interpreter show two faults that it hides: stray accesses, and TF32."""
+"""Making Triton's interpreter judge a kernel as a GPU would: its accesses, TF32 and masks."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 
@@ -73,4 +74,21 @@ def real_tf32() -> Iterator[None]:
         return dot(self, a, b, acc, precision, *rest)
 
     with mock.patch.object(InterpreterBuilder, "create_dot", truncating):
+        yield
+
+
+@contextlib.contextmanager
+def boolean_masks() -> Iterator[None]:
+    """Keep a comparison of scalars boolean when it is spread over a block.
+
+    The interpreter makes integers of it; Triton 3.9's then refuses `(h < H) & (q < Q)` as a mask.
+    """
+    splat = InterpreterBuilder.create_splat
+
+    def spreading(self: Any, block_type: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == np.bool_:
+            scalar = TensorHandle(scalar.data, tl.int1)
+        return splat(self, block_type, scalar)
+
+    with mock.patch.object(InterpreterBuilder, "create_splat", spreading):
         yield
