@@ -1,6 +1,6 @@
 """Compile what the launchers would launch, for a GPU that need not be present.
 
-Run as `python -m tests.aot ARCH`, without the interpreter. Prints a JSON line for each kernel.
+Run as `python -m tests.aot ARCH SCOPE`, without the interpreter. Prints a JSON line a kernel.
 """
 
 import dataclasses
@@ -32,12 +32,26 @@ PROBLEMS = {
     "fp16 depthwise": dataclasses.replace(SUITES["cnn"][-1], dtype=torch.float16),
 }
 ONLY = {"largest tile": "fft", "large depthwise": "depthwise", "fp16 depthwise": "depthwise"}
-# The H100 gets all of them. The others get what may differ: tensor cores, and shared memory.
-ON_EVERY_GPU = {
-    "tensor_core": ["ranked", "every option", "fp16", "bf16"],
-    "fft": ["ranked", "largest tile"],
-    "depthwise": ["sizes of one", "large depthwise"],
+# The problems of each scope, by rung. A rung that is not named gets "every option".
+SCOPES = {
+    "all": dict.fromkeys([*RUNGS, "gradients"], PROBLEMS),
+    "what differs": {  # between GPUs: tensor cores, and shared memory
+        "tensor_core": ["ranked", "every option", "fp16", "bf16"],
+        "fft": ["ranked", "largest tile"],
+        "depthwise": ["sizes of one", "large depthwise"],
+        "gradients": ["ranked", "fp16"],
+    },
+    "each kernel": {
+        "tensor_core": ["every option", "fp16"],
+        "depthwise": ["sizes of one"],
+        "gradients": ["every option", "sizes of one"],
+    },
 }
+
+
+def problems_for(rung, scope):
+    names = SCOPES[scope].get(rung, ["every option"])
+    return [(name, PROBLEMS[name]) for name in names if ONLY.get(name, rung) == rung]
 
 
 def compile_rung(rung, problem, config, bias=False):
@@ -84,23 +98,21 @@ def report(rung, problem, kernel, **facts):
     print(json.dumps(facts | {"tensor_core": bool(tensor_core)}))
 
 
-def main(arch):
+def main(arch, scope):
     triton.runtime.driver.set_active(absent.AbsentGpu(arch))
     gpu = next(gpu for gpu in KNOWN.values() if gpu.capability == divmod(arch, 10))
     (control,) = absent.record(forgets_ieee[(1,)], torch.empty(8192, device="meta"))
     report("control", None, control.compile())
     for rung in RUNGS.values():
-        for name, problem in PROBLEMS.items():
-            if rung.refusal(problem) or rung.name != ONLY.get(name, rung.name):
-                continue
-            if arch != 90 and name not in ON_EVERY_GPU.get(rung.name, ["every option"]):
+        for name, problem in problems_for(rung.name, scope):
+            if rung.refusal(problem):
                 continue
             config = rung.choose_for(problem, gpu).config
             for kernel in compile_rung(rung, problem, config, bias=name != "ranked"):
                 report(rung.name, name, kernel)
 
-    for name in PROBLEMS.keys() - ONLY if arch == 90 else ("ranked", "fp16"):
-        for kernel in compile_gradients(PROBLEMS[name], gpu):
+    for name, problem in problems_for("gradients", scope):
+        for kernel in compile_gradients(problem, gpu):
             report("gradients", name, kernel)
 
     rung = RUNGS["implicit_gemm"]
@@ -112,4 +124,4 @@ def main(arch):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
 
 from tests.helpers import DEVICE
 from triton_conv import plan
-from triton_conv.autotune import hardware, shipped
+from triton_conv.autotune import hardware, shipped, spaces
 from triton_conv.practice.interpreter import checked_bounds
 
 settings.register_profile(
@@ -50,6 +50,17 @@ def some_gpu(monkeypatch):
     monkeypatch.setattr(hardware, "gpu_of", lambda device: gpu)
     monkeypatch.setattr(shipped, "table_for", lambda *_: None)
     return gpu
+
+
+@pytest.fixture
+def few_fft_programs(monkeypatch):
+    """The interpreter's time goes by programs, whatever their size: give each 256 frequencies."""
+
+    def config(problem, T):
+        return spaces.fft_config(T, 256, 16, 16, 8, warps=8, stages=2)
+
+    if DEVICE != "cuda":
+        monkeypatch.setattr(spaces, "fft_config_for_tile", config)
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,16 @@ SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}  # the most that one program m
 TRUE_FP32 = {"naive", "tiled", "im2col", "implicit_gemm"}
 
 
-@pytest.mark.parametrize("arch", [80, 89, pytest.param(90, marks=pytest.mark.quick), 100])
-def test_compiles_ahead_of_time(arch):
-    done = run_python("-m", "tests.aot", arch)
+@pytest.mark.parametrize(
+    ("arch", "scope"),
+    [
+        (90, "all"),
+        pytest.param(90, "each kernel", marks=pytest.mark.quick),
+        *((arch, "what differs") for arch in (80, 89, 100)),
+    ],
+)
+def test_compiles_ahead_of_time(arch, scope):
+    done = run_python("-m", "tests.aot", arch, scope)
     assert done.returncode == 0, done.stderr
     control, *kernels = map(json.loads, done.stdout.splitlines())
 

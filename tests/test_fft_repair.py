@@ -13,6 +13,8 @@ from triton_conv.kernels.fft_repair import launch, resum, suspects
 from triton_conv.kernels.packing import pack_weight
 from triton_conv.registry import RUNGS
 
+pytestmark = pytest.mark.usefixtures("few_fft_programs")
+
 
 def in_list_order(tensor):
     """[N, K, P, Q] -> [lines, N, P, Q, 32], as the marks are stored."""

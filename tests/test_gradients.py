@@ -11,6 +11,8 @@ from triton_conv.kernels.gradients import product, spectral
 from triton_conv.lowering import weight_gradient
 from triton_conv.registry import RUNGS
 
+pytestmark = pytest.mark.usefixtures("few_fft_programs")
+
 GENERAL = ["implicit_gemm", "tensor_core", "fft"]
 each_method = pytest.mark.parametrize("kernel", [*GENERAL, "depthwise"])
 

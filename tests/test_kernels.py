@@ -24,6 +24,8 @@ from triton_conv.bench.suites import RANKED
 from triton_conv.kernels import im2col, implicit_gemm
 from triton_conv.registry import RUNGS
 
+pytestmark = pytest.mark.usefixtures("few_fft_programs")
+
 ON_GPU = DEVICE == "cuda"
 # The interpreter is slow for each loop step, and the GPU for each new shape. See also sweep.py.
 STEP_BY_TAP, FFTS = ("naive", "tiled"), ("fft", "fft_repair")
@@ -115,7 +117,8 @@ def test_every_config(kernel, config):
     if ON_GPU:
         shapes = (2, 33, 34, 41), (34, 33, 3, 3)
     elif kernel in FFTS:
-        if config.kwargs["T"] > 32 or (kernel == "fft_repair" and config.kwargs["BLOCK_F"] == 1):
+        one_by_one = config.kwargs["BLOCK_F"] == 1  # a program a frequency: try one such config
+        if config.kwargs["T"] > 32 or (one_by_one and config is not RUNGS["fft"].space.configs[2]):
             pytest.skip("too many frequencies for the interpreter; test_fft.py has each tile size")
         shapes = (2, 3, 10, 11), (5, 3, 3, 3)
     elif kernel in STEP_BY_TAP:

@@ -9,6 +9,8 @@ import triton_conv as tc
 from tests.helpers import assert_right, every_general_rung, every_rung, random_case
 from triton_conv import plan, registry
 
+pytestmark = pytest.mark.usefixtures("few_fft_programs")
+
 
 @pytest.mark.quick
 @every_rung
