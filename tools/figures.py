@@ -147,7 +147,7 @@ def tolerance(repair: dict[str, Any]) -> Figure:
     axes.plot(edges, allowed, color="C3", label="the tolerance: above it, rejected")
     for name, style in (
         ("cudnn_tf32", {"color": "0.5"}),
-        ("float64", {"color": "black", "linestyle": ":"}),
+        ("float64", {"color": "black", "linestyle": ":", "zorder": 3}),  # fft lies right under it
         ("fft", {"color": "C0"}),
         ("fft_repair", {"color": "C2", "marker": "o", "markersize": 3}),
     ):
