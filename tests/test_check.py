@@ -97,8 +97,10 @@ def test_crashes(body, message, check):
 
 
 def test_a_hang_is_stopped_and_placed(check):
-    status, out = check("def custom_kernel(data):\n  while True: pass", "--timeout", "3")
-    assert status == 1 and "ran past the limit of 3 s during test" in out and "on line 10" in out
+    seconds = "30" if DEVICE == "cuda" else "3"  # CUDA must start in it, perhaps on a busy GPU
+    status, out = check("def custom_kernel(data):\n  while True: pass", "--timeout", seconds)
+    assert status == 1 and f"ran past the limit of {seconds} s during test" in out
+    assert "on line 10" in out
 
 
 @pytest.mark.parametrize("flags", [["absent.py"], ["."], [__file__, "--timeout", "nan"]], ids=str)
