@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from tests.helpers import ROOT
-from triton_conv.autotune import shipped, store
+from triton_conv.autotune import configs, shipped, store
 from triton_conv.bench import results
 from triton_conv.bench.suites import SUITES
 from triton_conv.problem import describe, from_key
 from triton_conv.registry import AUTO, RUNGS
 
 VERSION_1 = ROOT / "tests/data/results_v1.json"  # never regenerate: users hold files like it
-TABLE_1 = ROOT / "tests/data/table_v1.json"  # nor this one
+TABLE_1, TABLE_2 = (ROOT / f"tests/data/table_v{n}.json" for n in (1, 2))  # nor these
 
 
 def test_version_1_results_open_whole(tmp_path):
@@ -61,6 +61,17 @@ def test_a_version_1_table_opens_whole_and_survives_an_addition(tmp_path):
     assert len(store.read_table(path).winners) == len(old)
     store.add(path, "NVIDIA H100 80GB HBM3", (9, 0), [])
     assert json.loads(path.read_text())["entries"] == [entry | {"trials": {}} for entry in old]
+
+
+def test_a_version_2_table_opens_whole_and_its_configs_are_still_taken(tmp_path):
+    (path := tmp_path / "table.json").write_text(TABLE_2.read_text())
+    table = store.read_table(path)
+    assert {kernel for kernel, _ in table.winners} == set(RUNGS)
+    for (kernel, key), config in table.winners.items():
+        configs.check(config, RUNGS[kernel].space)
+        assert not RUNGS[kernel].space.misfit(config, from_key(key))
+    store.add(path, table.gpu, table.capability, [])
+    assert path.read_text() == TABLE_2.read_text()
 
 
 def test_a_key_gives_its_problem_back():

@@ -1,0 +1,182 @@
+"""What programs and files made with the release at commit 02f714a rely on.
+
+That release wrote the files in data/released/. Never write them again: users hold files like them.
+"""
+
+import inspect
+import json
+import pkgutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+from torch.export.passes import move_to_device_pass
+
+import triton_conv as tc
+from tests.helpers import DEVICE, ROOT, run_python
+from triton_conv import cli
+from triton_conv.problem import describe
+
+DATA = ROOT / "tests/data/released"
+INTERFACE = json.loads((DATA / "interface.json").read_text())
+LAUNCHERS = {
+    name.partition(":conv2d_")[2]: name for name in INTERFACE["functions"] if ":conv2d_" in name
+}
+VALUES = {  # one config of each rung, in the order of its keys
+    "naive": (128,),
+    "tiled": (128, 8, 16),
+    "im2col": (32, 64, 32),
+    "implicit_gemm": (64, 64, 16, True),
+    "tensor_core": (64, 32, 64),
+    "fft": (16, 16, 16, 8, 32),
+    "fft_repair": (16, 16, 16, 8, 32, 1),
+    "depthwise": (8, 128, False),
+}
+
+
+def config_of(kernel):
+    keys = INTERFACE["config keys"][kernel].split()
+    return triton.Config(dict(zip(keys, VALUES[kernel], strict=True)), num_stages=2)
+
+
+def operands():
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    shapes = (2, 1, 7, 6), (3, 1, 3, 2), (3,)
+    return [torch.randn(shape, generator=generator, device=DEVICE) for shape in shapes]
+
+
+def assert_convolved(y, x, w, bias, *options):
+    torch.testing.assert_close(y, F.conv2d(x.double(), w.double(), bias.double(), *options).float())
+
+
+@pytest.mark.parametrize(("name", "signature"), INTERFACE["functions"].items())
+def test_a_function_takes_the_same_arguments_and_needs_no_more(name, signature):
+    then = inspect.signature(eval(f"lambda {signature}: None")).parameters
+    now = inspect.signature(pkgutil.resolve_name(name)).parameters
+    for position, old in enumerate(then.values()):
+        assert now[old.name].kind == old.kind
+        assert old.kind == old.KEYWORD_ONLY or [*now][position] == old.name
+        assert old.default is ... or now[old.name].default == old.default
+    assert all(now[new].default is not inspect.Parameter.empty for new in now.keys() - then.keys())
+
+
+@pytest.mark.parametrize(("command", "flags"), INTERFACE["flags"].items())
+def test_a_command_has_its_flags(command, flags, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([command, "--help"])
+    assert set(flags.split()) <= set(capsys.readouterr().out.replace(",", " ").split())
+
+
+@pytest.mark.parametrize("module", ["counters", "repair_risk", "training_step"])
+def test_the_scripts_that_the_docs_named(module):
+    done = run_python("-m", f"tutorials.{module}", "--help")
+    assert done.returncode == 0 and "usage" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(("name", "schema"), INTERFACE["schemas"].items())
+def test_operator_schemas(name, schema):
+    assert tc.conv2d  # its first use registers the operators
+    assert str(getattr(torch.ops.triton_conv, name).default._schema) == schema
+
+
+def test_the_operators_called_by_hand():
+    assert tc.conv2d
+    (x, w, bias), ops = operands(), torch.ops.triton_conv
+    shared = [2, 1], [1, 0], [1, 0], [1, 1], 1, "implicit_gemm", "fp32", True
+    y = ops.convolution(x, w, bias, False, "64x64x16 along_pixels w4 s2", *shared)
+    assert_convolved(y, x, w, bias, (2, 1), (1, 0))
+    dx = torch.nn.grad.conv2d_input(x.shape, w.double(), y.double(), (2, 1), (1, 0))
+    dw = torch.nn.grad.conv2d_weight(x.double(), w.shape, y.double(), (2, 1), (1, 0))
+    torch.testing.assert_close(ops.convolution(y, w, None, True, "", *shared), dx.float())
+    torch.testing.assert_close(ops.weight_gradient(x, y, w.shape, False, *shared), dw.float())
+    torch.testing.assert_close(ops.bias_gradient(y), y.sum((0, 2, 3)))
+
+
+@pytest.mark.parametrize("kernel", LAUNCHERS)
+def test_a_config_in_a_call_and_in_the_bare_launcher(kernel):
+    (x, w, bias), config = operands(), config_of(kernel)
+    y = tc.conv2d(x, w, bias, (2, 1), 1, kernel=kernel, config=config)
+    assert_convolved(y, x, w, bias, (2, 1), 1)
+    launcher, problem = (
+        pkgutil.resolve_name(LAUNCHERS[kernel]),
+        describe(x.shape, w.shape, (2, 1), 1),
+    )
+    launcher(x, w, bias, y.fill_(torch.nan), problem, config)
+    assert_convolved(y, x, w, bias, (2, 1), 1)
+
+
+@pytest.mark.quick
+def test_implicit_gemms_launcher_takes_a_flag():
+    x, w, bias = operands()
+    problem, y = describe(x.shape, w.shape), x.new_full((2, 3, 5, 5), torch.nan)
+    for raised in (0, 1):
+        flag = x.new_full((1,), raised, dtype=torch.int32)
+        launcher = pkgutil.resolve_name(LAUNCHERS["implicit_gemm"])
+        launcher(x, w, bias, y, problem, config_of("implicit_gemm"), flag=flag)
+        assert y.isfinite().sum() == raised * y.numel()
+    assert_convolved(y, x, w, bias)
+
+
+def test_what_describe_gives():
+    problem = describe((2, 4, 9, 8), (6, 2, 4, 3), 1, "same", (1, 2), 2, precision="tf32")
+    expected = {
+        **dict(zip("NCHWKRSPQ", (2, 4, 9, 8, 6, 4, 3, 9, 8), strict=True)),
+        "stride": (1, 1),
+        "padding": (1, 2),
+        "padding_end": (2, 2),
+        "dilation": (1, 2),
+        "groups": 2,
+        "dtype": torch.float32,
+        "precision": "tf32",
+        "number_format": "tf32",
+        "layout": "nchw",
+        "workspace_bytes": 2**31,
+        "padded": True,
+        "padded_size": (12, 12),
+        "pad_widths": (2, 2, 1, 2),
+        "reach": (4, 5),
+        "input_shape": (2, 4, 9, 8),
+        "weight_shape": (6, 2, 4, 3),
+        "output_shape": (2, 6, 9, 8),
+        "pixels": 144,
+        "taps": 24,
+        "flops": 41472,
+        "least_bytes": 6336,
+        "key": "2x4x9x8 * 6x2x4x3 padding=1x2 padding_end=2x2 dilation=1x2 groups=2 tf32 nchw",
+    }
+    assert {name: getattr(problem, name) for name in expected} == expected
+
+
+def test_explain_and_prepare():
+    x, w, bias = operands()
+    told = tc.explain(x, w, kernel="tensor_core", config=config_of("tensor_core"))
+    assert (told.problem, told.kernel) == ("2x1x7x6 * 3x1x3x2 fp32 nchw", "tensor_core")
+    assert (told.config, told.source) == (config_of("tensor_core"), "argument") and told.reasons
+    layer = tc.prepare(w, x.shape, bias, padding=1)
+    assert isinstance(layer, pkgutil.resolve_name("triton_conv.api:Prepared"))
+    assert_convolved(layer(x), x, w, bias, 1, 1)
+
+
+def saved(name):
+    return torch.load(DATA / name, map_location=DEVICE, weights_only=False)
+
+
+def test_a_pickled_converted_model_runs_and_trains():
+    model, example = saved("converted.pt"), saved("example.pt")
+    assert type(model[0]) is tc.nn.Conv2d and model[0].kernel == "tensor_core"
+    torch.testing.assert_close(y := model(example["x"]), example["y"].float())
+    y.sum().backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+def test_a_pickled_fx_graph():
+    x, layer = torch.randn(1, 4, 5, 5, device=DEVICE), saved("converted.pt")[2]
+    assert_convolved(saved("traced.pt")(x), x, layer.weight, layer.bias, 1, 1, 1, 4)
+
+
+def test_an_exported_program():
+    assert tc.conv2d
+    program = move_to_device_pass(torch.export.load(DATA / "exported.pt2"), DEVICE)
+    example = saved("example.pt")
+    torch.testing.assert_close(program.module()(example["x"][:1]), example["y"][:1].float())
