@@ -1,13 +1,13 @@
 """Which config to run: the user's table, else the shipped one, else the cost model or a rule."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import triton
 
 from triton_conv.autotune import configs, model, shipped, store
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.spaces import Space
+from triton_conv.autotune.rung import Rung
 from triton_conv.problem import Problem
 
 
@@ -16,32 +16,33 @@ class Choice(NamedTuple):
     source: str  # where it came from, for people to read
 
 
-def config_for(rung: str, space: Space, problem: Problem, gpu: Gpu | None) -> Choice:
+def config_for(rung: Rung, problem: Problem, gpu: Gpu | None) -> Choice:
+    """The GPU need not be present."""
     if gpu:
         for source, table in _tables(gpu):
-            if _usable(table, rung, space, problem):
-                return Choice(table.winners[rung, problem.key], source)
-        if space.counts:
-            return Choice(predict(rung, space, problem, gpu)[1], "cost model")
-    return Choice(space.default(problem), "default")
+            if config := _winner(table, rung, problem):
+                return Choice(config, source)
+        if rung.space.counts:
+            return Choice(predict(rung, problem, gpu)[1], "cost model")
+    return Choice(rung.space.default(problem, gpu), "default")
 
 
-def times_for(
-    spaces: Mapping[str, Space], problem: Problem, gpu: Gpu
-) -> tuple[str, dict[str, float]]:
-    """Each rung's milliseconds. They compare only if all have one source, which is named."""
+def times_for(rungs: Sequence[Rung], problem: Problem, gpu: Gpu) -> tuple[str, dict[str, float]]:
+    """Each rung's milliseconds on the GPU. They compare only if all have one source, named first."""
     for source, table in _tables(gpu):
-        if all(_usable(table, rung, space, problem) for rung, space in spaces.items()):
-            return source, {rung: table.entries[rung, problem.key].ms for rung in spaces}
-    return "cost model", {r: predict(r, space, problem, gpu)[0] for r, space in spaces.items()}
+        if all(_winner(table, rung, problem) for rung in rungs):
+            return source, {rung.name: table.entries[rung.name, problem.key].ms for rung in rungs}
+    return "cost model", {rung.name: predict(rung, problem, gpu)[0] for rung in rungs}
 
 
-def predict(rung: str, space: Space, problem: Problem, gpu: Gpu) -> tuple[float, triton.Config]:
+def predict(
+    rung: Rung, problem: Problem, gpu: Gpu, among: Sequence[triton.Config] = ()
+) -> tuple[float, triton.Config]:
     """The cost model's best, of the configs that fit this GPU's shared memory."""
+    space, room = rung.space, gpu.architecture.shared_kib * 1024
     assert space.counts
-    room = gpu.architecture.shared_kib * 1024
-    safe = [config for config in space.fitting(problem) if space.shared(config, problem) <= room]
-    times = [model.milliseconds(rung, space.counts(config, problem, gpu)) for config in safe]
+    safe = [it for it in among or space.fitting(problem) if space.shared(it, problem) <= room]
+    times = [model.milliseconds(rung.name, space.counts(it, problem, gpu)) for it in safe]
     return min(zip(times, safe, strict=True), key=lambda pair: pair[0])
 
 
@@ -52,11 +53,10 @@ def _tables(gpu: Gpu) -> Iterator[tuple[str, store.Table]]:
         yield "table" if table.gpu == gpu.name else f"{table.gpu} table", table
 
 
-def _usable(table: store.Table, rung: str, space: Space, problem: Problem) -> bool:
+def _winner(table: store.Table, rung: Rung, problem: Problem) -> triton.Config | None:
     """An entry may be from a release whose kernel took other constants, or a larger workspace."""
-    config = table.winners.get((rung, problem.key))
     try:
-        configs.check(config, space)
-    except (TypeError, ValueError):
-        return False
-    return not space.misfit(config, problem)
+        config = configs.checked(table.winners[rung.name, problem.key], rung.space)
+    except (KeyError, TypeError, ValueError):
+        return None
+    return None if rung.space.misfit(config, problem) else config

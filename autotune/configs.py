@@ -5,7 +5,7 @@ from typing import Any
 
 import triton
 
-from triton_conv.autotune.spaces import Space
+from triton_conv.autotune.rung import Space
 
 FIELDS = {"kwargs", "num_warps", "num_stages", "maxnreg"}
 LEAST = {"BLOCK_TAPS": 16, "BLOCK_C": 8}  # tl.dot sums 16 terms or more; a complex channel is two
@@ -62,12 +62,14 @@ def from_label(text: str, space: Space) -> triton.Config:
                 kwargs[name] = int(value)
     except ValueError:
         raise ValueError(f"expected a label such as {label(example)!r}, got {text!r}") from None
-    check(triton.Config(kwargs, **options), space)
-    return triton.Config({name: kwargs[name] for name in example.kwargs}, **options)
+    return checked(triton.Config(kwargs, **options), space)
 
 
-def check(config: triton.Config, space: Space) -> None:
-    """Refuse a config that was not written for this space's kernel. It need not be in the space."""
+def checked(config: triton.Config, space: Space) -> triton.Config:
+    """A copy with its keys in the space's order, which labels rely on.
+
+    Raises if the config was not written for this space's kernel. It need not be in the space.
+    """
     if not isinstance(config, triton.Config):
         raise TypeError(f"config must be a triton.Config, got {type(config).__name__}")
     example = space.configs[0].kwargs
@@ -84,3 +86,5 @@ def check(config: triton.Config, space: Space) -> None:
     for name, value in (("num_stages", config.num_stages), ("maxnreg", config.maxnreg)):
         if value is not None and not (isinstance(value, int) and value >= 0):
             raise ValueError(f"config's {name} must be a whole number, got {value!r}")
+    ordered = {name: config.kwargs[name] for name in example}
+    return from_json(to_json(config) | {"kwargs": ordered})

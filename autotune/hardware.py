@@ -5,6 +5,10 @@ from typing import NamedTuple
 import torch
 import triton
 
+from triton_conv.kernels.naive import naive_kernel
+
+# `triton.jit` reads TRITON_INTERPRET when it decorates, so the kernels know better than os.environ.
+INTERPRETED = not isinstance(naive_kernel, triton.JITFunction)
 REGISTERS = 64 * 1024  # of one multiprocessor, on every supported architecture
 
 
@@ -68,7 +72,7 @@ def gpu_named(name: str) -> Gpu:
 
 def gpu_of(device: torch.device) -> Gpu | None:
     """None stands for the interpreter."""
-    if device.type != "cuda" or triton.knobs.runtime.interpret:
+    if device.type != "cuda" or INTERPRETED:
         return None
     found = torch.cuda.get_device_properties(device)
     return Gpu(found.name, (found.major, found.minor), found.multi_processor_count)

@@ -4,17 +4,15 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
 import triton
 
-from triton_conv.autotune import absent, configs
-from triton_conv.autotune.hardware import Architecture
-from triton_conv.autotune.workers import CompileError, Workers
+from triton_conv.autotune import configs
+from triton_conv.autotune.rung import Rung
+from triton_conv.problem import Problem
 
-MOST_SPILLED = 256  # bytes of a thread. A few spills outside the loop cost nothing
 FIRST_RUNS, FINAL_RUNS, ENOUGH_MS = 5, 15, 100  # a slow config gets fewer runs
 FINALISTS, WITHIN = 4, 1.15  # of each rung, and how near its best they must be
 
@@ -23,16 +21,22 @@ Timer = Callable[[], float]  # runs a call once, and returns its milliseconds
 
 @dataclass
 class Trial:
-    kernel: str  # the rung's name
-    call: absent.Call
+    rung: Rung
+    problem: Problem
+    config: triton.Config
+    bias: bool = False
     is_default: bool = False  # it is what would run without this search
     ms: float | None = None
     dropped: str | None = None  # the reason
     checked: bool = False
 
     @property
+    def kernel(self) -> str:
+        return self.rung.name
+
+    @property
     def label(self) -> str:
-        return configs.label(self.call.config)
+        return configs.label(self.config)
 
     @property
     def done(self) -> bool:
@@ -49,45 +53,13 @@ class Workbench(Protocol):
         """None where nothing can be timed."""
 
 
-class Pruner:
-    """Compiles trials in the background, and judges them by what the compiler reports."""
+class Pruner(Protocol):
+    """It raises TimeoutError once the deadline has passed."""
 
-    def __init__(self, workers: Workers, architecture: Architecture) -> None:
-        self._workers, self._architecture = workers, architecture
-        self._listed: dict[int, Future[dict[str, int]]] = {}
-        self._may_spill: set[str] = set()  # what would run anyway, so that something is left
-
-    def start(self, trials: Sequence[Trial], deadline: float) -> None:
-        self._listed = {id(trial): self._workers.list_kernels(trial.call) for trial in trials}
-        for trial in trials:
-            if not self._listed[id(trial)].exception(_left(deadline)):
-                self._compile(trial)
-
-    def _compile(self, trial: Trial) -> dict[str, Future[absent.Resources]]:
-        keys = self._listed[id(trial)].result()
-        return {key: self._workers.compile(trial.call, key) for key in keys}
+    def start(self, trials: Sequence[Trial], deadline: float) -> None: ...
 
     def objection(self, trial: Trial, deadline: float) -> str | None:
-        try:
-            kernels = {
-                key: job.result(_left(deadline)) for key, job in self._compile(trial).items()
-            }
-        except CompileError as error:
-            return f"does not compile: {error}"
-        if trial.is_default:
-            self._may_spill |= kernels.keys()
-        for key, (name, warps, registers, spilled, shared) in kernels.items():
-            if shared > (limit := self._architecture.shared_kib) * 1024:
-                return f"{name} needs {shared / 1024:.0f} KiB of shared memory, of {limit}"
-            if not self._architecture.resident_programs(warps, registers, shared):
-                return f"{name} needs {registers} registers for each of {32 * warps} threads"
-            if spilled > MOST_SPILLED and key not in self._may_spill:
-                return f"{name} spills {spilled} bytes a thread"
-        return None
-
-
-def _left(deadline: float) -> float | None:
-    return None if deadline == math.inf else max(deadline - time.monotonic(), 0)
+        """Why the compiled config is not worth running, or None."""
 
 
 def search(
@@ -103,8 +75,8 @@ def search(
                 break
             if pruner:
                 trial.dropped = pruner.objection(trial, deadline)
-            trial.dropped = trial.dropped or bench.check(trial.kernel, trial.call.config)
-            if not trial.dropped and (timer := bench.timer(trial.kernel, trial.call.config)):
+            trial.dropped = trial.dropped or bench.check(trial.kernel, trial.config)
+            if not trial.dropped and (timer := bench.timer(trial.kernel, trial.config)):
                 (trial.ms,) = _time_in_turn([timer], FIRST_RUNS, deadline)
             trial.checked = True
             yield trial
@@ -120,9 +92,7 @@ def _final(trials: Sequence[Trial], bench: Workbench, deadline: float) -> None:
     for kernel in dict.fromkeys(trial.kernel for trial in trials):
         ranked = sorted((t.ms, i) for i, t in enumerate(trials) if t.kernel == kernel and t.ms)
         for ms, index in ranked[:FINALISTS]:
-            if ms <= WITHIN * ranked[0][0] and (
-                timer := bench.timer(kernel, trials[index].call.config)
-            ):
+            if ms <= WITHIN * ranked[0][0] and (timer := bench.timer(kernel, trials[index].config)):
                 timers[index] = timer
     for index, ms in zip(
         timers, _time_in_turn([*timers.values()], FINAL_RUNS, deadline), strict=True

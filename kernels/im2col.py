@@ -10,13 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.packing import pack_weight
+from triton_conv.kernels.common.epilogue import add_bias
+from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.problem import Problem
 
 UNFOLD_BLOCK = 256  # pixels: a copy has little to tune
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["start", "H", "W", "P", "Q"])
 def unfold_kernel(
     x_ptr: tl.tensor, patches_ptr: tl.tensor,
     start: tl.int64, count: tl.int64,  # this chunk: `count` pixels, from pixel `start`
@@ -42,7 +43,7 @@ def unfold_kernel(
             tl.store(patches_ptr + tap * count + column, x, mask=column < count)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["start", "PQ"])
 def matmul_kernel(
     patches_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     start: tl.int64, count: tl.int64, PQ: tl.int64, K: tl.constexpr, TAPS: tl.constexpr,
@@ -65,8 +66,7 @@ def matmul_kernel(
         patches_ptrs += BLOCK_TAPS * count
         packed_ptrs += BLOCK_TAPS * K
 
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + k, mask=k < K)
+    acc = add_bias(acc, bias_ptr, k, k < K)
     n, pq = (start + column) // PQ, (start + column) % PQ
     tl.store(y_ptr + (n * K + k) * PQ + pq, acc, mask=(column < count) & (k < K))
 
@@ -94,10 +94,13 @@ def conv2d_im2col(
     for start in range(0, problem.pixels, chunk):
         count = min(chunk, problem.pixels - start)
         unfold_kernel[(problem.C * triton.cdiv(count, UNFOLD_BLOCK),)](
-            x, patches, start, count, problem.H, problem.W, P, Q, problem.C, problem.R, problem.S,
-            problem.stride, problem.padding, problem.dilation, UNFOLD_BLOCK,
+            x, patches, start, count, problem.H, problem.W, P, Q,
+            C=problem.C, R=problem.R, S=problem.S,
+            STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
+            BLOCK_PIXELS=UNFOLD_BLOCK,
         )  # fmt: skip
         blocks = triton.cdiv(count, config.kwargs["BLOCK_PIXELS"]) * k_blocks
         matmul_kernel[(blocks,)](
-            patches, packed, bias, y, start, count, P * Q, K, problem.taps, **config.all_kwargs()
-        )
+            patches, packed, bias, y, start, count, P * Q,
+            K=K, TAPS=problem.taps, **config.all_kwargs(),
+        )  # fmt: skip

@@ -6,28 +6,22 @@ Each output is one chain of fp32 multiply-adds in (c, r, s) order, whatever the 
 groups, and tensors with any strides. The only extra memory is one repacked copy of the weight.
 """
 
-import functools
-import operator
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.layout import gather, scatter
-from triton_conv.kernels.packing import pack_weight
-from triton_conv.kernels.relaunch import launch, options_of
+from triton_conv.kernels.common.epilogue import add_bias
+from triton_conv.kernels.common.fallback import OnlyIf
+from triton_conv.kernels.common.indices import index_type
+from triton_conv.kernels.common.launching import sizes_of, strides_of
+from triton_conv.kernels.common.layout import gather, scatter
+from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.problem import Problem, cdiv
-
-Strides = tuple[int, ...]
-BLOCK_SIZES = operator.itemgetter("BLOCK_PIXELS", "BLOCK_K", "BLOCK_TAPS")
-REDO_BLOCKS = (128, 32, 16, False)  # one config for all problems, since it seldom runs
 
 
 @triton.jit
 def implicit_gemm_kernel(
-    x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, flag_ptr: tl.tensor,
-    W_STRIDES: tl.constexpr,  # from tap to tap, and from one output channel to the next
+    x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
     GROUPS: tl.constexpr,
     K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,  # K and C of one group
@@ -36,9 +30,8 @@ def implicit_gemm_kernel(
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
     ALONG_PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    if flag_ptr is not None and tl.load(flag_ptr) == 0:  # only later rungs pass a flag
-        return
-    PIXELS, H, W, P, Q = sizes
+    N, H, W, P, Q = sizes
+    PIXELS = tl.cast(N, INDEX) * P * Q
     TAPS: tl.constexpr = C * R * S
 
     # Programs that run side by side share their pixels, so that the input stays in cache.
@@ -59,7 +52,7 @@ def implicit_gemm_kernel(
 
     step = tl.arange(0, BLOCK_TAPS).to(INDEX)
     channel = group * K + k
-    w_ptrs = w_ptr + step[:, None] * W_STRIDES[0] + channel[None, :] * W_STRIDES[1]  # [TAPS, K]
+    w_ptrs = packed_ptr + step[:, None] * (GROUPS * K) + channel[None, :]  # [TAPS, K]
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
     for first in range(0, TAPS, BLOCK_TAPS):
@@ -79,35 +72,11 @@ def implicit_gemm_kernel(
         patches = gather(windows, offsets, inside & tap_exists[None, :], ALONG_PIXELS)
         weights = tl.load(w_ptrs, mask=tap_exists[:, None] & k_exists[None, :], other=0.0)
         acc = tl.dot(patches, weights, acc, input_precision="ieee")  # the default is TF32
-        w_ptrs += BLOCK_TAPS * W_STRIDES[0]
+        w_ptrs += BLOCK_TAPS * GROUPS * K
 
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + channel, mask=k < K)[None, :]
+    acc = add_bias(acc, bias_ptr, channel[None, :], (k < K)[None, :])
     y_pixels = y_ptr + (n * y_strides[0] + p * y_strides[2] + q * y_strides[3])  # [PIXELS]
     scatter(y_pixels, channel * y_strides[1], acc, (pixel < PIXELS)[:, None] & (k < K)[None, :])
-
-
-def index_type(x_strides: Strides, y_strides: Strides, problem: Problem) -> tl.dtype:
-    """32-bit indices take fewer registers and divide faster; use them when every offset fits."""
-    padded_shape = (problem.N, problem.C, *problem.padded_size)
-    largest = max(
-        sum(size * max(step, 1) for size, step in zip(padded_shape, x_strides, strict=True)),
-        sum(size * step for size, step in zip(problem.output_shape, y_strides, strict=True)),
-        problem.K * problem.taps,
-    )
-    return tl.int32 if largest < 2**30 else tl.int64  # half the range: blocks overhang the end
-
-
-@functools.lru_cache(1024)
-def shape_arguments(x_strides: Strides, y_strides: Strides, problem: Problem) -> tuple[Any, ...]:
-    """The kernel's arguments from `x_strides` to `INDEX`."""
-    groups = problem.groups
-    return (
-        x_strides, y_strides, (problem.pixels, problem.H, problem.W, problem.P, problem.Q),
-        groups, problem.K // groups, problem.C // groups, problem.R, problem.S,
-        problem.stride, problem.padding, problem.dilation, problem.padded,
-        index_type(x_strides, y_strides, problem),
-    )  # fmt: skip
 
 
 def count_programs(problem: Problem, block_pixels: int, block_k: int) -> int:
@@ -125,39 +94,19 @@ def conv2d_implicit_gemm(
     kernel: triton.KernelInterface = implicit_gemm_kernel,
     flag: torch.Tensor | None = None,
 ) -> None:
-    """Write the convolution into `y`, unless there is a `flag` on the GPU and it is zero.
+    """Write the convolution into `y`; with a `flag` on the GPU, only if that is not zero.
 
     An autotuned `kernel` brings its own config.
     """
-    tensors = x, pack_weight(w), bias, y, flag
-    values = (problem.K, 1), *shape_arguments(x.stride(), y.stride(), problem)
 
     def grid(meta: dict[str, int]) -> tuple[int]:  # a function: the autotuner picks the blocks
         return (count_programs(problem, meta["BLOCK_PIXELS"], meta["BLOCK_K"]),)
 
-    if config is None:
-        kernel[grid](*tensors, *values)
-    else:  # the same, with less work on the host
-        (programs,) = grid(config.kwargs)
-        values += (*BLOCK_SIZES(config.kwargs), config.kwargs["ALONG_PIXELS"])
-        launch(kernel, programs, tensors, *values, **options_of(config))
-
-
-def redo_if_flagged(
-    x: torch.Tensor,
-    w: torch.Tensor,
-    bias: torch.Tensor | None,
-    y: torch.Tensor,
-    problem: Problem,
-    flag: torch.Tensor,
-) -> None:
-    """Overwrite `y` with the direct sum if flag[0] is not zero. The GPU decides; nothing waits.
-
-    Later rungs end with this, for inputs that hold inf or NaN. It nearly always returns at once,
-    so it reads the weight as it lies and does not pay for a repack.
-    """
-    launch(
-        implicit_gemm_kernel, count_programs(problem, *REDO_BLOCKS[:2]),
-        (x, w.contiguous(), bias, y, flag),
-        (1, problem.taps), *shape_arguments(x.stride(), y.stride(), problem), *REDO_BLOCKS,
+    groups, kernel = problem.groups, kernel if flag is None else OnlyIf(flag, kernel)
+    kernel[grid](
+        x, pack_weight(w), bias, y, strides_of(x), strides_of(y), sizes_of(problem),
+        GROUPS=groups, K=problem.K // groups, C=problem.C // groups, R=problem.R, S=problem.S,
+        STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
+        PADDED=problem.padded, INDEX=index_type(x, y, problem),
+        **(config.all_kwargs() if config else {}),
     )  # fmt: skip

@@ -8,10 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.problem import Problem
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["H", "W", "P", "Q"])  # one kernel for images of any size
 def naive_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     H: tl.int32, W: tl.int32,
@@ -43,8 +44,7 @@ def naive_kernel(
                 x = tl.load(x_row + s * DILATION[1], mask=inside, other=0.0)  # [PIXELS]
                 acc = tl.fma(x, tl.load(w_row + s), acc)
 
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + k)
+    acc = add_bias(acc, bias_ptr, k, None)
     tl.store(y_ptr + (n * K + k) * P * Q + pixel, acc, mask=pixel < P * Q)
 
 
@@ -60,6 +60,8 @@ def conv2d_naive(
     N, K, P, Q = problem.output_shape
     grid = (N * K * triton.cdiv(P * Q, config.kwargs["BLOCK_PIXELS"]),)
     naive_kernel[grid](
-        x, w.contiguous(), bias, y, problem.H, problem.W, P, Q, *problem.weight_shape,
-        problem.stride, problem.padding, problem.dilation, **config.all_kwargs(),
+        x, w.contiguous(), bias, y, problem.H, problem.W, P, Q,
+        K=K, C=problem.C, R=problem.R, S=problem.S,
+        STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
+        **config.all_kwargs(),
     )  # fmt: skip

@@ -8,11 +8,12 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.packing import pack_weight
+from triton_conv.kernels.common.epilogue import add_bias
+from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.problem import Problem
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["H", "W", "P", "Q"])
 def tiled_kernel(
     x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     H: tl.int32, W: tl.int32, P: tl.int64, Q: tl.int64,
@@ -49,8 +50,7 @@ def tiled_kernel(
                 weights = tl.load(w_row + s * K, mask=k_exists, other=0.0)  # [1, K]
                 acc = tl.fma(x, weights, acc)  # broadcast to [PIXELS, K]
 
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + k, mask=k_exists)
+    acc = add_bias(acc, bias_ptr, k, k_exists)
     tl.store(y_ptr + (n * K + k) * P * Q + pixel, acc, mask=k_exists & (pixel < P * Q))
 
 
@@ -67,7 +67,8 @@ def conv2d_tiled(
     k_blocks = triton.cdiv(K, config.kwargs["BLOCK_K"])
     pixel_blocks = triton.cdiv(P * Q, config.kwargs["BLOCK_PIXELS"])
     tiled_kernel[(N * k_blocks * pixel_blocks,)](
-        x, pack_weight(w), bias, y, problem.H, problem.W, P, Q, *problem.weight_shape,
-        problem.stride, problem.padding, problem.dilation, problem.padded,
-        **config.all_kwargs(),
+        x, pack_weight(w), bias, y, problem.H, problem.W, P, Q,
+        K=K, C=problem.C, R=problem.R, S=problem.S,
+        STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
+        PADDED=problem.padded, **config.all_kwargs(),
     )  # fmt: skip

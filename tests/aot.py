@@ -12,13 +12,15 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.autotune import absent
+from tests.helpers import config_with
 from triton_conv.autotune.hardware import KNOWN
 from triton_conv.bench.suites import RANKED, SUITES
-from triton_conv.kernels.gradients import interleave, sums
-from triton_conv.lowering import weight_gradient
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
+from triton_conv.runtime import internals
+from triton_conv.runtime.compiling import variants_of
+from triton_conv.runtime.gradients import gradient_plans
+from triton_conv.runtime.plan import sketch
 
 PROBLEMS = {
     "ranked": RANKED,
@@ -54,22 +56,15 @@ def problems_for(rung, scope):
     return [(name, PROBLEMS[name]) for name in names if ONLY.get(name, rung) == rung]
 
 
-def compile_rung(rung, problem, config, bias=False):
-    launches = absent.launches_of(absent.Call(rung.launch, problem, config, bias))
-    return [launch.compile() for launch in launches.values()]
+def compile_plan(plan):
+    return [it.compile() for it in {it.key: it for it in variants_of(plan.program)}.values()]
 
 
 def compile_gradients(problem, gpu):
-    def run(x, w, bias, y, problem, config):
-        rung = "tensor_core" if problem.C > 1 else "depthwise"
-        launch, config, _ = weight_gradient.choose(problem, rung, True, gpu)
-        launch(x, y, w, problem, config)
-        sums.bias_gradient(y, bias)
-        phases = interleave.Phases((1, 1), problem.input_shape[2:], (0, 0))
-        interleave.interleave_phases(x, y, w, None, x, problem.geometry, phases)
-
-    launches = absent.launches_of(absent.Call(run, problem, None, True))
-    return [launch.compile() for launch in launches.values()]
+    """The input's gradient runs a forward rung: it is here for a stride, which adds a kernel."""
+    plan = sketch(problem, gpu, "tensor_core" if problem.C > 1 else "depthwise", bias=True)
+    plans = gradient_plans(plan, (max(problem.stride) > 1, True, True))
+    return [kernel for it in plans if it for kernel in compile_plan(it)]
 
 
 @triton.jit
@@ -99,16 +94,14 @@ def report(rung, problem, kernel, **facts):
 
 
 def main(arch, scope):
-    triton.runtime.driver.set_active(absent.AbsentGpu(arch))
+    internals.AbsentGpu(arch).activate()
     gpu = next(gpu for gpu in KNOWN.values() if gpu.capability == divmod(arch, 10))
-    (control,) = absent.record(forgets_ieee[(1,)], torch.empty(8192, device="meta"))
-    report("control", None, control.compile())
+    report("control", None, internals.compile_kernel(forgets_ieee, torch.float32))
     for rung in RUNGS.values():
         for name, problem in problems_for(rung.name, scope):
             if rung.refusal(problem):
                 continue
-            config = rung.choose_for(problem, gpu).config
-            for kernel in compile_rung(rung, problem, config, bias=name != "ranked"):
+            for kernel in compile_plan(sketch(problem, gpu, rung.name, bias=name != "ranked")):
                 report(rung.name, name, kernel)
 
     for name, problem in problems_for("gradients", scope):
@@ -117,8 +110,8 @@ def main(arch, scope):
 
     rung = RUNGS["implicit_gemm"]
     for along in (True, False):
-        config = next(c for c in rung.space.configs if c.kwargs["ALONG_PIXELS"] == along)
-        (kernel,) = compile_rung(rung, RANKED, config)
+        config = config_with(rung.name, ALONG_PIXELS=along)
+        _, kernel = compile_plan(sketch(RANKED, gpu, rung.name, config))  # the first repacks
         got = patches_lie_along_pixels(kernel, config.kwargs)
         report(rung.name, "ranked", kernel, layout_as_asked=got == along)
 

@@ -8,9 +8,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
 
 from tests.helpers import DEVICE
-from triton_conv import plan
-from triton_conv.autotune import hardware, shipped, spaces
+from triton_conv.autotune import hardware, shipped
+from triton_conv.autotune.rungs import fft
 from triton_conv.practice.interpreter import checked_bounds
+from triton_conv.runtime.cache import plans
+from triton_conv.runtime.plan import heard_by
 
 settings.register_profile(
     "seeded",
@@ -29,9 +31,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _no_remembered_plans(monkeypatch):
+def _no_remembered_plans():
     """Some tests swap a rung for a spy, which an earlier test's plan would go around."""
-    monkeypatch.setattr(plan, "_plans", {})
+    plans.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -57,10 +59,10 @@ def few_fft_programs(monkeypatch):
     """The interpreter's time goes by programs, whatever their size: give each 256 frequencies."""
 
     def config(problem, T):
-        return spaces.fft_config(T, 256, 16, 16, 8, warps=8, stages=2)
+        return fft.fft_config(T, 256, 16, 16, 8, warps=8, stages=2)
 
     if DEVICE != "cuda":
-        monkeypatch.setattr(spaces, "fft_config_for_tile", config)
+        monkeypatch.setattr(fft, "config_for_tile", config)
 
 
 @pytest.fixture(autouse=True)
@@ -72,3 +74,12 @@ def _checked_bounds():
 
     with checked_bounds(refuse):
         yield
+
+
+@pytest.fixture
+def plans_run():
+    """The plans that the test's calls run, those of gradients too, in order."""
+    found = []
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with on_this_thread, heard_by(lambda plan, _: found.append(plan) or True):
+        yield found

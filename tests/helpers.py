@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from triton_conv.bench.case import Case
+from triton_conv.bench.case import Case, channels_last
 from triton_conv.bench.flags import Flags
-from triton_conv.bench.layer_case import LayerCase, channels_last
-from triton_conv.layer import describe_layer
 from triton_conv.problem import describe
 from triton_conv.registry import INTERPRETED, RUNGS
+from triton_conv.runtime.plan import given_config, make_plan
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
+SLACK = 4096  # bytes beyond a workspace limit: a small weight's copy, and alignment
 
 DENSE = [name for name in RUNGS if name != "depthwise"]  # that one has a file of its own
 every_rung = pytest.mark.parametrize("kernel", DENSE)
@@ -54,8 +54,8 @@ def random_case(input_shape, weight_shape, *options, bias=False, seed=0, **keywo
 
 
 def layer_case(input_shape, weight_shape, *options, bias=True, backward=True, **keywords):
-    layer = describe_layer(input_shape, weight_shape, *options, backward=backward, **keywords)
-    return LayerCase.random(layer, DEVICE, bias)
+    problem = describe(input_shape, weight_shape, *options, **keywords)
+    return Case.random(problem, DEVICE, bias, backward=backward)
 
 
 def check_layer(case, kernel="auto", **keywords):
@@ -76,16 +76,42 @@ def assert_right(y, case):
 def check(case, kernel, **keywords):
     """Run on a poisoned output and hold the result to the accuracy contract."""
     out = case.poisoned_output()
-    assert case.conv2d(kernel=kernel, out=out, **keywords) is out
+    assert case.convolve(kernel=kernel, out=out, **keywords) is out
     assert_right(out, case)
     return out
 
 
-def launch_directly(case, kernel):
-    """Past the API, whose workspace limit comes in whole megabytes."""
+def launch_directly(case, kernel, config=None):
+    """The launcher on real tensors: past the recording, and the API's limit in whole megabytes."""
     y, rung = case.poisoned_output(), RUNGS[kernel]
-    rung.launch(case.x, case.w, case.bias, y, case.problem, rung.space.default(case.problem))
+    config = config or rung.space.default(case.problem, None)
+    rung.launch(case.x, case.w, case.bias, y, case.problem, config)
     return y
+
+
+def run_planned(case, kernel, config=None):
+    """Recorded and replayed, with the case's own workspace limit, which may be any size."""
+    y, device = case.poisoned_output(), case.x.device
+    operands, given = (case.x, case.w, case.bias, y), given_config(kernel, config)
+    plan = make_plan(case.problem, operands, device, None, kernel, given)
+    assert plan.program.workspace_bytes <= case.problem.workspace_bytes + SLACK
+    return plan(*operands[:3], out=y)
+
+
+def config_with(kernel, **values):
+    """The rung's first config that has these values."""
+    configs = RUNGS[kernel].space.configs
+    return next(config for config in configs if values.items() <= config.all_kwargs().items())
+
+
+def forbid_direct_sum(monkeypatch, module):
+    """Give the fallback NaN to read, so that a result which is right did not come from it."""
+    real = module.originals_of
+
+    def poisoned(x, w, problem):
+        return real(torch.full_like(x, torch.nan), w, problem)
+
+    monkeypatch.setattr(module, "originals_of", poisoned)
 
 
 def need_gigabytes(amount):

@@ -16,18 +16,17 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from tests.helpers import DEVICE, VIEWS
+from triton_conv.bench.case import Case
 from triton_conv.bench.flags import Flags
-from triton_conv.bench.layer_case import LayerCase
-from triton_conv.geometry import result_shape
-from triton_conv.layer import describe_layer
-from triton_conv.tensors import result_format
+from triton_conv.problem import derived, describe
+from triton_conv.runtime.tensors import result_format
 
 KERNELS = {"auto": 9, "implicit_gemm": 2, "tensor_core": 4, "depthwise": 4, "fft": 1}  # how often
 LONGEST = {1: (150, 9), 2: (24, 5), 3: (7, 3)}  # by rank: of the input's axes, of the filter's
 
 
 def draw_layer(draw, kernel):
-    """With the largest input that it may get."""
+    """Whether to take its gradients, and the layer with the largest input that it may get."""
     rank, transposed = draw.choice((1, 2, 2, 3)), draw.random() < 0.4
     most_channels = 3 if kernel == "fft" else draw.choice((4, 20, 40))
     groups, C, K = draw.choice((1, 1, 2, 3)), *(draw.randint(1, most_channels) for _ in "CK")
@@ -50,18 +49,17 @@ def draw_layer(draw, kernel):
         half = torch.bfloat16 if DEVICE == "cuda" else torch.float16
         formats += [{"dtype": torch.float16}, {"dtype": half}]
     channels = (groups * C, K) if transposed else (groups * K, C)
-    return describe_layer(
+    backward = draw.random() < 0.25
+    return backward, describe(
         (3, groups * C, *size), (*channels, *filter_size),
-        stride, padding, dilation, groups, output_padding=extra,
-        backward=draw.random() < 0.25, **draw.choice(formats),
+        stride, padding, dilation, groups, output_padding=extra, **draw.choice(formats),
     )  # fmt: skip
 
 
 def draw_input(draw, layer):
     N, C, *size = layer.input_shape
     shape = draw.randint(1, N), C, *(draw.randint(1, most) for most in size)
-    result_shape(shape, layer.weight_shape, layer.geometry, layer.transposed)
-    return dataclasses.replace(layer, input_shape=shape)
+    return derived(layer, shape, layer.weight_shape, layer.geometry)
 
 
 def first_valid(attempt):
@@ -74,11 +72,13 @@ def problem(seed):
     """Four seeds in a row share a layer, and so most of its compiled kernels, but not an input."""
     draw, own = random.Random(seed // 4), random.Random(-1 - seed)
     (kernel,) = draw.choices([*KERNELS], KERNELS.values())
-    layer = first_valid(lambda: draw_layer(draw, kernel))
+    backward, layer = first_valid(lambda: draw_layer(draw, kernel))
     layer = first_valid(lambda: draw_input(own, layer))
-    case = LayerCase.random(layer, DEVICE, draw.random() < 0.5, seed)
+    case = Case.random(layer, DEVICE, draw.random() < 0.5, seed, backward)
     views = [lambda tensor: tensor] * 6 + [VIEWS["channels_last"]] * 3 + [*VIEWS.values()]
-    data = {name: draw.choice(views)(getattr(case, name)) for name in ("x", "w", "dy")}
+    data = {
+        name: draw.choice(views)(getattr(case, name)) for name in ("x", "w", "dy")[: 2 + backward]
+    }
     return dataclasses.replace(case, **data), kernel
 
 
@@ -86,23 +86,19 @@ def fault(seed):
     """What is wrong with this seed's results, or None."""
     case, kernel = problem(seed)
     results = Flags(deterministic=True).run(case.on_triton(kernel))  # which poisons new tensors
-    found, y = case.reference().violation(results), results[0]
+    found, y = case.reference().violation(results), results[0] if case.backward else results
     if y.dtype != case.x.dtype:
         found = f"dtype {y.dtype}"
-    if y.dim() > 3 and _torch_may_use_cudnn(case.problem):  # its fallbacks differ in format
-        (theirs,) = dataclasses.replace(case, problem=_forward(case.problem)).in_torch()()
+    if y.dim() > 3 and _torch_may_use_cudnn(case):  # its fallbacks differ in format
+        theirs = dataclasses.replace(case, dy=None).in_torch()()
         if not y.is_contiguous(memory_format=result_format(theirs, theirs)):
             found = found or f"strides {y.stride()}, where torch has {theirs.stride()}"
-    return found and f"seed {seed}, {kernel}, {case.problem.key}: {found}"
+    return found and f"seed {seed}, {kernel}, {case.key}: {found}"
 
 
-def _torch_may_use_cudnn(layer):
-    extra = layer.options.get("output_padding", (0,) * layer.rank)
-    return DEVICE == "cuda" and all(map(int.__lt__, extra, layer.geometry.stride))
-
-
-def _forward(layer):
-    return dataclasses.replace(layer, backward=False)
+def _torch_may_use_cudnn(case):
+    extra = case.options.get("output_padding", (0,) * case.problem.rank)
+    return DEVICE == "cuda" and all(map(int.__lt__, extra, case.problem.stride))
 
 
 def _fault_or_error(seed):

@@ -11,7 +11,7 @@ import triton
 import triton_conv as tc
 from tests.helpers import DEVICE, assert_right, every_rung, random_case, run_python, with_data
 from triton_conv import registry
-from triton_conv.autotune.spaces import gemm_config
+from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 
 
 def ones(*shape, **keywords):
@@ -73,7 +73,7 @@ def test_empty_batch(kernel):
 def test_channels_last_in_gives_channels_last_out(which):
     case = random_case((2, 2, 5, 6), (3, 2, 2, 2))
     case = with_data(case, **{which: getattr(case.channels_last(), which)})
-    y = case.conv2d()
+    y = case.convolve()
     assert y.is_contiguous(memory_format=torch.channels_last)
     assert_right(y, case)
 

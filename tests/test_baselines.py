@@ -72,12 +72,12 @@ def test_a_heuristic_plan_does_not_serve_benchmark_mode():
         counts = []
         for _ in range(2):
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-                case.torch_conv2d()
+                case.in_torch()()
                 torch.cuda.synchronize()
             counts.append(sum(event.device_type.name == "CUDA" for event in trace.events()))
         return counts
 
-    Flags().run(case.torch_conv2d)
+    Flags().run(case.in_torch())
     searching, cached = Flags(benchmark=True).run(launches_of_two_calls)
     assert searching > cached > 0
 

@@ -170,7 +170,7 @@ def _with(y, index, value):
 )
 def test_diagnoses(answer, message):
     case, old = (Case.random(leaderboard.task(32, 8, 16, 1), "cpu", seed=seed) for seed in (0, 1))
-    reference = case.torch_conv2d()
+    reference = case.in_torch()()
     assert diagnose(reference.clone(), reference, case, [old]) is None
     fault = diagnose(answer(case, reference.clone(), old), reference, case, [old])
     assert message in fault and "the submission is nearer" not in fault
@@ -179,7 +179,7 @@ def test_diagnoses(answer, message):
 def test_an_exact_answer_is_rejected_for_its_summation_order():
     case = Case.random(leaderboard.task(64, 8, 16, 1), "cpu")
     case.x.mul_(1e4)
-    fault = diagnose(case.reference().exact.float(), case.torch_conv2d(), case, [])
+    fault = diagnose(case.reference().exact.float(), case.in_torch()(), case, [])
     assert "the submission is nearer" in fault and "summation order" in fault
 
 

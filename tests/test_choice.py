@@ -2,25 +2,31 @@
 
 import dataclasses
 import itertools
+import re
 
 import pytest
 import torch
 
 import triton_conv as tc
-from tests.helpers import check, random_case
-from tools import facts, fit_model
+from tests.helpers import check, config_with, random_case
+from tools.docs import facts
+from tools.measure import fit_model
+from tools.measure.tuning_study import FIT, UNSEEN
 from triton_conv import cli, leaderboard, registry
 from triton_conv.autotune import configs, model, shipped, store
+from triton_conv.autotune.choice import config_for
 from triton_conv.autotune.hardware import ARCHITECTURES, KNOWN, Gpu
-from triton_conv.autotune.spaces import fft_config, gemm_config
+from triton_conv.autotune.rungs.fft import fft_config
+from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
+from triton_conv.runtime.choice import gpu_times
+from triton_conv.runtime.plan import sketch
 from triton_conv.submit import export
-from tutorials.tuning_study import FIT, UNSEEN
 
 H100, GEMM = KNOWN["H100"], RUNGS["implicit_gemm"]
-AUTO = registry.AUTO[:3]  # those that take a layer which is not depthwise
+AUTO = [rung for rung in registry.AUTO if rung.name != "depthwise"]
 MINE = gemm_config(16, 32, 16, warps=1)
 
 
@@ -38,15 +44,15 @@ def save(gpu, kernel, problem, config, ms=1.0):
     ],
 )
 def test_without_a_users_table(gpu, problem, source):
-    assert GEMM.choose_for(problem, KNOWN[gpu]).source == source
+    assert config_for(GEMM, problem, KNOWN[gpu]).source == source
 
 
 def test_the_users_table_comes_first_for_its_gpu_and_problem_alone_and_is_exported():
     save(H100, "implicit_gemm", RANKED, MINE)
-    assert GEMM.choose_for(RANKED, H100) == (MINE, "user's table")
-    assert GEMM.choose_for(RANKED, KNOWN["H200"]).config != MINE
+    assert config_for(GEMM, RANKED, H100) == (MINE, "user's table")
+    assert config_for(GEMM, RANKED, KNOWN["H200"]).config != MINE
     for change in ({"layout": "channels_last"}, {"precision": "tf32"}, {"N": 2}):
-        assert GEMM.choose_for(dataclasses.replace(RANKED, **change), H100).config != MINE
+        assert config_for(GEMM, dataclasses.replace(RANKED, **change), H100).config != MINE
     assert f"(256, 32, 128, 1): {export._literal(MINE)}" in export.submission(GEMM, "H100")
 
 
@@ -61,17 +67,17 @@ def test_the_users_table_comes_first_for_its_gpu_and_problem_alone_and_is_export
 )
 def test_an_entry_that_no_longer_fits_is_skipped(config):
     save(H100, "fft", RANKED, config)
-    assert RUNGS["fft"].choose_for(RANKED, H100).source == "table"
+    assert config_for(RUNGS["fft"], RANKED, H100).source == "table"
 
 
 def test_auto_compares_times_from_one_source(some_gpu):
     case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
     for rung, ms in zip(AUTO, (3.0, 2.0, 1.0), strict=True):
         assert "cost model" in tc.explain(case.x, case.w).reasons[0]
-        save(some_gpu, rung.name, case.problem, rung.space.default(case.problem), ms)
-    save(some_gpu, "fft_repair", case.problem, RUNGS["fft_repair"].space.configs[0], 0.1)
-    assert registry.find("auto", case.problem, some_gpu).name == "fft"
-    assert registry.compare(case.problem, some_gpu)[0] == "user's table"
+        save(some_gpu, rung.name, case.problem, rung.space.default(case.problem, None), ms)
+    save(some_gpu, "fft_repair", case.problem, config_with("fft_repair", T=32), 0.1)
+    assert sketch(case.problem, some_gpu).rung.name == "fft"
+    assert gpu_times(case.problem, some_gpu)[0] == "user's table"
 
 
 @pytest.mark.parametrize("winner", AUTO, ids=lambda rung: rung.name)
@@ -82,7 +88,7 @@ def test_whatever_auto_picks_keeps_inf_in_its_place(winner, some_gpu):
             some_gpu,
             rung.name,
             case.problem,
-            rung.space.default(case.problem),
+            rung.space.default(case.problem, None),
             2 - (rung is winner),
         )
     explanation = tc.explain(case.x, case.w)
@@ -94,7 +100,7 @@ def test_whatever_auto_picks_keeps_inf_in_its_place(winner, some_gpu):
 
 def test_an_explicit_config_comes_before_any_table(some_gpu):
     case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
-    save(some_gpu, "implicit_gemm", case.problem, GEMM.space.configs[0])
+    save(some_gpu, "implicit_gemm", case.problem, config_with("implicit_gemm", BLOCK_K=128))
     explanation = tc.explain(case.x, case.w, kernel="implicit_gemm", config=MINE)
     assert (explanation.config, explanation.source) == (MINE, "argument")
 
@@ -110,7 +116,7 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
         (describe((3, 1, 32768, 32768), (1, 1, 1, 1), 4096), "implicit_gemm"),
         (describe((0, 3, 8, 8), (4, 3, 3, 3)), "implicit_gemm"),
     ):
-        assert registry.find("auto", problem, gpu).name == expected, problem.key
+        assert sketch(problem, gpu).rung.name == expected, problem.key
 
 
 def test_a_fit_recovers_the_prices_that_made_the_times():
@@ -134,13 +140,14 @@ def test_a_fit_recovers_the_prices_that_made_the_times():
     [
         ((0.3, 0.06, 0.04), "fft"),
         ((0.3, 0.04, 0.06), "tensor_core"),
-        ((0.05, 0.02, 0.02), GEMM.name),
+        ((0.3, 0.015, 0.002), "tensor_core"),  # the FFT's launches take the host longer
+        ((0.005, 0.006, 0.002), GEMM.name),
     ],
 )
 def test_the_hosts_time_is_a_floor_and_the_gpus_breaks_a_tie(times, winner):
     for rung, ms in zip(AUTO, times, strict=True):
-        save(H100, rung.name, RANKED, rung.space.default(RANKED), ms)
-    assert registry.find("auto", RANKED, H100).name == winner
+        save(H100, rung.name, RANKED, rung.space.default(RANKED, None), ms)
+    assert sketch(RANKED, H100).rung.name == winner
 
 
 def test_the_shipped_prices_are_the_fit_of_the_shipped_timings():
@@ -154,7 +161,7 @@ def test_the_shipped_prices_are_the_fit_of_the_shipped_timings():
 
 
 def test_an_older_gpu_keeps_to_plain_fp32():
-    assert registry.find("auto", RANKED, Gpu("Tesla T4", (7, 5), 40)) is GEMM
+    assert sketch(RANKED, Gpu("Tesla T4", (7, 5), 40)).rung is GEMM
 
 
 def test_every_label_gives_its_config_back():
@@ -177,7 +184,7 @@ def test_inspect(capsys):
     config = "32x64x16 along_pixels w2 s3 r96"
     assert cli.main(["inspect", "--arch", "sm_80", "--config", config]) == 0
     head, table, _ = capsys.readouterr().out.split("\n\n")
-    facts = dict(line.rsplit(maxsplit=1) for line in table.splitlines()[2:])
+    facts = dict(re.split(r"  +", line)[::2] for line in table.splitlines()[2:])  # past `copy`
     assert config in head and "sm80" in head
     assert int(facts["registers a thread"]) <= 96 and facts["- tensor core"] == "0"
     assert facts["- fp32 multiply-add"] == str(32 * 64 * 16 // 64)  # one step of one thread

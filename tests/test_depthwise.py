@@ -10,14 +10,16 @@ from tests.helpers import (
     assert_right,
     check,
     check_layer,
+    launch_directly,
     layer_case,
     random_case,
     with_data,
 )
-from triton_conv.autotune import configs, spaces
+from triton_conv.autotune import configs
+from triton_conv.autotune.rungs.depthwise import CONFIGS, depthwise_config
 from triton_conv.kernels.depthwise import launch
 
-WINDOW, BANDS = spaces.depthwise_config(8, 128), spaces.depthwise_config(2, 64, banded=True)
+WINDOW, BANDS = depthwise_config(8, 128), depthwise_config(2, 64, banded=True)
 both_ways = pytest.mark.parametrize("config", [WINDOW, BANDS], ids=["window", "bands"])
 
 
@@ -26,7 +28,7 @@ def small(**keywords):
 
 
 @pytest.mark.awkward
-@pytest.mark.parametrize("config", spaces.DEPTHWISE.configs, ids=configs.label)
+@pytest.mark.parametrize("config", CONFIGS, ids=configs.label)
 @pytest.mark.parametrize("layout", ["nchw", "channels_last"])
 def test_every_config(config, layout):
     C = 36 if DEVICE == "cuda" else 2
@@ -72,7 +74,7 @@ def test_views_in_every_argument(config, view):
     case, make = small(), VIEWS[view]
     case = with_data(case, x=make(case.x), w=make(case.w), bias=make(case.bias))
     out = None if view in ("expanded", "negated") else make(case.poisoned_output())
-    assert_right(case.conv2d(kernel="depthwise", config=config, out=out), case)
+    assert_right(case.convolve(kernel="depthwise", config=config, out=out), case)
 
 
 @both_ways
@@ -90,7 +92,7 @@ def test_each_plane_has_its_own_range_and_needs_no_second_try(monkeypatch):
     case = with_data(small(), bias=None)
     case.x.mul_(case.x.new_tensor([[1e-20, 1e20], [1e30, 0]])[:, :, None, None])
     case.w[::2] *= 1e-10
-    check(case, "depthwise", config=BANDS)
+    assert_right(launch_directly(case, "depthwise", BANDS), case)
     assert flags[0][0] == 0
 
 
@@ -112,12 +114,12 @@ def test_the_widest_band_and_a_plane_of_several_blocks():
 )
 def test_refusals(arguments, config, message):
     with pytest.raises(ValueError, match=message):
-        random_case(*arguments).conv2d(kernel="depthwise", config=config)
+        random_case(*arguments).convolve(kernel="depthwise", config=config)
 
 
 def test_auto_takes_it_and_prepare_keeps_the_bits():
     case = random_case((2, 64, 4, 4), (64, 1, 3, 3), 1, 1, 1, 64)
-    assert tc.explain(case.x, case.w, None, *case.options).kernel == "depthwise"
+    assert tc.explain(case.x, case.w, **case.options).kernel == "depthwise"
     assert torch.equal(case.prepared()(), check(case, "auto"))
 
 
@@ -130,10 +132,18 @@ def test_auto_takes_it_and_prepare_keeps_the_bits():
         pytest.param([(2, 3, 11, 6), (6, 1, 3, 2), 1, 1, 1, 3], id="a short last strip"),
         pytest.param([(2, 2, 9, 9), (2, 1, 3, 3), 2, 1, (1, 2), 2], id="stride and dilation"),
         pytest.param([(1, 1, 10, 9), (1, 1, 9, 8), 1, 1], id="the filter's columns in turn"),
+        pytest.param([(1, 1, 27, 3), (1, 1, 25, 2), 1, 1], id="its rows in two pieces"),
+        pytest.param([(1, 1, 30, 3), (1, 1, 3, 2), 1, 2, (13, 1)], id="dilated pieces"),
     ],
 )
 def test_gradients(arguments, layout):
     check_layer(layer_case(*arguments, layout=layout), "depthwise")
+
+
+def test_a_short_last_piece_of_the_filter_does_not_spread_an_inf():
+    case = random_case((1, 1, 28, 2), (1, 1, 25, 1))
+    case.x[0, 0, 25, 0] = torch.inf  # just below the first output's window
+    assert check(case, "depthwise", config=WINDOW).isinf().sum() == 3
 
 
 @pytest.mark.gpu

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import DEVICE, ROOT
-from tools import build_docs, facts, figures
+from tools.docs import build, facts, figures
+from tools.measure import failures
 from triton_conv.bench import results
 from triton_conv.registry import RUNGS
-from tutorials import failures
 from tutorials.plain_loops import conv2d_loops
 
 
 def test_nothing_is_stale():
-    assert list(build_docs.stale_files()) == [], "run `make docs`"
+    assert list(build.stale_files()) == [], "run `make docs`"
 
 
 def test_a_changed_result_makes_pages_and_figures_stale(tmp_path, monkeypatch):
@@ -26,10 +26,10 @@ def test_a_changed_result_makes_pages_and_figures_stale(tmp_path, monkeypatch):
     results.save(board, tmp_path / "board.json")
     monkeypatch.setattr(facts, "RESULTS", tmp_path)
     monkeypatch.setattr(figures, "RESULTS", tmp_path)
-    assert {"README.md", "01_naive.md", "ladder.png"} <= {p.name for p in build_docs.stale_files()}
+    assert {"README.md", "01_naive.md", "ladder.png"} <= {p.name for p in build.stale_files()}
 
 
-@pytest.mark.parametrize("page", build_docs.pages(), ids=lambda path: path.name)
+@pytest.mark.parametrize("page", build.pages(), ids=lambda path: path.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         path = page.parent / target if target else page

@@ -9,6 +9,7 @@ import pytest
 
 from tests.helpers import DENSE, DEVICE, ROOT
 from triton_conv import cli, leaderboard, registry
+from triton_conv.autotune.choice import config_for
 from triton_conv.bench import results
 from triton_conv.kernels import implicit_gemm
 from triton_conv.submit import export, join, rules
@@ -59,10 +60,10 @@ def test_the_default_is_implicit_gemm_with_its_comments_and_tuned_configs(tmp_pa
     source = (tmp_path / "submission.py").read_text()
     kernel = inspect.getsource(implicit_gemm.implicit_gemm_kernel.fn)
     assert kernel.replace("  # fmt: skip", "") in source
-    assert "def redo_if_flagged" not in source  # only later rungs use it
+    assert "def direct_sum" not in source  # only later rungs use it
 
     rung = registry.RUNGS["implicit_gemm"]
-    tuned = rung.choose_for(leaderboard.RANKED, leaderboard.GPUS["H100"])
+    tuned = config_for(rung, leaderboard.RANKED, leaderboard.GPUS["H100"])
     assert tuned.source == "table"
     assert f"(256, 32, 128, 1): {export._literal(tuned.config)}" in source
 
@@ -97,10 +98,8 @@ def test_a_file_that_would_break_a_rule_is_refused_by_line(tmp_path, monkeypatch
 
 
 def test_two_definitions_of_one_name_are_not_joined():
-    with pytest.raises(join.Unjoinable, match="both define MOST_REMEMBERED"):
-        join.join(
-            [(f"triton_conv.{name}", "MOST_REMEMBERED") for name in ("plan", "kernels.relaunch")]
-        )
+    with pytest.raises(join.Unjoinable, match="both define RUNG"):
+        join.join([(f"triton_conv.autotune.rungs.{name}", "RUNG") for name in ("naive", "tiled")])
 
 
 def test_a_comprehensions_variables_are_not_definitions():

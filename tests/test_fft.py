@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import assert_right, check, launch_directly, random_case
-from triton_conv.autotune.spaces import fft_config
-from triton_conv.kernels.fft import forward, launch, tiling, waves
+from tests.helpers import assert_right, check, random_case, run_planned
+from triton_conv.autotune.rungs.fft import fft_config
+from triton_conv.kernels.fft import forward, launch, tiling
 from triton_conv.problem import describe
 
 
@@ -33,8 +33,7 @@ def test_tiles(arguments, T):
 @pytest.mark.quick
 def test_the_spectrum_is_a_half_bin_shifted_fourier_transform():
     case, T = random_case((1, 1, 5, 7), (1, 1, 5, 7)), 32
-    matrices, _ = waves.make_waves(case.w, T)
-    spectrum = forward.weight_spectrum(case.w, matrices, case.problem, T)[:, 0].contiguous()
+    spectrum = forward.weight_spectrum(case.w, case.problem, T)[:, 0].contiguous()
     plus, minus = torch.view_as_complex(spectrum).cpu().view(2, T // 2, T // 2)  # each [v, u]
 
     doubled = torch.fft.fft2(case.w[0, 0].cpu().double(), s=(2 * T, 2 * T)).conj()
@@ -61,7 +60,7 @@ def test_in_chunks(planes, chunk):
     shapes = (1, 6 if chunk[0] > 1 else 2, 8, 70), (9 if chunk[0] > 1 else 3, 2, 3, 3)
     case = random_case(*shapes, groups=shapes[0][1] // 2, bias=True, workspace_bytes=limit)
     assert tiling.choose_chunk(case.problem, 32) == chunk
-    assert_right(launch_directly(case, "fft"), case)
+    assert_right(run_planned(case, "fft"), case)
 
 
 @given(
@@ -77,7 +76,7 @@ def test_chunks_fit_the_workspace_and_cover_each_channel_once(sizes, T, spare):
     chunk = tiling.choose_chunk(problem, T)
 
     planes = [chunk.groups * n for n in (chunk.K * C, chunk.tiles * C, chunk.tiles * chunk.K)]
-    assert chunk.tiles >= 1 and (sum(map(tiling.padded_planes, planes)) + 2) * 4 * T * T <= limit
+    assert chunk.tiles >= 1 and sum(map(tiling.padded_planes, planes)) * 4 * T * T <= limit
     ends = [0]
     for count, inputs, outputs in launch.channel_slices(problem, chunk):
         assert outputs.start == ends[-1] and inputs.start == outputs.start // K * C
@@ -97,4 +96,12 @@ def test_chunks_fit_the_workspace_and_cover_each_channel_once(sizes, T, spare):
 )
 def test_a_filter_must_fit_the_tile(size, config, message):
     with pytest.raises(ValueError, match=message):
-        random_case((1, 1, 130, 2), (1, 1, size, 1)).conv2d(kernel="fft", config=config)
+        random_case((1, 1, 130, 2), (1, 1, size, 1)).convolve(kernel="fft", config=config)
+
+
+def test_a_call_is_four_launches_and_shares_one_table_of_waves(plans_run):
+    for size in (6, 9):
+        check(random_case((1, 2, size, size), (3, 2, 3, 3)), "fft")
+    first, second = (plan.program for plan in plans_run)
+    assert len(first.steps) == 4 and len(first.constants) == 1
+    assert first.constants[0] is second.constants[0]

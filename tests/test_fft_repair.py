@@ -2,15 +2,26 @@
 
 import pytest
 import torch
+import triton
 
-from tests.helpers import DEVICE, assert_right, check, launch_directly, random_case, with_data
+from tests.helpers import (
+    DEVICE,
+    assert_right,
+    check,
+    config_with,
+    launch_directly,
+    random_case,
+    run_planned,
+    with_data,
+)
 from triton_conv import leaderboard
-from triton_conv.autotune.spaces import FFT, repair_config
+from triton_conv.autotune.choice import config_for
+from triton_conv.autotune.hardware import gpu_of
+from triton_conv.autotune.rungs.fft_repair import repair_config
 from triton_conv.bench.baselines import LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
-from triton_conv.kernels import relaunch
+from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.kernels.fft_repair import launch, resum, suspects
-from triton_conv.kernels.packing import pack_weight
 from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
@@ -24,7 +35,7 @@ def in_list_order(tensor):
 
 @pytest.fixture
 def seen(monkeypatch):
-    """The marks of the last call, and whether it handed over to implicit_gemm."""
+    """The marks of the last `repair`, and whether it handed over to implicit_gemm."""
     facts = {}
 
     def note_marks(*arguments):
@@ -41,8 +52,15 @@ def seen(monkeypatch):
     return facts
 
 
+def repair(case, config=None):
+    """On real tensors, so that `seen` has something to see."""
+    y = launch_directly(case, "fft_repair", config)
+    assert_right(y, case)
+    return y
+
+
 def narrow_config(parts):
-    return repair_config(FFT.configs[3], parts)  # the quickest in the interpreter
+    return repair_config(config_with("fft", BLOCK_F=16), parts)  # the quickest in the interpreter
 
 
 @pytest.mark.quick
@@ -66,7 +84,7 @@ def test_the_listed_outputs_and_no_others_get_the_sequential_sum(arguments, alig
 
     assert torch.equal(~y.isnan(), chosen)
     # The bias goes on last. In a kernel whose loop has one step, Triton starts the sum from it.
-    direct = with_data(case, bias=None).conv2d(kernel="implicit_gemm") + case.bias[:, None, None]
+    direct = with_data(case, bias=None).convolve(kernel="implicit_gemm") + case.bias[:, None, None]
     # Only a GPU's tl.dot sums in order.
     exact = {"rtol": 0, "atol": 0} if DEVICE == "cuda" else {}
     torch.testing.assert_close(y[chosen], direct[chosen], **exact)
@@ -87,7 +105,7 @@ def test_the_threshold_follows_the_scale_of_each_image_and_channel(parts, seen):
     case = random_case((2, 4, 30, 30), (4, 4, 3, 3))
     case.x[0] *= 1e4
     case.w[0] *= 1e-4
-    y = check(case, "fft_repair", config=narrow_config(parts))
+    y = repair(case, narrow_config(parts))
     marked = seen["marks"][0, ..., :4].permute(0, 3, 1, 2)
     assert not seen["handed over"] and not marked[1].any() and not marked[0, 0].any()
     assert 0 < marked[0, 1:].float().mean() < 0.03
@@ -97,7 +115,7 @@ def test_the_threshold_follows_the_scale_of_each_image_and_channel(parts, seen):
 def test_near_zero_is_judged_after_the_bias(seen):
     case = random_case((1, 2, 30, 30), (2, 2, 3, 3), bias=True)
     case.x.mul_(1e4), case.bias.fill_(3e4)
-    y = check(case, "fft_repair")
+    y = repair(case)
     marked = seen["marks"][0, ..., :2].permute(0, 3, 1, 2)
     assert marked.any() and y[marked].abs().max() < 1e3
 
@@ -114,11 +132,13 @@ def test_an_output_whose_running_sum_strays_gets_a_wider_margin():
 
 
 @pytest.mark.awkward
-def test_many_outputs_near_zero_are_all_handed_to_implicit_gemm(seen):
+def test_many_outputs_near_zero_are_all_handed_to_implicit_gemm(seen, monkeypatch):
     case = random_case((1, 2, 20, 20), (3, 2, 3, 3))
     case.x.mul_(1e4)[:, :, 10:] = 0  # the FFT leaves its rounding where the answer is exactly zero
-    y = check(case, "fft_repair")
-    assert seen["handed over"] and torch.equal(y, case.conv2d(kernel="implicit_gemm"))
+    y = repair(case)
+    assert seen["handed over"] and torch.equal(y, case.convolve(kernel="implicit_gemm"))
+    monkeypatch.undo()
+    assert torch.equal(check(case, "fft_repair"), y)
 
 
 @pytest.mark.awkward
@@ -126,7 +146,7 @@ def test_a_batch_is_done_in_chunks_and_too_large_an_image_is_refused():
     case = random_case((3, 2, 60, 60), (3, 2, 3, 3), bias=True, workspace_bytes=750_000)
     assert launch.images_per_chunk(case.problem, 1) == 2
     case = with_data(case, x=case.x * 1e4)
-    assert_right(launch_directly(case, "fft_repair"), case)
+    assert_right(run_planned(case, "fft_repair"), case)
     large = random_case((1, 2, 100, 100), (3, 2, 3, 3), workspace_bytes=750_000).problem
     assert "bytes for one image" in RUNGS["fft_repair"].refusal(large)
 
@@ -134,26 +154,29 @@ def test_a_batch_is_done_in_chunks_and_too_large_an_image_is_refused():
 @pytest.mark.gpu
 @pytest.mark.parametrize("scale", [0.01, 1, 100])
 @pytest.mark.parametrize("problem", leaderboard.TESTS + leaderboard.BENCHMARKS, ids=lambda p: p.key)
-def test_passes_the_leaderboards_check(problem, scale, seen):
+def test_passes_the_leaderboards_check(problem, scale, seen, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("cuDNN's order of summation is known only on Hopper")
     case = Case.random(problem, "cuda")
     case.x.mul_(scale), case.w.mul_(scale)
-    y = case.conv2d(kernel="fft_repair", out=case.poisoned_output())
+    config = config_for(RUNGS["fft_repair"], problem, gpu_of(case.x.device)).config
+    direct = launch_directly(case, "fft_repair", config)
     assert not seen["handed over"]
-    assert not leaderboard.rejected(y, LEADERBOARD_REFERENCE.flags.run(case.torch_conv2d)).any()
+    monkeypatch.undo()
+    y = case.convolve(kernel="fft_repair", out=case.poisoned_output())
+    assert torch.equal(y, direct)
+    assert not leaderboard.rejected(y, LEADERBOARD_REFERENCE.flags.run(case.in_torch())).any()
 
 
 @pytest.mark.gpu
-def test_new_data_neither_waits_for_the_gpu_nor_recompiles():
+def test_new_data_neither_waits_for_the_gpu_nor_recompiles(monkeypatch):
     case = random_case((1, 8, 64, 64), (32, 8, 8, 8))
-    case.conv2d(kernel="fft_repair")
-    launches = set(relaunch._compiled)
+    case.convolve(kernel="fft_repair")
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **_: pytest.fail("compiled"))
     torch.cuda.set_sync_debug_mode("error")
     try:
         for scale in (1, 100, 1e4):
             case.x.normal_(0, scale)
-            case.conv2d(kernel="fft_repair")
+            case.convolve(kernel="fft_repair")
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert set(relaunch._compiled) == launches

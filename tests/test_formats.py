@@ -68,7 +68,7 @@ def test_a_version_2_table_opens_whole_and_its_configs_are_still_taken(tmp_path)
     table = store.read_table(path)
     assert {kernel for kernel, _ in table.winners} == set(RUNGS)
     for (kernel, key), config in table.winners.items():
-        configs.check(config, RUNGS[kernel].space)
+        assert configs.checked(config, RUNGS[kernel].space) == config
         assert not RUNGS[kernel].space.misfit(config, from_key(key))
     store.add(path, table.gpu, table.capability, [])
     assert path.read_text() == TABLE_2.read_text()
@@ -77,5 +77,6 @@ def test_a_version_2_table_opens_whole_and_its_configs_are_still_taken(tmp_path)
 def test_a_key_gives_its_problem_back():
     odd = describe((2, 4, 9, 8), (6, 2, 4, 3), 1, "same", (1, 2), 2, dtype=torch.bfloat16)
     tf32 = describe((2, 4, 9, 8), (6, 4, 1, 3), (2, 1), precision="tf32", layout="channels_last")
-    for problem in (*SUITES["cnn"], odd, tf32):
+    gradient = describe((2, 4, 9), (6, 4, 3), pass_="weight_gradient")
+    for problem in (*SUITES["cnn"], *SUITES["layers"], odd, tf32, gradient):
         assert from_key(problem.key) == problem

@@ -19,8 +19,8 @@ def test_implicit_gemm_equals_deterministic_cudnn_bit_for_bit(problem):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("cuDNN's order of summation is known only on Hopper")
     case = Case.random(problem, "cuda")
-    y = case.conv2d(kernel="implicit_gemm", out=case.poisoned_output())
-    expected = LEADERBOARD_REFERENCE.flags.run(case.torch_conv2d)
+    y = case.convolve(kernel="implicit_gemm", out=case.poisoned_output())
+    expected = LEADERBOARD_REFERENCE.flags.run(case.in_torch())
     assert torch.equal(y.view(torch.int32), expected.view(torch.int32))
 
 
@@ -50,7 +50,7 @@ def test_more_programs_than_a_short_grid_axis_holds(kernel, shape):
 
 def test_implicit_gemm_takes_one_copy_of_the_weight():
     case = random_case((2, 32, 40, 40), (48, 32, 5, 5), 1, 2).channels_last()
-    assert timing.extra_bytes(lambda: case.conv2d(kernel="implicit_gemm")) == case.w.nbytes
+    assert timing.extra_bytes(lambda: case.convolve(kernel="implicit_gemm")) == case.w.nbytes
 
 
 @pytest.mark.parametrize("kernel", ["im2col", "tensor_core", "fft"])
@@ -59,7 +59,7 @@ def test_stays_within_the_workspace(kernel, shape, monkeypatch):
     monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "8")
     case = random_case(shape, (48, 32, 5, 5))  # the input alone is 20 MB
     check(case, kernel)
-    assert timing.extra_bytes(lambda: case.conv2d(kernel=kernel)) <= 8 * 2**20 + case.w.nbytes
+    assert timing.extra_bytes(lambda: case.convolve(kernel=kernel)) <= 8 * 2**20 + case.w.nbytes
 
 
 @pytest.mark.parametrize("kernel", ["tensor_core", "fft"])
@@ -75,7 +75,7 @@ def test_a_remembered_launch_is_not_used_for_another_alignment(kernel):
 def test_a_captured_call_sees_new_data(kernel):
     case = random_case((2, 2, 9, 7), (3, 2, 3, 2), bias=True)
     check(case, kernel)
-    replay = timing.as_graph_replay(lambda: case.conv2d(kernel=kernel))
+    replay = timing.as_graph_replay(lambda: case.convolve(kernel=kernel))
     case.x.normal_(), case.w.normal_()
     assert_right(replay(), case)
     case.x[1, 0, 4, 4] = torch.inf  # the fallback is decided on the GPU, so a replay takes it too

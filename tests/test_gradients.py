@@ -5,10 +5,18 @@ import torch
 import torch.nn.functional as F
 
 import triton_conv as tc
-from tests.helpers import DEVICE, VIEWS, check_layer, layer_case, need_gigabytes, with_data
+from tests.helpers import (
+    DEVICE,
+    VIEWS,
+    assert_right,
+    check_layer,
+    layer_case,
+    need_gigabytes,
+    with_data,
+)
 from triton_conv.bench import timing
-from triton_conv.kernels.gradients import product, spectral
-from triton_conv.lowering import weight_gradient
+from triton_conv.kernels.gradients import product, spectral, sums
+from triton_conv.problem import torch_call
 from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
@@ -83,15 +91,15 @@ def test_an_inf_stays_within_its_reach(kernel, where):
 
 
 def test_each_channel_of_the_weights_gradient_has_its_own_range(monkeypatch):
-    flags, sum_shares = [], product.sum_shares
+    """With no direct sum to fall back on, which would hide a fault that ends in inf or NaN."""
+    sum_shares = product.sum_shares
     monkeypatch.setattr(
-        product, "sum_shares", lambda *a, **k: (flags.append(a[2]), sum_shares(*a, **k))
+        product, "sum_shares", lambda *a, is_split: is_split and sum_shares(*a, is_split)
     )
     case = layer_case((2, 8, 9, 9), (3, 8, 3, 3), bias=False)
     case.x.mul_(1e10)
     case.dy.mul_(case.dy.new_tensor([1e-25, 1, 1e20])[:, None, None])
     check_layer(case, "tensor_core")
-    assert flags[0][0] == 0
 
 
 @pytest.mark.parametrize(
@@ -103,18 +111,16 @@ def test_each_channel_of_the_weights_gradient_has_its_own_range(monkeypatch):
     ],
     ids=["images in turn", "not even one image", "fft"],
 )
-def test_in_chunks(kernel, method, size, monkeypatch):
+def test_in_chunks(kernel, method, size, monkeypatch, plans_run):
     monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "1")
-    chosen, choose = [], weight_gradient.choose
-    monkeypatch.setattr(
-        weight_gradient, "choose", lambda *a: chosen.append(choose(*a)) or chosen[0]
-    )
     case = layer_case((5, 2, size, size), (2, 1, 1, 1), 8, 0, 1, 2, bias=False)
-    y = tc.conv2d(case.x, w := case.w.requires_grad_(), kernel=kernel, **case.problem.options)
+    y = tc.conv2d(case.x, w := case.w.requires_grad_(), kernel=kernel, **case.options)
     (dw,) = torch.autograd.grad(y, w, case.dy)
     assert case.reference().judges["weight's gradient"].violation(dw[None]) is None
-    assert chosen[0].launch is method
-    assert chosen[0].images < 5 or method is product.weight_gradient_direct
+    plan = plans_run[-1]
+    chunks = sum(launch.kernel is sums.add_shares_kernel for launch in plan.program.launches)
+    assert plan.rung.launch is method and plan.program.workspace_bytes <= 2**20
+    assert (chunks > 1) == (method is not product.weight_gradient_direct)
 
 
 def test_an_empty_batch_has_zero_gradients():
@@ -133,7 +139,7 @@ def test_to_the_third_order(transposed):
     def derivatives(module, dtype):
         leaves = [t.to(dtype).requires_grad_() for t in (case.x.clone(), case.w / 4, case.bias / 4)]
         results, found = (
-            [getattr(module, case.problem.function)(*leaves, **case.problem.options)],
+            [getattr(module, torch_call(case.problem)[0])(*leaves, **case.options)],
             [],
         )
         for _ in range(3):
@@ -147,13 +153,19 @@ def test_to_the_third_order(transposed):
         assert (ours - exact).norm() < 2e-6 * exact.norm()
 
 
-def test_only_what_is_asked_for_is_computed_or_kept(monkeypatch):
-    monkeypatch.setattr(weight_gradient, "weight_gradient", lambda *_: pytest.fail("frozen"))
+def test_only_what_is_asked_for_is_computed_or_kept(plans_run):
     case, kept = small(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         y = tc.conv2d(case.x.requires_grad_(), case.w, padding=1)
     y.relu_().sum().backward()
     assert [t.shape for t in kept] == [case.w.shape] and case.x.grad.any()
+    assert [plan.problem.pass_ for plan in plans_run] == ["forward", "transposed"]
+
+
+def test_saved_tensors_may_come_back_in_another_layout():
+    case = layer_case((2, 3, 6, 5), (4, 3, 3, 2), 2, 1)
+    with torch.autograd.graph.saved_tensors_hooks(VIEWS["transposed"], lambda tensor: tensor):
+        assert_right(case.convolve(), case)
 
 
 def test_the_weights_gradient_has_the_weights_layout():

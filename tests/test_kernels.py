@@ -1,5 +1,7 @@
 """Every rung against float64."""
 
+import functools
+
 import pytest
 import torch
 import triton
@@ -13,15 +15,21 @@ from tests.helpers import (
     VIEWS,
     assert_right,
     check,
+    config_with,
     every_general_rung,
     every_rung,
+    forbid_direct_sum,
     launch_directly,
     random_case,
+    run_planned,
     with_data,
 )
-from triton_conv.autotune import configs, search
+from triton_conv.autotune import configs
+from triton_conv.autotune.rungs import implicit_gemm as gemm_rung
 from triton_conv.bench.suites import RANKED
 from triton_conv.kernels import im2col, implicit_gemm
+from triton_conv.kernels.fft import inverse
+from triton_conv.kernels.tensor_core import launch as tensor_core
 from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
@@ -118,7 +126,7 @@ def test_every_config(kernel, config):
         shapes = (2, 33, 34, 41), (34, 33, 3, 3)
     elif kernel in FFTS:
         one_by_one = config.kwargs["BLOCK_F"] == 1  # a program a frequency: try one such config
-        if config.kwargs["T"] > 32 or (one_by_one and config is not RUNGS["fft"].space.configs[2]):
+        if config.kwargs["T"] > 32 or (one_by_one and config != config_with("fft", BLOCK_TILES=16)):
             pytest.skip("too many frequencies for the interpreter; test_fft.py has each tile size")
         shapes = (2, 3, 10, 11), (5, 3, 3, 3)
     elif kernel in STEP_BY_TAP:
@@ -138,7 +146,7 @@ def test_views_in_every_argument(kernel, view):
     make = VIEWS[view]
     case = with_data(case, x=make(case.x), w=make(case.w), bias=make(case.bias))
     out = None if view in ("expanded", "negated") else make(case.poisoned_output())
-    assert_right(case.conv2d(kernel=kernel, out=out), case)
+    assert_right(case.convolve(kernel=kernel, out=out), case)
 
 
 @every_rung
@@ -150,7 +158,7 @@ def test_inf_and_nan_stay_within_their_reach(kernel, value):
     case.x.fill_(1)[0, 1, 4, 3] = value
     expected = torch.full_like(case.poisoned_output(), 9.0 * channels)
     expected[:, :, 2:5, 1:4] = value
-    torch.testing.assert_close(case.conv2d(kernel=kernel), expected, equal_nan=True)
+    torch.testing.assert_close(case.convolve(kernel=kernel), expected, equal_nan=True)
 
 
 @every_rung
@@ -217,36 +225,46 @@ def test_im2col_in_chunks(patches_that_fit):
     limit = patches_that_fit * 12 * 4
     case = random_case((2, 2, 7, 6), (3, 2, 3, 2), bias=True, workspace_bytes=limit)
     assert im2col.pixels_per_chunk(case.problem) <= patches_that_fit < case.problem.pixels
-    assert_right(launch_directly(case, "im2col"), case)
+    assert_right(run_planned(case, "im2col"), case)
 
 
-@pytest.mark.parametrize("kernel", ["tensor_core", "fft"])
-def test_finite_data_never_falls_back_on_the_direct_sum(kernel, monkeypatch):
+@pytest.mark.parametrize(
+    ("kernel", "module", "C"),
+    [("tensor_core", tensor_core, 3), ("tensor_core", tensor_core, 20), ("fft", inverse, 3)],
+    ids=["narrow", "wide", "fft"],
+)
+def test_finite_data_never_falls_back_on_the_direct_sum(kernel, module, C, monkeypatch):
     """Or the fallback would hide any fault that ends in NaN from all the tests above."""
-    flags = []
-    monkeypatch.setattr(
-        f"triton_conv.kernels.{kernel}.launch.redo_if_flagged", lambda *args: flags.append(args[-1])
-    )
-    case = random_case((3, 3, 9, 40), (5, 3, 3, 3), 1, 1, bias=True)
+    forbid_direct_sum(monkeypatch, module)
+    case = random_case((3, C, 9, 40), (5, C, 3, 3), 1, 1)
     case.x.mul_(case.x.new_tensor([1e-20, 0, 1e20])[:, None, None, None])
-    check(with_data(case, bias=None), kernel)
-    assert flags[0][0] == 0
+    assert_right(launch_directly(case, kernel), case)
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("kernel", ["tensor_core", "fft"])
+def test_the_direct_sum_takes_every_option_and_only_the_spoiled_image(kernel):
+    case = random_case((3, 4, 33, 16), (8, 2, 3, 2), (2, 1), (1, 3), (1, 2), 2, bias=True)
+    case = with_data(case, x=VIEWS["sliced"](case.x), w=VIEWS["transposed"](case.w))
+    before = check(case, kernel)
+    case.x[2, 3, 4, 5] = torch.inf
+    after = check(case, kernel)
+    assert after[2, 4:].isinf().any() and torch.equal(after[0], before[0])
 
 
 def test_wide_indices_are_chosen_for_far_offsets_and_work(monkeypatch):
     case = random_case((2, 3, 6, 5), (4, 3, 2, 2), 1, 1)
     y = case.poisoned_output()
     far = torch.empty_strided(case.x.shape, (2**31, 30, 5, 1), device="meta")
-    assert implicit_gemm.index_type(case.x.stride(), y.stride(), case.problem) == tl.int32
-    assert implicit_gemm.index_type(far.stride(), y.stride(), case.problem) == tl.int64
+    assert implicit_gemm.index_type(case.x, y, case.problem) == tl.int32
+    assert implicit_gemm.index_type(far, y, case.problem) == tl.int64
     monkeypatch.setattr(implicit_gemm, "index_type", lambda *_: tl.int64)
-    monkeypatch.setattr(implicit_gemm, "shape_arguments", implicit_gemm.shape_arguments.__wrapped__)
     check(case, "implicit_gemm")
 
 
 @pytest.mark.quick
 def test_triton_autotune_searches_the_space_and_returns_its_fastest(monkeypatch):
-    space = RUNGS["implicit_gemm"].space.configs[:3]
+    space = [gemm_rung.gemm_config(pixels, 16, 16, warps=4) for pixels in (32, 64, 128)]
     times = iter([3.0, 1.0, 2.0])
 
     def scripted_clock(call, quantiles):
@@ -254,13 +272,14 @@ def test_triton_autotune_searches_the_space_and_returns_its_fastest(monkeypatch)
         return [next(times)] * len(quantiles)
 
     kernel = implicit_gemm.implicit_gemm_kernel
-    tuner = triton.autotune(list(space), search.IMPLICIT_GEMM_KEY, do_bench=scripted_clock)(kernel)
-    monkeypatch.setattr(search, "autotuned_implicit_gemm", lambda: tuner)
+    monkeypatch.setattr(
+        triton, "autotune", functools.partial(triton.autotune, do_bench=scripted_clock)
+    )
     case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
     y = case.poisoned_output()
-    assert search.search_implicit_gemm(case.x, case.w, None, y, case.problem) == space[1]
+    assert gemm_rung.search(case.x, case.w, None, y, case.problem, space) == space[1]
     assert_right(y, case)
-    assert set(search.IMPLICIT_GEMM_KEY) <= set(kernel.arg_names)  # Triton ignores a misspelt key
+    assert set(gemm_rung.KEY) <= set(kernel.arg_names)  # Triton ignores a misspelt key
 
 
 @every_rung

@@ -10,8 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import triton_conv as tc
 from tests.helpers import DEVICE, assert_right, check_layer, layer_case, run_python
 from triton_conv import operators
-from triton_conv.autotune.spaces import gemm_config
+from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 from triton_conv.bench import timing
+from triton_conv.problem import torch_call
 
 BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"  # on a CPU the first needs a C++ compiler
 LAYERS = {
@@ -43,7 +44,7 @@ def test_opcheck(name):
 def test_compiles_whole(name):
     torch.compiler.reset()
     case = LAYERS[name]()
-    function, options = getattr(tc, case.problem.function), case.problem.options
+    function, options = getattr(tc, torch_call(case.problem)[0]), case.options
     compiled = torch.compile(lambda *a: function(*a, **options), fullgraph=True, backend=BACKEND)
     y = compiled(*(operands := leaves(case.x, case.w, case.bias)))
     results = y, *torch.autograd.grad(y, operands, case.dy)
@@ -157,5 +158,5 @@ def test_launches_on_the_current_stream():
 @pytest.mark.parametrize("name", LAYERS)
 def test_launches_on_the_tensors_own_device(name):
     case = LAYERS[name]()
-    check_layer(type(case).random(case.problem, "cuda:1", bias=True))
+    check_layer(type(case).random(case.problem, "cuda:1", bias=True, backward=True))
     assert torch.cuda.current_device() == 0

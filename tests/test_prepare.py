@@ -1,13 +1,14 @@
 """`prepare` holds a weight, and is the only thing that does."""
 
-import dataclasses
+import gc
+import weakref
 
 import pytest
 import torch
 
 import triton_conv as tc
 from tests.helpers import assert_right, every_general_rung, every_rung, random_case
-from triton_conv import plan, registry
+from triton_conv.runtime.cache import workspace_limit
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("few_fft_programs")
 @every_rung
 def test_same_bits_as_a_plain_call_and_blind_to_later_changes(kernel):
     case = random_case((2, 2, 9, 7), (3, 2, 3, 2), (2, 1), (1, 3), (1, 2), bias=True)
-    expected, layer = case.conv2d(kernel=kernel), case.prepared(kernel=kernel)
+    expected, layer = case.convolve(kernel=kernel), case.prepared(kernel=kernel)
     case.w.zero_(), case.bias.zero_()
     assert torch.equal(layer(), expected)
     assert torch.equal(layer(out=case.poisoned_output()), expected)
@@ -25,19 +26,27 @@ def test_same_bits_as_a_plain_call_and_blind_to_later_changes(kernel):
 @every_general_rung
 def test_serves_other_batch_and_image_sizes(kernel):
     case = random_case((2, 4, 9, 40), (6, 2, 3, 2), 1, 1, 1, 2)
-    layer = tc.prepare(case.w, (0, 4, 8, 8), None, *case.options, kernel=kernel)
+    layer = tc.prepare(case.w, (0, 4, 8, 8), **case.options, kernel=kernel)
     assert_right(layer(case.x), case)
     assert layer(case.x[0]).shape == case.problem.output_shape[1:]
 
 
 @pytest.mark.parametrize("kernel", ["tensor_core", "fft"])
-def test_the_weight_is_transformed_once(kernel, monkeypatch):
-    rung, held = registry.RUNGS[kernel], []
-    spy = dataclasses.replace(rung, launch=lambda *_, prepared: held.append(prepared))
-    monkeypatch.setitem(registry.RUNGS, kernel, spy)
-    layer = random_case((1, 2, 6, 6), (3, 2, 3, 3)).prepared(kernel=kernel)
-    layer(), layer()
-    assert held[0] is held[1] is not None
+def test_the_weight_is_transformed_once(kernel):
+    case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
+    layer = tc.prepare(case.w, case.x.shape, kernel=kernel)
+    layer._weight.fill_(torch.nan)  # only the fallback for inf and NaN may read it
+    assert_right(layer(case.x), case)
+
+
+def test_two_layers_of_one_shape_keep_their_own_weights_and_can_be_freed():
+    cases = [random_case((1, 2, 6, 6), (3, 2, 3, 3), seed=seed) for seed in (0, 1)]
+    layers = [tc.prepare(case.w, case.x.shape, kernel="tensor_core") for case in cases]
+    assert_right(layers[0](cases[0].x), cases[0])
+    assert_right(layers[1](cases[1].x), cases[1])
+    held = weakref.ref(layers.pop(0)._held[0])
+    gc.collect()
+    assert held() is None
 
 
 @pytest.mark.parametrize("kernel", ["tensor_core", "fft"])
@@ -52,7 +61,7 @@ def test_a_later_change_of_the_workspace_limit_does_not_reach_it(monkeypatch):
     layer = case.prepared(kernel="fft")
     monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "none")
     with pytest.raises(ValueError):
-        plan.workspace_limit()
+        workspace_limit()
     assert_right(layer(), case)
 
 

@@ -1,5 +1,6 @@
 """1-D, 3-D and transposed convolutions, and `cudnn_convolution`."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -11,9 +12,8 @@ import triton_conv as tc
 from tests import sweep
 from tests.helpers import DEVICE, assert_right, check_layer, layer_case
 from triton_conv import cudnn_style
-from triton_conv.bench.layer_case import channels_last
-from triton_conv.kernels.gradients import interleave
-from triton_conv.lowering import depth
+from triton_conv.bench.case import channels_last
+from triton_conv.lowering import depth, transposed
 from triton_conv.tuning.models import find_convolutions
 
 FUNCTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
@@ -120,6 +120,7 @@ def test_a_refusal_writes_nothing():
         pytest.param(5, 3, 4, 1, 6, 5, id="stride and dilation share a factor"),
         pytest.param(9, 2, 1, 3, 1, 0, id="padding beyond the filter"),
         pytest.param(1, 2, 1, 4, 5, 4, id="padding beyond the input"),
+        pytest.param(1, 1, 4, 1, 1, 3, id="padding that leaves only the bias"),
     ],
 )
 def test_phases(size, R, stride, padding, dilation, extra):
@@ -134,15 +135,18 @@ def test_a_short_phase_does_not_spread_an_inf(dtype):
         (1, 4, 4, 3), (4, 2, 3, 2), 2, 0, 1, 2, output_padding=0, backward=False, dtype=dtype
     )
     case.x[0, 3, 1, 1] = torch.inf
-    assert check_layer(case)[0].isinf().sum() == 2 * 3 * 2
+    assert check_layer(case).isinf().sum() == 2 * 3 * 2
 
 
 def test_finite_phases_are_not_summed_again(monkeypatch):
     """Or the direct sum would hide a fault that leaves NaN in them."""
-    moved, move = [], interleave.launch
-    monkeypatch.setattr(interleave, "launch", lambda *a: (moved.append(a[2][0]), move(*a)))
+    move = transposed.interleave_phases
+
+    def with_nothing_to_sum(result, x, *rest):
+        move(result, x.new_zeros(x.shape), *rest)
+
+    monkeypatch.setattr(transposed, "interleave_phases", with_nothing_to_sum)
     check_layer(layer_case((2, 2, 4, 3), (2, 3, 3, 2), 2, 1, output_padding=1))
-    assert moved[0].isfinite().all()
 
 
 @pytest.mark.awkward
@@ -151,7 +155,7 @@ def test_finite_phases_are_not_summed_again(monkeypatch):
 def test_a_volume_in_chunks(layout, D, chunks, monkeypatch):
     monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "1")
     case = layer_case((3, 2, D, 64, 64), (2, 2, 3, 1, 1), (2, 16, 16), (1, 0, 0), layout=layout)
-    assert len(depth.chunks(case.x, case.w, case.dy, 2**20)) == chunks
+    assert len(depth.chunks(dataclasses.replace(case.problem, workspace_bytes=2**20))) == chunks
     check_layer(case)
 
 
@@ -191,7 +195,7 @@ def test_cudnn_convolution_tunes_once_at_its_precision(allow_tf32, number_format
 def test_cudnn_convolution_keeps_its_winners():
     case = layer_case((2, 4, 8, 8), (4, 4, 3, 3), bias=False, backward=False, dtype=torch.float16)
     y = tc.cudnn_convolution(case.x, case.w, [0, 0], [1, 1], [1, 1], 1, True, True, False)
-    assert_right([y], case)
+    assert_right(y, case)
     assert tc.explain(case.x, case.w).source == "user's table"
 
 

@@ -11,13 +11,15 @@ import torch
 import triton_conv as tc
 from tests.helpers import DEVICE, random_case, run_python
 from triton_conv import cli, registry
-from triton_conv.autotune import absent, configs, hardware, store, tuner
-from triton_conv.autotune.spaces import gemm_config
-from triton_conv.autotune.workers import Workers
+from triton_conv.autotune import configs, hardware, store, tuner
+from triton_conv.autotune.rungs.implicit_gemm import gemm_config
+from triton_conv.bench import search
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
 from triton_conv.problem import describe
 from triton_conv.tuning import models, session
+from triton_conv.tuning.pruner import Pruner
 from triton_conv.tuning.workbench import Workbench
+from triton_conv.tuning.workers import Workers
 
 A, B, C = (gemm_config(pixels, 16, 16, warps=4) for pixels in (32, 64, 128))
 SHAPE = ["--input", "1x2x6x6", "--weight", "3x2x3x3"]
@@ -34,10 +36,10 @@ def clock(some_gpu, monkeypatch):
         return clock.ms[config]
 
     rung = registry.RUNGS["implicit_gemm"]
-    space = dataclasses.replace(rung.space, configs=(A, B, C), default=lambda _: A, counts=None)
+    space = dataclasses.replace(rung.space, configs=(A, B, C), default=lambda *_: A, counts=None)
     monkeypatch.setitem(registry.RUNGS, rung.name, dataclasses.replace(rung, space=space))
     monkeypatch.setattr(Workbench, "timer", timer)
-    monkeypatch.setattr(tuner, "Pruner", lambda *_: None)
+    monkeypatch.setattr(session, "Pruner", lambda *_: None)
     return clock
 
 
@@ -62,16 +64,30 @@ def test_the_winner_is_kept_used_at_once_and_not_searched_for_again(clock, capsy
     assert cli.main([*TUNE, "--force"]) == 0 and chosen() == (B, "user's table")
 
 
-@pytest.mark.parametrize("fault", ["skips the last row", "is slightly off"])
-def test_a_planted_wrong_config_is_rejected_though_it_is_fastest(fault, clock, monkeypatch, capsys):
+@pytest.fixture(params=["skips the last row", "is slightly off"])
+def wrong_c(request, clock, monkeypatch):
     def launch(x, w, bias, y, problem, config):
         before = y[:, :, -1].clone()  # right, if the output was not poisoned since the last config
         conv2d_implicit_gemm(x, w, bias, y, problem, config)
         if config == C:
-            y[:, :, -1] = before if fault == "skips the last row" else y[:, :, -1] * 1.001
+            y[:, :, -1] = before if request.param == "skips the last row" else y[:, :, -1] * 1.001
 
     rung = dataclasses.replace(registry.RUNGS["implicit_gemm"], launch=launch)
     monkeypatch.setitem(registry.RUNGS, rung.name, rung)
+    return rung
+
+
+def test_autotune_times_only_the_configs_that_are_right(wrong_c, capsys):
+    offered, case = [], random_case((1, 2, 6, 6), (3, 2, 3, 3))
+    rung = dataclasses.replace(wrong_c, autotuned=lambda *a: offered.extend(a[-1]) or B)
+    assert search.fastest_config(rung, case, case.reference()) == B and offered == [A, B]
+    assert "128x16x16 along_pixels w4 s3 is dropped: WRONG" in capsys.readouterr().err
+    only_c = dataclasses.replace(rung, space=rung.space.of_one(C))
+    with pytest.raises(search.NoneRight):
+        search.fastest_config(only_c, case, case.reference())
+
+
+def test_a_planted_wrong_config_is_rejected_though_it_is_fastest(wrong_c, clock, capsys):
     assert cli.main(TUNE) == 1
     assert "WRONG" in capsys.readouterr().out and C not in clock.timed
     assert chosen() == (B, "user's table")
@@ -120,11 +136,9 @@ def test_pruning_by_what_the_compiler_reports():
         spills: "spills",
         gemm_config(24, 16, 16, warps=4): "does not compile: ValueError: arange's range",
     }
-    trials = [
-        tuner.Trial("", absent.Call(conv2d_implicit_gemm, problem, c, False)) for c in expected
-    ]
+    trials = [tuner.Trial(registry.RUNGS["implicit_gemm"], problem, c) for c in expected]
     with Workers((8, 9), most=2) as workers:
-        pruner = tuner.Pruner(workers, hardware.ARCHITECTURES[8, 9])
+        pruner = Pruner(workers, hardware.ARCHITECTURES[8, 9])
         pruner.start(trials, math.inf)
         for trial, reason in zip(trials, expected.values(), strict=True):
             objection = pruner.objection(trial, math.inf)
@@ -174,7 +188,7 @@ def test_tuning_a_function(clock):
 def test_a_plain_call_never_searches(some_gpu, cache, monkeypatch):
     monkeypatch.setattr(tuner, "search", None)
     monkeypatch.setattr(session, "Session", None)
-    random_case((1, 2, 6, 6), (3, 2, 3, 3)).conv2d()
+    random_case((1, 2, 6, 6), (3, 2, 3, 3)).convolve()
     assert list(cache.iterdir()) == []
 
 

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from triton_conv.explanation import explain
     from triton_conv.nn import convert
     from triton_conv.tuning.models import tune
+    from triton_conv.warming import warm_up
 
 __all__ = [
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
-    "convert", "cudnn_convolution", "explain", "nn", "prepare", "tune",
+    "convert", "cudnn_convolution", "explain", "nn", "prepare", "tune", "warm_up",
 ]  # fmt: skip
 __version__ = "0.1.0"
 
@@ -31,6 +32,7 @@ _MODULES = {  # the rest are in api
     "explain": "explanation",
     "nn": "nn",
     "tune": "tuning.models",
+    "warm_up": "warming",
 }
 
 

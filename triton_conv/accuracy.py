@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from triton_conv.layer import Layer
-from triton_conv.problem import Problem
+from triton_conv.problem import Problem, torch_call
 
 Tensor = torch.Tensor
 ALWAYS_ALLOWED = {"fp32": 2e-6, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3}
@@ -22,7 +21,7 @@ FEW_ELEMENTS = 64  # a slice this small can cancel to nearly nothing
 class Judge(abc.ABC):
     """Holds a float64 answer, [N, K, ...], and judges other answers by it."""
 
-    problem: Problem | Layer
+    problem: Problem
 
     @functools.cached_property
     def exact(self) -> Tensor:
@@ -88,21 +87,21 @@ class Reference(Judge):
     x: Tensor
     w: Tensor
     bias: Tensor | None
-    problem: Problem | Layer
+    problem: Problem
 
     def _float64(self, magnitudes: bool) -> Tensor:
         x, w = _widened(self.x, magnitudes), _widened(self.w, magnitudes)
-        y = _in_torch(x, w, Layer.of(self.problem))
+        y = _in_torch(x, w, self.problem)
         return y if self.bias is None else _plus_bias(y, _widened(self.bias, magnitudes))
 
     def sequential(self) -> Tensor:
         """In (c, r, s) order."""
-        layer, x, w = Layer.of(self.problem), self.x.float(), self.w.float()
-        (stride, (before, after), dilation, groups), rank = layer.geometry, layer.rank
-        reach = layer.geometry.reach(w.shape[2:])
+        problem, x, w = self.problem, self.x.float(), self.w.float()
+        (stride, (before, after), dilation, groups), rank = problem.geometry, problem.rank
+        reach = problem.geometry.reach(w.shape[2:])
         w = w.unflatten(0, (groups, -1))
-        if layer.transposed:  # the plain convolution of an input spaced out with zeros
-            spaced = x.new_zeros(*x.shape[:2], *layer.geometry.covered(x.shape[2:], [1] * rank))
+        if problem.transposed:  # the plain convolution of an input spaced out with zeros
+            spaced = x.new_zeros(*x.shape[:2], *problem.geometry.covered(x.shape[2:], [1] * rank))
             spaced[:, :, *(slice(None, None, step) for step in stride)] = x
             before, after = (
                 tuple(n - 1 - p[i] for i, n in enumerate(reach)) for p in (before, after)
@@ -112,7 +111,7 @@ class Reference(Judge):
         windows = _padded(x, before, after).unflatten(1, (groups, 1, -1))  # [N, G, 1, C, ...]
         for axis in range(rank):
             windows = windows.unfold(4 + axis, reach[axis], stride[axis])[..., :: dilation[axis]]
-        y = x.new_zeros(layer.output_shape).unflatten(1, (groups, -1))  # [N, G, K, ...]
+        y = x.new_zeros(problem.output_shape).unflatten(1, (groups, -1))  # [N, G, K, ...]
         for c, *tap in itertools.product(*map(range, w.shape[2:])):
             y.addcmul_(windows[:, :, :, c, ..., *tap], w[:, :, c, *tap, *[None] * rank])
         return y.flatten(1, 2) if self.bias is None else _plus_bias(y.flatten(1, 2), self.bias)
@@ -124,7 +123,7 @@ class WeightGradient(Judge):
 
     x: Tensor
     dy: Tensor
-    problem: Layer
+    problem: Problem
 
     def _float64(self, magnitudes: bool) -> Tensor:
         x, dy = _widened(self.x, magnitudes), _widened(self.dy, magnitudes)
@@ -138,7 +137,7 @@ class BiasGradient(Judge):
     """It takes `db[None, :, None]`."""
 
     dy: Tensor
-    problem: Layer
+    problem: Problem
 
     def _float64(self, magnitudes: bool) -> Tensor:
         return _widened(self.dy, magnitudes).flatten(2).sum((0, 2))[None, :, None]
@@ -160,11 +159,15 @@ def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
     return F.pad(x, [min(n, 0) for n in widths]) if min(widths) < 0 else x
 
 
-def _in_torch(x: Tensor, w: Tensor, layer: Layer) -> Tensor:
-    stride, (before, after), dilation, groups = layer.geometry
+def _in_torch(x: Tensor, w: Tensor, problem: Problem) -> Tensor:
+    stride, (before, after), dilation, groups = problem.geometry
     convolve = functools.partial(
-        getattr(F, layer.function), weight=w, stride=stride, dilation=dilation, groups=groups
+        getattr(F, torch_call(problem)[0]),
+        weight=w,
+        stride=stride,
+        dilation=dilation,
+        groups=groups,
     )
-    if layer.transposed:
+    if problem.transposed:
         return _padded(convolve(x), [-n for n in before], [-n for n in after])
     return convolve(_padded(x, before, after))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 import triton
 
-from triton_conv import registry, tensors
-from triton_conv.autotune import configs, hardware, store
-from triton_conv.call import read
-from triton_conv.plan import Settings, make_plan, workspace_limit
-from triton_conv.problem import Problem
+from triton_conv import registry
+from triton_conv.autotune import configs, store
+from triton_conv.call import plan_call
+from triton_conv.runtime import choice, tensors
+from triton_conv.runtime.plan import Plan, make_plan
 
 SOURCES = {
     "user's table": "it won when this problem was tuned on this GPU",
@@ -53,30 +53,29 @@ def explain(
     """What `conv2d` would do with these arguments. Nothing is compiled or launched."""
     tensors.check_operands(input=input, weight=weight, bias=bias, out=out)
     x = input.unsqueeze(0) if input.dim() == 3 else input
-    geometry, _ = read(2, x.shape, weight, (stride, padding, dilation, groups), kernel, precision)
-    tensors.check_bias(bias, len(weight))
-    settings = Settings(kernel, precision, config, workspace_limit())
-    plan = make_plan(x.shape, tensors.layout_of(x), weight, geometry, settings)
-    problem, gpu = plan.problem, hardware.gpu_of(input.device)
+    options = stride, padding, dilation, groups
+    plan = plan_call(2, x, weight, bias, options, kernel, precision, config, None)
 
-    reasons = _why_this_rung(problem, gpu) if kernel == "auto" else ["rung: named with kernel="]
+    reasons = _why_this_rung(plan) if kernel == "auto" else ["rung: named with kernel="]
     why = SOURCES.get(plan.source, f"it won when this problem was tuned for the {plan.source}")
-    if gpu and plan.source == "user's table":
-        why += f" ({store.user_table(gpu)[0]})"
+    if plan.gpu and plan.source == "user's table":
+        why += f" ({store.user_table(plan.gpu)[0]})"
     reasons.append(f"config: {why}")
-    return Explanation(problem.key, plan.rung.name, plan.config, plan.source, tuple(reasons))
+    return Explanation(plan.core.key, plan.rung.name, plan.config, plan.source, tuple(reasons))
 
 
-def _why_this_rung(problem: Problem, gpu: hardware.Gpu | None) -> list[str]:
-    source, times = registry.compare(problem, gpu) if gpu and gpu.has_tf32 else ("", {})
+def _why_this_rung(plan: Plan) -> list[str]:
+    source, times = choice.gpu_times(plan.core, plan.gpu)
     if not times:
         return ["rung: there are no times to compare, so the first that takes this dtype"]
     lines = [f"rung: the least time for a call, by the {source}"]
     for rung in registry.AUTO:
         if rung.name not in times:
-            lines.append(f"  {rung.name} {rung.refusal(problem)}")
+            lines.append(f"  {rung.name} {rung.refusal(plan.core, plan.gpu)}")
             continue
         lines.append(f"  {rung.name}: {times[rung.name]:.3f} ms on the GPU")
-        if rung.host_ms > times[rung.name]:
-            lines[-1] += f", but about {rung.host_ms:.3f} ms for the host to launch"
+        meta = torch.device("meta")
+        launches = make_plan(plan.problem, plan.operands, meta, plan.gpu, rung.name).launches
+        if (host_ms := launches * choice.HOST_MS_PER_LAUNCH) > times[rung.name]:
+            lines[-1] += f", but about {host_ms:.3f} ms for the host to make {launches} launches"
     return lines

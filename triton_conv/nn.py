@@ -1,6 +1,5 @@
 """torch's convolution modules on these kernels, and `convert`, which swaps them into a model."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +8,7 @@ from torch.nn.utils import parametrize
 
 from triton_conv import api, registry
 from triton_conv.problem import format_name
+from triton_conv.runtime.internals import ConvModule
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 
@@ -23,7 +23,7 @@ def _check(kernel: str, precision: str) -> None:
     format_name(torch.float32, precision)
 
 
-class _OnTriton(torch.nn.modules.conv._ConvNd):
+class _OnTriton(ConvModule):
     """Takes the arguments of torch's module, and the keywords `kernel` and `precision`."""
 
     def __init__(
@@ -41,10 +41,10 @@ class _OnTriton(torch.nn.modules.conv._ConvNd):
 
 
 class _Plain(_OnTriton):
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding: Any = self.padding
         if self.padding_mode != "zeros":
-            input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+            input = F.pad(input, self.pad_widths(), mode=self.padding_mode)
             padding = 0
         return PLAIN[len(self.kernel_size)](
             input, weight, bias, self.stride, padding, self.dilation, self.groups,
@@ -53,14 +53,12 @@ class _Plain(_OnTriton):
 
 
 class _Transposed(_OnTriton):
-    _output_padding: Callable[..., list[int]]
-
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        rank, padding = len(self.kernel_size), tuple(map(int, self.padding))
-        output_padding = self._output_padding(
-            input, output_size, self.stride, padding, self.kernel_size, rank, self.dilation
+        padding, output_padding = (
+            tuple(map(int, self.padding)),
+            self.output_padding_for(input, output_size),
         )
-        return TRANSPOSED[rank](
+        return TRANSPOSED[len(self.kernel_size)](
             input, self.weight, self.bias, self.stride, padding, output_padding,
             self.groups, self.dilation, kernel=self.kernel, precision=self.precision,
         )  # fmt: skip

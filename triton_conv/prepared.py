@@ -1,76 +1,90 @@
 """`triton_conv.prepare`: a 2-D convolution that holds its transformed weight."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 
-from triton_conv import operators, tensors
-from triton_conv.call import needs_gradient, read
-from triton_conv.kernels.packing import pack_weight
-from triton_conv.plan import Plan, Settings, make_plan, workspace_limit
+from triton_conv import eager
+from triton_conv.autotune import hardware
+from triton_conv.autotune.choice import Choice
+from triton_conv.call import check_out, read, refuse_tangents
+from triton_conv.geometry import check_ranks
+from triton_conv.kernels.common.packing import pack_weight
+from triton_conv.problem import derived, describe
+from triton_conv.runtime import tensors
+from triton_conv.runtime.cache import key_of, plans, remember, workspace_limit
+from triton_conv.runtime.plan import Plan, make_plan, sketch
+
+Tensor = torch.Tensor
 
 
 class Prepared:
     """A convolution with its weight built in; call it with an input. Made by `prepare`."""
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, plan: Plan) -> None:
-        self._plan, problem = plan, plan.problem
-        self._settings = Settings(plan.rung.name, problem.precision, None, problem.workspace_bytes)
-        self._layout = torch.empty_strided(weight.shape, weight.stride(), device="meta")
+    def __init__(self, weight: Tensor, bias: Tensor | None, plan: Plan) -> None:
+        self._problem, self._kernel, self._config = plan.problem, plan.rung.name, plan.config
+        self._like_weight = tensors.outline(weight)  # its layout has a say in the result's
         # Copies, so that the result never depends on what became of the originals.
         self._bias = None if bias is None else bias.detach().clone()
         self._weight = weight.detach().clone(memory_format=torch.contiguous_format)
         if plan.rung.packs_weight:
             self._weight = pack_weight(self._weight)
-        self._held = None
+        self._held: Sequence[Tensor | None] = ()
         if plan.rung.prepare:
             with torch.cuda.device(weight.get_device()):
-                self._held = plan.rung.prepare(self._weight, problem, plan.config)
+                self._held = plan.rung.prepare(self._weight, plan.problem, plan.config)
+        self._spelling = repr((plan.problem, self._kernel, vars(plan.config), weight.stride()))
 
-    def __call__(self, input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(self, input: Tensor, *, out: Tensor | None = None) -> Tensor:
         """The input may differ from `input_shape` in batch and image size."""
-        w, bias, plan = self._weight, self._bias, self._plan
-        tensors.check_operands(input=input, weight=w, out=out)
-        batched = input.dim() != 3
-        x = input if batched else input.unsqueeze(0)
-        geometry, layout = plan.problem.geometry, tensors.layout_of(x)
-        problem = make_plan(x.shape, layout, w, geometry, self._settings).problem
-        if problem is not plan.problem:  # the config stays, since what is held belongs to it
-            plan = self._plan = Plan(problem, plan.rung, plan.config)
-        shape, tracked = problem.output_shape, needs_gradient(input, w, None, out)
+        w, bias = self._weight, self._bias
+        if not isinstance(input, Tensor) or input.dim() == 3:
+            tensors.check_operands(input=input, out=out)
+            y = self(input[None], out=None if out is None else out[None])
+            return y[0] if out is None else out
+        x = input.resolve_neg()
+        key = key_of(x, w, bias, out, self._spelling)
+        plan = plans.get(key) or remember(key, self._plan(x, out))
+        refuse_tangents(input, out)
 
         if out is not None:
-            tensors.check_out(out, shape if batched else shape[1:], input, w, bias)
-            plan.launch(x, w, bias, out if batched else out.unsqueeze(0), self._held)
-            torch.autograd.graph.increment_version(out)
+            check_out(out, input, w, bias)
+            torch.autograd.graph.increment_version(plan(x, w, bias, *self._held, out=out))
             return out
+        if torch.is_grad_enabled() and x.requires_grad:
+            return _Frozen.apply(x, plan, w, bias, *self._held)
+        return plan(x, w, bias, *self._held)
 
-        def compute() -> torch.Tensor:
-            plan.launch(x, w, bias, y := tensors.empty_result(x, self._layout, shape), self._held)
-            return y
-
-        y = _Frozen.apply(x, w, plan, compute) if tracked else compute()
-        return y if batched else y[0]
+    def _plan(self, x: Tensor, out: Tensor | None) -> Plan:
+        """The rung and the config stay, since what is held belongs to them."""
+        w, first = self._weight, self._problem
+        tensors.check_operands(input=x, weight=w, out=out)
+        check_ranks(x.shape, w.shape, 2)
+        problem = derived(first, x.shape, w.shape, first.geometry, layout=tensors.layout_of(x))
+        shape = problem.output_shape
+        y = tensors.result_outline(x, self._like_weight, shape) if out is None else out
+        tensors.check_shape(y, shape)
+        return make_plan(
+            problem, (x, w, self._bias, *self._held, y), w.device, hardware.gpu_of(w.device),
+            self._kernel, Choice(self._config, "prepare"),
+        )  # fmt: skip
 
 
 class _Frozen(torch.autograd.Function):
     """The held weight has no gradient, but the input's passes through."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, w: torch.Tensor, plan: Plan, compute: Callable[[], torch.Tensor]
-    ) -> torch.Tensor:
-        p = plan.problem
-        exact = p.geometry.exact(p.input_shape, p.weight_shape, p.output_shape)
-        ctx.w, ctx.shared = w, operators.shared_arguments(exact, plan.rung.name, p.precision, False)
-        return compute()
+    def forward(ctx: Any, x: Tensor, plan: Plan, w: Tensor, *held: Tensor | None) -> Tensor:
+        ctx.plan, ctx.w = plan, w
+        return plan(x, w, *held)
 
     @staticmethod
-    def backward(ctx: Any, *dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return operators.convolution(*dy, ctx.w, None, True, "", *ctx.shared), None, None, None
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx, _, _ = eager.gradients(ctx.plan, dy[0], None, ctx.w, (True, False, False))
+        return dx, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def prepare(
@@ -100,5 +114,8 @@ def prepare(
     geometry, _ = read(2, shape, weight, (stride, padding, dilation, groups), kernel, precision)
     tensors.check_bias(bias, len(weight))
     layout: Any = "channels_last" if tensors.layout_of(weight) == "channels_last" else "nchw"
-    settings = Settings(kernel, precision, config, workspace_limit())
-    return Prepared(weight, bias, make_plan(shape, layout, weight, geometry, settings))
+    problem = describe(
+        shape, weight.shape, *geometry,
+        dtype=weight.dtype, precision=precision, layout=layout, workspace_bytes=workspace_limit(),
+    )  # fmt: skip
+    return Prepared(weight, bias, sketch(problem, hardware.gpu_of(weight.device), kernel, config))

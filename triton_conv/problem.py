@@ -2,18 +2,21 @@
 
 Notation: the input is [N, C, H, W], the weight [K, C / groups, R, S], the output [N, K, P, Q].
 A *pixel* is one output position (n, p, q). A *tap* is one term (c, r, s) of an output's sum.
+A 1-D problem has H = R = 1. A 3-D one also has D layers of input and L layers of filter.
 """
 
+import dataclasses
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from triton_conv.geometry import (
     Geometry,
     Padding,
+    Sizes,
     check_ranks,
     joined,
     options_in_words,
@@ -21,9 +24,10 @@ from triton_conv.geometry import (
     result_shape,
 )
 
-Pair = tuple[int, int]  # (along the height, along the width)
-Shape = tuple[int, int, int, int]
-Layout = Literal["nchw", "channels_last", "strided"]
+Pair = tuple[int, ...]  # (along the height, along the width)
+Layout = Literal["nchw", "channels_last", "strided"]  # "nchw" stands for contiguous in any rank
+# A transposed convolution is the input's gradient of a plain one, so the two are one pass.
+Pass = Literal["forward", "transposed", "weight_gradient", "bias_gradient"]
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
@@ -47,9 +51,13 @@ class Cost(NamedTuple):
     unit: str = "fp32"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Problem:
-    """One 2-D convolution. Build it with `describe`, which checks the arguments."""
+    """One pass of a convolution of any rank. Build it with `describe`, which checks the arguments.
+
+    A transposed problem's input is the tensor that it reads. The gradients of the weight and the
+    bias have the shapes of their forward pass.
+    """
 
     N: int
     C: int
@@ -58,96 +66,103 @@ class Problem:
     K: int
     R: int
     S: int
-    stride: Pair
-    padding: Pair  # zeros above and to the left
-    padding_end: Pair  # zeros below and to the right
-    dilation: Pair
+    stride: Sizes  # this and the next three have an entry for each axis of an image
+    padding: Sizes  # zeros above and to the left
+    padding_end: Sizes  # zeros below and to the right
+    dilation: Sizes
     groups: int
     dtype: torch.dtype
     precision: str  # "tf32" permits fp32 operands to be rounded to 11 bits
     layout: Layout  # of the input
     workspace_bytes: int  # the most scratch memory that a rung may take
+    D: int = 1
+    L: int = 1
+    pass_: Pass = "forward"
 
-    def __hash__(self) -> int:
-        return hash(self.key)  # which is computed once: launchers look a problem up on every call
+    @property
+    def rank(self) -> int:
+        return len(self.stride)
+
+    @property
+    def transposed(self) -> bool:
+        return self.pass_ == "transposed"
 
     @cached_property
     def geometry(self) -> Geometry:
         padding = Padding(self.padding, self.padding_end)
         return Geometry(self.stride, padding, self.dilation, self.groups)
 
-    @cached_property
-    def padded(self) -> bool:
-        return any(self.padding + self.padding_end)
+    @property
+    def input_shape(self) -> Sizes:
+        return self.N, self.C, *(self.D, self.H, self.W)[-self.rank :]
+
+    @property
+    def weight_shape(self) -> Sizes:
+        rows, columns = (self.C, self.K) if self.transposed else (self.K, self.C)
+        return rows, columns // self.groups, *(self.L, self.R, self.S)[-self.rank :]
 
     @cached_property
-    def padded_size(self) -> Pair:
-        return (
-            self.padding[0] + self.H + self.padding_end[0],
-            self.padding[1] + self.W + self.padding_end[1],
-        )
-
-    @cached_property
-    def pad_widths(self) -> tuple[int, int, int, int]:
-        """As `torch.nn.functional.pad` takes them: left, right, top, bottom."""
-        return self.padding[1], self.padding_end[1], self.padding[0], self.padding_end[0]
-
-    @cached_property
-    def reach(self) -> Pair:
-        """The rows and columns of the input that the dilated filter spans."""
-        return (self.R - 1) * self.dilation[0] + 1, (self.S - 1) * self.dilation[1] + 1
+    def output_shape(self) -> Sizes:
+        return result_shape(self.input_shape, self.weight_shape, self.geometry, self.transposed)
 
     @cached_property
     def P(self) -> int:
-        return (self.padded_size[0] - self.reach[0]) // self.stride[0] + 1
+        return self.output_shape[-2] if self.rank > 1 else 1
 
     @cached_property
     def Q(self) -> int:
-        return (self.padded_size[1] - self.reach[1]) // self.stride[1] + 1
+        return self.output_shape[-1]
+
+    @property
+    def padded(self) -> bool:
+        return any(self.padding + self.padding_end)
+
+    @property
+    def padded_size(self) -> Sizes:
+        return tuple(self.geometry.padded(self.input_shape[2:]))
+
+    @property
+    def pad_widths(self) -> Sizes:
+        """As `torch.nn.functional.pad` takes them: left, right, top, bottom."""
+        ends = zip(self.padding[::-1], self.padding_end[::-1], strict=True)
+        return tuple(zeros for axis in ends for zeros in axis)
 
     @cached_property
-    def input_shape(self) -> Shape:
-        return self.N, self.C, self.H, self.W
-
-    @cached_property
-    def weight_shape(self) -> Shape:
-        return self.K, self.C // self.groups, self.R, self.S
-
-    @cached_property
-    def output_shape(self) -> Shape:
-        return self.N, self.K, self.P, self.Q
+    def reach(self) -> Sizes:
+        """The rows and columns of the input that the dilated filter spans."""
+        return tuple(self.geometry.reach(self.weight_shape[2:]))
 
     @cached_property
     def pixels(self) -> int:
-        return self.N * self.P * self.Q
+        return self.N * math.prod(self.output_shape[2:])
 
-    @cached_property
+    @property
     def taps(self) -> int:
-        return self.C // self.groups * self.R * self.S
+        return self.C // self.groups * self.L * self.R * self.S
 
-    @cached_property
+    @property
     def flops(self) -> int:
-        """Of the direct sum: a multiplication and an addition for each tap of each output."""
-        return 2 * self.pixels * self.K * self.taps
+        """Of the direct sum: a multiplication and an addition wherever a weight meets an input."""
+        places = self.N * self.D * self.H * self.W if self.transposed else self.pixels
+        return 2 * places * self.K * self.taps
 
     @cached_property
     def least_bytes(self) -> int:
         """Input and weight read once, output written once."""
-        elements = self.N * self.C * self.H * self.W + self.K * (self.taps + self.pixels)
-        return elements * self.dtype.itemsize
-
-    @cached_property
-    def key(self) -> str:
-        """The problem in one line, defaults left out. Tuned tables and results are keyed by it."""
-        shapes = joined(self.input_shape), "*", joined(self.weight_shape)
-        return " ".join(
-            [*shapes, *options_in_words(self.geometry), self.number_format, self.layout]
-        )
+        shapes = self.input_shape, self.weight_shape, self.output_shape
+        return sum(map(math.prod, shapes)) * self.dtype.itemsize
 
     @cached_property
     def number_format(self) -> str:
         """fp32, tf32, fp16 or bf16."""
         return format_name(self.dtype, self.precision)
+
+    @cached_property
+    def key(self) -> str:
+        """The problem in one line, defaults left out. Tuned tables and results are keyed by it."""
+        words = [joined(self.input_shape), "*", joined(self.weight_shape)]
+        words += [*options_in_words(self.geometry), *[self.pass_] * (self.pass_ != "forward")]
+        return " ".join([*words, self.number_format, self.layout])
 
 
 def format_name(dtype: torch.dtype, precision: str) -> str:
@@ -167,32 +182,73 @@ def describe(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     *,
+    output_padding: int | Sequence[int] | None = None,
     dtype: torch.dtype = torch.float32,
     precision: str = "fp32",
     layout: Layout = "nchw",
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    pass_: Pass = "forward",
 ) -> Problem:
-    """Read arguments as `torch.nn.functional.conv2d` spells them; errors name the one at fault."""
-    check_ranks(input_shape, weight_shape, 2)
-    (N, C, H, W), (K, _, R, S) = input_shape, weight_shape
+    """Read arguments as `torch.nn.functional` spells them; errors name the one at fault.
+
+    With an `output_padding`, even of 0, the convolution is transposed.
+    """
+    check_ranks(input_shape, weight_shape, min(max(len(input_shape) - 2, 1), 3))
     precision = "tf32" if format_name(dtype, precision) == "tf32" else "fp32"
-    steps = read_geometry((R, S), stride, padding, dilation, groups)
-    result_shape(input_shape, weight_shape, steps, transposed=False)
-    pairs = cast(tuple[Pair, Pair, Pair, Pair], (steps.stride, *steps.padding, steps.dilation))
+    pass_ = pass_ if output_padding is None else "transposed"
+    steps = read_geometry(weight_shape[2:], stride, padding, dilation, groups, output_padding)
+    N, K, *_ = result_shape(input_shape, weight_shape, steps, pass_ == "transposed")
+    (D, H, W), (L, R, S) = ((1, 1, *shape[2:])[-3:] for shape in (input_shape, weight_shape))
     problem = Problem(
-        N, C, H, W, K, R, S, *pairs, steps.groups, dtype, precision, layout, workspace_bytes
-    )
+        N, input_shape[1], H, W, K, R, S, steps.stride, *steps.padding, steps.dilation,
+        steps.groups, dtype, precision, layout, workspace_bytes, D, L, pass_,
+    )  # fmt: skip
     if problem.taps >= 2**30:
         raise ValueError(f"weight has {problem.taps} taps; they must be below 2**30")
     return problem
 
 
+def derived(
+    problem: Problem, input_shape: Sizes, weight_shape: Sizes, geometry: Geometry, **changes: Any
+) -> Problem:
+    """Another problem, with this one's number format, layout, workspace and pass unless changed."""
+    kept = "dtype", "precision", "layout", "workspace_bytes", "pass_"
+    fields = {name: getattr(problem, name) for name in kept} | changes
+    return describe(input_shape, weight_shape, *geometry, **fields)
+
+
+def adjoint(problem: Problem) -> Problem:
+    """The problem that takes the output's gradient to the input's."""
+    ends = problem.input_shape, problem.output_shape
+    large, small = reversed(ends) if problem.transposed else ends
+    geometry = problem.geometry.exact(large, problem.weight_shape, small)
+    pass_ = "forward" if problem.transposed else "transposed"
+    return derived(problem, problem.output_shape, problem.weight_shape, geometry, pass_=pass_)
+
+
+def torch_call(problem: Problem) -> tuple[str, dict[str, Any]]:
+    """The function of `torch.nn.functional`, and its keywords.
+
+    Padding that torch cannot spell stays a `Padding`, which only this package's functions take.
+    """
+    stride, (before, after), dilation, groups = geometry = problem.geometry
+    options = {"stride": stride, "padding": before, "dilation": dilation, "groups": groups}
+    if problem.transposed:
+        options["output_padding"] = tuple(map(int.__sub__, before, after))
+    elif before != after:
+        same = read_geometry(problem.weight_shape[2:], 1, "same", dilation, groups)
+        options["padding"] = "same" if same == geometry else geometry.padding
+    return f"conv{'_transpose' * problem.transposed}{problem.rank}d", options
+
+
 def from_key(key: str) -> Problem:
     """The inverse of `Problem.key`."""
     x, _, w, *words, number_format, layout = key.split()
-    options: dict[str, Any] = {name: _split(value) for name, value in (w.split("=") for w in words)}
+    options: dict[str, Any] = {}
+    for name, _, value in (word.partition("=") for word in words):
+        options |= {name: _split(value)} if value else {"pass_": name}
     if after := options.pop("padding_end", None):
-        options["padding"] = Padding(options.get("padding", (0, 0)), after)
+        options["padding"] = Padding(options.get("padding", (0,) * len(after)), after)
     options |= {"groups": options.get("groups", (1,))[0], "layout": layout}
     dtype = DTYPES.get(number_format, torch.float32)
     precision = "tf32" if number_format == "tf32" else "fp32"

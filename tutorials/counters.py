@@ -5,8 +5,6 @@ python -m tutorials.counters [--only NAME] [FILE.json]
 
 import argparse
 import csv
-import dataclasses
-import functools
 import json
 import shutil
 import subprocess
@@ -18,13 +16,14 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
+from triton_conv.autotune.choice import config_for
+from triton_conv.autotune.hardware import gpu_of
 from triton_conv.bench.case import Case
-from triton_conv.bench.layer_case import LayerCase
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.files import write_atomically
-from triton_conv.layer import Layer
 from triton_conv.problem import Cost
 from triton_conv.registry import RUNGS
+from triton_conv.runtime.internals import spin
 
 SHARE = "avg.pct_of_peak_sustained_elapsed"
 TOTALS = {  # these add up over a kernel's launches
@@ -56,18 +55,15 @@ SUBJECTS = {name: (name, RANKED) for name in RUNGS if not RUNGS[name].refusal(RA
 
 def call_of(name: str) -> Callable[[], object]:
     kernel, problem = SUBJECTS[name]
-    if name == "backward":
-        layer = dataclasses.replace(Layer.of(problem), backward=True)
-        return LayerCase.random(layer, "cuda").on_triton(kernel)
-    return functools.partial(Case.random(problem, "cuda").conv2d, kernel=kernel)
+    return Case.random(problem, "cuda", backward=name == "backward").on_triton(kernel)
 
 
 def predicted(name: str) -> Cost:
     kernel, problem = SUBJECTS[name]
-    config = RUNGS[kernel].choose(problem, torch.device("cuda")).config
+    config = config_for(RUNGS[kernel], problem, gpu_of(torch.device("cuda"))).config
     flops, traffic, unit = RUNGS[kernel].cost(problem, config, False)
-    if name == "backward":  # two such calls, and a product for which both images are split
-        traffic = 3 * traffic + 12 * problem.pixels * problem.K
+    if name == "backward":  # three such calls; the last splits both images, and reads them twice
+        traffic = 3 * traffic + 4 * problem.pixels * (3 * problem.K + problem.C)
         return Cost(3 * flops, traffic, unit)
     return Cost(flops, traffic, unit)
 
@@ -77,7 +73,7 @@ def run_each(names: Sequence[str]) -> None:
     for name in names:
         (call := call_of(name))()  # the first call compiles
         with torch.cuda.profiler.profile():
-            torch.cuda._sleep(1)
+            spin(1)
             call()
             torch.cuda.synchronize()
 

@@ -11,24 +11,12 @@ the bands of several output rows stand side by side, and one product serves them
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.floats import magnitude
-from triton_conv.kernels.tensor_core.split import LOW_SCALE, root_of_scale
+from triton_conv.kernels.common.epilogue import add_bias
+from triton_conv.kernels.common.fallback import is_spoiled
+from triton_conv.kernels.common.floats import magnitude
+from triton_conv.kernels.common.split import LOW_SCALE, root_of_scale, shrunk, store_parts
 
 OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(64)  # of a band
-
-
-@triton.jit
-def store_parts(
-    pointers: tl.tensor, low_offset: tl.tensor, block: tl.tensor, peak: tl.tensor, mask: tl.tensor
-) -> None:
-    """As `tensor_core` splits its operands. With no `low_offset` there is one part."""
-    if block.dtype == tl.float32:
-        shrink = 1 / root_of_scale(peak)
-        block = block * shrink * shrink
-    high = block.to(pointers.dtype.element_ty)
-    tl.store(pointers, high, mask=mask)
-    if low_offset is not None:
-        tl.store(pointers + low_offset, (block - high.to(tl.float32)) * LOW_SCALE, mask=mask)
 
 
 @triton.jit
@@ -40,57 +28,56 @@ def bands_kernel(
     k, r = tl.program_id(0) // R, tl.program_id(0) % R
     q, w = tl.arange(0, OUTPUTS)[:, None], tl.arange(0, INPUTS)[None, :]
     band = tl.load(w_ptr + (k * R + r) * S + w - q, mask=(w >= q) & (w - q < S), other=0.0)
-    peak = 0
     if peaks_ptr is not None:
         tap = tl.arange(0, BLOCK_TAPS)
         peak = tl.max(magnitude(tl.load(w_ptr + k * R * S + tap, mask=tap < R * S, other=0.0)))
         tl.store(peaks_ptr + k, peak)
+        band = shrunk(band, peak)
     target = bands_ptr + (tl.program_id(0) * OUTPUTS + q) * INPUTS + w
-    store_parts(target, low_offset, band, peak, None)
+    store_parts(target, low_offset, band, None)
     tl.store(flag_ptr, 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["H", "W", "tiles"])
 def planes_kernel(
     x_ptr: tl.tensor, planes_ptr: tl.tensor, peaks_ptr: tl.tensor,
-    low_offset: tl.tensor, strides: tl.tuple, H: tl.tensor, W: tl.tensor,
-    C: tl.constexpr, LEFT_PADDING: tl.constexpr, WIDTH: tl.constexpr,
+    low_offset: tl.tensor, strides: tl.tuple, H: tl.tensor, W: tl.tensor, tiles: tl.tensor,
+    C: tl.constexpr, LEFT_PADDING: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write [parts, N, C, H, WIDTH], padded left and right so that every band's inputs align."""
-    plane = tl.program_id(0).to(tl.int64)
+    plane, WIDTH = tl.program_id(0).to(tl.int64), (tiles - 1) * OUTPUTS + INPUTS
     x_ptr += plane // C * strides[0] + plane % C * strides[1]
     planes_ptr += plane * H * WIDTH
     row, column = tl.arange(0, 64)[:, None], tl.arange(0, OUTPUTS)[None, :]
 
     peak = 0
     for WRITING in tl.static_range(1 if peaks_ptr is None else 0, 2):  # first find the peak
-        top = 0
-        while top < H:
-            for left in range(0, WIDTH, OUTPUTS):
-                h, w = top + row, left + column - LEFT_PADDING
-                inside = (h < H) & (w >= 0) & (w < W)
-                block = tl.load(x_ptr + h * strides[2] + w * strides[3], mask=inside, other=0.0)
-                if WRITING:
-                    target = planes_ptr + h * WIDTH + left + column
-                    store_parts(target, low_offset, block, peak, h < H)
-                else:
-                    peak = tl.maximum(peak, tl.max(magnitude(block)))
-            top += 64
+        step, across = 0, WIDTH // OUTPUTS
+        while step < tl.cdiv(H, 64) * across:
+            h, place = step // across * 64 + row, step % across * OUTPUTS + column
+            w = place - LEFT_PADDING
+            inside = (h < H) & (w >= 0) & (w < W)
+            block = tl.load(x_ptr + h * strides[2] + w * strides[3], mask=inside, other=0.0)
+            if not WRITING:
+                peak = tl.maximum(peak, tl.max(magnitude(block)))
+            else:
+                block = block if peaks_ptr is None else shrunk(block, peak)
+                store_parts(planes_ptr + h * WIDTH + place, low_offset, block, h < H)
+            step += 1
     if peaks_ptr is not None:
         tl.store(peaks_ptr + plane, peak)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tiles"])
 def banded_kernel(
     planes_ptr: tl.tensor, x_peaks_ptr: tl.tensor, bands_ptr: tl.tensor, w_peaks_ptr: tl.tensor,
     bias_ptr: tl.tensor, y_ptr: tl.tensor, flag_ptr: tl.tensor,
-    y_strides: tl.tuple, sizes: tl.tuple,
+    y_strides: tl.tuple, sizes: tl.tuple, tiles: tl.tensor,  # tiles: bands across an output row
     C: tl.constexpr, K: tl.constexpr, R: tl.constexpr, TOP_PADDING: tl.constexpr,
-    WIDTH: tl.constexpr,
     TWO_PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK_LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    N, H, P, Q = sizes
-    strips, tiles = tl.cdiv(P, ROWS), (WIDTH - INPUTS) // OUTPUTS + 1
+    N, H, _, P, Q = sizes
+    strips, WIDTH = tl.cdiv(P, ROWS), (tiles - 1) * OUTPUTS + INPUTS
     x_low_offset = tl.cast(N, tl.int64) * C * H * WIDTH
 
     # A lane is a patch of ROWS x OUTPUTS outputs. A program's lanes share a channel, and its bands.
@@ -125,11 +112,9 @@ def banded_kernel(
         x_peak = tl.load(x_peaks_ptr + plane, mask=n < N, other=0)
         root = root_of_scale(x_peak) * root_of_scale(tl.load(w_peaks_ptr + k))
         acc = (acc + cross * (1 / LOW_SCALE)) * root * root
-    # A band's zeros turn an inf into NaN in outputs that it cannot reach. Find it by arithmetic: a
-    # test of the bits of a sum fresh from tl.dot is assembled as one of the sum's initial zeros.
-    tl.store(flag_ptr, 1, mask=tl.sum(acc * 0.0) != 0)
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + k)
+    # A band's zeros turn an inf into NaN in outputs that it cannot reach.
+    tl.store(flag_ptr, 1, mask=is_spoiled(acc))
+    acc = add_bias(acc, bias_ptr, k, None)
 
     patches = n * y_strides[0] + k * y_strides[1] + p * y_strides[2] + left * y_strides[3]
     y_ptr += patches + (down * y_strides[2] + right * y_strides[3])

@@ -4,12 +4,15 @@ Either slide a window down each column in registers, or turn the filter into a b
 window needs no workspace and takes any stride; the bands are for large filters.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.fallback import OnlyIf
+from triton_conv.kernels.common.indices import index_type
+from triton_conv.kernels.common.launching import options_of, sizes_of, strides_of
+from triton_conv.kernels.common.packing import pack_weight
+from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.depthwise.bands import (
     INPUTS,
     OUTPUTS,
@@ -18,22 +21,29 @@ from triton_conv.kernels.depthwise.bands import (
     planes_kernel,
 )
 from triton_conv.kernels.depthwise.window import window_kernel
-from triton_conv.kernels.implicit_gemm import index_type
-from triton_conv.kernels.packing import pack_weight
-from triton_conv.kernels.relaunch import launch, options_of
-from triton_conv.kernels.tensor_core.launch import has_two_parts
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-MOST_REACH = 128  # rows of the filter: the window's column is unrolled
-MOST_COLUMN = 64  # rows of input that a strip may add to the filter's reach
+MOST_REACH = 128  # rows that the filter may span
+# The window is unrolled, and its compile time grows with the square of these two.
+MOST_COLUMN = 64  # rows of input that a strip steps over
+MOST_UNROLLED = 24  # rows of input that one piece of the filter spans
 WIDEST_BAND = INPUTS.value - OUTPUTS.value + 1
 REDO_ROWS, REDO_LANES = 16, 256  # few programs, since they nearly always return at once
 
 
 def strip_rows(problem: Problem, most: int) -> int:
-    """Strips of equal height: 56 rows under a limit of 32 make two of 28, and nothing is wasted."""
-    most = max(min(most, MOST_COLUMN // problem.stride[0]), 1)
-    return cdiv(problem.P, cdiv(problem.P, most))
+    """A power of two, or 7/8 of one where that takes no more strips, as 28 does for 56 rows.
+
+    The kernel is compiled for each height, so there must be few.
+    """
+    rows = min(most, next_power_of_2(problem.P), max(MOST_COLUMN // problem.stride[0], 1))
+    shorter = rows - rows // 8
+    return shorter if cdiv(problem.P, shorter) == cdiv(problem.P, rows) else rows
+
+
+def piece_rows(problem: Problem) -> int:
+    """Rows of the filter at a time, in pieces of nearly equal height."""
+    return cdiv(problem.R, cdiv(problem.R, cdiv(MOST_UNROLLED, problem.dilation[0])))
 
 
 def count_lanes(problem: Problem, rows: int) -> int:
@@ -47,14 +57,15 @@ def slide_window(
     # Channels-last lanes are neighbouring channels, whose weights should be neighbours too.
     channels_last = x.stride(1) == 1 and problem.C > 1
     packed = channels_last and flag is None
-    launch(
-        window_kernel, cdiv(count_lanes(problem, rows), lanes),
-        (x, pack_weight(w) if packed else w.contiguous(), bias, y, flag),
-        (problem.K, 1) if packed else (1, problem.taps),
-        x.stride(), y.stride(), (problem.N, problem.H, problem.W, problem.P, problem.Q),
-        problem.C, problem.K, problem.R, problem.S,
-        problem.stride, problem.padding, problem.dilation,
-        channels_last, index_type(x.stride(), y.stride(), problem), rows, lanes, **options,
+    kernel = window_kernel if flag is None else OnlyIf(flag, window_kernel)
+    kernel[(cdiv(count_lanes(problem, rows), lanes),)](
+        x, pack_weight(w) if packed else w.contiguous(), bias, y,
+        strides_of(x), strides_of(y), sizes_of(problem),
+        W_STRIDES=(problem.K, 1) if packed else (1, problem.taps),
+        C=problem.C, K=problem.K, R=problem.R, S=problem.S,
+        STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
+        CHANNELS_LAST=channels_last, INDEX=index_type(x, y, problem),
+        ROWS=rows, BLOCK_LANES=lanes, BLOCK_R=piece_rows(problem), **options,
     )  # fmt: skip
 
 
@@ -62,7 +73,6 @@ def padded_width(problem: Problem) -> int:
     return (cdiv(problem.Q, OUTPUTS.value) - 1) * OUTPUTS.value + INPUTS.value
 
 
-@functools.lru_cache
 def banded_bytes(problem: Problem) -> int:
     """Workspace: the planes, the bands, their peaks and the flag."""
     halves = problem.N * problem.C * problem.H * padded_width(problem)
@@ -89,23 +99,21 @@ def multiply_bands(
     flag = x.new_empty(1, dtype=torch.int32)
     w_peaks, x_peaks = (flag.new_empty(K), flag.new_empty(N * C)) if scaled else (None, None)
 
-    launch(
-        bands_kernel, K * R, (w.contiguous(), bands, w_peaks, flag),
-        bands.stride(0) if two_parts else None, R, S, next_power_of_2(R * S),
+    tiles = cdiv(problem.Q, OUTPUTS.value)
+    bands_kernel[(K * R,)](
+        w.contiguous(), bands, w_peaks, flag, bands.stride(0) if two_parts else None,
+        R=R, S=S, BLOCK_TAPS=next_power_of_2(R * S),
     )  # fmt: skip
-    launch(
-        planes_kernel, N * C, (x, planes, x_peaks),
-        planes.stride(0) if two_parts else None, x.stride(), H, W, C, problem.padding[1], width,
+    planes_kernel[(N * C,)](
+        x, planes, x_peaks, planes.stride(0) if two_parts else None, strides_of(x), H, W, tiles,
+        C=C, LEFT_PADDING=problem.padding[1],
     )  # fmt: skip
-    launch(
-        banded_kernel, count_banded_programs(problem, rows, lanes),
-        (planes, x_peaks, bands, w_peaks, bias, y, flag),
-        y.stride(), (N, H, problem.P, problem.Q),
-        C, K, R, problem.padding[0], width, two_parts, rows, lanes, **options,
+    banded_kernel[(count_banded_programs(problem, rows, lanes),)](
+        planes, x_peaks, bands, w_peaks, bias, y, flag, strides_of(y), sizes_of(problem), tiles,
+        C=C, K=K, R=R, TOP_PADDING=problem.padding[0],
+        TWO_PARTS=two_parts, ROWS=rows, BLOCK_LANES=lanes, **options,
     )  # fmt: skip
-    slide_window(
-        x, w, bias, y, flag, problem, strip_rows(problem, REDO_ROWS), REDO_LANES, num_warps=8
-    )
+    slide_window(x, w, bias, y, flag, problem, REDO_ROWS, REDO_LANES, num_warps=8)
 
 
 def conv2d_depthwise(
@@ -121,7 +129,7 @@ def conv2d_depthwise(
     # The banded kernels count in 32 bits, and have no chunks: the window takes what is large.
     if (
         config.kwargs["BANDED"]
-        and index_type(x.stride(), y.stride(), problem) == tl.int32
+        and index_type(x, y, problem) == tl.int32
         and banded_bytes(problem) <= min(problem.workspace_bytes, 2**32)
     ):
         multiply_bands(x, w, bias, y, problem, rows, lanes, **options_of(config))

@@ -7,6 +7,8 @@ column is a *tuple* of blocks, one for each row, which unrolls into registers.
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.epilogue import add_bias
+
 
 @triton.jit
 def load_column(
@@ -25,15 +27,14 @@ def load_column(
 
 @triton.jit
 def window_kernel(
-    x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, flag_ptr: tl.tensor,
-    W_STRIDES: tl.constexpr,  # from tap to tap, and from one output channel to the next
+    x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
+    W_STRIDES: tl.constexpr,  # from tap to tap, and from one output channel to the next
     C: tl.constexpr, K: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
     STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
     CHANNELS_LAST: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr, BLOCK_LANES: tl.constexpr,
+    BLOCK_R: tl.constexpr,  # rows of the filter at a time: all of them, unless it is very tall
 ) -> None:  # fmt: skip
-    if flag_ptr is not None and tl.load(flag_ptr) == 0:
-        return
     N, H, W, P, Q = sizes
     strips = tl.cdiv(P, ROWS)
 
@@ -51,21 +52,28 @@ def window_kernel(
     x_ptr += n * x_strides[0] + k // (K // C) * x_strides[1] + top * x_strides[2]
 
     acc = (tl.zeros((BLOCK_LANES,), tl.float32),) * ROWS
-    for s in range(S):
-        w = left + s * DILATION[1]
+    PIECES: tl.constexpr = (R + BLOCK_R - 1) // BLOCK_R
+    for step in range(S * PIECES):
+        s = step // PIECES
+        first_r = (step - s * PIECES) * BLOCK_R
+        down, w = tl.cast(first_r, INDEX) * DILATION[0], left + s * DILATION[1]
         column = load_column(
-            x_ptr + w * x_strides[3], x_strides[2], top, H, (n < N) & (w >= 0) & (w < W),
-            (ROWS - 1) * STRIDE[0] + (R - 1) * DILATION[0] + 1, PADDING[0],
+            x_ptr + (down * x_strides[2] + w * x_strides[3]), x_strides[2], top + down, H,
+            (n < N) & (w >= 0) & (w < W),
+            (ROWS - 1) * STRIDE[0] + (BLOCK_R - 1) * DILATION[0] + 1, PADDING[0],
         )  # fmt: skip
-        taps = w_ptr + (k * W_STRIDES[1] + s * W_STRIDES[0])
-        for r in tl.static_range(R):
-            weight = tl.load(taps + r * S * W_STRIDES[0]).to(tl.float32)  # [LANES]
+        taps = w_ptr + (k * W_STRIDES[1] + (first_r * S + s) * W_STRIDES[0])
+        for r in tl.static_range(BLOCK_R):
+            # Only the last piece can be short, so most rows are known to exist at compile time.
+            exists = None if (PIECES - 1) * BLOCK_R + r < R else first_r + r < R + 0 * k
+            weight = tl.load(taps + r * S * W_STRIDES[0], mask=exists).to(tl.float32)  # [LANES]
             sums = ()
             for i in tl.static_range(ROWS):
-                sums += (tl.fma(column[i * STRIDE[0] + r * DILATION[0]], weight, acc[i]),)
+                total = tl.fma(column[i * STRIDE[0] + r * DILATION[0]], weight, acc[i])
+                sums += (total if exists is None else tl.where(exists, total, acc[i]),)
             acc = sums
 
-    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + k).to(tl.float32)
+    bias = add_bias(tl.zeros((BLOCK_LANES,), tl.float32), bias_ptr, k, None)
     y_ptr += n * y_strides[0] + k * y_strides[1] + p * y_strides[2] + q * y_strides[3]
     for i in tl.static_range(ROWS):
         tl.store(y_ptr, (acc[i] + bias).to(y_ptr.dtype.element_ty), mask=(n < N) & (p + i < P))

@@ -8,16 +8,24 @@ width. Four real sums give the two complex values at frequencies (u, +v) and (u,
 A real tile's values at -u are the conjugates of these, so T*T/2 frequencies say everything.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.fft.halves import dot, halves, scales, turn
-from triton_conv.kernels.fft.spectrum import empty_spectrum, locate, offset, spectrum_pointers
+from triton_conv.kernels.common.floats import magnitude, scales
+from triton_conv.kernels.common.launching import strides_of, varying
+from triton_conv.kernels.fft.halves import PLANE_EXPONENT, dot, halves, turn
+from triton_conv.kernels.fft.spectrum import (
+    empty_spectrum,
+    input_channels,
+    locate,
+    offset,
+    spectrum_pointers,
+)
 from triton_conv.kernels.fft.tiling import Tiling
-from triton_conv.kernels.fft.waves import load_waves, within_tile
-from triton_conv.kernels.floats import magnitude
-from triton_conv.kernels.relaunch import launch
+from triton_conv.kernels.fft.waves import load_waves, wave_table, within_tile
 from triton_conv.problem import Pair, Problem, cdiv, next_power_of_2
 
 
@@ -33,7 +41,7 @@ def interleave(re: tl.tensor, im: tl.tensor, grow: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["first_tile", "planes"])
 def forward_kernel(
     source_ptr: tl.tensor, spectrum_ptr: tl.tensor, waves_ptr: tl.tensor,
-    strides: tl.tuple, H: tl.tensor, W: tl.tensor, C: tl.constexpr,
+    strides: tl.tuple, H: tl.tensor, W: tl.tensor, C: tl.tensor,
     grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor,
     STEP: tl.constexpr, PADDING: tl.constexpr,  # tile (i, j) starts at (i, j) * STEP - PADDING
     SPACING: tl.constexpr,  # between the samples within a tile: a weight's dilation
@@ -59,7 +67,8 @@ def forward_kernel(
     tiles = tl.load(corners + samples, mask=inside, other=0.0)  # [PLANES, ROWS, COLUMNS]
 
     # This maximum skips a NaN, which does no harm: the products carry it on to the inverse.
-    shrink, grow = scales(magnitude(tl.max(tl.max(tl.abs(tiles), 1), 1)))  # [PLANES]
+    peak = magnitude(tl.max(tl.max(tl.abs(tiles), 1), 1))  # [PLANES]
+    shrink, grow = scales(peak, PLANE_EXPONENT)
     lines = halves((tiles * shrink[:, None, None]).reshape(PLANES * ROWS, COLUMNS))
 
     # Along the width: [PLANES * ROWS, COLUMNS] @ [COLUMNS, v].
@@ -75,12 +84,12 @@ def forward_kernel(
     tl.store(minus, interleave(cc + ss, sc - cs, grow))
 
 
-def forward(
-    source: torch.Tensor, waves: torch.Tensor, T: int, tiles: range, grid: Pair,
+def transform(
+    source: torch.Tensor, shape: tuple[Any, ...], T: int, tiles: range,
     step: Pair, padding: Pair, spacing: Pair, size: Pair,
 ) -> torch.Tensor:  # fmt: skip
-    _, C, H, W = source.shape
-    planes, area = len(tiles) * C, size[0] * size[1]
+    """The spectrum of these tiles. `shape` is the kernel's arguments from `strides` to `grid`."""
+    planes, area = len(tiles) * source.shape[1], size[0] * size[1]
     spectrum = empty_spectrum(source, planes, T)
     # Four planes fill a 32-byte sector of memory at each frequency; fewer write much more slowly.
     together = min(4, 128 * 128 // area)
@@ -88,23 +97,24 @@ def forward(
     warps = 8 if T == 128 or area > 32 * 32 else 4
     # Under this cap, two programs of 8 warps share a multiprocessor.
     registers = 128 if (T, warps) == (64, 8) else None
-    launch(
-        forward_kernel, cdiv(planes, together) * (T // 2 // block_v), (source, spectrum, waves),
-        source.stride(), H, W, C, grid, tiles.start, planes, step, padding, spacing, *size,
-        T, together, block_v, num_warps=warps, maxnreg=registers,
+    forward_kernel[(cdiv(planes, together) * (T // 2 // block_v),)](
+        source, spectrum, wave_table(T, source.device), *shape, tiles.start, planes,
+        STEP=step, PADDING=padding, SPACING=spacing, ROWS=size[0], COLUMNS=size[1],
+        T=T, PLANES=together, BLOCK_V=block_v, num_warps=warps, maxnreg=registers,
     )  # fmt: skip
     return spectrum
 
 
-def input_spectrum(
-    x: torch.Tensor, waves: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range
-) -> torch.Tensor:
+def input_spectrum(x: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range) -> torch.Tensor:
     T, step = tiling.T, (tiling.kept[0] * problem.stride[0], tiling.kept[1] * problem.stride[1])
-    return forward(x, waves, T, tiles, tiling.grid, step, problem.padding, (1, 1), (T, T))
+    C = input_channels(x.shape[1], problem)
+    shape = strides_of(x), *varying(problem.H, problem.W), C, varying(*tiling.grid)
+    return transform(x, shape, T, tiles, step, problem.padding, (1, 1), (T, T))
 
 
-def weight_spectrum(w: torch.Tensor, waves: torch.Tensor, problem: Problem, T: int) -> torch.Tensor:
+def weight_spectrum(w: torch.Tensor, problem: Problem, T: int) -> torch.Tensor:
     """A weight is K images of one tile each. Only the filter is read, not the zeros around it."""
     size = max(next_power_of_2(problem.R), 16), max(next_power_of_2(problem.S), 16)
+    shape = w.stride(), problem.R, problem.S, input_channels(w.shape[1], problem), (1, 1)
     spacing = within_tile(problem.dilation, T)
-    return forward(w, waves, T, range(w.shape[0]), (1, 1), (0, 0), (0, 0), spacing, size)
+    return transform(w, shape, T, range(len(w)), (0, 0), (0, 0), spacing, size)

@@ -3,17 +3,9 @@
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.floats import exponent_of, two_to_the
-
-
-@triton.jit
-def scales(peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The power of two that brings a `magnitude` into [64, 128), and its inverse.
-
-    That leaves room under fp16's limit of 65,504 for one pass, which adds up at most 256 values.
-    """
-    exponent = tl.maximum(exponent_of(peak) - 6, -126)
-    return two_to_the(-exponent), two_to_the(exponent)
+# A plane's peak is scaled into [64, 128). That leaves room under fp16's limit of 65,504 for one
+# pass, which adds up at most 256 values.
+PLANE_EXPONENT = tl.constexpr(6)
 
 
 @triton.jit

@@ -8,12 +8,14 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.fft.halves import dot_sum, halves, scales, turn
+from triton_conv.kernels.common.epilogue import add_bias
+from triton_conv.kernels.common.fallback import direct_sum, originals_of
+from triton_conv.kernels.common.floats import INFINITY, magnitude, scales
+from triton_conv.kernels.common.launching import strides_of, varying
+from triton_conv.kernels.fft.halves import PLANE_EXPONENT, dot_sum, halves, turn
 from triton_conv.kernels.fft.spectrum import locate, offset, spectrum_pointers
 from triton_conv.kernels.fft.tiling import Tiling
-from triton_conv.kernels.fft.waves import load_waves, within_tile
-from triton_conv.kernels.floats import INFINITY, magnitude
-from triton_conv.kernels.relaunch import launch
+from triton_conv.kernels.fft.waves import load_waves, wave_table, within_tile
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 SETTINGS = {32: (4, 32, 4), 64: (2, 16, 2), 128: (1, 64, 8)}  # by T: planes, rows at a time, warps
@@ -26,12 +28,12 @@ def separate(block: tl.tensor, T: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
     return halves(re), halves(im)
 
 
-@triton.jit(do_not_specialize=["first_tile", "planes"])
+@triton.jit(do_not_specialize=["P", "Q", "first_tile", "planes"])
 def inverse_kernel(
     spectrum_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    waves_ptr: tl.tensor, flag_ptr: tl.tensor,
-    strides: tl.tuple, P: tl.tensor, Q: tl.tensor, K: tl.constexpr,
-    grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor,
+    waves_ptr: tl.tensor, originals: tl.tuple,
+    strides: tl.tuple, P: tl.tensor, Q: tl.tensor,
+    grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor, K: tl.constexpr, GROUPS: tl.constexpr,
     KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr, STRIDE: tl.constexpr,
     T: tl.constexpr, PLANES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -42,22 +44,31 @@ def inverse_kernel(
     )
     plus = tl.load(plus_ptrs).reshape(T * T // 4, PLANES, 2)
     minus = tl.load(minus_ptrs).reshape(T * T // 4, PLANES, 2)
-
-    # An inf or a NaN in an operand, or an overflow on the way, shows in the plane's peak.
-    plane = first_plane + tl.arange(0, PLANES)
     peak = tl.max(tl.max(tl.maximum(magnitude(plus), magnitude(minus)), 2), 0)  # [PLANES]
-    tl.store(flag_ptr + 0 * plane, 1, mask=(peak >= INFINITY) & (plane < planes))
 
-    shrink, grow = scales(peak)
-    plus, minus = plus * shrink[None, :, None], minus * shrink[None, :, None]
-    cc, sc = separate(plus + minus, T)
-    ss, cs = separate((plus - minus) * (2.0 * tl.arange(0, 2) - 1), T)  # minus the real part
-
-    n, k, i, j = locate(plane[:, None, None], first_tile, grid, K)
+    plane = first_plane + tl.arange(0, PLANES)
+    n, k, i, j = locate(tl.minimum(plane, planes - 1)[:, None, None], first_tile, grid, K)
     top, left = i * KEPT_ROWS, j * KEPT_COLUMNS
     y_ptr += offset(n, strides[0], k, strides[1]) + offset(top, strides[2], left, strides[3])
     rows = tl.where(plane[:, None, None] < planes, tl.minimum(P - top, KEPT_ROWS), 0)
     columns = tl.minimum(Q - left, KEPT_COLUMNS)
+
+    # An inf or a NaN in an operand, or an overflow on the way, shows in the plane's peak. It has
+    # spread over the whole tile, so these outputs need the direct sum.
+    if tl.max(tl.where(plane < planes, peak, 0)) >= INFINITY:
+        for first in range(0, KEPT_ROWS, 8):
+            down, across = first + tl.arange(0, 8)[None, :, None], column[None, None, :]
+            total = direct_sum(originals, n, k // (K // GROUPS), k, top + down, left + across)
+            pointers = y_ptr + offset(down, strides[2], across, strides[3])
+            tl.store(
+                pointers, add_bias(total, bias_ptr, k, None), (down < rows) & (across < columns)
+            )
+        return
+
+    shrink, grow = scales(peak, PLANE_EXPONENT)
+    plus, minus = plus * shrink[None, :, None], minus * shrink[None, :, None]
+    cc, sc = separate(plus + minus, T)
+    ss, cs = separate((plus - minus) * (2.0 * tl.arange(0, 2) - 1), T)  # minus the real part
 
     for first_row in tl.static_range(0, KEPT_ROWS, BLOCK_ROWS):
         # Along the height: [PLANES * v, u] @ [u, ROWS].
@@ -70,24 +81,23 @@ def inverse_kernel(
         if first_row == 0:  # no sooner, or shared memory must hold both passes' operands at once
             cos_w, sin_w = load_waves(waves_ptr, column[None, :] * STRIDE[1], f, T)
         y = dot_sum(by_cos, cos_w, by_sin, sin_w).reshape(PLANES, BLOCK_ROWS, BLOCK_COLUMNS)
-        y = y * (2 / T**2) * grow[:, None, None]
-        if bias_ptr is not None:
-            y += tl.load(bias_ptr + k)
+        y = add_bias(y * (2 / T**2) * grow[:, None, None], bias_ptr, k, None)
         p, q = row[None, :, None], column[None, None, :]
         tl.store(y_ptr + offset(p, strides[2], q, strides[3]), y, mask=(p < rows) & (q < columns))
 
 
 def write_output(
-    spectrum: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor, waves: torch.Tensor,
-    flag: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range,
+    spectrum: torch.Tensor, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None,
+    y: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range,
 ) -> None:  # fmt: skip
-    """Write these tiles of `y`, and raise the flag if their spectrum is not finite."""
-    _, K, P, Q = y.shape
-    planes, (together, block_rows, warps) = len(tiles) * K, SETTINGS[tiling.T]
+    """Write these tiles of `y`, from their spectrum; where that is not finite, from `x` and `w`."""
+    (_, K, P, Q), T = y.shape, tiling.T
+    planes, (together, block_rows, warps) = len(tiles) * K, SETTINGS[T]
     rows, columns = (max(next_power_of_2(kept), 16) for kept in tiling.kept)
-    launch(
-        inverse_kernel, cdiv(planes, together), (spectrum, bias, y, waves, flag),
-        y.stride(), P, Q, K, tiling.grid, tiles.start, planes,
-        *tiling.kept, within_tile(problem.stride, tiling.T),
-        tiling.T, together, min(block_rows, rows), columns, num_warps=warps,
+    inverse_kernel[(cdiv(planes, together),)](
+        spectrum, bias, y, wave_table(T, y.device), originals_of(x, w, problem),
+        strides_of(y), P, Q, varying(*tiling.grid), tiles.start, planes,
+        K=K, GROUPS=x.shape[1] // w.shape[1], KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
+        STRIDE=within_tile(problem.stride, T), T=T, PLANES=together,
+        BLOCK_ROWS=min(block_rows, rows), BLOCK_COLUMNS=columns, num_warps=warps,
     )  # fmt: skip

@@ -6,7 +6,7 @@ Rounding errors are relative to a whole tile, not to each output: a small output
 with a huge input is less precise than a direct sum would make it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import triton
@@ -14,9 +14,8 @@ import triton
 from triton_conv.kernels.fft.forward import input_spectrum, weight_spectrum
 from triton_conv.kernels.fft.inverse import write_output
 from triton_conv.kernels.fft.product import multiply
+from triton_conv.kernels.fft.spectrum import input_channels
 from triton_conv.kernels.fft.tiling import Chunk, choose_chunk, cut_tiles
-from triton_conv.kernels.fft.waves import make_waves
-from triton_conv.kernels.implicit_gemm import redo_if_flagged
 from triton_conv.problem import Problem
 
 
@@ -35,9 +34,8 @@ def transform_weight(
 ) -> list[torch.Tensor]:
     """The weight's spectrum, one piece for each of `channel_slices`."""
     T = config.kwargs["T"]
-    waves, _ = make_waves(w, T)
     slices = channel_slices(problem, choose_chunk(problem, T))
-    return [weight_spectrum(w[outputs], waves, problem, T) for _, _, outputs in slices]
+    return [weight_spectrum(w[outputs], problem, T) for _, _, outputs in slices]
 
 
 def conv2d_fft(
@@ -47,23 +45,21 @@ def conv2d_fft(
     y: torch.Tensor,
     problem: Problem,
     config: triton.Config,
-    prepared: list[torch.Tensor] | None = None,
+    prepared: Sequence[torch.Tensor] | None = None,
 ) -> None:
     """Write the convolution into `y`. `prepared` is the result of `transform_weight`."""
     T = config.kwargs["T"]
     tiling, chunk = cut_tiles(problem, T), choose_chunk(problem, T)
-    waves, flag = make_waves(x, T)
+    C = input_channels(problem.C // problem.groups, problem)
 
     for piece, (groups, inputs, outputs) in enumerate(channel_slices(problem, chunk)):
-        w_spectrum = prepared[piece] if prepared else weight_spectrum(w[outputs], waves, problem, T)
-        K, C = (outputs.stop - outputs.start) // groups, problem.C // problem.groups
-        bias_part = None if bias is None else bias[outputs]
+        some_x, some_w, some_y = x[:, inputs], w[outputs], y[:, outputs]
+        some_bias, K = None if bias is None else bias[outputs], len(some_w) // groups
+        w_spectrum = prepared[piece] if prepared else weight_spectrum(some_w, problem, T)
         for first in range(0, tiling.total, chunk.tiles):
             tiles = range(first, min(first + chunk.tiles, tiling.total))
-            spectrum = input_spectrum(x[:, inputs], waves, problem, tiling, tiles)
+            spectrum = input_spectrum(some_x, problem, tiling, tiles)
             spectrum = multiply(spectrum, w_spectrum, len(tiles), groups, K, C, config)
-            write_output(spectrum, bias_part, y[:, outputs], waves, flag, problem, tiling, tiles)
+            write_output(spectrum, some_x, some_w, some_bias, some_y, problem, tiling, tiles)
             del spectrum  # free each chunk's workspace before the next asks for its own
         del w_spectrum
-
-    redo_if_flagged(x, w, bias, y, problem, flag)

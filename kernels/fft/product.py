@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.launching import options_of
 from triton_conv.kernels.fft.spectrum import empty_spectrum, row_words
-from triton_conv.kernels.relaunch import launch, options_of
 from triton_conv.problem import cdiv
 
 
@@ -40,7 +40,7 @@ def times_transposed(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["tiles"])
 def product_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, tiles: tl.tensor,
-    GROUPS: tl.constexpr, K: tl.constexpr, C: tl.constexpr,  # K and C of one group
+    C: tl.tensor, K: tl.constexpr, GROUPS: tl.constexpr,  # C and K of one group
     BLOCK_F: tl.constexpr, BLOCK_TILES: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     k_blocks, tile_blocks = tl.cdiv(K, BLOCK_K), tl.cdiv(tiles, BLOCK_TILES)
@@ -81,12 +81,11 @@ def multiply(
 ) -> torch.Tensor:  # fmt: skip
     """The output's spectrum. K and C count the channels of one group."""
     y_spectrum = empty_spectrum(x_spectrum, tiles * groups * K, config.kwargs["T"])
-    blocks = [config.kwargs[name] for name in ("BLOCK_F", "BLOCK_TILES", "BLOCK_K", "BLOCK_C")]
-    programs = (
-        x_spectrum.shape[0] // blocks[0] * groups * cdiv(tiles, blocks[1]) * cdiv(K, blocks[2])
-    )
-    launch(
-        product_kernel, programs, (x_spectrum, w_spectrum, y_spectrum),
-        tiles, groups, K, C, *blocks, **options_of(config),
+    blocks = {name: size for name, size in config.kwargs.items() if name.startswith("BLOCK_")}
+    programs = len(x_spectrum) // blocks["BLOCK_F"] * groups
+    programs *= cdiv(tiles, blocks["BLOCK_TILES"]) * cdiv(K, blocks["BLOCK_K"])
+    product_kernel[(programs,)](
+        x_spectrum, w_spectrum, y_spectrum, tiles,
+        C=C, K=K, GROUPS=groups, **blocks, **options_of(config),
     )  # fmt: skip
     return y_spectrum

@@ -8,13 +8,20 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.launching import Varying, loop_bound
 from triton_conv.kernels.fft.tiling import PLANE_MULTIPLE, padded_planes
+from triton_conv.problem import Problem
 
 ROW_PLANES = tl.constexpr(PLANE_MULTIPLE)
 
 
 def empty_spectrum(like: torch.Tensor, planes: int, T: int) -> torch.Tensor:
     return like.new_empty((T * T // 2, padded_planes(planes), 2))
+
+
+def input_channels(count: int, problem: Problem) -> int:
+    """As a kernel's argument: a constant, unless the problem says that its channels vary."""
+    return loop_bound(count) if isinstance(problem.C, Varying) else tl.constexpr(count)
 
 
 @triton.jit
@@ -40,7 +47,7 @@ def spectrum_pointers(
 
 @triton.jit
 def locate(
-    plane: tl.tensor, first_tile: tl.tensor, grid: tl.tuple, C: tl.constexpr
+    plane: tl.tensor, first_tile: tl.tensor, grid: tl.tuple, C: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A plane's image and channel, and its tile's place (i, j) in that image's grid of tiles."""
     tile = first_tile + plane // C

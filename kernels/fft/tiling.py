@@ -1,6 +1,5 @@
 """Overlap-save: how an image is cut into tiles, and the work into chunks that fit the workspace."""
 
-import functools
 from typing import NamedTuple
 
 from triton_conv.problem import Pair, Problem, cdiv
@@ -28,7 +27,6 @@ class Chunk(NamedTuple):
     tiles: int
 
 
-@functools.lru_cache
 def cut_tiles(problem: Problem, T: int) -> Tiling:
     """T must be at least the filter's reach."""
     rows, columns = (
@@ -51,8 +49,8 @@ def padded_planes(planes: int) -> int:
 
 
 def overhead_bytes(T: int) -> int:
-    """The padding of three spectra, the waves and the flag, rounded up to planes."""
-    return (3 * PLANE_MULTIPLE + 2) * 4 * T * T
+    """For padding the rows of three spectra."""
+    return 3 * PLANE_MULTIPLE * 4 * T * T
 
 
 def least_workspace(problem: Problem, T: int) -> int:
@@ -60,7 +58,6 @@ def least_workspace(problem: Problem, T: int) -> int:
     return (2 * (problem.C // problem.groups) + 1) * 4 * T * T + overhead_bytes(T)
 
 
-@functools.lru_cache
 def choose_chunk(problem: Problem, T: int) -> Chunk:
     """The weight's spectrum gets up to half the workspace, and the tiles get the rest."""
     room = min((problem.workspace_bytes - overhead_bytes(T)) // (4 * T * T), MOST_PLANES)

@@ -1,30 +1,23 @@
 """The transform's matrices: cosines and sines of the frequencies (f + 1/2) / T, for f < T/2."""
 
+import functools
 import math
 
 import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.fft.halves import halves
-from triton_conv.kernels.relaunch import launch
 from triton_conv.problem import Pair
 
-PI = tl.constexpr(math.pi)
 
-
-@triton.jit
-def waves_kernel(waves_ptr: tl.tensor, flag_ptr: tl.tensor, T: tl.constexpr) -> None:
-    """Write [cos or sin, high or low, position, f] in fp16. As the first launch, clear the flag."""
-    position, f = tl.program_id(0), tl.arange(0, T // 2)
+@functools.cache
+def wave_table(T: int, device: torch.device) -> torch.Tensor:
+    """[cos or sin, high or low, position, f] in fp16. It depends on no data, so it is made once."""
     # In float64, because an fp32 angle near 2 pi is itself wrong by 2e-7.
-    angle = ((2 * f + 1) * position % (2 * T)).to(tl.float64) * tl.full((), PI / T, tl.float64)
-    for which in tl.static_range(2):
-        high, low = halves((tl.sin(angle) if which else tl.cos(angle)).to(tl.float32))
-        pointers = waves_ptr + which * T * T + position * (T // 2) + f
-        tl.store(pointers, high)
-        tl.store(pointers + T * T // 2, low)
-    tl.store(flag_ptr, 0)
+    position = torch.arange(T, dtype=torch.float64, device="cpu")
+    angle = position[:, None] * (2 * position[: T // 2] + 1) % (2 * T) * (math.pi / T)
+    waves = torch.stack([angle.cos(), angle.sin()]).float()
+    return torch.stack([waves.half(), (waves - waves.half()).half()], dim=1).to(device)
 
 
 @triton.jit
@@ -41,11 +34,3 @@ def load_waves(
 def within_tile(spacing: Pair, T: int) -> Pair:
     """Past T only position 0 is used, and the other positions must not overflow 32 bits."""
     return min(spacing[0], T), min(spacing[1], T)
-
-
-def make_waves(like: torch.Tensor, T: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The waves, and a cleared flag."""
-    waves = like.new_empty(2 * T * T, dtype=torch.float16)
-    flag = like.new_empty(1, dtype=torch.int32)
-    launch(waves_kernel, T, (waves, flag), T, num_warps=1)
-    return waves, flag

@@ -9,17 +9,16 @@ The outputs that it leaves alone have the FFT's errors, which are relative to a 
 """
 
 import dataclasses
-import functools
 import math
 
 import torch
 import triton
 
+from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.kernels.fft.launch import conv2d_fft
 from triton_conv.kernels.fft_repair.resum import resum
 from triton_conv.kernels.fft_repair.suspects import LINE, add_and_mark
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
-from triton_conv.kernels.packing import pack_weight
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 LIST_SHARE = 8  # the list holds one output in 8; past that, summing them all is about as fast
@@ -46,7 +45,6 @@ def images_per_chunk(problem: Problem, parts: int) -> int:
     return min(fit, MOST_MARKS // marks_per_image(problem))
 
 
-@functools.lru_cache
 def in_parts(problem: Problem, parts: int) -> Problem:
     """The sums over each part of the input channels are themselves a convolution, in groups."""
     return dataclasses.replace(
@@ -57,7 +55,6 @@ def in_parts(problem: Problem, parts: int) -> Problem:
     )
 
 
-@functools.lru_cache
 def dense_config(problem: Problem) -> triton.Config:
     """For `implicit_gemm`: 64 sums a thread, in a tile no wider than the layer."""
     block_k = min(max(next_power_of_2(problem.K // problem.groups), 32), 128)
@@ -96,7 +93,10 @@ def conv2d_fft_repair(
     marks, count = add_and_mark(partial_sums(x, w, problem, config), bias, y, problem)
     # The list has a fixed size, so the host need not wait to learn how much of it is used.
     capacity = cdiv(y.numel(), LIST_SHARE)
-    places, packed = torch.nonzero_static(marks.flatten(), size=capacity), pack_weight(w)
+    places = y.new_empty((capacity, 1), dtype=torch.int64)
+    torch.nonzero_static(marks.flatten(), size=capacity, out=places)
+    overfull = torch.gt(count, capacity, out=y.new_empty(1, dtype=torch.bool))
+    packed = pack_weight(w)
     # Only one of these two does any work, and the GPU decides which.
     resum(x, packed, bias, y, problem, places, count)
-    conv2d_implicit_gemm(x, packed, bias, y, problem, dense_config(problem), flag=count > capacity)
+    conv2d_implicit_gemm(x, packed, bias, y, problem, dense_config(problem), flag=overfull)

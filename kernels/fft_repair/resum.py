@@ -5,15 +5,14 @@ serves a warp 32 words a cycle, if they lie close together. The list is ordered 
 outputs share one cache line of weights, and their windows are neighbours.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.epilogue import add_bias
+from triton_conv.kernels.common.indices import index_type
+from triton_conv.kernels.common.launching import sizes_of, strides_of
 from triton_conv.kernels.fft_repair.suspects import LINE
-from triton_conv.kernels.implicit_gemm import index_type
-from triton_conv.kernels.relaunch import launch
 from triton_conv.problem import Problem, cdiv
 
 # Under this cap a multiprocessor holds 1,152 threads, so that the ranked shape's list is one wave.
@@ -94,13 +93,11 @@ def resum_kernel(
             acc = tl.fma(row[s], tl.load(packed_ptr + s * GROUPS * K), acc)
         packed_ptr += S * GROUPS * K
 
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + channel)
+    acc = add_bias(acc, bias_ptr, channel, None)
     y_ptr += n * y_strides[0] + channel * y_strides[1] + p * y_strides[2] + q * y_strides[3]
     tl.store(y_ptr, acc, mask=slot < end)
 
 
-@functools.cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 2  # the interpreter has none, and any number gives the same result
@@ -108,9 +105,9 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def rows_are_aligned(x: torch.Tensor, problem: Problem) -> bool:
-    """Whether Triton can see that every row is made of whole, aligned runs of four taps."""
+    """Whether every row is made of whole, aligned runs of four taps."""
     *outer, inner = x.stride()
-    whole_runs = all(size % 16 == 0 for size in (x.data_ptr(), problem.W, *outer))
+    whole_runs = all(size % 16 == 0 for size in (problem.W, *outer))
     return whole_runs and inner == 1 and problem.dilation[1] == 1
 
 
@@ -120,12 +117,13 @@ def resum(
 ) -> None:  # fmt: skip
     """Overwrite the outputs at the first `count` of `places`; none, if there are more than that."""
     groups, capacity, sms = problem.groups, len(places), multiprocessors(x.device)
-    launch(
-        resum_kernel, cdiv(capacity, sms * BLOCK_OUTPUTS) * sms,
-        (x, packed, bias, y, places, count), capacity, sms,
-        x.stride(), y.stride(), (problem.N, problem.H, problem.W, problem.P, problem.Q),
-        groups, problem.K // groups, problem.C // groups, problem.R, problem.S,
-        problem.stride, problem.padding, problem.dilation, problem.padded,
-        rows_are_aligned(x, problem), index_type(x.stride(), y.stride(), problem), BLOCK_OUTPUTS,
-        num_warps=BLOCK_OUTPUTS // 32, maxnreg=REGISTERS,
+    aligned, (N, H, W, P, Q) = rows_are_aligned(x, problem), sizes_of(problem)
+    # For wide loads the compiler must see that the strides and the width are multiples of 16.
+    x_strides, W = (x.stride(), problem.W) if aligned else (strides_of(x), W)
+    resum_kernel[(cdiv(capacity, sms * BLOCK_OUTPUTS) * sms,)](
+        x, packed, bias, y, places, count, capacity, sms, x_strides, strides_of(y), (N, H, W, P, Q),
+        GROUPS=groups, K=problem.K // groups, C=problem.C // groups, R=problem.R, S=problem.S,
+        STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
+        PADDED=problem.padded, ALIGNED=aligned, INDEX=index_type(x, y, problem),
+        BLOCK=BLOCK_OUTPUTS, num_warps=BLOCK_OUTPUTS // 32, maxnreg=REGISTERS,
     )  # fmt: skip

@@ -13,7 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.relaunch import launch
+from triton_conv.kernels.common.epilogue import add_bias
+from triton_conv.kernels.common.launching import strides_of, varying
 from triton_conv.problem import Problem, cdiv
 
 TOLERANCE = tl.constexpr(1e-3)  # the leaderboard's, both absolute and relative
@@ -64,8 +65,7 @@ def mark_kernel(
         before = y
         y += tl.load(parts_ptr + plane * P * Q + pixel, mask=exists, other=0.0)
         path += (before * before + before * y + y * y) * (1 / 3 / PARTS)
-    if bias_ptr is not None:
-        y += tl.load(bias_ptr + channel, mask=channel_exists)
+    y = add_bias(y, bias_ptr, channel, channel_exists)
     y_ptr += n * y_strides[0] + channel * y_strides[1]
     tl.store(y_ptr + pixel // Q * y_strides[2] + pixel % Q * y_strides[3], y, mask=exists)
 
@@ -87,11 +87,11 @@ def add_and_mark(
     """Write the sum of the parts into `y`. Returns the marks, in list order, and their number."""
     N, groups, PARTS, K, P, Q = parts.shape
     lines = cdiv(groups * K, LINE.value)
-    norms = torch.linalg.vector_norm(parts, dim=(2, 4, 5))
+    norms = torch.linalg.vector_norm(parts, dim=(2, 4, 5), out=y.new_empty((N, groups, K)))
     marks = y.new_empty((lines, N, P, Q, LINE.value), dtype=torch.bool)
     count = y.new_zeros(1, dtype=torch.int32)
-    launch(
-        mark_kernel, lines * N * cdiv(P * Q, MARK_PIXELS), (parts, norms, bias, y, marks, count),
-        y.stride(), (N, P, Q), deviations, groups, K, PARTS, problem.taps, MARK_PIXELS,
+    mark_kernel[(lines * N * cdiv(P * Q, MARK_PIXELS),)](
+        parts, norms, bias, y, marks, count, strides_of(y), varying(N, P, Q), deviations,
+        GROUPS=groups, K=K, PARTS=PARTS, TAPS=problem.taps, BLOCK_PIXELS=MARK_PIXELS,
     )  # fmt: skip
     return marks, count

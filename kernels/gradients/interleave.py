@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from triton_conv.geometry import Geometry
-from triton_conv.kernels.layout import gather, scatter
-from triton_conv.kernels.relaunch import launch
+from triton_conv.kernels.common.epilogue import add_bias
+from triton_conv.kernels.common.launching import strides_of, varying
+from triton_conv.kernels.common.layout import gather, scatter
 from triton_conv.problem import cdiv, next_power_of_2
 
 
@@ -22,7 +23,7 @@ class Phases(NamedTuple):
 
 
 @triton.jit
-def direct_sum(
+def transposed_sum(
     x_ptrs: tl.tensor, w_ptrs: tl.tensor, places: tl.tuple, mask: tl.tensor,
     x_strides: tl.tuple, w_strides: tl.tuple, x_sizes: tl.tuple,
     C: tl.constexpr, FILTER: tl.constexpr, TAPS: tl.constexpr,
@@ -45,7 +46,7 @@ def direct_sum(
     return acc
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["N"])
 def interleave_kernel(
     phases_ptr: tl.tensor,  # [N, GROUPS * phase * K, *lengths]
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
@@ -81,14 +82,12 @@ def interleave_kernel(
     # A zero that fills a short phase turns an inf into NaN, in outputs that it does not reach.
     if tl.max((block != block).to(tl.int32)):
         images, filters = n.to(tl.int64)[:, None], (group * C).to(tl.int64)[None, :]
-        total = direct_sum(
+        total = transposed_sum(
             x_ptr + images * x_strides[0] + filters * x_strides[1],
             w_ptr + filters * w_strides[0] + (k % K).to(tl.int64)[None, :] * w_strides[1],
             places, mask, x_strides, w_strides, x_sizes, C, FILTER, TAPS, STRIDE, PADDING, DILATION,
         )  # fmt: skip
-        if bias_ptr is not None:
-            total += tl.load(bias_ptr + k, mask=k < GROUPS * K)[None, :]
-        block = total.to(block.dtype)
+        block = add_bias(total, bias_ptr, k[None, :], (k < GROUPS * K)[None, :]).to(block.dtype)
     scatter(y_ptr + n * y_strides[0] + target, k * y_strides[1], block, mask)
 
 
@@ -101,12 +100,12 @@ def interleave_phases(
     block_k = min(next_power_of_2(K), 32 if y.stride(1) == 1 else 8)
     block_pixels = 1024 // block_k
     extent = max(result.numel(), sum(map(math.prod, zip(y.shape, y.stride(), strict=True))))
-    launch(
-        interleave_kernel, cdiv(result.numel() // K, block_pixels) * cdiv(K, block_k),
-        (result, x, w, bias, y), result.stride(), x.stride(), w.stride(), y.stride(),
-        N, phases.lengths, tuple(x.shape[2:]), tuple(y_sizes),
-        groups, K // groups, C // groups, tuple(filter_size), math.prod(filter_size),
-        geometry.stride, geometry.padding.before, geometry.dilation,
-        phases.counts, math.prod(phases.counts), phases.offsets,
-        tl.int32 if extent < 2**30 else tl.int64, block_pixels, block_k,
+    interleave_kernel[(cdiv(result.numel() // K, block_pixels) * cdiv(K, block_k),)](
+        result, x, w, bias, y, strides_of(result), strides_of(x), w.stride(), strides_of(y),
+        N, varying(*phases.lengths), varying(*x.shape[2:]), varying(*y_sizes),
+        GROUPS=groups, K=K // groups, C=C // groups,
+        FILTER=tuple(filter_size), TAPS=math.prod(filter_size),
+        STRIDE=geometry.stride, PADDING=geometry.padding.before, DILATION=geometry.dilation,
+        PHASES=phases.counts, ALL_PHASES=math.prod(phases.counts), OFFSET=phases.offsets,
+        INDEX=tl.int32 if extent < 2**30 else tl.int64, BLOCK_PIXELS=block_pixels, BLOCK_K=block_k,
     )  # fmt: skip

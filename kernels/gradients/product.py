@@ -12,13 +12,19 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.floats import INFINITY
-from triton_conv.kernels.gradients.sums import add_shares
-from triton_conv.kernels.implicit_gemm import BLOCK_SIZES, index_type
-from triton_conv.kernels.indices import divide, within
-from triton_conv.kernels.relaunch import launch, options_of
-from triton_conv.kernels.tensor_core.launch import LONGEST_SUM_INSIDE, has_two_parts
-from triton_conv.kernels.tensor_core.split import LOW_SCALE, padded_channels, root_of_scale, split
+from triton_conv.kernels.common.fallback import OnlyIf
+from triton_conv.kernels.common.floats import INFINITY
+from triton_conv.kernels.common.indices import divide, index_type, within
+from triton_conv.kernels.common.launching import loop_bound, options_of, sizes_of, strides_of
+from triton_conv.kernels.common.split import (
+    LONGEST_SUM_INSIDE,
+    LOW_SCALE,
+    has_two_parts,
+    padded_channels,
+    root_of_scale,
+)
+from triton_conv.kernels.gradients.split import MOST_SPLIT_PIXELS, split_by_channel
+from triton_conv.kernels.gradients.sums import add_shares, in_chunks
 from triton_conv.problem import Problem, cdiv
 
 DIRECT = triton.Config(
@@ -38,17 +44,16 @@ def weight_gradient_kernel(
     TWO_PARTS: tl.constexpr, SUM_OUTSIDE: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """On split operands, which come with no strides, it may raise the flag. Else it heeds it."""
-    PIXELS, H, W, P, Q = sizes
+    """It reads split operands, which are channels-last, or else tensors with the given strides."""
+    N, H, W, P, Q = sizes
+    PIXELS = tl.cast(N, INDEX) * P * Q
     if x_strides is None:  # written out, so that Triton sees that each run of 8 is aligned
         x_row, dy_row = tl.cast(W, INDEX) * (GROUPS * X_C), tl.cast(Q, INDEX) * (GROUPS * DY_K)
         x_steps = H * x_row, 1, x_row, GROUPS * X_C
         dy_steps = P * dy_row, 1, dy_row, GROUPS * DY_K
     else:
-        if flag_ptr is not None and tl.load(flag_ptr) == 0:
-            return
         x_steps, dy_steps = x_strides, dy_strides
-    x_low_offset, dy_low_offset = PIXELS // Q // P * x_steps[0], PIXELS * dy_steps[3]
+    x_low_offset, dy_low_offset = N * x_steps[0], PIXELS * dy_steps[3]
 
     TAPS: tl.constexpr = R * S * PADDED_C
     program = tl.program_id(0).to(INDEX)
@@ -89,7 +94,7 @@ def weight_gradient_kernel(
 
         x_high, dy_high = tl.load(x_ptrs, x_mask, 0.0).T, tl.load(dy_ptrs, dy_mask, 0.0)
         step = tl.dot(x_high, dy_high, None if SUM_OUTSIDE else acc, input_precision="ieee")
-        if TWO_PARTS:  # as in `tensor_core`
+        if TWO_PARTS:  # these count 2048 times less, and so does their drift: they may stay inside
             x_low = tl.load(x_ptrs + x_low_offset, x_mask, 0.0).T
             dy_low = tl.load(dy_ptrs + dy_low_offset, dy_mask, 0.0)
             cross = tl.dot(x_high, dy_low, tl.dot(x_low, dy_high, cross))
@@ -100,6 +105,7 @@ def weight_gradient_kernel(
         dy_peak = tl.load(dy_peaks_ptr + group * K + k, mask=k < K, other=0)
         root = root_of_scale(x_peak)[:, None] * root_of_scale(dy_peak)[None, :]
         acc = (acc + cross * (1 / LOW_SCALE)) * root * root
+        # An inf or a NaN has no parts. The flag asks a later launch for the direct sum.
         tl.store(flag_ptr + 0 * tap, 1, mask=x_peak >= INFINITY)
         tl.store(flag_ptr + 0 * k, 1, mask=dy_peak >= INFINITY)
     filters = shares_ptr + ((share * GROUPS + group) * K + k).to(tl.int64) * TAPS  # [K]
@@ -107,7 +113,7 @@ def weight_gradient_kernel(
 
 
 def count_tiles(problem: Problem, channels: int, config: triton.Config) -> int:
-    _, block_k, block_taps = BLOCK_SIZES(config.kwargs)
+    block_k, block_taps = config.kwargs["BLOCK_K"], config.kwargs["BLOCK_TAPS"]
     k_blocks = problem.groups * cdiv(problem.K // problem.groups, block_k)
     return k_blocks * cdiv(problem.R * problem.S * channels, block_taps)
 
@@ -124,30 +130,32 @@ def sum_shares(
     shares: torch.Tensor, flag: torch.Tensor | None,
     problem: Problem, config: triton.Config, is_split: bool,
 ) -> None:  # fmt: skip
-    """Fill `shares` from the input, its peaks, the output's gradient and its peaks."""
+    """Fill `shares` from the input, its peaks, the output's gradient and its peaks.
+
+    A sum of split operands raises the `flag` if it meets inf or NaN. A direct sum with a `flag`
+    runs only if that is raised.
+    """
     x, _, dy, _ = operands
     groups, (count, *_, channels) = problem.groups, shares.shape
-    K, C, blocks = problem.K // groups, problem.C // groups, BLOCK_SIZES(config.kwargs)
-    share_pixels = cdiv(problem.pixels, count * blocks[0]) * blocks[0]
-    bound = share_pixels
-    if not isinstance(weight_gradient_kernel, triton.JITFunction):
-        bound = tl.constexpr(bound)  # Triton 3.6's interpreter cannot loop to a run-time bound
-    two_parts = is_split and has_two_parts(problem)
-    strides = (None, None) if is_split else (x.stride(), dy.stride())
+    K, C = problem.K // groups, problem.C // groups
+    blocks = {name: size for name, size in config.kwargs.items() if name.startswith("BLOCK_")}
+    share_pixels = cdiv(problem.pixels, count * blocks["BLOCK_PIXELS"]) * blocks["BLOCK_PIXELS"]
+    kernel, two_parts = weight_gradient_kernel, is_split and has_two_parts(problem)
     if is_split:
-        stored = (padded_channels(C), padded_channels(K))
+        stored_c, stored_k = padded_channels(C), padded_channels(K)
         padded_size = x.numel() // (problem.H * problem.W) * math.prod(problem.padded_size)
         index = tl.int32 if max(padded_size, dy.numel()) < 2**30 else tl.int64
     else:
-        stored, index = (C, K), index_type(x.stride(), dy.stride(), problem)
-    launch(
-        weight_gradient_kernel, count * count_tiles(problem, channels, config),
-        (*operands, shares, flag), *strides,
-        (problem.pixels, problem.H, problem.W, problem.P, problem.Q), bound,
-        groups, K, C, problem.R, problem.S,
-        problem.stride, problem.padding, problem.dilation, problem.padded, channels, *stored,
-        two_parts, two_parts or not is_split or share_pixels > LONGEST_SUM_INSIDE,
-        index, *blocks, **options_of(config),
+        stored_c, stored_k, index = C, K, index_type(x, dy, problem)
+        kernel, flag = kernel if flag is None else OnlyIf(flag, kernel), None
+    kernel[(count * count_tiles(problem, channels, config),)](
+        *operands, shares, flag, *((None, None) if is_split else (strides_of(x), strides_of(dy))),
+        sizes_of(problem), loop_bound(share_pixels),
+        GROUPS=groups, K=K, C=C, R=problem.R, S=problem.S,
+        STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
+        PADDED=problem.padded, PADDED_C=channels, X_C=stored_c, DY_K=stored_k, TWO_PARTS=two_parts,
+        SUM_OUTSIDE=two_parts or not is_split or share_pixels > LONGEST_SUM_INSIDE,
+        INDEX=index, **blocks, **options_of(config),
     )  # fmt: skip
 
 
@@ -161,35 +169,35 @@ def weight_gradient_direct(
     add_shares(shares, dw)
 
 
-def shares_bytes(problem: Problem, config: triton.Config) -> int:
-    """Workspace for the shares, the peaks and the flag."""
-    shape = shares_shape(problem, padded_channels(problem.C // problem.groups), config)
-    return 4 * (math.prod(shape) + problem.C + problem.K + 1)
-
-
-def split_bytes(problem: Problem) -> int:
-    """Workspace for one image's split operands."""
+def images_that_fit(problem: Problem, config: triton.Config) -> int:
+    """How many images' split operands fit the workspace, beside the shares, peaks and flag."""
     C, K = (padded_channels(size // problem.groups) for size in (problem.C, problem.K))
-    halves = problem.groups * (problem.H * problem.W * C + problem.P * problem.Q * K)
-    return halves * (4 if has_two_parts(problem) else 2)
+    fixed = 4 * (math.prod(shares_shape(problem, C, config)) + problem.C + problem.K + 1)
+    inputs, outputs = problem.H * problem.W, problem.P * problem.Q
+    each = problem.groups * (inputs * C + outputs * K) * (4 if has_two_parts(problem) else 2)
+    return min((problem.workspace_bytes - fixed) // each, MOST_SPLIT_PIXELS // max(inputs, outputs))
 
 
 def weight_gradient_tensor_core(
     x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config
 ) -> None:
-    """The sum spans the images, so the scales belong to channels: they are what `dw` keeps."""
-    groups, two_parts = problem.groups, has_two_parts(problem)
+    in_chunks(split_and_sum, images_that_fit(problem, config), x, dy, dw, problem, config)
+
+
+def split_and_sum(
+    x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config
+) -> None:
     flag = x_peaks = dy_peaks = None
     if problem.dtype == torch.float32:  # one launch clears all three
         flag = x.new_zeros(1 + problem.C + problem.K, dtype=torch.int32)
         x_peaks, dy_peaks = flag[1 : 1 + problem.C], flag[1 + problem.C :]
-    operands = (
-        *split(x, groups, two_parts, x_peaks, by_channel=True),
-        *split(dy, groups, two_parts, dy_peaks, by_channel=True),
+    x_parts, dy_parts = (
+        split_by_channel(x, x_peaks, problem),
+        split_by_channel(dy, dy_peaks, problem),
     )
-    shape = shares_shape(problem, padded_channels(problem.C // groups), config)
+    shape = shares_shape(problem, padded_channels(problem.C // problem.groups), config)
     shares = x.new_empty(shape, dtype=torch.float32)
-    sum_shares(operands, shares, flag, problem, config, is_split=True)
+    sum_shares((x_parts, x_peaks, dy_parts, dy_peaks), shares, flag, problem, config, is_split=True)
     if flag is not None:
         sum_shares((x, None, dy, None), shares, flag, problem, DIRECT, is_split=False)
     add_shares(shares, dw)

@@ -10,59 +10,72 @@ become further channels.
 import dataclasses
 
 import torch
-import torch.nn.functional as F
 import triton
 
+from triton_conv.kernels.common.launching import Varying
 from triton_conv.kernels.fft.launch import conv2d_fft
 from triton_conv.kernels.fft.tiling import cut_tiles
 from triton_conv.kernels.gradients.product import DIRECT, sum_shares
-from triton_conv.kernels.gradients.sums import add_shares
-from triton_conv.problem import Problem
+from triton_conv.kernels.gradients.sums import add_shares, in_chunks
+from triton_conv.problem import Pair, Problem
 
 
 def swapped(problem: Problem, T: int) -> Problem:
     """The forward problem, for tiles of T x T. Its output is [C, K, R, S]."""
     tiling = cut_tiles(problem, T)
-    kept = min(tiling.kept[0], problem.P), min(tiling.kept[1], problem.Q)
-    H, W = ((kept[i] - 1) * problem.stride[i] + problem.reach[i] for i in (0, 1))
+    H, W = ((tiling.kept[i] - 1) * problem.stride[i] + problem.reach[i] for i in (0, 1))
     return dataclasses.replace(
-        problem, N=problem.C // problem.groups, C=problem.groups * tiling.total, H=H, W=W,
-        R=kept[0], S=kept[1], stride=problem.dilation, dilation=problem.stride,
-        padding=(0, 0), padding_end=(0, 0), layout="nchw",
+        problem, N=problem.C // problem.groups, C=Varying(problem.groups * tiling.total),
+        H=H, W=W, R=tiling.kept[0], S=tiling.kept[1],
+        stride=problem.dilation, dilation=problem.stride,
+        padding=(0, 0), padding_end=(0, 0), layout="nchw", pass_="forward",
         workspace_bytes=problem.workspace_bytes // 2,  # the other half holds the tiles
     )  # fmt: skip
 
 
-def tile_bytes(problem: Problem, T: int) -> int:
-    """For one image's operands, padded and then cut into tiles."""
+def images_whose_tiles_fit(problem: Problem, T: int) -> int:
+    """Each image's operands are padded, and then cut into tiles."""
     rows, columns = cut_tiles(problem, T).grid
-    return 2 * 4 * rows * columns * T * T * (problem.C + problem.K)
+    each = 2 * 4 * rows * columns * T * T * (problem.C + problem.K)
+    return min(problem.workspace_bytes // 2 // each, problem.N)
+
+
+def framed(x: torch.Tensor, corner: Pair, size: Pair) -> torch.Tensor:
+    """Images of this size that hold `x` from `corner` on, as far as it fits, and zeros elsewhere."""
+    frame = x.new_zeros((*x.shape[:2], *size))
+    inside = frame[:, :, corner[0] : corner[0] + x.shape[2], corner[1] : corner[1] + x.shape[3]]
+    inside.copy_(x[:, :, : inside.shape[2], : inside.shape[3]])
+    return frame
 
 
 def weight_gradient_fft(
     x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config
 ) -> None:
     """`config` is one of the `fft` rung."""
+    images = images_whose_tiles_fit(problem, config.kwargs["T"])
+    in_chunks(correlate_tiles, images, x, dy, dw, problem, config)
+
+
+def correlate_tiles(
+    x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config
+) -> None:
     inner, grid = swapped(problem, T := config.kwargs["T"]), cut_tiles(problem, T).grid
     step = inner.R * problem.stride[0], inner.S * problem.stride[1]
-    top, left = problem.padding
-    bottom = (grid[0] - 1) * step[0] + inner.H - top - problem.H
-    right = (grid[1] - 1) * step[1] + inner.W - left - problem.W
+    size = (grid[0] - 1) * step[0] + inner.H, (grid[1] - 1) * step[1] + inner.W
 
-    tiles = F.pad(x, (left, max(right, 0), top, max(bottom, 0)))
-    tiles = tiles.unfold(2, inner.H, step[0]).unfold(3, inner.W, step[1])[
-        :, :, : grid[0], : grid[1]
-    ]
+    tiles = framed(x, problem.padding, size).unfold(2, inner.H, step[0]).unfold(3, inner.W, step[1])
     tiles = tiles.unflatten(1, (problem.groups, -1))  # [N, groups, C, i, j, H, W]
     tiles = tiles.permute(2, 1, 0, 3, 4, 5, 6).reshape(inner.input_shape)
 
-    filters = F.pad(dy, (0, grid[1] * inner.S - problem.Q, 0, grid[0] * inner.R - problem.P))
+    filters = framed(dy, (0, 0), (grid[0] * inner.R, grid[1] * inner.S))
     filters = filters.unfold(2, inner.R, inner.R).unfold(3, inner.S, inner.S)  # [N, K, i, j, R, S]
     filters = filters.transpose(0, 1).reshape(inner.weight_shape)
 
     share = x.new_empty((1, problem.K, problem.R, problem.S, inner.N))
     conv2d_fft(tiles, filters, None, share[0].permute(3, 0, 1, 2), inner, config)
-    # The zeros that fill the last tiles turn an inf into NaN in taps that it does not reach.
-    flag = share.isfinite().all().logical_not().int()
+    # The zeros that fill the last tiles turn an inf into NaN in taps that it does not reach. The
+    # flag is the sum of every value times zero, which is zero only if all are finite.
+    vanished = torch.mul(share.flatten(), 0, out=share.new_empty(share.numel()))
+    flag = torch.sum(vanished, 0, keepdim=True, out=share.new_empty(1))
     sum_shares((x, None, dy, None), share, flag, problem, DIRECT, is_split=False)
     add_shares(share, dw)

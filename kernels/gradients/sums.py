@@ -4,14 +4,18 @@ Atomic additions would save that launch, but their order, and so the rounding, c
 run.
 """
 
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
 import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.relaunch import launch
-from triton_conv.problem import cdiv, next_power_of_2
+from triton_conv.kernels.common.launching import strides_of
+from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-BIAS_PROGRAMS = 1024
+Chunk = TypeVar("Chunk")
 
 
 @triton.jit(do_not_specialize=["shares"])
@@ -39,13 +43,42 @@ def add_shares(shares: torch.Tensor, total: torch.Tensor) -> None:
     """[shares, K, R, S, C or more] in fp32 -> `total`, [K, C, R, S] with any dtype and strides."""
     together = 1 if len(shares) < 8 else 16
     block = 512 if together == 1 else 64
-    launch(
-        add_shares_kernel, cdiv(shares.stride(0), block), (shares, total),
-        len(shares), total.stride(), *total.shape, shares.shape[4], together, block,
+    K, C, R, S = total.shape
+    add_shares_kernel[(cdiv(shares.stride(0), block),)](
+        shares, total, len(shares), STRIDES=total.stride(), K=K, C=C, R=R, S=S,
+        PADDED_C=shares.shape[4], BLOCK_SHARES=together, BLOCK=block,
     )  # fmt: skip
 
 
-@triton.jit
+def added_up(
+    chunks: Sequence[Chunk], compute: Callable[[Chunk, torch.Tensor], None], like: torch.Tensor
+) -> torch.Tensor:
+    """The sum of what `compute` writes for each chunk. In fp32, so that it is rounded only once."""
+    total, part = (like.new_empty(like.shape, dtype=torch.float32) for _ in range(2))
+    compute(chunks[0], total)
+    for chunk in chunks[1:]:
+        compute(chunk, part)
+        torch.add(total, part, out=total)
+    return total
+
+
+def in_chunks(
+    launcher: Callable[..., None], images: int,
+    x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config,
+) -> None:  # fmt: skip
+    """Run a launcher of the weight's gradient on at most this many images at a time."""
+    if images >= problem.N:
+        return launcher(x, dy, dw, problem, config)
+    images = cdiv(problem.N, cdiv(problem.N, images))  # chunks of equal size
+
+    def compute(first: int, part: torch.Tensor) -> None:
+        some_x, some_dy = x[first : first + images], dy[first : first + images]
+        launcher(some_x, some_dy, part, dataclasses.replace(problem, N=len(some_x)), config)
+
+    dw.copy_(added_up(range(0, problem.N, images), compute, dw))
+
+
+@triton.jit(do_not_specialize=["N", "PIXELS", "shares"])
 def bias_gradient_kernel(
     dy_ptr: tl.tensor, shares_ptr: tl.tensor,
     strides: tl.tuple, N: tl.tensor, PIXELS: tl.tensor, shares: tl.tensor,
@@ -67,19 +100,18 @@ def bias_gradient_kernel(
     tl.store(shares_ptr + share * K + k, tl.sum(acc, 0), mask=k < K)
 
 
-def bias_gradient(dy: torch.Tensor, db: torch.Tensor) -> None:
+def bias_gradient(
+    dy: torch.Tensor, db: torch.Tensor, problem: Problem, config: triton.Config
+) -> None:
     """Write the sum of [N, K, ...] over all axes but the channels into `db`."""
     dy = dy.flatten(2)  # a view, unless the rows are unevenly spaced
     N, K, pixels = dy.shape
-    if dy.stride(1) == 1:
-        block_k = min(next_power_of_2(K), 64)
-    else:
-        block_k = 2048 // min(next_power_of_2(pixels), 2048)
+    block_k = min(next_power_of_2(K), 64 if dy.stride(1) == 1 else 8)
     block_pixels, k_blocks = 2048 // block_k, cdiv(K, block_k)
-    count = min(cdiv(BIAS_PROGRAMS, k_blocks), N * cdiv(pixels, block_pixels))
+    count = min(cdiv(config.kwargs["PROGRAMS"], k_blocks), N * cdiv(pixels, block_pixels))
     shares = dy.new_empty((count, K, 1, 1, 1), dtype=torch.float32)
-    launch(
-        bias_gradient_kernel, count * k_blocks, (dy, shares),
-        dy.stride(), N, pixels, count, K, block_pixels, block_k,
+    bias_gradient_kernel[(count * k_blocks,)](
+        dy, shares, strides_of(dy), N, pixels, count,
+        K=K, BLOCK_PIXELS=block_pixels, BLOCK_K=block_k,
     )  # fmt: skip
     add_shares(shares, db.view(K, 1, 1, 1))

@@ -1,123 +1,167 @@
-"""Turning a tensor into what tensor cores read: channels-last, in 16-bit parts.
+"""The pass before the product: both operands become channels-last, and fp32 becomes fp16 parts.
 
-An fp32 value v becomes two fp16 values, with v = (high + low / 2048) * scale to 22 bits. The scale
-is a power of two that brings the *peak*, the largest magnitude of an image's group of channels,
-just under fp16's limit. A weight is treated as K images, so each output channel has its own scale.
+Each filter has one scale. Each pixel of the input has one for every *run* of its channels, which
+is what one step of the product reads. A program holds whole runs, so it finds their peaks and
+writes their parts in one pass.
 """
-
-import functools
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.floats import exponent_of, magnitude, two_to_the
-from triton_conv.kernels.relaunch import launch
-from triton_conv.problem import cdiv, next_power_of_2
+from triton_conv.kernels.common.floats import magnitude, scales
+from triton_conv.kernels.common.launching import strides_of, varying
+from triton_conv.kernels.common.split import (
+    BLOCK_ELEMENTS,
+    Split,
+    has_two_parts,
+    lies_ready,
+    load_pixels,
+    padded_channels,
+    store_parts,
+)
+from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-LOW_SCALE = tl.constexpr(2048.0)  # lifts the low part clear of fp16's subnormals
-CHANNEL_MULTIPLE = 8  # 16 bytes, the widest load
-BLOCK_ELEMENTS, ONE_BLOCK_ELEMENTS = 4096, 8192
-
-
-class Split(NamedTuple):
-    parts: torch.Tensor  # [1 or 2, images, H, W, groups, a group's channels padded with zeros]
-    peaks: torch.Tensor | None  # [images * groups] of `magnitude`; None if nothing was scaled
+PEAK_EXPONENT = tl.constexpr(14)  # a peak lands in [2**14, 2**15); fp16 ends just under 2**16
+SHORTEST_RUN = 16  # tl.dot sums at least this many terms
 
 
 @triton.jit
-def root_of_scale(peak: tl.tensor) -> tl.tensor:
-    """The square root of the scale that maps a peak into [2**13, 2**15).
+def scale_rows(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Bring each row's peak just under fp16's limit. Returns the block and the rows' scales."""
+    shrink, scale = scales(tl.max(magnitude(block), 1), PEAK_EXPONENT)
+    return block * shrink[:, None], scale
 
-    Scales are applied as two factors: one alone can leave fp32's range while the result does not.
-    """
-    return two_to_the((exponent_of(peak) - 13) >> 1)
+
+@triton.jit
+def split_pixels(
+    program: tl.tensor, x_ptr: tl.tensor, parts_ptr: tl.tensor, scales_ptr: tl.tensor,
+    strides: tl.tuple, sizes: tl.tuple,
+    GROUPS: tl.constexpr, C: tl.constexpr, PADDED_C: tl.constexpr, TWO_PARTS: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    """One run of a block of pixels. The scales are [GROUPS * runs, pixels]."""
+    RUNS: tl.constexpr = (PADDED_C + RUN - 1) // RUN
+    PIXELS, run = tl.cast(sizes[0], tl.int64), program % (GROUPS * RUNS)
+    group, c = run // RUNS, run % RUNS * RUN + tl.arange(0, RUN)  # [RUN]
+    pixel = program // (GROUPS * RUNS) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
+
+    block = load_pixels(x_ptr, strides, sizes, pixel, group * C + c, c < C)  # [PIXELS, RUN]
+    if scales_ptr is not None:
+        block, scale = scale_rows(block)
+        tl.store(scales_ptr + run * PIXELS + pixel, scale, mask=pixel < PIXELS)
+
+    parts_ptr += (pixel.to(tl.int64)[:, None] * GROUPS + group) * PADDED_C + c[None, :]
+    low_offset = PIXELS * (GROUPS * PADDED_C) if TWO_PARTS and scales_ptr is not None else None
+    store_parts(parts_ptr, low_offset, block, (pixel < PIXELS)[:, None] & (c < PADDED_C)[None, :])
+
+
+@triton.jit
+def split_filter(
+    k: tl.tensor, w_ptr: tl.tensor, parts_ptr: tl.tensor, scales_ptr: tl.tensor,
+    STRIDES: tl.constexpr, K: tl.constexpr, C: tl.constexpr, RS: tl.constexpr,
+    PADDED_C: tl.constexpr, TWO_PARTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One output channel's [C, R * S] weights. It reads them twice: the first time for the peak."""
+    w_ptr += k.to(tl.int64) * STRIDES[0]
+    parts_ptr += k.to(tl.int64) * RS * PADDED_C
+    peaks, shrink = tl.zeros((BLOCK[0], BLOCK[1]), tl.int32), 1.0
+    for WRITING in tl.static_range(1 if scales_ptr is None else 0, 2):
+        for first_place in range(0, RS, BLOCK[0]):
+            for first_c in range(0, PADDED_C, BLOCK[1]):
+                place = first_place + tl.arange(0, BLOCK[0])[:, None].to(tl.int64)  # r * S + s
+                c = first_c + tl.arange(0, BLOCK[1])[None, :].to(tl.int64)
+                exists = (place < RS) & (c < C)
+                block = tl.load(w_ptr + c * STRIDES[1] + place * STRIDES[2], exists, 0.0)
+                if WRITING:
+                    store_parts(
+                        parts_ptr + place * PADDED_C + c, K * RS * PADDED_C if TWO_PARTS else None,
+                        block * shrink, (place < RS) & (c < PADDED_C),
+                    )  # fmt: skip
+                else:
+                    peaks = tl.maximum(peaks, magnitude(block))
+        if not WRITING:
+            shrink, scale = scales(tl.max(peaks), PEAK_EXPONENT)
+            tl.store(scales_ptr + k, scale)
 
 
 @triton.jit
 def split_kernel(
-    source_ptr: tl.tensor, parts_ptr: tl.tensor, peaks_ptr: tl.tensor,
-    strides: tl.tuple, IMAGES: tl.int64, PIXELS: tl.tensor,
-    GROUPS: tl.constexpr, C: tl.constexpr, PADDED_C: tl.constexpr, TWO_PARTS: tl.constexpr,
-    BY_CHANNEL: tl.constexpr,  # for the weight's gradient: a peak for each channel of the batch
-    BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr, ONE_BLOCK: tl.constexpr,
+    x_ptr: tl.tensor, x_parts_ptr: tl.tensor, x_scales_ptr: tl.tensor,
+    w_ptr: tl.tensor, w_parts_ptr: tl.tensor, w_scales_ptr: tl.tensor,
+    x_strides: tl.tuple, sizes: tl.tuple, W_STRIDES: tl.constexpr, FILTERS: tl.constexpr,
+    GROUPS: tl.constexpr, C: tl.constexpr, RS: tl.constexpr, PADDED_C: tl.constexpr,
+    TWO_PARTS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, RUN: tl.constexpr, W_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With no `parts_ptr`, only find the peaks. A block that is a whole slab finds its own."""
+    """Two jobs share a launch: the first programs take a filter each, and the rest take pixels."""
     program = tl.program_id(0)
-    c_blocks, pixel_blocks = tl.cdiv(PADDED_C, BLOCK_C), tl.cdiv(PIXELS, BLOCK_PIXELS)
-    c = program % c_blocks * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]  # [1, C]
-    pixel = program // c_blocks % pixel_blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[:, None]
-    slab = (program // c_blocks // pixel_blocks).to(tl.int64)  # one group of one image
-    image, group = slab // GROUPS, slab % GROUPS
-
-    source_ptr += image * strides[0] + (group * C + c) * strides[1]
-    source_ptr += pixel.to(tl.int64) * strides[2]
-    block = tl.load(source_ptr, mask=(pixel < PIXELS) & (c < C), other=0.0)  # [PIXELS, C]
-
-    if parts_ptr is None and BY_CHANNEL:
-        peak = tl.max(magnitude(block), 0, keep_dims=True)
-        tl.atomic_max(peaks_ptr + group * C + c, peak, mask=c < C, sem="relaxed")
-    elif parts_ptr is None:
-        tl.atomic_max(peaks_ptr + slab, tl.max(magnitude(block)), sem="relaxed")
-    else:
-        if peaks_ptr is not None:
-            if BY_CHANNEL:
-                peak = tl.load(peaks_ptr + group * C + c, mask=c < C, other=0)
-            elif ONE_BLOCK:
-                peak = tl.max(magnitude(block))
-                tl.store(peaks_ptr + slab, peak)
-            else:
-                peak = tl.load(peaks_ptr + slab)
-            shrink = 1 / root_of_scale(peak)
-            block = block * shrink * shrink
-
-        target = ((image * PIXELS + pixel) * GROUPS + group) * PADDED_C + c
-        exists = (pixel < PIXELS) & (c < PADDED_C)
-        high = block.to(parts_ptr.dtype.element_ty)
-        tl.store(parts_ptr + target, high, mask=exists)
-        if TWO_PARTS:
-            low = (block - high.to(tl.float32)) * LOW_SCALE
-            tl.store(parts_ptr + IMAGES * PIXELS * (GROUPS * PADDED_C) + target, low, mask=exists)
+    if w_ptr is not None and program < FILTERS:
+        split_filter(
+            program, w_ptr, w_parts_ptr, w_scales_ptr,
+            W_STRIDES, FILTERS, C, RS, PADDED_C, TWO_PARTS, W_BLOCK,
+        )  # fmt: skip
+    if x_ptr is not None and program >= FILTERS:
+        split_pixels(
+            program - FILTERS, x_ptr, x_parts_ptr, x_scales_ptr, x_strides, sizes,
+            GROUPS, C, PADDED_C, TWO_PARTS, BLOCK_PIXELS, RUN,
+        )  # fmt: skip
 
 
-def padded_channels(channels: int) -> int:
-    """A photo's 3 channels become 4: loads of 8 bytes cost less than twice the traffic would."""
-    return 4 if channels <= 4 else cdiv(channels, CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
+def run_length(problem: Problem, config: triton.Config) -> int:
+    """The channels that share a scale, or 0 if the input gets no scales here.
+
+    16-bit tensors need none. In a narrow layer a step spans several pixels, so the input stays in
+    fp32, and the product splits it.
+    """
+    channels = problem.C // problem.groups
+    if problem.dtype != torch.float32 or 2 * channels <= SHORTEST_RUN:
+        return 0
+    return min(next_power_of_2(channels), config.kwargs["BLOCK_TAPS"])
 
 
-@functools.lru_cache
-def choose_blocks(pixels: int, channels: int) -> tuple[int, int, bool]:
-    """Pixels and channels of a block, and whether that is a whole slab."""
-    block_pixels, block_c = next_power_of_2(pixels), next_power_of_2(channels)
-    if block_pixels * block_c <= ONE_BLOCK_ELEMENTS:
-        return block_pixels, block_c, True
-    block_c = min(block_c, max(64, BLOCK_ELEMENTS // block_pixels))
-    return BLOCK_ELEMENTS // block_c, block_c, False
+def stored_channels(problem: Problem, config: triton.Config) -> int:
+    """A group's channels, padded with zeros to whole runs or to whole loads."""
+    channels, run = problem.C // problem.groups, run_length(problem, config)
+    return cdiv(channels, run) * run if run else padded_channels(channels)
 
 
 def split(
-    tensor: torch.Tensor, groups: int, two_parts: bool,
-    peaks: torch.Tensor | None = None, by_channel: bool = False,
-) -> Split:  # fmt: skip
-    """Split [images, groups * C, H, W]. `peaks`, if given, is zeroed room for them."""
-    images, channels, H, W = tensor.shape
-    C, scaled = channels // groups, tensor.dtype == torch.float32
-    padded_c = padded_channels(C)
-    if not scaled and padded_c == C and tensor.is_contiguous(memory_format=torch.channels_last):
-        return Split(tensor, None)
+    x: torch.Tensor | None, w: torch.Tensor | None, problem: Problem, config: triton.Config
+) -> list[Split]:
+    """The `Split` of each operand that is given, in one launch at most."""
+    groups, two_parts, RS = problem.groups, has_two_parts(problem), problem.R * problem.S
+    run, channels = run_length(problem, config), stored_channels(problem, config)
+    block_c = run or min(next_power_of_2(channels), 64)
+    block_pixels = min(BLOCK_ELEMENTS // block_c, 256)
+    block_places = min(next_power_of_2(RS), 64)
 
-    blocks = block_pixels, block_c, one_block = choose_blocks(H * W, padded_c)
-    if scaled and peaks is None:
-        allocate = tensor.new_empty if one_block else tensor.new_zeros
-        peaks = allocate((images * groups,), dtype=torch.int32)
-    dtype = torch.float16 if scaled else tensor.dtype
-    parts = tensor.new_empty((1 + two_parts, images, H, W, groups, padded_c), dtype=dtype)
+    def room(like: torch.Tensor, scales: int, *shape: int) -> Split:
+        if not scales:
+            return Split(like.new_empty(shape), None)
+        parts = like.new_empty((1 + two_parts, *shape), dtype=torch.float16)
+        return Split(parts, like.new_empty(scales))
 
-    source = tensor.flatten(2)  # a view, unless the rows are unevenly spaced
-    programs = images * groups * cdiv(H * W, block_pixels) * cdiv(padded_c, block_c)
-    values = (source.stride(), images, H * W, groups, C, padded_c, two_parts, by_channel, *blocks)
-    if scaled and (by_channel or not one_block):
-        launch(split_kernel, programs, (source, None, peaks), *values)
-    launch(split_kernel, programs, (source, parts, peaks), *values)
-    return Split(parts, peaks)
+    splits, programs, filters = [], 0, 0
+    x_tensors, w_tensors, x_strides, sizes, w_strides = (None,) * 3, (None,) * 3, None, None, None
+    if x is not None and not run and lies_ready(x, groups * channels):
+        splits.append(Split(x, None))
+    elif x is not None:
+        pixels, runs = x.numel() // problem.C, groups * cdiv(channels, block_c)
+        splits.append(room(x, runs * pixels if run else 0, pixels, groups, channels))
+        x_tensors, x_strides, sizes = (x, *splits[-1]), strides_of(x), varying(pixels, *x.shape[2:])
+        programs = cdiv(pixels, block_pixels) * runs
+    if w is not None and w.dtype != torch.float32 and lies_ready(w, channels):
+        splits.append(Split(w, None))
+    elif w is not None:
+        w, filters = w.flatten(2), problem.K  # a view, unless the rows are unevenly spaced
+        splits.append(room(w, filters if w.dtype == torch.float32 else 0, filters, RS, channels))
+        w_tensors, w_strides = (w, *splits[-1]), w.stride()
+
+    if filters + programs:
+        split_kernel[(filters + programs,)](
+            *x_tensors, *w_tensors, x_strides, sizes, W_STRIDES=w_strides, FILTERS=filters,
+            GROUPS=groups, C=problem.C // groups, RS=RS, PADDED_C=channels, TWO_PARTS=two_parts,
+            BLOCK_PIXELS=block_pixels, RUN=block_c,
+            W_BLOCK=(block_places, min(next_power_of_2(channels), BLOCK_ELEMENTS // block_places)),
+        )  # fmt: skip
+    return splits

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import importlib.util
 import itertools
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,11 +11,13 @@ from typing import Any, TypeVar
 
 from triton_conv import registry
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.bench.suites import EVERY_SUITE, SUITES
+from triton_conv.bench.suites import SUITES
 from triton_conv.cli import UsageError, check_destination
-from triton_conv.layer import Layer, describe_layer
-from triton_conv.plan import workspace_limit
+from triton_conv.lowering.passes import core_of
 from triton_conv.problem import DTYPES, Problem, describe
+from triton_conv.runtime import choice
+from triton_conv.runtime.cache import workspace_limit
+from triton_conv.runtime.plan import sketch
 
 T = TypeVar("T")
 MOST_INTERPRETER_STEPS = 10_000  # a minute or two
@@ -36,13 +37,21 @@ def pick(flag: str, text: str, known: Mapping[str, T], aliases: Mapping[str, lis
 
 def one_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
     try:
-        return registry.find(name, problem, gpu)
+        registry.check_name(name)
     except ValueError as error:
         raise UsageError(f"--{error}") from None
+    return rung_for(name, problem, gpu)
 
 
-def workloads(args: argparse.Namespace) -> list[Problem | Layer]:
-    """Those of --suite, or the one that the shape flags give. What is plain 2-D is a `Problem`."""
+def rung_for(name: str, problem: Problem, gpu: Gpu | None) -> registry.Rung:
+    """The named rung, or the one that `auto` stands for. It may still refuse the 2-D problem."""
+    if name != "auto":
+        return registry.RUNGS[name]
+    return choice.fastest(problem, gpu, lambda rung: sketch(problem, gpu, rung.name).launches)
+
+
+def workloads(args: argparse.Namespace) -> list[Problem]:
+    """Those of --suite, or the one that the shape flags give."""
     shape = _shape(args)
     if shape and args.suite is not None:
         raise UsageError("--suite does not go with --input, --weight or their options")
@@ -57,15 +66,15 @@ def one_problem(args: argparse.Namespace, default: Problem) -> Problem:
     return _plain(_with_format(_shape(args) or default, args))
 
 
-def _plain(problem: Problem | Layer) -> Problem:
-    if isinstance(problem, Layer):
+def _plain(problem: Problem) -> Problem:
+    if problem.rank != 2 or problem.transposed:
         raise UsageError(
             f"this command takes plain 2-D shapes, not {problem.key}; triton_conv.tune takes any"
         )
     return problem
 
 
-def _shape(args: argparse.Namespace) -> Layer | None:
+def _shape(args: argparse.Namespace) -> Problem | None:
     names = "stride", "padding", "dilation", "groups", "output_padding"
     options = {name: value for name in names if (value := getattr(args, name, None)) is not None}
     if getattr(args, "transposed", False):
@@ -77,37 +86,30 @@ def _shape(args: argparse.Namespace) -> Layer | None:
     if not (args.input and args.weight):
         raise UsageError("one shape needs both --input and --weight")
     try:
-        layer = describe_layer(args.input, args.weight, **options)
+        problem = describe(args.input, args.weight, **options)
     except (ValueError, TypeError) as error:
         raise UsageError(error) from None
-    if layer.input_shape[0] == 0:
+    if problem.N == 0:
         raise UsageError("--input has an empty batch: there is nothing to measure")
-    return layer
+    return problem
 
 
-def _with_format(problem: Problem | Layer, args: argparse.Namespace) -> Problem | Layer:
+def _with_format(problem: Problem, args: argparse.Namespace) -> Problem:
     if args.precision == "tf32" and args.dtype != "fp32":
         raise UsageError("--precision tf32 needs --dtype fp32")
-    layer, layout = Layer.of(problem), "channels_last" if args.channels_last else "nchw"
-    fields: Any = {"dtype": DTYPES[args.dtype], "precision": args.precision, "layout": layout}
-    backward = getattr(args, "backward", False)
+    layout: Any = "channels_last" if args.channels_last else "nchw"
     try:
         workspace = workspace_limit()
-        if backward or layer.transposed or layer.rank != 2:
-            return dataclasses.replace(layer, backward=backward, **fields)
-        return describe(
-            layer.input_shape,
-            layer.weight_shape,
-            *layer.geometry,
-            workspace_bytes=workspace,
-            **fields,
-        )
     except ValueError as error:
         raise UsageError(error) from None
+    return dataclasses.replace(
+        problem, dtype=DTYPES[args.dtype], precision=args.precision, layout=layout,
+        workspace_bytes=workspace,
+    )  # fmt: skip
 
 
-def _suite_problems(names: str | None) -> list[Problem | Layer]:
-    suites = pick("--suite", "board" if names is None else names, EVERY_SUITE, {})
+def _suite_problems(names: str | None) -> list[Problem]:
+    suites = pick("--suite", "board" if names is None else names, SUITES, {})
     if registry.INTERPRETED and suites != [SUITES["smoke"]]:
         if names:
             print(f"--suite {names} needs a GPU; running smoke instead", file=sys.stderr)
@@ -115,31 +117,22 @@ def _suite_problems(names: str | None) -> list[Problem | Layer]:
     return list(dict.fromkeys(problem for suite in suites for problem in suite))
 
 
-def check_small(problems: Sequence[Problem | Layer], kernels: Sequence[str]) -> None:
+def check_small(
+    problems: Sequence[Problem], kernels: Sequence[str], backward: bool = False
+) -> None:
     """The interpreter pays for each loop step of each program, almost whatever the block size."""
     for problem, name in itertools.product(problems, kernels):
-        rung = registry.find(name, like := _about_as_large(problem))
-        steps = 0 if rung.refusal(like) else rung.steps(like, rung.space.default(like))
-        if steps > MOST_INTERPRETER_STEPS:
+        # With no limit on its workspace, a volume is one chunk, and so one 2-D problem.
+        whole = (
+            dataclasses.replace(problem, workspace_bytes=2**62) if problem.rank == 3 else problem
+        )
+        rung = rung_for(name, core := core_of(whole), None)
+        steps = 0 if rung.refusal(core) else rung.steps(core, rung.space.default(core, None))
+        if (steps := steps * (3 if backward else 1)) > MOST_INTERPRETER_STEPS:
             raise UsageError(
                 f"{problem.key} is too large without a GPU: {rung.name} would take "
                 f"{steps:,} interpreter steps, and the limit is {MOST_INTERPRETER_STEPS:,}"
             )
-
-
-def _about_as_large(problem: Problem | Layer) -> Problem:
-    """A plain 2-D problem with a layer's channels, taps and outputs."""
-    if isinstance(problem, Problem):
-        return problem
-    N, _, *size = problem.input_shape if problem.transposed else problem.output_shape
-    K, C, *filter_size = problem.weight_shape
-    (*depth, P, Q), (*layers, R, S) = (1, *size), (1, *filter_size)
-    N, C = N * math.prod(depth) * (3 if problem.backward else 1), C * math.prod(layers)
-    shape = N, C * (groups := problem.geometry.groups), P + R - 1, Q + S - 1
-    return Problem(
-        *shape, K, R, S, (1, 1), (0, 0), (0, 0), (1, 1), groups,
-        problem.dtype, problem.precision, "nchw", workspace_limit(),
-    )  # fmt: skip
 
 
 def check_plot(path: Path) -> None:

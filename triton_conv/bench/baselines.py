@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from triton_conv.bench import cudnn_graph, inductor, torch_fft
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.flags import Flags
-from triton_conv.bench.layer_case import LayerCase
 
 CHUNK_CHANNELS = 64
 
@@ -19,11 +17,11 @@ CHUNK_CHANNELS = 64
 class Baseline:
     name: str
     about: str
-    build: Callable[[Any], Call]  # takes a `Case`, or if `any_layer` a `LayerCase` too
+    build: Callable[[Case], Call]
     flags: Flags = Flags()
     one_call: bool = True
     fp32_only: bool = False
-    any_layer: bool = False
+    any_layer: bool = False  # if not, it takes only plain 2-D forward passes
     by_default: bool = True
 
     @property
@@ -31,11 +29,11 @@ class Baseline:
         return self.name.startswith("cudnn")
 
 
-def _plain(case: Case | LayerCase) -> Call:
+def _plain(case: Case) -> Call:
     return case.in_torch()
 
 
-def _channels_last(case: Case | LayerCase) -> Call:
+def _channels_last(case: Case) -> Call:
     return case.channels_last().in_torch()  # not timed: such a model holds its tensors this way
 
 
@@ -46,7 +44,7 @@ def _chunked(case: Case) -> Call:
     size = min(CHUNK_CHANNELS, (case.problem.K + 1) // 2)
 
     def call() -> torch.Tensor:
-        slices = [F.conv2d(case.x, w, None, *case.options) for w in case.w.split(size)]
+        slices = [F.conv2d(case.x, w, **case.options) for w in case.w.split(size)]
         return case.add_bias(torch.cat(slices, dim=1))
 
     return call

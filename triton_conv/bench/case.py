@@ -2,92 +2,161 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 import triton_conv
-from triton_conv.accuracy import Reference
-from triton_conv.geometry import read_geometry
-from triton_conv.problem import Pair, Problem
+from triton_conv.accuracy import BiasGradient, Judge, Reference, WeightGradient
+from triton_conv.problem import Cost, Problem, adjoint, torch_call
 
-Call = Callable[[], Any]  # one whole convolution, ready to be timed; gives a tensor or several
+Tensor = torch.Tensor
+Call = Callable[..., Any]  # one whole convolution, ready to be timed; gives a tensor or several
+UNITS = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "fp16"}  # by number format
 
 
 class Unavailable(Exception):
     """A contender cannot run here, or not on this problem. The message is the reason."""
 
 
+def channels_last(tensor: Tensor) -> Tensor:
+    """In any rank."""
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
-    x: torch.Tensor
-    w: torch.Tensor
-    bias: torch.Tensor | None
+    x: Tensor
+    w: Tensor
+    bias: Tensor | None
     problem: Problem
+    dy: Tensor | None = None  # with it, the gradients are part of the work
 
     @classmethod
-    def random(cls, problem: Problem, device: str, bias: bool = False, seed: int = 0) -> "Case":
+    def random(
+        cls,
+        problem: Problem,
+        device: str,
+        bias: bool = False,
+        seed: int = 0,
+        backward: bool = False,
+    ) -> "Case":
         """N(0, 1) values, as on the leaderboard. Zeros would run faster than real data does."""
         generator = torch.Generator(device).manual_seed(seed)
-        x, w, b = (
-            torch.randn(shape, generator=generator, device=device, dtype=problem.dtype)
-            for shape in (problem.input_shape, problem.weight_shape, (problem.K,))
+        draw = functools.partial(
+            torch.randn, generator=generator, device=device, dtype=problem.dtype
         )
-        case = cls(x, w, b if bias else None, problem)
+        x, w, b = draw(problem.input_shape), draw(problem.weight_shape), draw(problem.K)
+        case = cls(
+            x, w, b if bias else None, problem, draw(problem.output_shape) if backward else None
+        )
         return case.channels_last() if problem.layout == "channels_last" else case
 
     def channels_last(self) -> "Case":
-        x, w = (t.contiguous(memory_format=torch.channels_last) for t in (self.x, self.w))
-        return dataclasses.replace(self, x=x, w=w)
+        dy = None if self.dy is None else channels_last(self.dy)
+        return dataclasses.replace(self, x=channels_last(self.x), w=channels_last(self.w), dy=dy)
 
     @property
-    def options(self) -> tuple[Pair, Any, Pair, int]:
-        """Stride, padding, dilation and groups, as `conv2d` takes them."""
-        p = self.problem
-        padding: Any = p.padding
-        if p.padding != p.padding_end:  # only a lowered problem pads in a way that torch cannot
-            same = read_geometry((p.R, p.S), 1, "same", p.dilation, p.groups)
-            padding = "same" if same == p.geometry else p.geometry.padding
-        return p.stride, padding, p.dilation, p.groups
+    def backward(self) -> bool:
+        return self.dy is not None
 
-    def reference(self) -> Reference:
-        """The judge of results, for the data as it is now."""
-        return Reference(self.x, self.w, self.bias, self.problem)
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a 2-D forward pass, which the rungs take as it is."""
+        return self.problem.rank == 2 and not (self.problem.transposed or self.backward)
 
-    def torch_conv2d(self) -> torch.Tensor:
-        return self.in_torch()()
+    @property
+    def key(self) -> str:
+        """The problem's, with the word "backward" if the gradients are included."""
+        *words, number_format, layout = self.problem.key.split()
+        return " ".join([*words, *["backward"] * self.backward, number_format, layout])
+
+    @property
+    def direct_cost(self) -> Cost:
+        """The direct sum of each pass, on the unit that the number format allows."""
+        p, passes = self.problem, 3 if self.backward else 1
+        return Cost(passes * p.flops, passes * p.least_bytes, UNITS[p.number_format])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return torch_call(self.problem)[1]
 
     def in_torch(self, wrap: Callable[[Any], Any] = lambda function: function) -> Call:
         """torch's own call; `wrap` may compile its function."""
-        options, function = self.options, F.conv2d
-        return functools.partial(
-            wrap(lambda x, w, bias: function(x, w, bias, *options)), self.x, self.w, self.bias
-        )
+        name, options = torch_call(self.problem)
+        return self._call(wrap(functools.partial(getattr(F, name), **options)))
 
-    def conv2d(self, **keywords: Any) -> torch.Tensor:
-        return triton_conv.conv2d(
-            self.x, self.w, self.bias, *self.options, precision=self.problem.precision, **keywords
-        )
+    def on_triton(self, kernel: str = "auto", **keywords: Any) -> Call:
+        name, options = torch_call(self.problem)
+        keywords |= options | {"kernel": kernel, "precision": self.problem.precision}
+        return self._call(functools.partial(getattr(triton_conv, name), **keywords))
 
-    def prepared(self, **keywords: Any) -> Callable[..., torch.Tensor]:
-        """The same call as `conv2d`, with the work on the weight done now."""
-        layer = triton_conv.prepare(
-            self.w,
-            self.x.shape,
-            self.bias,
-            *self.options,
-            precision=self.problem.precision,
-            **keywords,
-        )
+    def convolve(self, kernel: str = "auto", **keywords: Any) -> Any:
+        return self.on_triton(kernel, **keywords)()
+
+    def _call(self, function: Callable[..., Tensor]) -> Call:
+        """It returns the output; with `dy`, the output and the gradients."""
+        operands = [tensor for tensor in (self.x, self.w, self.bias) if tensor is not None]
+
+        def forward_and_backward() -> tuple[Tensor, ...]:
+            leaves = [tensor.detach().requires_grad_() for tensor in operands]
+            # On this thread, whose cuDNN plans no other contender has chosen: see `Flags.run`.
+            with torch.autograd.set_multithreading_enabled(False):
+                y = function(*leaves)
+                return y.detach(), *torch.autograd.grad(y, leaves, self.dy)
+
+        return forward_and_backward if self.backward else functools.partial(function, *operands)
+
+    def prepared(self, **keywords: Any) -> Call:
+        """The same call as `on_triton`, with the work on the weight done now."""
+        keywords |= self.options | {"precision": self.problem.precision}
+        layer = triton_conv.prepare(self.w, self.x.shape, self.bias, **keywords)
         return functools.partial(layer, self.x)
 
-    def poisoned_output(self) -> torch.Tensor:
-        """All NaN, so that an element which a kernel skips cannot pass for a result."""
-        channels_last = self.problem.layout == "channels_last"
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        return self.x.new_full(self.problem.output_shape, torch.nan).to(memory_format=layout)
+    def reference(self) -> Any:
+        """The judge of what the calls return, for the data as it is now."""
+        output = Reference(self.x, self.w, self.bias, self.problem)
+        if self.dy is None:
+            return output
+        judges: dict[str, Judge] = {
+            "output": output,
+            "input's gradient": Reference(self.dy, self.w, None, adjoint(self.problem)),
+            "weight's gradient": WeightGradient(self.x, self.dy, self.problem),
+        }
+        if self.bias is not None:
+            judges["bias's gradient"] = BiasGradient(self.dy, self.problem)
+        return Judges(judges)
 
-    def add_bias(self, y: torch.Tensor) -> torch.Tensor:
+    def poisoned_output(self) -> Tensor:
+        """All NaN, so that an element which a kernel skips cannot pass for a result."""
+        y = self.x.new_full(self.problem.output_shape, torch.nan)
+        return channels_last(y) if self.problem.layout == "channels_last" else y
+
+    def add_bias(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y.add_(self.bias[:, None, None])
+
+
+@dataclasses.dataclass
+class Judges:
+    """Judges an output and its gradients as one."""
+
+    judges: dict[str, Judge]
+
+    @property
+    def exact(self) -> list[Tensor]:
+        return [judge.exact for judge in self.judges.values()]
+
+    def error(self, results: Sequence[Tensor]) -> float:
+        errors = [judge.error(y) for _, judge, y in self._paired(results)]
+        return float(torch.tensor(errors).max())  # which keeps a NaN
+
+    def violation(self, results: Sequence[Tensor]) -> str | None:
+        faults = ((name, judge.violation(y)) for name, judge, y in self._paired(results))
+        return next((f"{name}: {fault}" for name, fault in faults if fault), None)
+
+    def _paired(self, results: Sequence[Tensor]) -> Iterator[tuple[str, Judge, Tensor]]:
+        for (name, judge), y in zip(self.judges.items(), results, strict=True):
+            y = y[:, None] if isinstance(judge, BiasGradient) else y
+            yield name, judge, y if isinstance(judge, Reference) else y[None]

@@ -15,12 +15,10 @@ from triton_conv import registry
 from triton_conv.bench import arguments, results, roofline, table
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.case import Case
-from triton_conv.bench.layer_case import LayerCase
-from triton_conv.bench.runner import LayerRunner, Runner
-from triton_conv.bench.suites import EVERY_SUITE
+from triton_conv.bench.runner import Runner
+from triton_conv.bench.suites import SUITES
 from triton_conv.cli import UsageError, check_destination
 from triton_conv.files import write_atomically
-from triton_conv.layer import Layer
 from triton_conv.submit.contender import Contender
 
 TIMED = not registry.INTERPRETED
@@ -40,27 +38,24 @@ def run(args: argparse.Namespace) -> int:
     baselines = arguments.pick("--baseline", names, BASELINES, {"none": []})
     if not (rungs or files or baselines):
         raise UsageError("--kernel none leaves nothing to run: add --file or --baseline")
-    if (files or args.autotune) and any(isinstance(problem, Layer) for problem in problems):
+    plain = not args.backward and all(it.rank == 2 and not it.transposed for it in problems)
+    if (files or args.autotune) and not plain:
         raise UsageError("--file and --autotune are for plain 2-D forward passes")
     _check_destinations(args)
     if not TIMED:
-        arguments.check_small(problems, rungs)
+        arguments.check_small(problems, rungs, args.backward)
 
     report = results.Results(_environment(), args.cuda_graph and TIMED, None, [])
     try:
         report.ceilings = roofline.measure_ceilings() if TIMED else None
         print(table.format_environment(report))
         for problem in problems:
-            data = "cuda" if TIMED else "cpu", args.bias
-            method = report.ceilings, args.autotune and TIMED, report.cuda_graph
-            if isinstance(problem, Layer):
-                result = LayerRunner(LayerCase.random(problem, *data), *method).run(
-                    rungs, baselines
-                )
-            else:
-                runner = Runner(Case.random(problem, *data), *method)
-                result = runner.run(rungs, baselines, [file.row(runner) for file in files])
-            report.shapes.append(result)
+            case = Case.random(
+                problem, "cuda" if TIMED else "cpu", args.bias, backward=args.backward
+            )
+            runner = Runner(case, report.ceilings, args.autotune and TIMED, report.cuda_graph)
+            report.shapes.append(runner.run(rungs, baselines, [file.row(runner) for file in files]))
+            del case, runner  # before the next shape asks for its memory
             print(f"\n{table.format_shape(report.shapes[-1])}", flush=True)
     except torch.OutOfMemoryError as error:
         size = ". ".join(str(error).split(". ")[:2])
@@ -130,6 +125,6 @@ def _listing() -> str:
         "Baselines",
     ]
     lines += [f"  {baseline.name:21}{baseline.about}" for baseline in BASELINES.values()]
-    for name, problems in EVERY_SUITE.items():
+    for name, problems in SUITES.items():
         lines += [f"Suite {name}", *(f"  {problem.key}" for problem in problems)]
     return "\n".join(lines)

@@ -5,7 +5,6 @@ import functools
 import torch
 
 from triton_conv.bench.case import Call, Case, Unavailable
-from triton_conv.bench.layer_case import LayerCase
 
 OPTIONS: dict[str, str | int | bool] = {
     "max_autotune": True,
@@ -16,16 +15,16 @@ OPTIONS: dict[str, str | int | bool] = {
 }
 
 
-def build(case: Case | LayerCase) -> Call:
+def build(case: Case) -> Call:
     if not case.x.is_cuda:
         raise Unavailable("needs a GPU")
-    if isinstance(case, LayerCase) and (case.problem.backward or case.problem.transposed):
+    if case.backward or case.problem.transposed:
         raise Unavailable("its template is for plain forward passes")
     torch.compiler.reset()
     call = case.in_torch(functools.partial(torch.compile, dynamic=False, options=OPTIONS))
     try:
         call()
-    except torch._dynamo.exc.TorchDynamoException as error:
+    except RuntimeError as error:
         if "NoValidChoicesError" in str(error):
             raise Unavailable("its template does not take this problem") from None
         raise

@@ -1,36 +1,34 @@
 """Every contender on one shape: check it, and only then time it."""
 
-import abc
 import contextlib
 import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
-from triton_conv import costs, leaderboard
+from triton_conv import leaderboard
 from triton_conv.autotune import configs
+from triton_conv.autotune.choice import Choice, config_for
 from triton_conv.autotune.hardware import gpu_of
-from triton_conv.bench import timing
+from triton_conv.bench import search, timing
+from triton_conv.bench.arguments import rung_for
 from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE, Baseline
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.flags import Flags
-from triton_conv.bench.layer_case import LayerCase
 from triton_conv.bench.results import Ceilings, Row, ShapeResult
-from triton_conv.lowering.forward import observed_by
-from triton_conv.plan import Plan
-from triton_conv.registry import Choice, find
+from triton_conv.runtime.choice import Refusal
+from triton_conv.runtime.plan import Plan, heard_by
 
-AnyCase = TypeVar("AnyCase", Case, LayerCase)
 BASELINE_LIMIT = 1e-2  # baselines have no contract, but past this one computed something else
 
 
 @dataclass
-class BaseRunner(abc.ABC, Generic[AnyCase]):
-    case: AnyCase
+class Runner:
+    case: Case
     ceilings: Ceilings | None  # None: check only
     autotune: bool = False
     cuda_graph: bool = False
@@ -39,24 +37,22 @@ class BaseRunner(abc.ABC, Generic[AnyCase]):
     def __post_init__(self) -> None:
         self.reference: Any = self.case.reference()
         _ = self.reference.exact  # first, so that a lack of memory for it is no contender's fault
-
-    @abc.abstractmethod
-    def _rung_rows(self, name: str) -> Iterator[Row]: ...
+        if self.case.is_plain and self.case.x.is_cuda and self.case.problem.dtype == torch.float32:
+            self.leaderboard = LEADERBOARD_REFERENCE.flags.run(self.case.in_torch())
 
     def run(
         self, rungs: Sequence[str], baselines: Sequence[Baseline], others: Sequence[Row] = ()
     ) -> ShapeResult:
         """`others` were measured elsewhere, and join the table after the rungs."""
-        problem = self.case.problem
-        rows = [row for name in rungs for row in self._rung_rows(name)] + list(others)
+        case, rows_of = self.case, self._rung_rows if self.case.is_plain else self._layer_rows
+        rows = [row for name in rungs for row in rows_of(name)] + list(others)
         rows += [b.flags.run(functools.partial(self._baseline_row, b)) for b in baselines]
-        result = ShapeResult(problem.key, self.case.bias is not None, problem.flops, rows)
-        add_speedups(result, problem.number_format == "tf32")
+        result = ShapeResult(case.key, case.bias is not None, case.direct_cost.flops, rows)
+        add_speedups(result, case.problem.number_format == "tf32")
         return result
 
     def _baseline_row(self, baseline: Baseline) -> Row:
-        problem = self.case.problem
-        cost = costs.direct(problem)
+        problem, cost = self.case.problem, self.case.direct_cost
         if problem.dtype == torch.float32:
             cost = cost._replace(unit="tf32" if baseline.flags.tf32 else "fp32")
         row = Row(baseline.name, "baseline", cost)
@@ -65,7 +61,7 @@ class BaseRunner(abc.ABC, Generic[AnyCase]):
                 raise Unavailable("needs a GPU")
             if baseline.fp32_only and problem.dtype != torch.float32:
                 raise Unavailable("is for fp32 tensors")
-            if isinstance(self.case, LayerCase) and not baseline.any_layer:
+            if not (self.case.is_plain or baseline.any_layer):
                 raise Unavailable("is for plain 2-D forward passes")
             try:
                 call = baseline.build(self.case)
@@ -82,9 +78,11 @@ class BaseRunner(abc.ABC, Generic[AnyCase]):
 
     @contextlib.contextmanager
     def _attempt(self, row: Row) -> Iterator[None]:
-        print(f"{self.case.problem.key}: {row.name}", file=sys.stderr, flush=True)
+        print(f"{self.case.key}: {row.name}", file=sys.stderr, flush=True)
         try:
             yield
+        except search.NoneRight as fault:
+            row.status, row.note = "wrong", str(fault)
         except Unavailable as reason:
             row.status, row.note = "skipped", str(reason)
         except torch.OutOfMemoryError:
@@ -109,37 +107,26 @@ class BaseRunner(abc.ABC, Generic[AnyCase]):
             row.status, row.note = "wrong", fault
         elif self.ceilings:
             row.ms, row.spread, row.runs = timing.measure(call)
-            row.tflops = self.case.problem.flops / row.ms / 1e9
+            row.tflops = self.case.direct_cost.flops / row.ms / 1e9
             row.roofline_share = self.ceilings.floor_ms(row.cost) / row.ms
-
-
-class Runner(BaseRunner[Case]):
-    """For a plain 2-D problem, which the rungs take as it is."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.case.x.is_cuda and self.case.problem.dtype == torch.float32:
-            self.leaderboard = LEADERBOARD_REFERENCE.flags.run(self.case.torch_conv2d)
 
     def _rung_rows(self, name: str) -> Iterator[Row]:
         """The whole call and, where the rung transforms its weight, the prepared call."""
-        case, problem = self.case, self.case.problem
-        rung = find(name, problem, gpu_of(case.x.device))
-        row = Row(name, "rung", costs.direct(problem))
+        case, problem, gpu = self.case, self.case.problem, gpu_of(self.case.x.device)
+        rung, row = rung_for(name, problem, gpu), Row(name, "rung", case.direct_cost)
         with self._attempt(row):
-            if reason := rung.refusal(problem):
+            if reason := rung.refusal(problem, gpu):
                 raise Unavailable(reason)
-            choice = rung.choose(problem, case.x.device)
+            choice = config_for(rung, problem, gpu)
             if searched := self.autotune and name != "auto":
-                winner = rung.search(case.x, case.w, case.bias, case.poisoned_output(), problem)
-                choice = Choice(winner, "autotune")
+                choice = Choice(search.fastest_config(rung, case, self.reference), "autotune")
             row.config, row.note = configs.to_json(choice.config), choice.source
             if name == "auto":
                 row.note = f"{rung.name}, {row.note}"
             row.cost = rung.cost(problem, choice.config, False)
             # Unless it was just searched for, let the call look its config up, as a user's does.
             keywords = {"kernel": name, "config": choice.config if searched else None}
-            self._measure_rung(row, functools.partial(case.conv2d, **keywords))
+            self._measure_rung(row, case.on_triton(**keywords))
         yield row
 
         if rung.prepare and row.status == "ok" and name != "auto":
@@ -148,6 +135,30 @@ class Runner(BaseRunner[Case]):
             with self._attempt(row):
                 self._measure_rung(row, case.prepared(**keywords))
             yield row
+
+    def _layer_rows(self, name: str) -> Iterator[Row]:
+        """For other ranks, transposes and gradients. The note names the rungs that convolved."""
+        row, ran = Row(name, "rung", self.case.direct_cost), dict[str, None]()
+        call = self.case.on_triton(name)
+
+        def note(plan: Plan, operands: Any) -> bool:
+            if plan.core.pass_ == "forward":
+                ran[plan.rung.name] = None
+            return True
+
+        def first_call() -> Any:
+            with heard_by(note):
+                return call()
+
+        with self._attempt(row):
+            try:  # in deterministic mode torch poisons new tensors with NaN
+                y = Flags(deterministic=True).run(first_call)
+            except ValueError as error:
+                raise Unavailable(error.reason if isinstance(error, Refusal) else error) from None
+            row.note = ", ".join(ran)
+            self._check_then_time(row, y, call, self.reference.violation)
+            row.roofline_share = None  # no one algorithm's cost describes it
+        yield row
 
     def _measure_rung(self, row: Row, call: Callable[..., torch.Tensor]) -> None:
         y = call(out=self.case.poisoned_output())
@@ -165,33 +176,6 @@ class Runner(BaseRunner[Case]):
             self._check_then_time(row, y.float(), lambda: call(out), self._baseline_violation)
             if y is out and row.extra_bytes is not None:
                 row.extra_bytes += out.nbytes  # the call did not allocate its output
-
-
-class LayerRunner(BaseRunner[LayerCase]):
-    """For other ranks, transposes and gradients. The note names the rungs that ran them."""
-
-    def _rung_rows(self, name: str) -> Iterator[Row]:
-        row, ran = Row(name, "rung", costs.direct(self.case.problem)), dict[str, None]()
-        call = self.case.on_triton(name)
-
-        def note(plan: Plan, *_: Any) -> None:
-            ran[plan.rung.name] = None
-
-        def first_call() -> Any:
-            with observed_by(note):
-                return call()
-
-        with self._attempt(row):
-            try:  # in deterministic mode torch poisons new tensors with NaN
-                y = Flags(deterministic=True).run(first_call)
-            except ValueError as refusal:
-                raise Unavailable(
-                    str(refusal).partition(";")[0].removeprefix(f"kernel={name!r} ")
-                ) from None
-            row.note = ", ".join(ran)
-            self._check_then_time(row, y, call, self.reference.violation)
-            row.roofline_share = None  # no one algorithm's cost describes it
-        yield row
 
 
 def count_rejected(y: torch.Tensor, reference: torch.Tensor) -> int:

@@ -1,7 +1,6 @@
 """The named sets of shapes."""
 
 from triton_conv import leaderboard
-from triton_conv.layer import Layer, describe_layer
 from triton_conv.problem import Problem, describe
 
 LEADERBOARD_TESTS, RANKED = leaderboard.TESTS, leaderboard.RANKED
@@ -36,13 +35,9 @@ SUITES: dict[str, tuple[Problem, ...]] = {
         for R in (1, 3, 5, 9, 17)
         for C in (4, 16, 64, 256)
     ),
-}
-
-EVERY_SUITE: dict[str, tuple[Problem | Layer, ...]] = {
-    **SUITES,
     "layers": (
-        describe_layer((16, 128, 8192), (128, 128, 7), padding=9, dilation=3),  # a vocoder's
-        describe_layer((2, 64, 48, 48, 48), (64, 64, 3, 3, 3), padding=1),  # a 3-D U-Net's
-        describe_layer((64, 256, 16, 16), (256, 128, 4, 4), 2, 1, output_padding=0),  # a GAN's
+        describe((16, 128, 8192), (128, 128, 7), padding=9, dilation=3),  # a vocoder's
+        describe((2, 64, 48, 48, 48), (64, 64, 3, 3, 3), padding=1),  # a 3-D U-Net's
+        describe((64, 256, 16, 16), (256, 128, 4, 4), 2, 1, output_padding=0),  # a GAN's
     ),
 }

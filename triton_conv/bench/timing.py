@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from triton_conv.bench.case import Call
+from triton_conv.runtime.program import leaves
 
 LEAST_RUNS, MOST_RUNS, TARGET_MS = 5, 100, 200
 
@@ -42,7 +42,7 @@ def extra_bytes(call: Call) -> int:
     """The peak of memory that the call asks torch for, its output aside."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    results = sum(y.nbytes for y in tree_leaves(call()))
+    results = sum(y.nbytes for y in leaves(call(), torch.Tensor))
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - results
 
 
@@ -51,7 +51,7 @@ def as_graph_replay(call: Call) -> Call:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = call()
-    for tensor in tree_leaves(y):
+    for tensor in leaves(y, torch.Tensor):
         tensor.fill_(torch.nan)
 
     def replay() -> Any:

@@ -7,14 +7,20 @@ along the depth alone: the input is copied L times, in chunks that take half the
 import torch
 
 from triton_conv.geometry import Geometry, Padding
-from triton_conv.plan import Settings
-from triton_conv.problem import cdiv
+from triton_conv.problem import Problem, cdiv, derived
 
 
-def flattened(geometry: Geometry, settings: Settings) -> tuple[Geometry, Settings]:
-    stride, (before, after), dilation, groups = geometry
-    flat = Geometry(stride[1:], Padding(before[1:], after[1:]), dilation[1:], groups)
-    return flat, settings._replace(workspace_bytes=settings.workspace_bytes // 2)
+def flattened(problem: Problem, images: int) -> Problem:
+    """The 2-D problem of a chunk that holds this many layers of output."""
+    stride, (before, after), dilation, groups = problem.geometry
+    return derived(
+        problem,
+        (images, problem.L * problem.C, problem.H, problem.W),
+        (problem.K, problem.L * problem.C // groups, problem.R, problem.S),
+        Geometry(stride[1:], Padding(before[1:], after[1:]), dilation[1:], groups),
+        layout="channels_last" if problem.layout == "channels_last" else "nchw",
+        workspace_bytes=problem.workspace_bytes // 2,
+    )
 
 
 def fold(w: torch.Tensor) -> torch.Tensor:
@@ -22,33 +28,36 @@ def fold(w: torch.Tensor) -> torch.Tensor:
     return w.transpose(1, 2).flatten(1, 2)
 
 
-def chunks(
-    x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, workspace_bytes: int
-) -> list[tuple[slice, slice]]:
-    """Images and layers of the output: whole images if one fits, else layers of one."""
-    (N, C, _, H, W), (_, K, Z, P, Q) = x.shape, y.shape
-    layer_bytes = (w.shape[2] * C * H * W + K * P * Q) * x.element_size()
-    room = workspace_bytes // 2 // layer_bytes
+def chunk_size(problem: Problem) -> tuple[int, int]:
+    """Images, and layers of each one's output: whole images if one fits, else layers of one."""
+    N, K, Z, P, Q = problem.output_shape
+    elements = problem.L * problem.C * problem.H * problem.W + K * P * Q
+    room = problem.workspace_bytes // 2 // (elements * problem.dtype.itemsize)
     if N and not room:
         raise ValueError(
-            f"one layer of this volume needs {2 * layer_bytes} bytes, "
+            f"one layer of this volume needs {2 * elements * problem.dtype.itemsize} bytes, "
             "more than TRITON_CONV_WORKSPACE_MB allows"
         )
-    images, layers = max(room // Z, 1), max(min(room, Z), 1)
+    return min(max(room // Z, 1), N), min(room, Z)
+
+
+def chunks(problem: Problem) -> list[tuple[slice, slice]]:
+    (images, layers), Z = chunk_size(problem), problem.output_shape[2]
     return [
         (slice(n, n + images), slice(z, min(z + layers, Z)))
-        for n in range(0, N, images)
+        for n in range(0, problem.N, images)
         for z in range(0, Z, layers)
     ]
 
 
-def stack(x: torch.Tensor, L: int, layers: slice, geometry: Geometry) -> torch.Tensor:
+def stack(x: torch.Tensor, layers: slice, problem: Problem) -> torch.Tensor:
     """[N * layers, groups * L * C, H, W]: under each layer of the output, the L that it reads."""
-    (N, channels, D, H, W), count = x.shape, layers.stop - layers.start
-    layout = torch.channels_last if x.stride(1) == 1 < channels else torch.contiguous_format
-    shape = N * count, L * channels, H, W
-    stacked = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
-    targets = stacked.unflatten(1, (geometry.groups, L, -1)).unflatten(0, (N, count))
+    (N, channels, D, H, W), count, geometry = x.shape, layers.stop - layers.start, problem.geometry
+    if problem.layout == "channels_last":
+        stacked = x.new_empty((N * count, H, W, problem.L * channels)).movedim(-1, 1)
+    else:
+        stacked = x.new_empty((N * count, problem.L * channels, H, W))
+    targets = stacked.unflatten(1, (geometry.groups, problem.L, -1)).unflatten(0, (N, count))
     source = x.transpose(1, 2).unflatten(2, (geometry.groups, -1))  # [N, D, groups, C, H, W]
 
     stride = geometry.stride[0]

@@ -6,18 +6,16 @@ is a plain convolution of stride 1 with its taps reversed. All phases run as one
 times the output channels, and are then interleaved.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from triton_conv.geometry import Geometry, Padding, Sizes
 from triton_conv.kernels.gradients.interleave import Phases, interleave_phases
-from triton_conv.lowering.forward import convolve, fill_with_bias
-from triton_conv.plan import Settings
-from triton_conv.problem import cdiv
+from triton_conv.lowering.forward import Launch, convolve, fill_with_bias
+from triton_conv.lowering.views import with_no_images
+from triton_conv.problem import Problem, cdiv, derived
 
 Tensor = torch.Tensor
 
@@ -51,24 +49,29 @@ def split_axis(inputs: int, outputs: int, R: int, stride: int, padding: int, dil
     )  # fmt: skip
 
 
-@functools.lru_cache(1024)
-def as_forward(
-    input_size: Sizes, output_size: Sizes, filter_size: Sizes, geometry: Geometry
-) -> tuple[Geometry, Phases, Sizes, bool]:
-    """The forward convolution, its phases, the taps of one, and whether they reach every output."""
-    stride, padding, dilation, groups = geometry
-    axes = map(split_axis, input_size, output_size, filter_size, stride, padding.before, dilation)
+def as_forward(problem: Problem) -> tuple[Problem, Phases, bool]:
+    """The forward convolution, its phases, and whether they reach every output."""
+    sizes = (
+        shape[2:] for shape in (problem.input_shape, problem.output_shape, problem.weight_shape)
+    )
+    axes = map(split_axis, *sizes, problem.stride, problem.padding, problem.dilation)
     counts, taps, spacing, before, after, lengths, offsets, complete = zip(*axes, strict=True)
-    plain = Geometry((1,) * len(stride), Padding(before, after), spacing, groups)
-    return plain, Phases(counts, lengths, offsets), taps, all(complete)
+    if min(lengths) < 1:  # the padding cuts off all that the input reaches
+        before = after = tuple(n * step for n, step in zip(taps, spacing, strict=True))
+    geometry = Geometry((1,) * problem.rank, Padding(before, after), spacing, problem.groups)
+    weight_shape = math.prod(counts) * problem.K, problem.C // problem.groups, *taps
+    plain = derived(problem, problem.input_shape, weight_shape, geometry, pass_="forward")
+    plain = plain if min(lengths) >= 1 else with_no_images(plain)
+    return plain, Phases(counts, lengths, offsets), all(complete)
 
 
 def phase_weight(w: Tensor, groups: int, counts: Sizes, taps: Sizes) -> Tensor:
     """[groups * C, K, *filter] -> [groups * phases * K, C, *taps], with the taps reversed."""
     rank, cut = len(taps), [size for axis in zip(taps, counts, strict=True) for size in axis]
-    missing = [taps[i] * counts[i] - w.shape[2 + i] for i in reversed(range(rank))]
-    if any(missing):
-        w = F.pad(w, [size for zeros in missing for size in (0, zeros)])
+    whole = tuple(taps[i] * counts[i] for i in range(rank))
+    if whole != w.shape[2:]:  # fill the short phases with zeros
+        short, w = w, w.new_zeros((*w.shape[:2], *whole))
+        w[:, :, *map(slice, short.shape[2:])] = short
     w = w.view(groups, -1, w.shape[1], *cut)  # [groups, C, K, taps, phases, taps, phases...]
     tap_axes, phase_axes = range(3, w.dim(), 2), range(4, w.dim(), 2)
     if max(taps) > 1:
@@ -77,32 +80,26 @@ def phase_weight(w: Tensor, groups: int, counts: Sizes, taps: Sizes) -> Tensor:
 
 
 def convolve_transposed(
-    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, geometry: Geometry, settings: Settings
+    launch: Launch, x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem
 ) -> None:
-    """Write the transposed convolution into `y`. The shapes have been checked."""
-    plain, phases, taps, complete = as_forward(x.shape[2:], y.shape[2:], w.shape[2:], geometry)
-    if min(phases.lengths) < 1 or not len(x):
-        return fill_with_bias(y, bias)
-    weight, count = phase_weight(w, geometry.groups, phases.counts, taps), math.prod(phases.counts)
-    if count == 1 and complete:  # no stride
-        return convolve(x, weight, bias, y, plain, settings)
+    """Write the transposed convolution into `y`."""
+    plain, phases, complete = as_forward(problem)
+    if not (complete and plain.N):
+        fill_with_bias(y, bias)
+    if not plain.N:
+        return
+    weight = phase_weight(w, problem.groups, phases.counts, plain.weight_shape[2:])
+    if (count := math.prod(phases.counts)) == 1:  # its places are a view of y
+        places = zip(phases.offsets, phases.lengths, problem.stride, strict=True)
+        view = y[:, :, *(slice(first, first + n * step, step) for first, n, step in places)]
+        return convolve(launch, x, weight, bias, view, plain)
 
-    N, channels = len(y), count * y.shape[1]
     if y.stride(1) == 1:
-        result = y.new_empty((N, *phases.lengths, channels)).movedim(-1, 1)
+        result = y.new_empty((plain.N, *phases.lengths, plain.K)).movedim(-1, 1)
     else:
-        result = y.new_empty((N, channels, *phases.lengths))
+        result = y.new_empty(plain.output_shape)
     biases = None
     if bias is not None:
-        bias = bias.resolve_neg().contiguous()
-        biases = bias.view(geometry.groups, 1, -1).expand(-1, count, -1).flatten()
-    convolve(x, weight, biases, result, plain, settings)  # first, since it may refuse
-
-    if not complete:
-        fill_with_bias(y, bias)
-    if count == 1:  # its places are a view
-        places = zip(phases.offsets, phases.lengths, geometry.stride, strict=True)
-        y[:, :, *(slice(first, first + n * step, step) for first, n, step in places)] = result
-        return
-    with torch.cuda.device(y.get_device()):
-        interleave_phases(result, x.resolve_neg(), w.resolve_neg(), bias, y, geometry, phases)
+        biases = bias.view(problem.groups, 1, -1).expand(-1, count, -1).flatten().contiguous()
+    convolve(launch, x, weight, biases, result, plain)
+    interleave_phases(result, x, w, bias, y, problem.geometry, phases)

@@ -10,7 +10,7 @@ import importlib.resources
 import re
 from typing import Literal
 
-from triton_conv.layer import Layer, describe_layer
+from triton_conv.problem import Problem, describe
 
 CONTRACT = """\
 `run` gets contiguous fp32 tensors with no batch axis: the input is [C, H, W], the weight
@@ -21,7 +21,7 @@ CONTRACT = """\
 class Exercise:
     name: str
     lesson: str
-    layers: tuple[Layer, ...]  # the last is large, and is only for timing
+    layers: tuple[Problem, ...]  # the last is large, and is only for timing
     result: Literal["y", "dx", "dw"] = "y"
     brightness: float = 1  # the input's scale
     same_bits_below: float = 0  # outputs this near zero must equal a sequential sum
@@ -57,12 +57,12 @@ class Exercise:
 
 def _layer(
     C: int, H: int, W: int, K: int, R: int, S: int, stride: int = 1, padding: int = 0
-) -> Layer:
-    return describe_layer((1, C, H, W), (K, C, R, S), stride, padding)
+) -> Problem:
+    return describe((1, C, H, W), (K, C, R, S), stride, padding)
 
 
-def _depthwise(C: int, H: int, W: int, R: int, S: int) -> Layer:
-    return describe_layer((1, C, H, W), (C, 1, R, S), groups=C)
+def _depthwise(C: int, H: int, W: int, R: int, S: int) -> Problem:
+    return describe((1, C, H, W), (C, 1, R, S), groups=C)
 
 
 LARGE, LARGE_1X1 = _layer(32, 130, 130, 64, 3, 3), _layer(64, 256, 256, 64, 1, 1)

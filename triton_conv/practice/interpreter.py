@@ -8,7 +8,14 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+from triton_conv.runtime.internals import (
+    ARGUMENTS_TO_HOST,
+    GridExecutor,
+    InterpreterBuilder,
+    TensorHandle,
+)
+from triton_conv.runtime.program import leaves
 
 
 def _addresses(tensor: torch.Tensor) -> np.ndarray:
@@ -25,12 +32,12 @@ def checked_bounds(report: Callable[[str], None]) -> Iterator[None]:
 
     A stray access is masked off, and `report` gets "load" or "store".
     """
-    allowed, to_host = np.empty(0), GridExecutor._init_args_hst
+    allowed, to_host = np.empty(0), getattr(GridExecutor, ARGUMENTS_TO_HOST)
 
     def note_arguments(self: Any, *arguments: Any) -> Any:
         nonlocal allowed
         args, kwargs = to_host(self, *arguments)
-        tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
+        tensors = leaves((*args, *kwargs.values()), torch.Tensor)
         allowed = np.sort(np.concatenate([_addresses(tensor) for tensor in tensors]))
         return args, kwargs
 
@@ -54,7 +61,7 @@ def checked_bounds(report: Callable[[str], None]) -> Iterator[None]:
 
         return mock.patch.object(InterpreterBuilder, name, checked)
 
-    noting = mock.patch.object(GridExecutor, "_init_args_hst", note_arguments)
+    noting = mock.patch.object(GridExecutor, ARGUMENTS_TO_HOST, note_arguments)
     with noting, guarded("load", 1), guarded("store", 2):
         yield
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from triton_conv.accuracy import Judge, Reference, WeightGradient
-from triton_conv.bench.layer_case import LayerCase
-from triton_conv.layer import Layer
+from triton_conv.bench.case import Case
 from triton_conv.practice.catalogue import Exercise
+from triton_conv.problem import Problem, adjoint
 
 Run = Callable[..., None]
 UNWRITTEN = -7.7e37  # what the result holds beforehand: no sum comes to it, and it is not a NaN
@@ -38,11 +38,11 @@ def load(source: str, name: str) -> Run:
 @dataclasses.dataclass
 class Trial:
     exercise: Exercise
-    case: LayerCase
+    case: Case
 
     @classmethod
-    def of(cls, exercise: Exercise, layer: Layer, device: str) -> "Trial":
-        case = LayerCase.random(layer, device)
+    def of(cls, exercise: Exercise, layer: Problem, device: str) -> "Trial":
+        case = Case.random(layer, device, backward=True)
         x, w = case.x * exercise.brightness, case.w
         if exercise.same_bits_below:  # so that products are exact, and only the order rounds
             x, w = x.half().float(), w.half().float()
@@ -57,7 +57,7 @@ class Trial:
         if result == "dw":
             return WeightGradient(case.x, case.dy, case.problem)
         if result == "dx":
-            return Reference(case.dy, w, None, case.problem.adjoint)
+            return Reference(case.dy, w, None, adjoint(case.problem))
         return Reference(case.x, w, None, case.problem)
 
     def bound(self, run: Run) -> tuple[Callable[[], None], torch.Tensor]:

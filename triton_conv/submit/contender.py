@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from triton_conv import costs, leaderboard
+from triton_conv import leaderboard
 from triton_conv.bench.case import Case
 from triton_conv.bench.results import Ceilings, Row
 from triton_conv.bench.runner import Runner
@@ -28,7 +28,7 @@ class Contender(NamedTuple):
 
     def row(self, runner: Runner) -> Row:
         case = runner.case
-        row = Row(self.name, "file", costs.direct(case.problem))
+        row = Row(self.name, "file", case.direct_cost)
         if case.bias is not None or not leaderboard.is_task(case.problem):
             row.status, row.note = "skipped", "not a shape of the leaderboard's task"
             return row

@@ -8,7 +8,7 @@ import triton
 
 import triton_conv
 from triton_conv import leaderboard, registry
-from triton_conv.autotune import shipped
+from triton_conv.autotune import choice, shipped
 from triton_conv.bench import arguments
 from triton_conv.cli import UsageError, check_destination
 from triton_conv.files import write_atomically
@@ -61,7 +61,7 @@ def submission(rung: registry.Rung, gpu: str) -> str:
     for problem in leaderboard.TESTS + leaderboard.BENCHMARKS:
         if reason := rung.refusal(problem):
             raise UsageError(f"{rung.name} cannot do the leaderboard's task: it {reason}")
-        config = rung.choose_for(problem, leaderboard.GPUS[gpu]).config
+        config = choice.config_for(rung, problem, leaderboard.GPUS[gpu]).config
         entries.append(f"    {problem.H, problem.R, problem.C, problem.N}: {_literal(config)},")
 
     roots = [(function.__module__, function.__name__) for function in (describe, rung.launch)]

@@ -83,7 +83,7 @@ class Judge:
         else:
             answers.append(self.kernel(data))
         with reference_flags():
-            reference = kept.torch_conv2d()
+            reference = kept.in_torch()()
         earlier = self.earlier.get(case.problem, [])
         if fault := diagnose(answers[0], reference, kept, earlier):
             raise Mismatch(fault)

@@ -7,11 +7,12 @@ import triton
 from tabulate import tabulate
 
 from triton_conv import leaderboard, registry
-from triton_conv.autotune import absent, configs, hardware
-from triton_conv.autotune.workers import CompileError, Workers
+from triton_conv.autotune import choice, configs, hardware
 from triton_conv.bench import arguments
 from triton_conv.cli import UsageError
 from triton_conv.problem import Problem
+from triton_conv.tuning.machine_code import Call
+from triton_conv.tuning.workers import CompileError, Workers
 
 KINDS = {
     "fp32 multiply-add": ("FFMA",),
@@ -29,9 +30,9 @@ KINDS = {
 def run(args: argparse.Namespace) -> int:
     problem, gpu = arguments.one_problem(args, leaderboard.RANKED), _gpu(args.arch)
     rung = arguments.one_rung(args.kernel, problem, gpu)
-    if reason := rung.refusal(problem, compiled=True):
+    if reason := rung.refusal(problem, gpu):
         raise UsageError(f"{rung.name} {reason}")
-    config, source = rung.choose_for(problem, gpu)
+    config, source = choice.config_for(rung, problem, gpu)
     if args.config:
         config, source = _config(args.config, rung, problem), "as given"
 
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         f"{arch}, {gpu.multiprocessors} multiprocessors, Triton {triton.__version__}\n", flush=True
     )
     try:
-        print(describe_kernels(absent.Call(rung.launch, problem, config, args.bias), gpu))
+        print(describe_kernels(Call(rung.launch, problem, config, args.bias), gpu))
     except CompileError as error:
         print(f"triton-conv: it does not compile for {arch}: {error}", file=sys.stderr)
         return 1
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def describe_kernels(call: absent.Call, gpu: hardware.Gpu) -> str:
+def describe_kernels(call: Call, gpu: hardware.Gpu) -> str:
     """A table with a column for each kernel that the call launches."""
     with Workers(gpu.capability, most=2) as workers:
         programs = workers.list_kernels(call).result()

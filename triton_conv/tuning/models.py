@@ -1,18 +1,19 @@
 """`triton_conv.tune`: find the convolutions that a model runs, and tune each."""
 
-import contextlib
+import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from triton_conv import api, registry
-from triton_conv.lowering.forward import Observer, observed_by
-from triton_conv.plan import Plan
 from triton_conv.problem import Problem
+from triton_conv.runtime.plan import Listener, Plan, heard_by
+from triton_conv.runtime.replay import Operands
 from triton_conv.tuning.session import Ranking, Session
+from triton_conv.warming import check_model, unchanged
 
 # Each problem, with its device and whether it has a bias, and the rungs that are asked to run it.
 Found = dict[tuple[Problem, torch.device], tuple[bool, dict[str, registry.Rung]]]
@@ -33,8 +34,7 @@ def tune(
     later calls and later processes find them. The search stops after about `budget` seconds, and a
     second one goes on from there; `force` starts afresh.
     """
-    if not callable(model):
-        raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
+    check_model(model)
     if budget is not None and not budget > 0:
         raise ValueError(f"budget must be a number of seconds above 0, got {budget!r}")
     found = find_convolutions(model, example_inputs)
@@ -53,19 +53,21 @@ def tune(
 def find_convolutions(model: Callable[..., Any], inputs: tuple[Any, ...]) -> Found:
     found: Found = {}
 
-    def note(plan: Plan, x: torch.Tensor, bias: Any, kernel: str) -> None:
-        if (problem := plan.problem).N:
-            _, rungs = found.setdefault((problem, x.device), (bias is not None, {}))
-            wanted = registry.AUTO if kernel == "auto" else [registry.RUNGS[kernel]]
-            rungs |= {rung.name: rung for rung in wanted if not rung.refusal(problem)}
+    def note(plan: Plan, operands: Operands, run: bool) -> bool:
+        if (core := plan.core).N and core.pass_ == "forward":
+            _, rungs = found.setdefault((core, plan.device), (operands[2] is not None, {}))
+            wanted = registry.AUTO if plan.kernel == "auto" else [plan.rung]
+            rungs |= {rung.name: rung for rung in wanted if not rung.refusal(core, plan.gpu)}
+        return run
 
-    with _unchanged(model), observed_by(note), _TorchConvolutions(note):
+    ours, torchs = (functools.partial(note, run=run) for run in (True, False))
+    with torch.no_grad(), unchanged(model), heard_by(ours), _TorchConvolutions(torchs):
         model(*inputs)
     return found
 
 
 class _TorchConvolutions(TorchFunctionMode):
-    def __init__(self, note: Observer) -> None:
+    def __init__(self, note: Listener) -> None:
         super().__init__()
         self._note = note
 
@@ -73,22 +75,8 @@ class _TorchConvolutions(TorchFunctionMode):
         y = func(*args, **(kwargs or {}))
         if counterpart := COUNTERPARTS.get(func):
             try:
-                with observed_by(self._note, launch=False):
+                with heard_by(self._note):
                     counterpart(*args, **(kwargs or {}))
             except TypeError as error:
                 warnings.warn(f"a convolution is left untuned: {error}", stacklevel=1)
         return y
-
-
-@contextlib.contextmanager
-def _unchanged(model: Callable[..., Any]) -> Iterator[None]:
-    """A forward pass in training mode moves batch statistics and the random generators."""
-    buffers = [*model.buffers()] if isinstance(model, torch.nn.Module) else []
-    copies = [buffer.clone() for buffer in buffers]
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.no_grad(), torch.random.fork_rng(gpus):
-        try:
-            yield
-        finally:
-            for buffer, copy in zip(buffers, copies, strict=True):
-                buffer.data.copy_(copy)

@@ -11,13 +11,14 @@ import torch
 import triton
 from tabulate import tabulate
 
-from triton_conv import plan
-from triton_conv.autotune import absent, configs, hardware, store, tuner
+from triton_conv.autotune import choice, configs, hardware, store, tuner
 from triton_conv.autotune.tuner import Trial
-from triton_conv.autotune.workers import DIED, Workers
 from triton_conv.problem import Problem
 from triton_conv.registry import INTERPRETED, Rung
+from triton_conv.runtime import cache
+from triton_conv.tuning.pruner import Pruner
 from triton_conv.tuning.workbench import NO_MEMORY, Workbench
+from triton_conv.tuning.workers import DIED, Workers
 
 SAVE_SECONDS = 2  # about the most work that a kill can cost; an interrupt costs none
 INTERPRETER_STEPS = 500  # of one config: a few seconds
@@ -52,7 +53,7 @@ class Session:
         self._device, self._force, self._progress = device, force, progress
         self._deadline = time.monotonic() + (math.inf if budget is None else budget)
         self.gpu = hardware.gpu_of(device)
-        self._pruner: tuner.Pruner | None = None
+        self._pruner: Pruner | None = None
 
     @contextlib.contextmanager
     def open(self) -> Iterator["Session"]:
@@ -62,7 +63,7 @@ class Session:
             if self.gpu and not INTERPRETED:
                 stack.enter_context(torch.cuda.device(self._device))
                 workers = stack.enter_context(Workers(self.gpu.capability))
-                self._pruner = tuner.Pruner(workers, self.gpu.architecture)
+                self._pruner = Pruner(workers, self.gpu.architecture)
             yield self
 
     def tune(self, problem: Problem, rungs: Sequence[Rung], bias: bool = False) -> Ranking:
@@ -88,17 +89,17 @@ class Session:
 
     def _trials(self, rung: Rung, problem: Problem, bias: bool) -> list[Trial]:
         """The config that would run untuned comes first, so a short search can only improve."""
-        if rung.refusal(problem):
+        if rung.refusal(problem, self.gpu):
             return []
         table = store.user_table(self.gpu)[1] if self.gpu and not self._force else None
         entry = table.entries.get((rung.name, problem.key)) if table else None
         known = entry.trials if entry and entry.triton == triton.__version__ else {}
 
         trials: dict[str, Trial] = {}
-        default = rung.choose_for(problem, self.gpu).config
+        default = choice.config_for(rung, problem, self.gpu).config
         most_steps = max(rung.steps(problem, default), INTERPRETER_STEPS)
         for config in (default, *rung.space.fitting(problem)):
-            trial = Trial(rung.name, absent.Call(rung.launch, problem, config, bias), not trials)
+            trial = Trial(rung, problem, config, bias, is_default=not trials)
             if isinstance(before := known.get(trial.label), str):
                 trial.dropped = before
             elif isinstance(before, int | float) and before > 0:
@@ -113,7 +114,7 @@ class Session:
         entries = [_entry(problem, [t for t in trials if t.kernel == kernel]) for kernel in timed]
         if self.gpu and entries:
             store.save(self.gpu, entries)
-            plan.forget()
+            cache.plans.clear()  # so that later calls look at the table again
 
     def _report(self, text: str) -> None:
         if self._progress:
@@ -129,5 +130,5 @@ def _entry(problem: Problem, trials: Sequence[Trial]) -> store.Entry:
         elif trial.dropped and not trial.dropped.endswith((NO_MEMORY, DIED)):
             outcomes[trial.label] = trial.dropped
     best = min(trials, key=lambda trial: trial.ms or math.inf)
-    config, ms = configs.to_json(best.call.config), float(outcomes[best.label])
+    config, ms = configs.to_json(best.config), float(outcomes[best.label])
     return store.Entry(best.kernel, problem.key, config, ms, triton.__version__, outcomes)

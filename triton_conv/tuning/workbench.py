@@ -5,7 +5,7 @@ import functools
 import torch
 import triton
 
-from triton_conv.accuracy import Reference
+from triton_conv.accuracy import Judge
 from triton_conv.autotune.tuner import Timer
 from triton_conv.bench import timing
 from triton_conv.bench.case import Case
@@ -22,7 +22,7 @@ class Workbench:
         self._graphs: dict[tuple[str, triton.Config], torch.cuda.CUDAGraph] = {}
 
     @functools.cached_property
-    def _data(self) -> tuple[Case, Reference, torch.Tensor]:
+    def _data(self) -> tuple[Case, Judge, torch.Tensor]:
         case = Case.random(self._problem, str(self._device), self._bias)
         reference = case.reference()
         _ = reference.exact  # now, so that a lack of memory for it is no config's fault
@@ -31,7 +31,7 @@ class Workbench:
     def check(self, kernel: str, config: triton.Config) -> str | None:
         case, reference, y = self._data
         try:
-            case.conv2d(kernel=kernel, config=config, out=y.fill_(torch.nan))
+            case.convolve(kernel=kernel, config=config, out=y.fill_(torch.nan))
         except torch.OutOfMemoryError:
             return NO_MEMORY
         except (triton.TritonError, ValueError) as error:
@@ -49,7 +49,7 @@ class Workbench:
             pool = next((graph.pool() for graph in self._graphs.values()), None)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool):
-                case.conv2d(kernel=kernel, config=config, out=y)
+                case.convolve(kernel=kernel, config=config, out=y)
             graph.replay()
             self._graphs[kernel, config] = graph
         return functools.partial(timing.time_once, self._graphs[kernel, config].replay)

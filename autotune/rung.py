@@ -1,0 +1,94 @@
+"""What is known of a rung apart from its kernel. Each file in rungs/ fills this in for one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from triton_conv.autotune.hardware import INTERPRETED, Gpu
+from triton_conv.problem import Cost, Problem, cdiv
+
+Counts = dict[str, float]  # what a config does on the busiest multiprocessor, for the cost model
+Limit = Callable[[Problem, Gpu | None], str | None]  # gives a reason to refuse a problem, or None
+NO_BF16 = "needs a GPU for dtype torch.bfloat16, which Triton's interpreter gets wrong"
+
+
+@dataclass(frozen=True)
+class Space:
+    """A rung's `triton.Config`s. A GPU of None stands for the interpreter."""
+
+    configs: tuple[triton.Config, ...]
+    default: Callable[[Problem, Gpu | None], triton.Config]  # a rule that is safe on any GPU
+    # Why a config cannot run a problem, or None. Most can run any.
+    misfit: Callable[[triton.Config, Problem], str | None] = lambda config, problem: None
+    # For the cost model, if the rung has one: what a config does, and its bytes of shared memory.
+    counts: Callable[[triton.Config, Problem, Gpu], Counts] | None = None
+    shared: Callable[[triton.Config, Problem], int] = lambda config, problem: 0
+
+    @classmethod
+    def of_one(cls, config: triton.Config) -> "Space":
+        return cls((config,), lambda problem, gpu: config)
+
+    def fitting(self, problem: Problem) -> list[triton.Config]:
+        return [config for config in self.configs if not self.misfit(config, problem)]
+
+
+def scalar_cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    """The direct sum without tensor cores, even where TF32 is permitted."""
+    return Cost(problem.flops, problem.least_bytes)
+
+
+def direct_steps(problem: Problem, config: triton.Config) -> int:
+    """Loop steps of all programs together. An axis with no block goes one element at a time."""
+    blocks = config.kwargs
+    programs = problem.N * problem.groups * cdiv(problem.P * problem.Q, blocks["BLOCK_PIXELS"])
+    programs *= cdiv(problem.K // problem.groups, blocks.get("BLOCK_K", 1))
+    return programs * cdiv(problem.taps, blocks.get("BLOCK_TAPS", 1))
+
+
+@dataclass(frozen=True)
+class Rung:
+    """One way to compute one pass of a 2-D problem."""
+
+    name: str
+    idea: str
+    lesson: str  # a file in tutorials/
+    # The forward pass takes (x, w, bias, y, problem, config), the weight's gradient
+    # (x, dy, dw, problem, config) and the bias's (dy, db, problem, config).
+    launch: Callable[..., None]
+    space: Space
+    limits: tuple[Limit, ...] = ()
+    # For the roofline. Padding to block sizes is left out: it is waste, not the algorithm's need.
+    cost: Callable[[Problem, triton.Config, bool], Cost] = scalar_cost
+    steps: Callable[[Problem, triton.Config], int] = direct_steps  # the interpreter's effort
+    takes_strides: bool = True  # if not, it is handed a contiguous input and output
+    packs_weight: bool = False  # it starts with `pack_weight`
+    # Its own work on the weight, whose result the launcher takes as `prepared=`.
+    prepare: Callable[[torch.Tensor, Problem, triton.Config], Sequence] | None = None
+    autotuned: Callable[..., triton.Config] | None = None  # a search by `triton.autotune`
+    weight_gradient: "Rung | None" = None  # the rung that suits the layers which this one suits
+    passes_leaderboard: bool = True  # its check demands the rounding of a sum in (c, r, s) order
+
+    @property
+    def takes_halves(self) -> bool:
+        return fp32_only not in self.limits
+
+    def refusal(self, problem: Problem, gpu: Gpu | None = None) -> str | None:
+        """Why this rung cannot do the problem on that GPU, or None if it can."""
+        reason = next((reason for limit in self.limits if (reason := limit(problem, gpu))), None)
+        if not (reason or gpu) and INTERPRETED and problem.dtype == torch.bfloat16:
+            return NO_BF16
+        return reason
+
+
+def fp32_only(problem: Problem, gpu: Gpu | None) -> str | None:
+    return None if problem.dtype == torch.float32 else f"does not take dtype {problem.dtype}"
+
+
+def no_groups(problem: Problem, gpu: Gpu | None) -> str | None:
+    return f"does not take groups={problem.groups}" if problem.groups > 1 else None
+
+
+def over_workspace(size: int, what: str) -> str:
+    return f"needs {size} bytes for {what}, more than TRITON_CONV_WORKSPACE_MB allows"

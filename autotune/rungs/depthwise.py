@@ -1,0 +1,142 @@
+"""The configs, limits and costs of `depthwise`, and the weight's gradient that goes with it."""
+
+import math
+
+import triton
+
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.rung import Counts, Rung, Space, scalar_cost
+from triton_conv.autotune.rungs.gradients import programs_for, weight_gradient_rung
+from triton_conv.kernels.common.split import has_two_parts
+from triton_conv.kernels.depthwise.bands import INPUTS, OUTPUTS
+from triton_conv.kernels.depthwise.launch import (
+    MOST_REACH,
+    WIDEST_BAND,
+    banded_bytes,
+    conv2d_depthwise,
+    count_banded_programs,
+    count_lanes,
+    strip_rows,
+)
+from triton_conv.kernels.gradients.window import MOST_SUMS, weight_gradient_depthwise
+from triton_conv.problem import Cost, Problem, cdiv
+
+
+def depthwise_config(
+    rows: int, lanes: int, *, banded: bool = False, warps: int = 4
+) -> triton.Config:
+    kwargs = {"BLOCK_ROWS": rows, "BLOCK_LANES": lanes, "BANDED": banded}
+    return triton.Config(kwargs, num_warps=warps, num_stages=3 if banded else 1)
+
+
+CONFIGS = (
+    # One lane a thread; then several, which channels-last tensors load at once.
+    depthwise_config(8, 128),
+    depthwise_config(32, 128),
+    depthwise_config(16, 256),
+    depthwise_config(8, 512),
+    depthwise_config(4, 128, banded=True, warps=8),
+    depthwise_config(2, 64, banded=True),
+)
+
+
+def misfit(config: triton.Config, problem: Problem) -> str | None:
+    if not config.kwargs["BANDED"]:
+        return None
+    if max(problem.stride + problem.dilation) > 1 or problem.S > WIDEST_BAND:
+        return f"bands take no stride or dilation, and at most {WIDEST_BAND} columns"
+    if (size := banded_bytes(problem)) > problem.workspace_bytes:
+        return f"bands need {size} bytes, more than TRITON_CONV_WORKSPACE_MB allows"
+    return None
+
+
+def one_channel_a_group(problem: Problem, gpu: Gpu | None) -> str | None:
+    if (channels := problem.C // problem.groups) > 1:
+        return f"takes one input channel a group, not {channels}"
+    if problem.reach[0] > MOST_REACH:
+        return f"takes filters that span up to {MOST_REACH} rows, not {problem.reach[0]}"
+    return None
+
+
+def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    """A band multiplies its zeros too: that is the algorithm, so they count."""
+    if not config.kwargs["BANDED"]:
+        return scalar_cost(problem, config, prepared)
+    flops = problem.flops // problem.S * INPUTS.value
+    traffic = problem.least_bytes + 2 * banded_bytes(problem)  # written, then read
+    return Cost(flops * (3 if problem.number_format == "fp32" else 1), traffic, "fp16")
+
+
+def steps(problem: Problem, config: triton.Config) -> int:
+    """The window's unrolled multiply-adds are far lighter than a loop step: count 16 as one."""
+    rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
+    if config.kwargs["BANDED"]:
+        programs = count_banded_programs(problem, rows, lanes)
+        return programs * (rows + 2 * problem.R) + problem.N * problem.C
+    rows = strip_rows(problem, rows)
+    programs = cdiv(count_lanes(problem, rows), lanes)
+    return programs * cdiv(rows * problem.taps, 16)
+
+
+def shared(config: triton.Config, problem: Problem) -> int:
+    block = config.kwargs["BLOCK_LANES"] + config.kwargs["BLOCK_ROWS"] * OUTPUTS.value
+    element = 4 if has_two_parts(problem) else 2
+    return config.kwargs["BANDED"] * config.num_stages * block * INPUTS.value * element
+
+
+def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
+    last = problem.layout == "channels_last"
+    if config.kwargs["BANDED"]:
+        load = cdiv(count_banded_programs(problem, rows, lanes), gpu.multiprocessors)
+        stage = shared(config, problem) // config.num_stages
+        return {
+            "banded call": 1,
+            "band byte": banded_bytes(problem) / gpu.multiprocessors,
+            "staged byte": load * (rows + problem.R - 1) * stage,
+            "scattered output": load * lanes * rows * OUTPUTS.value * last,
+        }
+    rows = strip_rows(problem, rows)
+    columns = cdiv(cdiv(count_lanes(problem, rows), lanes), gpu.multiprocessors) * lanes
+    each = max(lanes // (32 * config.num_warps), 1)  # lanes of a thread
+    together = math.gcd(each, problem.K) if last and problem.C == problem.K else 1  # in one load
+    column = min(problem.reach[0] + (rows - 1) * problem.stride[0], rows * problem.R)
+    return {
+        "call": 1,
+        "byte": problem.least_bytes / gpu.multiprocessors,
+        "multiply-add": columns * rows * problem.taps,
+        "load": columns * ((column + problem.R) * problem.S + rows) / together,
+        # The more registers a thread holds, the fewer warps there are to hide its waiting.
+        "crowded multiply-add": columns * rows * problem.taps * each * (column + rows) / 256,
+        "step of a thread": each * rows * problem.taps,  # what a lone program cannot overlap
+    }
+
+
+def gradient_config(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    """A program ends with a sum over its lanes for each tap, so a small filter wants few."""
+    each = 4 if problem.taps <= MOST_SUMS else 16
+    blocks = {
+        "BLOCK_ROWS": 16 if problem.P > 16 else 8,
+        "PROGRAMS": programs_for(gpu, each),
+    }
+    return triton.Config(blocks, num_warps=4, num_stages=1)
+
+
+RUNG = Rung(
+    "depthwise",
+    "one channel a group: slide a window, or make the filter a banded matrix",
+    "09_depthwise.md",
+    conv2d_depthwise,
+    Space(CONFIGS, lambda problem, gpu: depthwise_config(16, 256), misfit, counts, shared),
+    (one_channel_a_group,),
+    cost,
+    steps,
+    weight_gradient=weight_gradient_rung(
+        "depthwise",
+        "the sliding window, with a sum for each tap",
+        weight_gradient_depthwise,
+        gradient_config,
+        one_channel_a_group,
+    ),
+    passes_leaderboard=False,
+)

@@ -1,0 +1,185 @@
+"""The configs, limits and costs of `fft`, and the weight's gradient that goes with it."""
+
+import dataclasses
+
+import triton
+
+from triton_conv.autotune import choice
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.model import schedule
+from triton_conv.autotune.rung import Counts, Rung, Space, fp32_only
+from triton_conv.autotune.rungs.gradients import weight_gradient_rung
+from triton_conv.kernels.fft import tiling
+from triton_conv.kernels.fft.launch import conv2d_fft, transform_weight
+from triton_conv.kernels.gradients import spectral
+from triton_conv.problem import Cost, Problem, cdiv
+
+
+def fft_config(
+    T: int, f: int, tiles: int, k: int, c: int, *, warps: int, stages: int
+) -> triton.Config:
+    """The tile size, and the blocks, warps and stages of the product over channels."""
+    blocks = {"BLOCK_F": f, "BLOCK_TILES": tiles, "BLOCK_K": k, "BLOCK_C": c}
+    return triton.Config({**blocks, "T": T}, num_warps=warps, num_stages=stages)
+
+
+CONFIGS = tuple(
+    fft_config(T, f, tiles, k, c, warps=warps, stages=stages)
+    for T in tiling.TILE_SIZES
+    for f, tiles, k, c, warps, stages in (
+        (1, 64, 128, 32, 8, 4),
+        (1, 64, 64, 16, 4, 4),
+        (1, 16, 64, 16, 4, 4),
+        (16, 16, 16, 8, 8, 2),
+        (1, 32, 64, 16, 4, 2),
+    )
+)
+
+
+def tile_misfit(T: int, problem: Problem) -> str | None:
+    if T not in tiling.TILE_SIZES:
+        return f"T must be one of {tiling.TILE_SIZES}"
+    if max(problem.reach) > T:
+        return f"the filter spans {problem.reach[0]}x{problem.reach[1]}, more than a tile of {T}"
+    if (size := tiling.least_workspace(problem, T)) > problem.workspace_bytes:
+        return f"one tile of {T} needs {size} bytes, more than TRITON_CONV_WORKSPACE_MB allows"
+    return None
+
+
+def misfit(config: triton.Config, problem: Problem) -> str | None:
+    if config.kwargs["BLOCK_F"] > config.kwargs["T"] ** 2 // 2:
+        return "BLOCK_F is more than a tile's T * T / 2 frequencies"
+    return tile_misfit(config.kwargs["T"], problem)
+
+
+def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    """Time follows the traffic, so take the tile size with the smallest spectra."""
+    sizes = [T for T in tiling.TILE_SIZES if not tile_misfit(T, problem)]
+    # The largest tile moves its words in pieces too small for full speed.
+    T = min(sizes, key=lambda T: sum(tiling.spectrum_bytes(problem, T)) * (2 if T == 128 else 1))
+    return config_for_tile(problem, T)
+
+
+def config_for_tile(problem: Problem, T: int) -> triton.Config:
+    if problem.K // problem.groups <= 16:  # a narrow product: take many frequencies at once
+        return fft_config(T, 16, 16, 16, 8, warps=8, stages=2)
+    few = tiling.cut_tiles(problem, T).total <= 16
+    return fft_config(T, 1, 16 if few else 64, 64, 16, warps=4, stages=4)
+
+
+def one_tile_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    sizes = tiling.TILE_SIZES
+    smallest = next((T for T in sizes if max(problem.reach) <= T), sizes[-1])
+    reason = tile_misfit(smallest, problem)
+    return reason and f"has no tile size to use: {reason}"
+
+
+def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    """In fp16 operations. Each product is three, and those over channels are TF32 at half speed."""
+    layout = tiling.cut_tiles(problem, T := config.kwargs["T"])
+
+    def transform(rows: int, columns: int) -> int:
+        return 2 * rows * T * (columns + T)
+
+    filters = problem.K * problem.C // problem.groups
+    flops = layout.total * (problem.C * transform(T, T) + problem.K * transform(*layout.kept))
+    flops += 2 * 8 * layout.frequencies * layout.total * filters
+    x_bytes, w_bytes, y_bytes = tiling.spectrum_bytes(problem, T)
+    traffic = problem.least_bytes + 2 * (x_bytes + w_bytes + y_bytes)  # written, then read
+    if prepared:
+        traffic -= w_bytes + 4 * problem.K * problem.taps
+    else:
+        flops += filters * transform(problem.R, problem.S)
+    return Cost(3 * flops, traffic, "fp16")
+
+
+def product_work(problem: Problem, config: triton.Config) -> tuple[int, int]:
+    """The programs of the product over channels, and the loop steps of each."""
+    blocks, layout = config.kwargs, tiling.cut_tiles(problem, config.kwargs["T"])
+    programs = layout.frequencies // blocks["BLOCK_F"] * cdiv(layout.total, blocks["BLOCK_TILES"])
+    programs *= problem.groups * cdiv(problem.K // problem.groups, blocks["BLOCK_K"])
+    return programs, cdiv(problem.C // problem.groups, blocks["BLOCK_C"])
+
+
+def steps(problem: Problem, config: triton.Config) -> int:
+    """One step for each plane that is transformed, and the product's loop steps."""
+    layout = tiling.cut_tiles(problem, config.kwargs["T"])
+    planes = sum(tiling.spectrum_bytes(problem, layout.T)) // (8 * layout.frequencies)
+    programs, depth = product_work(problem, config)
+    return planes + programs * depth
+
+
+def product_blocks(config: triton.Config) -> list[int]:
+    return [config.kwargs[f"BLOCK_{axis}"] for axis in ("F", "TILES", "K", "C")]
+
+
+def shared(config: triton.Config, problem: Problem) -> int:
+    """Bytes of shared memory for the product: its stages, and the operands' halves."""
+    f, tiles, k, c = product_blocks(config)
+    halves = 4 * tiles if f == 1 else 2 * (tiles + k)
+    return 8 * f * c * ((config.num_stages - 1) * (tiles + k) + halves)
+
+
+def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    f, tiles, k, c = product_blocks(config)
+    layout = tiling.cut_tiles(problem, T := config.kwargs["T"])
+    programs, depth = product_work(problem, config)
+    registers = 64 + 4 * f * tiles * k // (32 * config.num_warps)
+    load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
+    x, w, y = (size / gpu.multiprocessors for size in tiling.spectrum_bytes(problem, T))
+    chunk = tiling.choose_chunk(problem, T)
+    passes = cdiv(problem.K // problem.groups, chunk.K)  # each transforms the input again
+    return {
+        "call": passes * cdiv(problem.groups, chunk.groups) * cdiv(layout.total, chunk.tiles),
+        f"input byte, T={T}": x * passes,
+        f"weight byte, T={T}": w,
+        f"output byte, T={T}": y,
+        "multiply-add" if f == 1 else "narrow multiply-add": load * depth * f * tiles * k * c,
+        "tile word": load * depth * f * tiles * c,
+        "wave": waves,
+        "step of a wave": waves * depth,
+    }
+
+
+def swapped_problem(problem: Problem, gpu: Gpu | None) -> tuple[Problem, int]:
+    """The weight's gradient of one chunk of images as a forward problem, and its tile size."""
+    forward = dataclasses.replace(problem, pass_="forward")
+    T = choice.config_for(RUNG, forward, gpu).config.kwargs["T"]
+    chunk = dataclasses.replace(problem, N=spectral.images_whose_tiles_fit(problem, T))
+    return spectral.swapped(chunk, T), T
+
+
+def gradient_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    inner, T = swapped_problem(problem, gpu)
+    return tile_misfit(T, inner) if inner.C else "has no room for one image's tiles"
+
+
+def gradient_config(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    """The best of the configs with the forward pass's tile size."""
+    inner, T = swapped_problem(problem, gpu)
+    if not gpu:
+        return config_for_tile(inner, T)
+    return choice.predict(RUNG, inner, gpu, [it for it in CONFIGS if it.kwargs["T"] == T])[1]
+
+
+RUNG: Rung = Rung(
+    "fft",
+    "do less arithmetic: overlap-save FFT, transforms as `tl.dot`",
+    "06_fft.md",
+    conv2d_fft,
+    Space(CONFIGS, default, misfit, counts, shared),
+    (fp32_only, one_tile_fits),
+    cost,
+    steps,
+    prepare=transform_weight,
+    weight_gradient=weight_gradient_rung(
+        "fft",
+        "a convolution with the output's gradient as its filter",
+        spectral.weight_gradient_fft,
+        gradient_config,
+        fp32_only,
+        one_tile_fits,
+        gradient_fits,
+    ),
+    passes_leaderboard=False,
+)

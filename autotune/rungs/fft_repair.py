@@ -1,0 +1,73 @@
+"""The configs, limits and costs of `fft_repair`: those of `fft`, on the problem in parts."""
+
+import triton
+
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.rung import Rung, Space, fp32_only, over_workspace
+from triton_conv.autotune.rungs import fft
+from triton_conv.kernels.fft_repair import launch as repair
+from triton_conv.problem import Cost, Problem
+
+
+def repair_config(of_fft: triton.Config, parts: int) -> triton.Config:
+    """More parts cost more inverse transforms, and leave fewer outputs to sum again."""
+    kwargs = {**of_fft.kwargs, "PARTS": parts}
+    return triton.Config(kwargs, num_warps=of_fft.num_warps, num_stages=of_fft.num_stages)
+
+
+CONFIGS = tuple(
+    repair_config(config, parts)
+    for config in fft.CONFIGS
+    if config.kwargs["T"] < 128
+    for parts in (1, 2, 4)
+)
+
+
+def misfit(config: triton.Config, problem: Problem) -> str | None:
+    parts = repair.count_parts(problem, config.kwargs["PARTS"])
+    if not repair.images_per_chunk(problem, parts):
+        size = 2 * repair.image_bytes(problem, parts)
+        return f"one image needs {size} bytes, more than TRITON_CONV_WORKSPACE_MB allows"
+    return fft.misfit(config, repair.in_parts(problem, parts))
+
+
+def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    """The share of outputs to sum again grows with the taps; only a long sum repays checkpoints."""
+    parts = repair.count_parts(problem, 4 if problem.taps > 2**15 else 1)
+    if not repair.images_per_chunk(problem, parts):
+        parts = 1
+    return repair_config(fft.default(repair.in_parts(problem, parts), gpu), parts)
+
+
+def one_image_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    if repair.images_per_chunk(problem, 1):
+        return fft.one_tile_fits(repair.in_parts(problem, 1), gpu)
+    if repair.marks_per_image(problem) > repair.MOST_MARKS:
+        return f"takes images of at most 2**30 outputs, not {repair.marks_per_image(problem)}"
+    return over_workspace(2 * repair.image_bytes(problem, 1), "one image")
+
+
+def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    """The FFT in parts. The sums done again depend on the data, and are not counted."""
+    parts = repair.count_parts(problem, config.kwargs["PARTS"])
+    flops, traffic, unit = fft.cost(repair.in_parts(problem, parts), config, False)
+    outputs, weights = problem.pixels * problem.K, problem.K * problem.taps
+    return Cost(flops, traffic + 4 * ((parts + 1) * outputs + 2 * weights), unit)  # add; repack
+
+
+def steps(problem: Problem, config: triton.Config) -> int:
+    parts = repair.count_parts(problem, config.kwargs["PARTS"])
+    return fft.steps(repair.in_parts(problem, parts), config) + problem.taps
+
+
+RUNG = Rung(
+    "fft_repair",
+    "`fft`, then the outputs near zero summed again in cuDNN's order",
+    "07_leaderboard.md",
+    repair.conv2d_fft_repair,
+    Space(CONFIGS, default, misfit),
+    (fp32_only, one_image_fits),
+    cost,
+    steps,
+    weight_gradient=fft.RUNG.weight_gradient,
+)

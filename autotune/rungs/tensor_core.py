@@ -1,0 +1,164 @@
+"""The configs, limits and costs of `tensor_core`, and the weight's gradient that goes with it."""
+
+import math
+
+import torch
+import triton
+
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.model import schedule
+from triton_conv.autotune.rung import Counts, Rung, Space, over_workspace
+from triton_conv.autotune.rungs.gradients import programs_for, weight_gradient_rung
+from triton_conv.kernels.common.split import has_two_parts
+from triton_conv.kernels.gradients.product import images_that_fit, weight_gradient_tensor_core
+from triton_conv.kernels.implicit_gemm import count_programs
+from triton_conv.kernels.tensor_core.launch import (
+    MOST_SCALED_SUMS,
+    blocks_for,
+    chunk_size,
+    conv2d_tensor_core,
+    row_bytes,
+    split_weight,
+)
+from triton_conv.kernels.tensor_core.split import run_length, stored_channels
+from triton_conv.problem import Cost, Problem, cdiv, next_power_of_2
+
+
+def tensor_core_config(pixels: int, k: int, taps: int, *, warps: int, stages: int) -> triton.Config:
+    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps}
+    return triton.Config(blocks, num_warps=warps, num_stages=stages)
+
+
+CONFIGS = (
+    tensor_core_config(128, 128, 64, warps=8, stages=3),
+    tensor_core_config(128, 64, 64, warps=8, stages=4),
+    tensor_core_config(128, 64, 64, warps=4, stages=2),
+    tensor_core_config(64, 128, 64, warps=4, stages=2),
+    tensor_core_config(64, 64, 64, warps=4, stages=3),
+    tensor_core_config(128, 64, 32, warps=4, stages=3),
+    tensor_core_config(64, 64, 32, warps=4, stages=2),
+    tensor_core_config(64, 32, 64, warps=4, stages=4),
+    tensor_core_config(128, 32, 32, warps=4, stages=3),
+    tensor_core_config(128, 16, 32, warps=4, stages=3),
+    # For operands in one part.
+    tensor_core_config(128, 64, 64, warps=4, stages=3),
+    tensor_core_config(128, 128, 64, warps=4, stages=3),
+    tensor_core_config(128, 128, 64, warps=4, stages=5),
+    tensor_core_config(256, 128, 64, warps=8, stages=4),
+    tensor_core_config(128, 128, 128, warps=8, stages=3),
+)
+
+
+def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    """Small enough for the 99 KiB of shared memory that every supported GPU has."""
+    k = problem.K // problem.groups
+    if k <= 32:
+        return tensor_core_config(128, 16 if k <= 16 else 32, 32, warps=4, stages=3)
+    if k > 64 and problem.dtype != torch.float32:
+        return tensor_core_config(128, 128, 64, warps=4, stages=3)
+    return tensor_core_config(64, 64, 64, warps=4, stages=3)
+
+
+def misfit(config: triton.Config, problem: Problem) -> str | None:
+    sums = config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
+    if has_two_parts(problem) and sums > MOST_SCALED_SUMS:
+        return f"fp32 keeps two sets of sums, and 2 x {sums} do not fit a thread's registers"
+    return row_misfit(config, problem)
+
+
+def row_misfit(config: triton.Config, problem: Problem) -> str | None:
+    size = row_bytes(problem, config) * min(problem.reach[0], problem.H)
+    return None if chunk_size(problem, config)[1] > 0 else over_workspace(size, "one output row")
+
+
+def one_row_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    return row_misfit(default(problem, gpu), problem)
+
+
+def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    # (products, further bytes for each operand element): its parts, written and read back.
+    products, extra = {"fp32": (3, 4 + 4), "tf32": (1, 2 + 2)}.get(
+        problem.number_format, (1, 0 if problem.layout == "channels_last" else 2 + 2)
+    )
+    elements = problem.N * problem.C * problem.H * problem.W
+    elements += 0 if prepared else problem.K * problem.taps
+    return Cost(products * problem.flops, problem.least_bytes + extra * elements, "fp16")
+
+
+def is_narrow(problem: Problem, config: triton.Config) -> bool:
+    """Whether the product reads the input in fp32, and splits it at each step."""
+    return problem.dtype == torch.float32 and not run_length(problem, config)
+
+
+def shared(config: triton.Config, problem: Problem) -> int:
+    """Bytes of shared memory: a block of each operand a stage. Before Hopper, a stage less."""
+    pixels, k, taps = blocks_for(problem, config)
+    part_bytes = 4 if has_two_parts(problem) else 2
+    input_bytes = 4 if is_narrow(problem, config) else part_bytes
+    return config.num_stages * (pixels * input_bytes + k * part_bytes) * taps
+
+
+def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    pixels, k, taps = blocks_for(problem, config)
+    parts, scaled = 1 + has_two_parts(problem), problem.dtype == torch.float32
+    sums = (1 + scaled) * pixels * k // (32 * config.num_warps)
+    programs = count_programs(problem, pixels, k)
+    load, waves = schedule(programs, config, 64 + sums, shared(config, problem), gpu)
+    channels = stored_channels(problem, config)
+    steps = cdiv(channels * problem.R * problem.S, taps)
+    depth = load * steps * taps
+    split = problem.N * problem.H * problem.W * problem.groups * channels / gpu.multiprocessors
+    images, rows = chunk_size(problem, config)
+    return {
+        "call": parts * cdiv(problem.N, max(images, 1)) * cdiv(problem.P, rows),
+        "byte": problem.least_bytes / gpu.multiprocessors,
+        "split word": split * (scaled or problem.layout != "channels_last"),
+        "multiply-add": depth * pixels * k * (2 * parts - 1),
+        "input word": depth * pixels * parts,
+        "word split in the loop": depth * pixels * is_narrow(problem, config),
+        "masked word": depth * pixels * problem.padded,
+        "broken run": depth * pixels * parts / math.gcd(channels, taps),
+        "weight word": depth * k * parts,
+        "scaled sum": load * steps * pixels * k * scaled,
+        "output": load * pixels * k,
+        "wave": waves,
+        "step of a wave": waves * steps,
+    }
+
+
+def gradient_config(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    """Each takes at most 96 KiB of shared memory, so two fit a multiprocessor of the H100."""
+    K, two_parts = problem.K // problem.groups, has_two_parts(problem)
+    block_k = min(max(next_power_of_2(K), 16), 64 if two_parts else 128)
+    blocks = {
+        "BLOCK_PIXELS": 32 if two_parts else 64,
+        "BLOCK_K": block_k,
+        "BLOCK_TAPS": 128 if problem.taps > 64 else 64,
+        "PROGRAMS": programs_for(gpu, each=2),
+    }
+    return triton.Config(blocks, num_warps=4, num_stages=3 if block_k == 128 else 4)
+
+
+def one_image_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    fits = images_that_fit(problem, gradient_config(problem, gpu)) > 0
+    return None if fits else "has no room for one image's split operands"
+
+
+RUNG = Rung(
+    "tensor_core",
+    "split fp32 into fp16 parts, for tensor cores at fp32 accuracy",
+    "05_tensor_core.md",
+    conv2d_tensor_core,
+    Space(CONFIGS, default, misfit, counts, shared),
+    (one_row_fits,),
+    cost,
+    prepare=split_weight,
+    weight_gradient=weight_gradient_rung(
+        "tensor_core",
+        "split operands",
+        weight_gradient_tensor_core,
+        gradient_config,
+        one_image_fits,
+    ),
+    passes_leaderboard=False,
+)

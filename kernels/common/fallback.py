@@ -1,0 +1,86 @@
+"""The direct sum that fast kernels fall back on, mostly for inputs that hold inf or NaN.
+
+Only the GPU sees the data, so it decides, and the host never waits. Either a program calls
+`direct_sum` for its own outputs, or a whole launch is made to depend on a flag by `OnlyIf`.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.common.launching import varying
+from triton_conv.problem import Problem
+
+
+@triton.jit
+def is_spoiled(acc: tl.tensor) -> tl.tensor:
+    """Whether a block of sums holds inf or NaN, which are the values that do not vanish times zero.
+
+    Testing the bits does not work: on a sum fresh from tl.dot, the assembler tests the initial zeros.
+    """
+    return tl.sum(acc * 0.0) != 0
+
+
+def originals_of(x: torch.Tensor, w: torch.Tensor, problem: Problem) -> tuple[Any, ...]:
+    """The operands as the caller gave them, in the one argument that `direct_sum` needs."""
+    shapes = varying(*x.shape[2:], *w.shape[1:])
+    steps = varying(*problem.stride, *problem.padding, *problem.dilation)
+    return x, w, varying(*x.stride()), varying(*w.stride()), shapes, steps
+
+
+@triton.jit
+def direct_sum(
+    originals: tl.tuple, n: tl.tensor, group: tl.tensor, k: tl.tensor, p: tl.tensor, q: tl.tensor
+) -> tl.tensor:
+    """The outputs y[n, k, p, q], one tap at a time. The indices broadcast against each other.
+
+    The image n and the output channel k must exist; p and q may lie past the edge.
+    """
+    x_ptr, w_ptr, x_strides, w_strides, shapes, steps = originals
+    H, W, C, R, S = shapes
+    stride_h, stride_w, padding_h, padding_w, dilation_h, dilation_w = steps
+    top, left = p.to(tl.int64) * stride_h - padding_h, q.to(tl.int64) * stride_w - padding_w
+    x_ptr += n.to(tl.int64) * x_strides[0] + group.to(tl.int64) * C * x_strides[1]
+    w_ptr += k.to(tl.int64) * w_strides[0]
+
+    acc = (0 * (n + k + p + q)).to(tl.float32)
+    tap = 0
+    while tap < C * R * S:
+        c, r, s = (tap // (R * S)).to(tl.int64), (tap // S % R).to(tl.int64), (tap % S).to(tl.int64)
+        h, w = top + r * dilation_h, left + s * dilation_w
+        inside = (h >= 0) & (h < H) & (w >= 0) & (w < W)
+        x = tl.load(x_ptr + c * x_strides[1] + h * x_strides[2] + w * x_strides[3], inside, 0.0)
+        acc += x * tl.load(w_ptr + c * w_strides[1] + r * w_strides[2] + s * w_strides[3])
+        tap += 1
+    return acc
+
+
+@triton.jit
+def only_if_kernel(flag_ptr: tl.tensor, KERNEL: tl.constexpr, arguments: tl.tuple) -> None:
+    if tl.load(flag_ptr) != 0:
+        KERNEL(*arguments)
+
+
+class OnlyIf:
+    """`OnlyIf(flag, kernel)[grid](...)` is `kernel[grid](...)`, unless flag[0] is zero by then."""
+
+    def __init__(self, flag: torch.Tensor, kernel: triton.JITFunction) -> None:
+        self.flag, self.kernel = flag, kernel
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        parameters = inspect.signature(self.kernel.fn).parameters
+
+        def launch(*positional: Any, **keywords: Any) -> None:
+            given = dict(zip(parameters, positional, strict=False)) | keywords
+            programs = grid(given) if callable(grid) else grid
+            arguments = tuple(
+                tl.constexpr(given.pop(name)) if it.annotation is tl.constexpr else given.pop(name)
+                for name, it in parameters.items()
+            )
+            only_if_kernel[programs](self.flag, KERNEL=self.kernel, arguments=arguments, **given)
+
+        return launch

@@ -1,0 +1,30 @@
+"""fp32 values seen as integers."""
+
+import triton
+import triton.language as tl
+
+INFINITY = tl.constexpr(0x7F800000)  # as a `magnitude`; every NaN is larger still
+
+
+@triton.jit
+def magnitude(block: tl.tensor) -> tl.tensor:
+    """The bits of |block|. They keep the order of the values, and a maximum cannot drop a NaN."""
+    return block.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def exponent_of(bits: tl.tensor) -> tl.tensor:
+    return (bits >> 23) - 127
+
+
+@triton.jit
+def two_to_the(exponent: tl.tensor) -> tl.tensor:
+    """Exact, for exponents from -126 to 127."""
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scales(peak: tl.tensor, EXPONENT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The power of two that gives a `magnitude` this exponent, and its inverse."""
+    exponent = tl.maximum(exponent_of(peak) - EXPONENT, -126)
+    return two_to_the(-exponent), two_to_the(exponent)

@@ -1,0 +1,45 @@
+"""Arguments that many launches share, written so that a new size needs no new kernel.
+
+Triton compiles a kernel again when an integer argument becomes 1 or a multiple of 16. Its
+`do_not_specialize` prevents that for a scalar, but is ignored inside a tuple. So sizes and strides
+are marked as `Varying`, and the runtime compiles one kernel for all of their values.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.problem import Problem
+
+
+class Varying(int):
+    """An integer that changes with the batch or the image. To Triton itself it is a plain int."""
+
+
+def varying(*values: int) -> tuple[int, ...]:
+    return tuple(map(Varying, values))
+
+
+def sizes_of(problem: Problem) -> tuple[int, ...]:
+    """(N, H, W, P, Q). A 1-D layer always has one row, which saves its kernel a division."""
+    N, H, W, P, Q = varying(problem.N, problem.H, problem.W, problem.P, problem.Q)
+    return (N, 1, W, 1, Q) if problem.H == problem.P == problem.R == 1 else (N, H, W, P, Q)
+
+
+def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The compiler learns what holds at any size: which axis is contiguous, and whether pixels
+    lie a multiple of 16 elements apart, as channels-last ones often do. That allows wide loads.
+    """
+    if tensor.stride(-1) % 16 == 0:
+        return tensor.stride()
+    return tuple(stride if stride == 1 else Varying(stride) for stride in tensor.stride())
+
+
+def loop_bound(value: int) -> int:
+    """A run-time bound for a `for` loop. Triton 3.6's interpreter can only loop to a constant."""
+    return tl.constexpr(value) if triton.knobs.runtime.interpret else value
+
+
+def options_of(config: triton.Config) -> dict[str, int | None]:
+    """The config without its block sizes, for a launcher that passes those itself."""
+    return {name: getattr(config, name) for name in ("num_warps", "num_stages", "maxnreg")}

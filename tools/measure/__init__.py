@@ -1,0 +1,1 @@
+"""The measurements behind the docs that the benchmark command does not make."""

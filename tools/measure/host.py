@@ -1,0 +1,89 @@
+"""The host's time for one warm call, beside torch's for the same call at its default flags.
+
+Needs a GPU: python -m tools.measure.host FILE
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import triton_conv as tc
+from tools.measure import report
+from triton_conv.bench.case import Case
+from triton_conv.problem import describe
+from triton_conv.runtime.plan import Plan, heard_by
+
+Call = Callable[[], object]
+BURST, BURSTS = 30, 101
+
+
+def side_by_side(*calls: Call, burst: int = BURST, bursts: int = BURSTS) -> list[float]:
+    """Median microseconds of each, with no wait for the GPU. They take turns, as the host drifts."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(bursts):
+        for call, own in zip(calls, times, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(burst):
+                call()
+            own.append((time.perf_counter() - start) / burst * 1e6)
+    return [statistics.median(own) for own in times]
+
+
+def count_launches(call: Call) -> int:
+    counts = []
+
+    def note(plan: Plan, operands: Any) -> bool:
+        counts.append(plan.launches)
+        return True
+
+    with heard_by(note), torch.autograd.set_multithreading_enabled(False):
+        call()
+    return sum(counts)
+
+
+def tiny(backward: bool = False, **number_format: Any) -> Case:
+    """A layer so small that the GPU is never the one behind."""
+    problem = describe((1, 16, 8, 8), (16, 16, 3, 3), padding=1, **number_format)
+    return Case.random(problem, "cuda", backward=backward)
+
+
+def forward(case: Case, kernel: str) -> tuple[Call, Call]:
+    x, w = case.x, case.w
+    return lambda: tc.conv2d(x, w, padding=1, kernel=kernel), lambda: F.conv2d(x, w, padding=1)
+
+
+def both_passes(case: Case, kernel: str) -> tuple[Call, Call]:
+    leaves = case.x.requires_grad_(), case.w.requires_grad_()
+    ours, theirs = forward(case, kernel)
+    grad: Any = torch.autograd.grad
+    return lambda: grad(ours(), leaves, case.dy), lambda: grad(theirs(), leaves, case.dy)
+
+
+def main() -> None:
+    path, rows = report.destination("Time the host's side of a call."), {}
+    half = tiny(dtype=torch.float16, layout="channels_last")
+    for name, (ours, theirs) in {
+        "tensor_core, fp16 channels-last": forward(half, "tensor_core"),
+        "naive": forward(tiny(), "naive"),
+        "implicit_gemm": forward(tiny(), "implicit_gemm"),
+        "tensor_core": forward(tiny(), "tensor_core"),
+        "fft": forward(tiny(), "fft"),
+        "auto, forward and backward": both_passes(tiny(backward=True), "auto"),
+        "tensor_core, forward and backward": both_passes(tiny(backward=True), "tensor_core"),
+    }.items():
+        launches = count_launches(ours)
+        us, torch_us = side_by_side(ours, theirs)
+        rows[name] = {"launches": launches, "us": us, "torch_us": torch_us}
+        print(
+            f"{name}: {launches} launches, {us:.1f} us, {us / torch_us:.2f} of torch's", flush=True
+        )
+    report.save(path, "host", 1, {"problem": tiny().problem.key, "calls": rows})
+
+
+if __name__ == "__main__":
+    main()

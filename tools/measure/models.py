@@ -1,0 +1,153 @@
+"""Converted models as plain calls, beside the originals, with all of torch's flags left alone.
+
+Needs a GPU and torchvision: python -m tools.measure.models FILE
+"""
+
+import copy
+import functools
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor, nn
+
+import triton_conv as tc
+from tools.measure import report
+from tools.measure.host import side_by_side
+
+IMAGE_SIZES = (
+    (333, 500), (375, 500), (427, 640), (480, 640), (600, 800), (640, 959), (768, 1024), (800, 1216),
+)  # fmt: skip
+SOUND_LENGTHS = (412, 640, 777, 1000, 1313, 1600, 1999, 2400, 2750, 3000)
+SAME_RESULT = 3e-2  # torch rounds to TF32 or bf16, so this catches only what is plainly wrong
+
+
+class Workload(NamedTuple):
+    build: Callable[[], nn.Module]
+    shapes: Sequence[tuple[int, ...]]  # a run calls the model once on each
+    trains: bool = False
+    dtype: torch.dtype = torch.float32  # bf16 stands for autocast, on channels-last tensors
+
+
+def from_torchvision(name: str, **options: float) -> nn.Module:
+    import torchvision
+
+    return torchvision.models.get_model(name, **options)
+
+
+def mobilenet_stages() -> nn.Module:
+    """The stem of MobileNetV2, and its stages of 16, 24 and 32 channels."""
+    features: Any = from_torchvision("mobilenet_v2").features
+    return features[:7]
+
+
+def whisper_layers() -> nn.Module:
+    """The two convolutions in front of Whisper-base's encoder."""
+    first, second = nn.Conv1d(80, 512, 3, padding=1), nn.Conv1d(512, 512, 3, stride=2, padding=1)
+    return nn.Sequential(first, nn.GELU(), second, nn.GELU())
+
+
+def four_layers() -> nn.Module:
+    layers = (3, 64, 7, 2, 3), (64, 128, 3, 2, 1), (128, 256, 3, 2, 1), (256, 256, 3, 1, 1)
+    return nn.Sequential(*(part for it in layers for part in (nn.Conv2d(*it), nn.ReLU())))
+
+
+def images(batch: int) -> list[tuple[int, ...]]:
+    return [(batch, 3, 224, 224)]
+
+
+resnet18, resnet50 = (functools.partial(from_torchvision, f"resnet{n}") for n in (18, 50))
+convnext = functools.partial(from_torchvision, "convnext_tiny", stochastic_depth_prob=0.0)
+WORKLOADS = {
+    "ResNet-18 inference, batch 1": Workload(resnet18, images(1)),
+    "ResNet-18 inference, batch 32": Workload(resnet18, images(32)),
+    "Four layers, 8 image sizes": Workload(four_layers, [(1, 3, *it) for it in IMAGE_SIZES]),
+    "Whisper's two layers, fp16, 10 lengths": Workload(
+        whisper_layers, [(4, 80, length) for length in SOUND_LENGTHS], dtype=torch.float16
+    ),
+    "Three stages of MobileNetV2, bf16 training": Workload(
+        mobilenet_stages, images(32), True, torch.bfloat16
+    ),
+    "ResNet-50 training": Workload(resnet50, images(64), True),
+    "ResNet-50, bf16 training": Workload(resnet50, images(64), True, torch.bfloat16),
+    "ConvNeXt-T training": Workload(convnext, images(64), True),
+}
+
+
+def study(name: str) -> dict[str, float]:
+    """In a process of its own, in which nothing has been compiled."""
+    work, compiled = WORKLOADS[name], set()
+    triton.knobs.compilation.listener = lambda metadata, **_: compiled.add(metadata["hash"])
+    torch.manual_seed(0)
+    mixed = work.dtype == torch.bfloat16
+    form: Any = {"memory_format": torch.channels_last} if mixed else {"dtype": work.dtype}
+    original = work.build().cuda().to(**form).train(work.trains)
+    inputs = [torch.randn(shape, device="cuda").to(**form) for shape in work.shapes]
+    converted = tc.convert(copy.deepcopy(original))
+    autocast = functools.partial(torch.autocast, "cuda", torch.bfloat16, mixed)
+    torch.set_grad_enabled(work.trains)
+
+    def runner(model: nn.Module) -> Callable[[], Tensor]:
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+
+        def run() -> Tensor:
+            for x in inputs:
+                with autocast():
+                    y = model(x)
+                if work.trains:
+                    optimizer.zero_grad()
+                    y.square().mean().backward()
+                    optimizer.step()
+            return y.detach().float()
+
+        return run
+
+    start = time.monotonic()
+    with autocast():
+        tc.warm_up(converted, inputs[0])
+    seconds = time.monotonic() - start
+
+    with torch.no_grad():  # with no batch statistics, which in bf16 magnify every rounding
+        with autocast():
+            y, expected = (model.eval()(inputs[-1]).float() for model in (converted, original))
+        if not (y - expected).norm() <= SAME_RESULT * expected.norm():
+            raise RuntimeError(f"{name}: the converted model computes something else")
+    runs = [runner(model.train(work.trains)) for model in (converted, original)]
+
+    def waited_for(run: Callable[[], Tensor]) -> None:
+        for _ in range(5):
+            run()
+        torch.cuda.synchronize()
+
+    calls = [functools.partial(waited_for, run) for run in runs]
+    side_by_side(*calls, burst=1, bursts=1)
+    ms, torch_ms = (
+        us / 5e3 for us in side_by_side(*calls, burst=1, bursts=5 if work.trains else 31)
+    )
+    return {"ms": ms, "torch_ms": torch_ms, "kernels": len(compiled), "warm_up_seconds": seconds}
+
+
+def from_cold(name: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TRITON_CACHE_DIR"] = os.environ["TRITON_CONV_CACHE"] = folder
+        return study(name)
+
+
+def main() -> None:
+    path, found = report.destination("Time converted models.", "torchvision"), {}
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torchvision"])
+    for name in WORKLOADS:
+        with context.Pool(1) as process:
+            found[name] = process.apply(from_cold, (name,))
+        print(name, found[name], flush=True)
+    report.save(path, "models", 1, {"cores": len(os.sched_getaffinity(0)), "models": found})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""How `fft_repair` fares over many draws of the ranked shape, for lesson 7. Needs a GPU.
+
+python -m tools.measure.repair_risk [--draws 1000] [FILE.json]
+"""
+
+import argparse
+import functools
+import math
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from tools.measure.report import save
+from triton_conv import leaderboard
+from triton_conv.autotune.hardware import gpu_of
+from triton_conv.autotune.rungs.fft_repair import repair_config
+from triton_conv.bench import timing
+from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE
+from triton_conv.bench.case import Case
+from triton_conv.kernels.fft_repair import suspects
+from triton_conv.kernels.fft_repair.launch import partial_sums
+from triton_conv.runtime.plan import sketch
+from triton_conv.submit.procedure import reference_flags
+
+SCALES = (1, 0.01, 100)  # of the input and of the weight
+MARGINS = (2.0, 2.5, 3.0, 3.5, 4.0, 4.5, 5.0, 5.5, 6.0, suspects.DEVIATIONS)
+ENOUGH = 20  # failures, for a count that is more than noise
+
+
+def failure_rate(missed: dict[float, int], draws: int) -> float:
+    """Rejected outputs to expect in one draw at the shipped margin, where none is ever seen.
+
+    Extend the straight line, on a log scale, through the two widest margins that miss enough to
+    count. The model's tail falls faster than any such line, so this errs on the high side.
+    """
+    *_, narrow, wide = (margin for margin, count in missed.items() if count >= ENOUGH)
+    slope = math.log(missed[wide] / missed[narrow]) / (wide - narrow)
+    return missed[wide] / draws * math.exp(slope * (suspects.DEVIATIONS - wide))
+
+
+def _config(case: Case) -> triton.Config:
+    return sketch(case.problem, gpu_of(case.x.device), "fft_repair").config
+
+
+def _marked(sums: torch.Tensor, y: torch.Tensor, case: Case, margin: float) -> torch.Tensor:
+    """Shaped like `y`, which receives the FFT's result."""
+    marks, _ = suspects.add_and_mark(sums, None, y, case.problem, margin)
+    return marks.permute(1, 0, 4, 2, 3).flatten(1, 2)[:, : case.problem.K]
+
+
+def many_draws(scale: float, seeds: range) -> dict[str, Any]:
+    """As the leaderboard's ranked runs: fresh data, a cold L2 cache, and a check each time."""
+    times, rejected, marked, missed = [], 0, 0, dict.fromkeys(MARGINS, 0)
+    for seed in (seeds[0], *seeds):  # the first call compiles
+        case = Case.random(leaderboard.RANKED, "cuda", seed=seed)
+        case.x.mul_(scale), case.w.mul_(scale)
+        y = case.poisoned_output()
+        torch.cuda.synchronize()
+        times.append(timing.time_once(functools.partial(case.convolve, kernel="fft_repair", out=y)))
+        if len(times) == 1:
+            continue
+        with reference_flags():
+            reference = case.in_torch()()
+        rejected += int(leaderboard.rejected(y, reference).sum())
+
+        sums = partial_sums(case.x, case.w, case.problem, _config(case))
+        marked += int(_marked(sums, y, case, suspects.DEVIATIONS).sum())
+        needs_repair = leaderboard.rejected(y, reference)
+        for margin in MARGINS:
+            missed[margin] += int((needs_repair & ~_marked(sums, y, case, margin)).sum())
+    return {
+        "draws": len(seeds),
+        "rejected": rejected,
+        "share": marked / len(seeds) / y.numel(),
+        "ms": {"mean": statistics.fmean(times[1:]), "worst": max(times[1:])},
+        "missed": list(missed.items()),
+    }
+
+
+def by_parts(case: Case) -> list[dict[str, float]]:
+    rows = []
+    for parts in (1, 2, 4, 8):
+        config = repair_config(_config(case), parts)
+        sums = functools.partial(partial_sums, case.x, case.w, case.problem, config)
+        whole = functools.partial(case.convolve, kernel="fft_repair", config=config)
+        share = _marked(sums(), whole(), case, suspects.DEVIATIONS).float().mean()
+        times = {"fft_ms": timing.measure(sums).ms, "ms": timing.measure(whole).ms}
+        rows.append({"parts": parts, "share": float(share), **times})
+    return rows
+
+
+def handed_over(case: Case) -> dict[str, float]:
+    """Half of a bright image is black, so too many outputs are near zero for the list."""
+    x = case.x * 100
+    x[:, :, x.shape[2] // 2 :] = 0
+    case, times = Case(x, case.w, None, case.problem), {}
+    for kernel in ("fft_repair", "implicit_gemm"):
+        case.convolve(kernel=kernel)
+        times[kernel] = timing.measure(functools.partial(case.convolve, kernel=kernel)).ms
+    return times
+
+
+def differences(case: Case) -> dict[str, list[float]]:
+    """Each answer's largest distance from the reference, in bins of |reference|."""
+    reference = LEADERBOARD_REFERENCE.flags.run(case.in_torch())
+    answers = {
+        "float64": case.reference().exact.float(),
+        "fft": case.convolve(kernel="fft"),
+        "fft_repair": case.convolve(kernel="fft_repair"),
+        "cudnn_tf32": BASELINES["cudnn_tf32"].flags.run(case.in_torch()),
+    }
+    edges = torch.logspace(-1, 3, 41, device=reference.device)
+    bins = torch.bucketize(reference.abs(), edges).flatten()
+    largest = {"edges": edges.tolist()}
+    for name, y in answers.items():
+        distance = (y - reference).abs().flatten()
+        largest[name] = edges.new_zeros(42).scatter_reduce(0, bins, distance, "amax")[1:-1].tolist()
+    return largest
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure fft_repair over many draws.")
+    parser.add_argument("--draws", type=int, default=1000, help="at each scale")
+    parser.add_argument("file", type=Path, nargs="?", help="where to keep the figures")
+    args = parser.parse_args()
+    if args.draws < 1 or not torch.cuda.is_available():
+        parser.exit(2, "this needs a GPU, and at least one draw\n")
+
+    case = Case.random(leaderboard.RANKED, "cuda")
+    report: dict[str, Any] = {
+        "differences": differences(case),
+        "by_parts": by_parts(case),
+        "handed_over_ms": handed_over(case),
+        "scales": {},
+    }
+    for index, scale in enumerate(SCALES):
+        seeds = range(1 + index * args.draws, 1 + (index + 1) * args.draws)
+        found = many_draws(scale, seeds)
+        times = found.pop("ms")
+        report.setdefault("ms", times)  # the leaderboard's own scale comes first
+        report["scales"][str(scale)] = found
+        print(f"scale {scale}: {found}, ms {times}", flush=True)
+        if args.file:
+            save(args.file, "repair", 1, report)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""The measurements behind lesson 8 and the cost model. Needs a GPU.
+
+python -m tools.measure.tuning_study FOLDER
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+
+from tools.measure.report import save
+from triton_conv.autotune import store
+from triton_conv.autotune.rungs.implicit_gemm import gemm_config
+from triton_conv.autotune.rungs.tensor_core import tensor_core_config
+from triton_conv.bench import timing
+from triton_conv.bench.case import Case
+from triton_conv.bench.suites import SUITES
+from triton_conv.files import write_atomically
+from triton_conv.problem import Problem, describe
+from triton_conv.registry import AUTO, RUNGS, Rung
+from triton_conv.tuning.session import Session
+
+FILTERS = (1, 3, 5, 7, 31, 3, 9, 11, 15, 21)
+CHANNELS = (3, 16, 24, 32, 48, 64, 96, 128, 160, 256, 384, 512)
+LAYER = SUITES["cnn"][0]
+
+
+def seeded_shapes(seed: int, count: int) -> list[Problem]:
+    """Layers of 1 to 100 GFLOP, with the filters in turn. Every seventh has groups."""
+    draw, problems = random.Random(seed), list[Problem]()
+    while len(problems) < count:
+        R, groups = FILTERS[len(problems) % len(FILTERS)], 4 if len(problems) % 7 == 6 else 1
+        C, K = draw.choice(CHANNELS), draw.choice(CHANNELS[1:])
+        N, size = draw.choice((1, 2, 4, 8, 16, 32)), draw.randint(max(R, 12), 200)
+        stride, padding = draw.choice((1, 1, 1, 2)), draw.choice((0, R // 2, R // 2))
+        if C % groups == 0:
+            problem = describe(
+                (N, C, size, size), (K, C // groups, R, R), stride, padding, 1, groups
+            )
+            if 1e9 <= problem.flops <= 1e11 and problem.least_bytes < 4e8:
+                problems.append(problem)
+    return problems
+
+
+UNSEEN = seeded_shapes(0, 20)  # the cost model is judged on these, and never fitted to them
+FIT = seeded_shapes(1, 30)
+FIT += [dataclasses.replace(p, dtype=torch.float16, layout="channels_last") for p in FIT[:8]]
+
+WARPS_AND_STAGES = dataclasses.replace(
+    RUNGS["tensor_core"],
+    space=dataclasses.replace(
+        RUNGS["tensor_core"].space,
+        configs=tuple(
+            tensor_core_config(128, 64, 64, warps=warps, stages=stages)
+            for warps in (4, 8, 16)
+            for stages in (1, 2, 3, 4, 5)
+        ),
+    ),
+)
+WAVE_CONFIG = gemm_config(64, 64, 16, warps=4, along_pixels=False)
+
+
+@contextlib.contextmanager
+def _empty_folder_as(*variables: str) -> Iterator[None]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, dict.fromkeys(variables, folder)),
+    ):
+        yield
+
+
+def landscapes(session: Session, problems: Sequence[Problem], rungs: Sequence[Rung]) -> bytes:
+    """A table with every config's time on these problems alone."""
+    assert session.gpu
+    with _empty_folder_as("TRITON_CONV_CACHE"):
+        for problem in problems:
+            ranking = session.tune(problem, rungs)
+            print(str(ranking).partition("\n")[0], flush=True)
+        return store.user_table(session.gpu)[0].read_bytes()
+
+
+def staircase() -> list[tuple[int, float]]:
+    """Programs and milliseconds, as the batch grows by images of 33 programs."""
+    steps = []
+    for N in range(1, 49):
+        case = Case.random(describe((N, 256, 35, 66), (64, 256, 3, 3)), "cuda")
+        call = functools.partial(case.convolve, kernel="implicit_gemm", config=WAVE_CONFIG)
+        call()
+        replay = timing.as_graph_replay(call)
+        steps.append(
+            (
+                case.problem.pixels // 64,
+                statistics.median(timing.time_once(replay) for _ in range(9)),
+            )
+        )
+    return steps
+
+
+def tuning_seconds() -> dict[str, float]:
+    """Of the whole command, with nothing compiled before; then of the same command again."""
+    shapes = ["x".join(map(str, shape)) for shape in (LAYER.input_shape, LAYER.weight_shape)]
+    flags = ["--input", shapes[0], "--weight", shapes[1], "--padding", str(LAYER.padding[0])]
+    seconds = {}
+    with _empty_folder_as("TRITON_CONV_CACHE", "TRITON_CACHE_DIR"):
+        for name in ("cold", "again"):
+            start = time.monotonic()
+            command = [sys.executable, "-m", "triton_conv", "tune", *flags]
+            done = subprocess.run(command, check=True, capture_output=True, text=True)
+            seconds[name] = time.monotonic() - start
+            print(done.stdout.partition("\n")[0], flush=True)
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure the tuner and its landscapes.")
+    parser.add_argument("folder", type=Path, help="where to keep the figures")
+    folder = parser.parse_args().folder
+    if not (torch.cuda.is_available() and folder.is_dir()):
+        parser.exit(2, "this needs a GPU, and a folder that exists\n")
+
+    with Session(torch.device("cuda"), None, force=True, progress=False).open() as session:
+        for name, problems, rungs in (
+            ("unseen", UNSEEN, AUTO),
+            ("fit", FIT, AUTO),
+            ("warps_and_stages", [LAYER], [WARPS_AND_STAGES]),
+        ):
+            write_atomically(folder / f"{name}.json", landscapes(session, problems, rungs))
+    report = {
+        "triton": triton.__version__,
+        "cores": len(os.sched_getaffinity(0)),
+        "staircase": staircase(),
+        "seconds": tuning_seconds(),
+    }
+    save(folder / "study.json", "tuning", 2, report)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""A call that only autograd is watching. It skips the dispatcher, in both directions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from triton_conv import operators
+from triton_conv.registry import INTERPRETED
+from triton_conv.runtime.compiling import compile_all, variants_of
+from triton_conv.runtime.gradients import gradient_plans
+from triton_conv.runtime.internals import is_traced
+from triton_conv.runtime.plan import Plan
+
+Tensor = torch.Tensor
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+class Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+        ctx.plan = plan
+        operators.save_operands(ctx, x, w)
+        return plan(x, w, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
+        return *gradients(ctx.plan, *dy, *ctx.saved_tensors, ctx.needs_input_grad[:3]), None
+
+
+def gradients(
+    plan: Plan, dy: Tensor, x: Tensor | None, w: Tensor | None, needed: Sequence[bool]
+) -> Gradients:
+    """Of the input, the weight and the bias. An operand that none of them reads may be None."""
+    x_like, w_like, *_, y_like = plan.operands
+    assert x_like is not None and w_like is not None and y_like is not None
+    if (
+        torch.is_grad_enabled()  # the gradients may be differentiated again
+        or is_traced(dy, dy if x is None else x, w)
+        # A hook on saved tensors may give them back in another layout.
+        or (x is not None and x.stride() != x_like.stride())
+        or (w is not None and w.stride() != w_like.stride())
+    ):
+        problem = plan.problem
+        how = problem.geometry, plan.kernel, problem.precision
+        notes = operators.notes_on(x_like, w_like, y_like, problem.transposed, *how)
+        return operators.gradients(notes, dy, x, w, needed)
+
+    if dy.stride() != y_like.stride() or dy.is_neg():
+        dy = dy.new_empty_strided(y_like.shape, y_like.stride()).copy_(dy)
+    for_input, for_weight, for_bias = plan.gradients.get(tuple(needed)) or _link(plan, needed)
+    return (
+        for_input(dy, w, None) if for_input else None,
+        (for_weight(dy, x) if plan.problem.transposed else for_weight(x, dy))
+        if for_weight
+        else None,
+        for_bias(dy) if for_bias else None,
+    )
+
+
+def _link(plan: Plan, needed: Sequence[bool]) -> list[Plan | None]:
+    """On a layer's first backward pass, plan its gradients and compile them side by side."""
+    plans = plan.gradients[tuple(needed)] = gradient_plans(plan, needed)
+    if not INTERPRETED:
+        programs = [it.program for it in plans if it and it.program]
+        compile_all((variant for it in programs for variant in variants_of(it)), plan.device)
+    return plans

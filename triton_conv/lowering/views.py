@@ -1,0 +1,44 @@
+"""Lowerings that move no data: a signal is an image of one row, and negative padding is a crop."""
+
+import torch
+
+from triton_conv.geometry import Geometry, Padding
+from triton_conv.problem import Problem, derived
+
+
+def as_row(problem: Problem) -> Problem:
+    """For tensors that have been given a height by `unsqueeze(2)`."""
+    stride, (before, after), dilation, groups = problem.geometry
+    row = Geometry((1, *stride), Padding((0, *before), (0, *after)), (1, *dilation), groups)
+    x, w = ((*shape[:2], 1, shape[2]) for shape in (problem.input_shape, problem.weight_shape))
+    return derived(problem, x, w, row)
+
+
+def is_cropped(problem: Problem) -> bool:
+    return min(problem.padding + problem.padding_end) < 0
+
+
+def _kept(problem: Problem) -> list[slice]:
+    ends = zip(problem.padding, problem.input_shape[2:], problem.padding_end, strict=True)
+    return [slice(max(-start, 0), max(size + min(end, 0), 0)) for start, size, end in ends]
+
+
+def crop(x: torch.Tensor, problem: Problem) -> torch.Tensor:
+    return x[:, :, *_kept(problem)]
+
+
+def cropped(problem: Problem) -> Problem:
+    """For the result of `crop`. It has no images if nothing of them is left."""
+    size = [kept.stop - kept.start for kept in _kept(problem)]
+    if min(size) < 1:
+        return with_no_images(problem)
+    padding = Padding(*(tuple(max(n, 0) for n in end) for end in problem.geometry.padding))
+    geometry, shape = problem.geometry._replace(padding=padding), (problem.N, problem.C, *size)
+    return derived(problem, shape, problem.weight_shape, geometry, layout="strided")
+
+
+def with_no_images(problem: Problem) -> Problem:
+    """The same layer with nothing to compute, for a call in which no tap meets the input."""
+    zeros = (0,) * problem.rank
+    geometry = problem.geometry._replace(padding=Padding(zeros, zeros))
+    return derived(problem, (0, problem.C, *problem.reach), problem.weight_shape, geometry)

@@ -1,0 +1,43 @@
+"""The one cache between a call and its launches: plans, by all that they depend on."""
+
+import collections
+import os
+from typing import Any
+
+from triton_conv.problem import DEFAULT_WORKSPACE_BYTES
+from triton_conv.runtime.internals import environment
+from triton_conv.runtime.plan import Plan
+
+MOST_PLANS = 4096
+plans: collections.OrderedDict[Any, Plan] = collections.OrderedDict()
+
+
+def key_of(x: Any, w: Any, bias: Any, out: Any, *spelling: Any) -> Any:
+    """None for arguments that are not dense tensors: making their plan raises the proper error."""
+    try:
+        return (
+            spelling, environment.get(b"TRITON_CONV_WORKSPACE_MB"),
+            x.shape, x.stride(), x.dtype, x.device, w.shape, w.stride(), w.dtype, w.device,
+            None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device),
+            None if out is None else (out.shape, out.stride(), out.dtype, out.device),
+        )  # fmt: skip
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def remember(key: Any, plan: Plan) -> Plan:
+    """The oldest plan makes room. Two threads may both make one plan, which does no harm."""
+    plans[key] = plan
+    if len(plans) > MOST_PLANS:
+        plans.popitem(last=False)
+    return plan
+
+
+def workspace_limit() -> int:
+    """In bytes, from TRITON_CONV_WORKSPACE_MB."""
+    text = os.environ.get("TRITON_CONV_WORKSPACE_MB", "").strip()
+    if not text:
+        return DEFAULT_WORKSPACE_BYTES
+    if not text.isdecimal() or int(text) == 0:
+        raise ValueError(f"TRITON_CONV_WORKSPACE_MB must be a whole number above 0, got {text!r}")
+    return int(text) * 2**20

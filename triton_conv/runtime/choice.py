@@ -1,0 +1,78 @@
+"""Which rung runs a 2-D problem: the one that was named, or the one that `auto` stands for."""
+
+from collections.abc import Callable
+
+from triton_conv import registry
+from triton_conv.autotune.choice import times_for
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.rungs import gradients
+from triton_conv.problem import Problem
+from triton_conv.registry import Rung
+
+HOST_MS_PER_LAUNCH = 0.006
+LEAST_FLOPS = 2e8  # under this, splitting a gradient's operands takes longer than its direct sum
+
+Launches = Callable[[Rung], int]  # how many the whole call makes on a rung
+
+
+class Refusal(ValueError):
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def gpu_times(problem: Problem, gpu: Gpu | None) -> tuple[str, dict[str, float]]:
+    """The milliseconds of each rung of `AUTO` that takes the problem, and first their source."""
+    if not (gpu and gpu.has_tf32):
+        return "", {}
+    return times_for(
+        [rung for rung in registry.AUTO if not rung.refusal(problem, gpu)], problem, gpu
+    )
+
+
+def fastest(problem: Problem, gpu: Gpu | None, launches: Launches) -> Rung:
+    """What `auto` stands for. If no rung takes the problem, this one refuses it too."""
+    best, best_pace = None, float("inf")
+    for name, ms in sorted(gpu_times(problem, gpu)[1].items(), key=lambda item: item[1]):
+        if ms >= best_pace:
+            break
+        # Launching overlaps the GPU's work, so a run of calls goes at the pace of the slower.
+        pace = max(ms, launches(registry.RUNGS[name]) * HOST_MS_PER_LAUNCH)
+        if pace < best_pace:
+            best, best_pace = name, pace
+    if not best and problem.groups > 1 and not registry.RUNGS["depthwise"].refusal(problem, gpu):
+        best = "depthwise"
+    plain = "implicit_gemm" if problem.number_format.endswith("32") else "tensor_core"
+    return registry.RUNGS[best or plain]
+
+
+def forward_rung(
+    problem: Problem, gpu: Gpu | None, kernel: str, insist: bool, launches: Launches
+) -> Rung:
+    """Unless told to `insist`, `auto` takes over a problem that the named rung refuses."""
+    registry.check_name(kernel)
+    rung = fastest(problem, gpu, launches) if kernel == "auto" else registry.RUNGS[kernel]
+    if reason := rung.refusal(problem, gpu):
+        other = fastest(problem, gpu, launches)
+        if not (insist or other.refusal(problem, gpu)):
+            return other
+        advice = "" if other.refusal(problem, gpu) else f"; kernel={other.name!r} can run this"
+        raise Refusal(f"kernel={rung.name!r} {reason}{advice}", reason)
+    return rung
+
+
+def weight_gradient_rung(problem: Problem, gpu: Gpu | None, forward: Rung, named: bool) -> Rung:
+    """The first that takes it, of those that go with the forward pass's rung or with `auto`'s."""
+    leaders = [forward]
+    if not named and problem.groups > 1:
+        leaders.insert(0, registry.RUNGS["depthwise"])
+    if not named and gpu and gpu.has_tf32 and problem.flops > LEAST_FLOPS:
+        leaders.append(registry.RUNGS["tensor_core"])
+    rungs = (leader.weight_gradient for leader in leaders)
+    return next((it for it in rungs if it and not it.refusal(problem, gpu)), gradients.WEIGHT)
+
+
+def bias_gradient_rung(problem: Problem, gpu: Gpu | None) -> Rung:
+    if reason := gradients.BIAS.refusal(problem, gpu):
+        raise Refusal(f"bias_gradient {reason}", reason)
+    return gradients.BIAS

@@ -1,0 +1,94 @@
+"""Which compiled kernel a launch needs, and compiling many of them side by side."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+import torch
+
+from triton_conv.kernels.common.launching import Varying
+from triton_conv.runtime import internals
+from triton_conv.runtime.program import Launch, Pointer, Program, replaced
+
+MOST_THREADS = 16
+WIDEST_LOAD = 16  # bytes. Triton specialises on addresses and integers that are multiples of it
+
+
+@dataclasses.dataclass(frozen=True)
+class Address:
+    """As much of a tensor as the compiler looks at."""
+
+    dtype: torch.dtype
+    aligned: bool
+
+    def data_ptr(self) -> int:
+        return 0 if self.aligned else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """A kernel, and arguments that stand for all those which share one compiled form of it."""
+
+    kernel: Any
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+    @functools.cached_property
+    def key(self) -> str:
+        return repr((self.kernel, self.args, self.options))  # unlike ==, it tells 1 from True
+
+    def compile(self) -> Any:
+        return internals.compile_kernel(self.kernel, *self.args, **self.options)
+
+
+def variant_of(launch: Launch, misalignments: Sequence[int] = ()) -> Variant:
+    """`misalignments` are the operands' addresses modulo 16, if any of them is not zero."""
+
+    def typical(value: Any, specialised: bool) -> Any:
+        if isinstance(value, Pointer):
+            start = misalignments[value.buffer] if value.buffer < len(misalignments) else 0
+            return Address(value.dtype, (start + value.offset) % WIDEST_LOAD == 0)
+        specialised = specialised and not isinstance(value, Varying)
+        if isinstance(value, bool) or (specialised and value == 1):
+            return value
+        width = 0 if -(2**31) <= value < 2**31 else 2**32  # the argument's type follows its size
+        return width + (16 if specialised and value % 16 == 0 else 3)
+
+    kinds = zip(launch.args, internals.parameter_kinds(launch.kernel), strict=True)
+    args = tuple(
+        value
+        if constant
+        else replaced(value, functools.partial(typical, specialised=it), Pointer | int)
+        for value, (constant, it) in kinds
+    )
+    return Variant(launch.kernel, args, launch.options)
+
+
+def variants_of(program: Program, misalignments: Sequence[int] = ()) -> list[Variant]:
+    return [variant_of(launch, misalignments) for launch in program.launches]
+
+
+def compile_all(
+    variants: Iterable[Variant],
+    device: torch.device,
+    report: Callable[[int, int, str], None] = lambda done, total, name: None,
+) -> dict[str, Any]:
+    """Loaded kernels, by key. Threads are enough: most of the compiler runs outside Python."""
+
+    def build(variant: Variant) -> Any:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            internals.load_kernel(compiled := variant.compile())
+        return compiled
+
+    distinct = {variant.key: variant for variant in variants}
+    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS))
+    try:
+        jobs = {key: threads.submit(build, variant) for key, variant in distinct.items()}
+        for done, job in enumerate(as_completed(jobs.values()), 1):
+            report(done, len(jobs), job.result().name)
+    finally:
+        threads.shutdown(cancel_futures=True)
+    return {key: job.result() for key, job in jobs.items()}

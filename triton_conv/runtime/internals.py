@@ -1,0 +1,147 @@
+"""Every private or undocumented name of torch and Triton that the package uses.
+
+If a new release of either breaks something, look here first.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import triton
+from torch._prims_common import suggest_memory_format
+from torch.autograd import forward_ad
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher
+from triton.runtime.interpreter import (
+    GridExecutor,
+    InterpretedFunction,
+    InterpreterBuilder,
+    TensorHandle,
+)
+
+__all__ = ["GridExecutor", "InterpreterBuilder", "TensorHandle", "suggest_memory_format"]
+
+Tensor = torch.Tensor
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+KERNEL_TYPES = (triton.JITFunction, InterpretedFunction)  # what `triton.jit` makes
+ARGUMENTS_TO_HOST = "_init_args_hst"  # the method of `GridExecutor` that sees a launch's tensors
+
+# torch's state. The public forms of these take microseconds, which a small layer does not have.
+
+any_autocast = torch._C._is_any_autocast_enabled
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+spin = torch.cuda._sleep  # launches a kernel that waits for so many cycles
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_traced(x: Any, w: Any, bias: Any) -> bool:
+    """Whether something must see an operator. If not, a call can save the dispatcher's time."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) not in PLAIN_TYPES
+        or type(w) not in PLAIN_TYPES
+        or not (bias is None or type(bias) in PLAIN_TYPES)
+        or x.is_meta
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """`torch.empty_strided(shape, strides, dtype=dtype)` on the device, which must be current."""
+
+    def public(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    if device.type != "cuda":
+        return public
+    quick = torch._C._dynamo.guards._empty_strided_cuda  # what torch.compile's own code calls
+    poisons = torch._C._get_deterministic_algorithms  # then the public one fills memory with NaN
+    return lambda *tensor: public(*tensor) if poisons() else quick(*tensor)
+
+
+class ConvModule(torch.nn.modules.conv._ConvNd):
+    """The base of torch's convolution modules, with public names for what a subclass needs."""
+
+    convolve: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.convolve(input, weight, bias)
+
+    def pad_widths(self) -> list[int]:
+        return self._reversed_padding_repeated_twice
+
+    def output_padding_for(self, input: Tensor, output_size: list[int] | None) -> list[int]:
+        options = self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation
+        return self._output_padding(input, output_size, *options)  # type: ignore[operator]
+
+
+# Triton's compiler and launcher.
+
+
+def parameter_kinds(kernel: triton.JITFunction) -> Iterator[tuple[bool, bool]]:
+    """For each parameter: whether it is a constexpr, and whether its value is specialised on."""
+    return ((it.is_constexpr, not it.do_not_specialize) for it in kernel.params)
+
+
+def compile_kernel(kernel: triton.JITFunction, *args: Any, **options: Any) -> Any:
+    compiled = kernel.warmup(*args, grid=(1,), **options)
+    return compiled.result() if hasattr(compiled, "result") else compiled  # AsyncCompileMode's
+
+
+def load_kernel(compiled: Any) -> None:
+    """Put it on the current device. Triton 3.6 also builds its launcher now, with a C compiler."""
+    _ = compiled.run
+
+
+def build_launcher(compiled: Any) -> None:
+    """Do the slow part of `load_kernel` with no GPU, so that it is in Triton's disk cache."""
+    if triton.__version__.startswith("3.6."):
+        with contextlib.suppress(Exception):  # with no GPU, there is no library to link it with
+            CudaLauncher(compiled.src, compiled.metadata)
+
+
+def has_launch_hooks() -> bool:
+    """Triton's profiler sets them."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
+def direct_launch(
+    compiled: Any, grid: tuple[int, ...], stream: Any, args: tuple[Any, ...]
+) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A function and its arguments, for a launch with no hooks. Addresses may be integers."""
+    run, no_hooks = compiled.run, (None, None, None)
+    return run, (*grid, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args)
+
+
+class AbsentGpu:
+    """As much of a driver as Triton needs to specialise and compile a kernel."""
+
+    def __init__(self, arch: int) -> None:
+        self.target = GPUTarget("cuda", arch, 32)
+
+    def activate(self) -> None:
+        """For the rest of this process."""
+        triton.runtime.driver.set_active(self)
+
+    def get_current_target(self) -> GPUTarget:
+        return self.target
+
+    def get_current_device(self) -> int:
+        return self.target.arch  # Triton keeps compiled kernels by device
+
+    def get_current_stream(self, device: int) -> int:
+        return 0

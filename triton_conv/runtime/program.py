@@ -1,0 +1,86 @@
+"""A call's launches as data. `recorder.py` makes a program, and `replay.py` runs it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import triton
+
+Tensor = torch.Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+    """A tensor, by its place in one of the program's buffers."""
+
+    buffer: int
+    offset: int  # in bytes
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def view(self, buffers: Sequence[Any]) -> Tensor:
+        buffer, start = buffers[self.buffer], self.offset // self.dtype.itemsize
+        if buffer.dtype != self.dtype:  # the workspace is bytes
+            buffer = buffer.view(self.dtype)
+        return buffer.as_strided(self.shape, self.strides, buffer.storage_offset() + start)
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    kernel: triton.KernelInterface
+    grid: tuple[int, int, int]
+    args: tuple[Any, ...]  # all of them, in the order of the kernel's parameters
+    options: dict[str, Any]  # Triton's own, such as num_warps
+
+    def run(self, buffers: Sequence[Any]) -> None:
+        """The ordinary way, which is the only one in the interpreter."""
+        self.kernel[self.grid](*replaced(self.args, lambda it: it.view(buffers)), **self.options)
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchCall:
+    """A function of torch that writes into `out=`, which is the last of `args`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def run(self, buffers: Sequence[Any]) -> None:
+        *args, out = replaced(self.args, lambda it: it.view(buffers))
+        self.function(*args, out=out, **self.options)
+
+
+Step = Launch | TorchCall
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Its buffers are the call's operands, then one workspace, then the constants."""
+
+    steps: tuple[Step, ...]
+    workspace_bytes: int
+    constants: tuple[Tensor, ...]  # tables that a launcher keeps, and that depend on no data
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+
+def leaves(value: Any, kind: type = Pointer) -> Iterator[Any]:
+    """The values of this kind in nested tuples."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from leaves(item, kind)
+
+
+def replaced(value: Any, change: Callable[[Any], Any], kind: Any = Pointer) -> Any:
+    """The same nested tuples, with each value of this kind changed."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, tuple):
+        return tuple(replaced(item, change, kind) for item in value)
+    return value

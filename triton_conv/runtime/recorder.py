@@ -1,0 +1,127 @@
+"""Turning a launcher into a `Program`, by running it once on stand-ins for its tensors.
+
+The launcher is ordinary code that says `kernel[grid](...)`. A kernel that is handed stand-ins notes
+the launch in their recording, and does not run.
+"""
+
+import dataclasses
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+import triton_conv.lowering.passes  # noqa: F401
+from triton_conv.runtime import workspace
+from triton_conv.runtime.internals import KERNEL_TYPES
+from triton_conv.runtime.program import Launch, Pointer, Program, Step, TorchCall, leaves, replaced
+from triton_conv.runtime.stand_in import StandIn, Unrecordable
+
+Tensor = torch.Tensor
+KERNELS = "triton_conv.kernels."
+
+
+class Recording:
+    """Until it is finished, every scratch tensor and every constant is a buffer of its own."""
+
+    def __init__(self, operands: int, device: torch.device) -> None:
+        self.device, self.operands = device, operands
+        self.steps: list[Step] = []
+        self.scratch: dict[int, int] = {}  # bytes, by buffer
+        self.outside: dict[int, weakref.ref[Tensor]] = {}  # real tensors, by buffer
+
+    def _next_buffer(self) -> int:
+        return self.operands + len(self.scratch) + len(self.outside)
+
+    def allocate(self, outline: Tensor) -> StandIn:
+        self.scratch[buffer := self._next_buffer()] = outline.untyped_storage().nbytes()
+        return StandIn(self, buffer, outline)
+
+    def _pointer(self, tensor: StandIn | Tensor) -> Pointer:
+        if isinstance(tensor, StandIn):
+            return tensor.pointer
+        known = (buffer for buffer, held in self.outside.items() if held() is tensor)
+        self.outside[buffer := next(known, self._next_buffer())] = weakref.ref(tensor)
+        return Pointer(buffer, 0, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    def note_launch(self, kernel: Any, grid: Any, args: Any, keywords: Any) -> None:
+        given = dict(zip(kernel.arg_names, args, strict=False)) | keywords
+        if not given.keys() >= set(kernel.arg_names):
+            raise Unrecordable("a launch that leaves out an argument")
+        x, y, z = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
+        args = replaced(tuple(map(given.pop, kernel.arg_names)), self._pointer, StandIn | Tensor)
+        self.steps.append(Launch(kernel, (x, y, z), args, given))
+
+    def note_call(self, function: Callable[..., Any], args: Any, keywords: Any) -> None:
+        if [*leaves(tuple(keywords.values()), StandIn)]:
+            raise Unrecordable("a tensor that is passed to torch by keyword")
+        args = replaced(args, self._pointer, StandIn | Tensor)
+        self.steps.append(TorchCall(function, args, keywords))
+
+    def finish(self) -> Program:
+        # A real tensor that outlives the launcher is a table that it keeps. Any other was scratch
+        # memory that it took from torch directly, and calls must not share that.
+        constants = tuple(
+            tensor for held in self.outside.values() if (tensor := held()) is not None
+        )
+        if len(constants) < len(self.outside):
+            raise Unrecordable("a tensor that is not made from an operand's new_empty")
+        offsets, size = workspace.lay_out(self.steps, self.scratch)
+        places = {buffer: (self.operands, offset) for buffer, offset in offsets.items()}
+        places |= {buffer: (self.operands + 1 + i, 0) for i, buffer in enumerate(self.outside)}
+
+        def moved(it: Pointer) -> Pointer:
+            buffer, offset = places.get(it.buffer, (it.buffer, 0))
+            return Pointer(buffer, offset + it.offset, it.shape, it.strides, it.dtype)
+
+        steps = (dataclasses.replace(step, args=replaced(step.args, moved)) for step in self.steps)
+        return Program(tuple(steps), size, constants)
+
+
+def record(
+    launcher: Callable[..., None], operands: Sequence[Tensor | None], device: torch.device
+) -> Program | None:
+    """What `launcher(*operands)` would do, for meta tensors. None if it cannot be recorded."""
+
+    def attempt() -> Program | None:
+        recording = Recording(len(operands), device)
+        try:
+            launcher(
+                *(it if it is None else StandIn(recording, i, it) for i, it in enumerate(operands))
+            )
+            return recording.finish()
+        except (Unrecordable, TypeError):  # if the TypeError is a bug, a real run raises it again
+            return None
+
+    # A new thread has none of torch's modes. Above all, a table that the launcher makes there does
+    # not land in the memory pool of a CUDA graph that torch.compile is warming up.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(attempt).result()
+
+
+@functools.cache
+def _recordable(kind: type) -> type:
+    def launcher_for(self: Any, grid: Any) -> Callable[..., Any]:
+        def launch(*args: Any, **keywords: Any) -> Any:
+            for tensor in leaves((*args, *keywords.values()), StandIn):
+                return tensor.recording.note_launch(self, grid, args, keywords)
+            return kind.__getitem__(self, grid)(*args, **keywords)  # type: ignore[attr-defined]
+
+        return launch
+
+    return type(kind.__name__, (kind,), {"__getitem__": launcher_for})
+
+
+def make_recordable(*modules: Any) -> None:
+    """Teach the kernels of these modules to note a launch on stand-ins. Real tensors still run."""
+    for module in modules:
+        for kernel in vars(module).values():
+            if type(kernel) in KERNEL_TYPES:
+                kernel.__class__ = _recordable(type(kernel))
+
+
+# By now the lowerings and the registry have imported every kernel of the package.
+make_recordable(*(it for name, it in [*sys.modules.items()] if name.startswith(KERNELS)))

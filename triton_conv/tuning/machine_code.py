@@ -1,0 +1,75 @@
+"""What the compiler makes of a call, for a GPU that need not be present.
+
+Compiling for an absent GPU replaces Triton's driver, and cannot work in the interpreter, so it
+belongs in a process of its own: see `workers.py`.
+"""
+
+import collections
+import math
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton
+
+from triton_conv.problem import Problem
+from triton_conv.runtime.compiling import Variant, variant_of
+from triton_conv.runtime.plan import dense_operands
+from triton_conv.runtime.recorder import record
+
+
+class Call(NamedTuple):
+    """One whole convolution, as much as the compiler can tell of it."""
+
+    launcher: Callable[..., None]
+    problem: Problem
+    config: triton.Config
+    bias: bool
+
+
+class Resources(NamedTuple):
+    kernel: str
+    warps: int
+    registers: int  # of a thread
+    spilled: int  # bytes of a thread that did not fit its registers
+    shared: int  # bytes of a program
+
+
+def kernels_of(call: Call) -> dict[str, tuple[Variant, int]]:
+    """Each compiled kernel that the call needs and its programs, by key and in order."""
+    program = record(
+        lambda *operands: call.launcher(*operands, call.problem, call.config),
+        dense_operands(call.problem, call.bias),
+        torch.device("meta"),
+    )
+    if program is None:
+        raise ValueError("the launcher cannot be recorded, so its kernels are not known")
+    kernels: dict[str, tuple[Variant, int]] = {}
+    for launch in program.launches:
+        variant = variant_of(launch)
+        kernels.setdefault(variant.key, (variant, math.prod(launch.grid)))
+    return kernels
+
+
+def _cuobjdump(kernel: triton.compiler.CompiledKernel, flag: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True
+        )
+
+
+def resources(kernel: triton.compiler.CompiledKernel) -> Resources:
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", _cuobjdump(kernel, "-res-usage")))
+    warps, shared = kernel.metadata.num_warps, kernel.metadata.shared
+    return Resources(kernel.name, warps, int(usage["REG"]), int(usage["STACK"]), shared)
+
+
+def instructions(kernel: triton.compiler.CompiledKernel) -> collections.Counter[str]:
+    """How often each instruction stands in the machine code; a loop's body counts once."""
+    sass = _cuobjdump(kernel, "-sass")
+    return collections.Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+ )?([A-Z0-9_]+)", sass))

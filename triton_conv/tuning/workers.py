@@ -1,0 +1,125 @@
+"""Compiling in parallel, in processes that fill Triton's disk cache and never touch the GPU.
+
+They are plain subprocesses, because `multiprocessing` would import the user's script again in each.
+"""
+
+import collections
+import multiprocessing
+import os
+import queue
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
+
+from triton_conv.runtime import internals
+from triton_conv.tuning import machine_code
+from triton_conv.tuning.machine_code import Call, Resources
+
+MOST_WORKERS = 16
+DIED = "the compiler's process died"
+
+
+class CompileError(Exception):
+    """The message is the compiler's own last word."""
+
+
+class Workers:
+    """Use it in a `with` block. Each kernel is compiled once, however many calls launch it."""
+
+    def __init__(self, capability: tuple[int, int], most: int = MOST_WORKERS) -> None:
+        self._arch = 10 * capability[0] + capability[1]
+        self._count = min(len(os.sched_getaffinity(0)), most)
+        self._threads = ThreadPoolExecutor(self._count)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self._compiled: dict[str, Future[Resources]] = {}
+        self._closed = False
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+    def list_kernels(self, call: Call) -> Future[dict[str, int]]:
+        """The key of each kernel that the call launches, and its number of programs."""
+        return self._submit(_list_kernels, call)
+
+    def compile(self, call: Call, key: str) -> Future[Resources]:
+        if key not in self._compiled:
+            self._compiled[key] = self._submit(_compile, call, key)
+        return self._compiled[key]
+
+    def count_instructions(self, call: Call, key: str) -> Future[collections.Counter[str]]:
+        return self._submit(_count_instructions, call, key)
+
+    def _submit(self, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        while len(self._processes) < self._count:  # all at once: importing torch takes seconds
+            self._idle.put(self._start())
+        return self._threads.submit(self._ask, work, arguments)
+
+    def _start(self) -> Connection:
+        ours, theirs = multiprocessing.Pipe()
+        env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        env |= {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "OMP_NUM_THREADS": "1",
+        }
+        start = f"from {__name__} import serve; serve({theirs.fileno()}, {self._arch})"
+        with theirs:
+            self._processes.append(
+                subprocess.Popen(
+                    [sys.executable, "-P", "-c", start], env=env, pass_fds=[theirs.fileno()],
+                    stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True,
+                )
+            )  # fmt: skip
+        return ours
+
+    def _ask(self, work: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        worker = self._idle.get()
+        try:
+            worker.send((work, arguments))
+            answer = worker.recv()
+        except (EOFError, OSError):
+            answer = CompileError(DIED)
+            worker = worker if self._closed else self._start()
+        finally:
+            self._idle.put(worker)
+        if isinstance(answer, CompileError):
+            raise answer
+        return answer
+
+
+def _list_kernels(call: Call) -> dict[str, int]:
+    return {key: programs for key, (_, programs) in machine_code.kernels_of(call).items()}
+
+
+def _compile(call: Call, key: str) -> Resources:
+    internals.build_launcher(compiled := machine_code.kernels_of(call)[key][0].compile())
+    return machine_code.resources(compiled)
+
+
+def _count_instructions(call: Call, key: str) -> collections.Counter[str]:
+    return machine_code.instructions(machine_code.kernels_of(call)[key][0].compile())
+
+
+def serve(fd: int, arch: int) -> None:
+    """A worker's life: answer until the pipe closes."""
+    internals.AbsentGpu(arch).activate()
+    parent = Connection(fd)
+    while True:
+        work, arguments = parent.recv()
+        try:
+            parent.send(work(*arguments))
+        except Exception as error:
+            while error.__cause__ and isinstance(error.__cause__, Exception):
+                error = error.__cause__
+            last_line = str(error).strip().rpartition("\n")[2]
+            parent.send(CompileError(f"{type(error).__name__}: {last_line}"))

@@ -1,0 +1,83 @@
+"""`triton_conv.warm_up`: compile all of a model's kernels at once, before its first real call."""
+
+import contextlib
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from triton_conv.registry import INTERPRETED
+from triton_conv.runtime.compiling import Variant, compile_all, variants_of
+from triton_conv.runtime.gradients import gradient_plans
+from triton_conv.runtime.plan import Plan, heard_by
+from triton_conv.runtime.replay import Operands, addresses_of, misalignments_of
+
+
+def warm_up(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Compile, side by side, the kernels that `model(*args, **kwargs)` would need.
+
+    If gradients are enabled, that includes those of its backward pass. It runs the model once with
+    random values in place of each convolution's result, and tunes nothing.
+    """
+    check_model(model)
+    found = find_plans(model, args, kwargs)
+    if not found:
+        warnings.warn(
+            "the model ran none of triton_conv's convolutions; convert it first", stacklevel=2
+        )
+    variants: dict[torch.device, list[Variant]] = defaultdict(list)
+    for plan, misalignments in found:
+        if plan.program and not INTERPRETED:
+            variants[plan.device] += variants_of(plan.program, misalignments)
+    for device, wanted in variants.items():
+        compile_all(wanted, device, _show_progress)
+
+
+def find_plans(
+    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[tuple[Plan, tuple[int, ...]]]:
+    """The plans of a call and of its gradients, each with the misalignments of its operands."""
+    calls: dict[tuple[Plan, tuple[int, ...], tuple[bool, ...]], None] = {}
+    trains = torch.is_grad_enabled()
+
+    def note(plan: Plan, operands: Operands) -> bool:
+        needed = tuple(trains and it is not None and it.requires_grad for it in operands[:3])
+        convolves = plan.problem.pass_ in ("forward", "transposed")
+        calls[plan, misalignments_of(addresses_of(operands)), needed * convolves] = None
+        assert operands[-1] is not None
+        operands[-1].normal_()
+        return False
+
+    with unchanged(model), heard_by(note):
+        model(*args, **kwargs)
+    found = [(plan, misalignments) for plan, misalignments, _ in calls]
+    for plan, _, needed in calls:
+        found += [(it, ()) for it in gradient_plans(plan, needed) if it] if any(needed) else []
+    return found
+
+
+def _show_progress(done: int, total: int, name: str) -> None:
+    end = "\r" if done < total and sys.stderr.isatty() else "\n"
+    print(f"triton-conv: [{done}/{total}] {name:24}", end=end, file=sys.stderr, flush=True)
+
+
+def check_model(model: Any) -> None:
+    if not callable(model):
+        raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
+
+
+@contextlib.contextmanager
+def unchanged(model: Callable[..., Any]) -> Iterator[None]:
+    """A forward pass in training mode moves batch statistics and the random generators."""
+    buffers = [*model.buffers()] if isinstance(model, torch.nn.Module) else []
+    copies = [buffer.detach().clone() for buffer in buffers]
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(gpus):
+        try:
+            yield
+        finally:
+            for buffer, copy in zip(buffers, copies, strict=True):
+                buffer.data.copy_(copy)
