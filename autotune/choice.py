@@ -1,5 +1,7 @@
 """Which config to run: the user's table, else the shipped one, else the cost model or a rule."""
 
+import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +11,8 @@ from triton_conv.autotune import configs, model, shipped, store
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.rung import Rung
 from triton_conv.problem import Problem
+
+LARGEST_SIDE = 128  # past this, the shape of an image no longer matters, only its pixels
 
 
 class Choice(NamedTuple):
@@ -28,7 +32,7 @@ def config_for(rung: Rung, problem: Problem, gpu: Gpu | None) -> Choice:
 
 
 def times_for(rungs: Sequence[Rung], problem: Problem, gpu: Gpu) -> tuple[str, dict[str, float]]:
-    """Each rung's milliseconds on the GPU. They compare only if all have one source, named first."""
+    """Each rung's milliseconds on the GPU. All come from the one source that is named."""
     for source, table in _tables(gpu):
         if all(_winner(table, rung, problem) for rung in rungs):
             return source, {rung.name: table.entries[rung.name, problem.key].ms for rung in rungs}
@@ -38,12 +42,45 @@ def times_for(rungs: Sequence[Rung], problem: Problem, gpu: Gpu) -> tuple[str, d
 def predict(
     rung: Rung, problem: Problem, gpu: Gpu, among: Sequence[triton.Config] = ()
 ) -> tuple[float, triton.Config]:
-    """The cost model's best, of the configs that fit this GPU's shared memory."""
+    """The cost model's best for this problem's size class, and its time on the problem itself.
+
+    Each config is a kernel to compile, so the choice must not change with every new image size.
+    """
     space, room = rung.space, gpu.architecture.shared_kib * 1024
-    assert space.counts
     safe = [it for it in among or space.fitting(problem) if space.shared(it, problem) <= room]
-    times = [model.milliseconds(rung.name, space.counts(it, problem, gpu)) for it in safe]
-    return min(zip(times, safe, strict=True), key=lambda pair: pair[0])
+
+    def milliseconds(config: triton.Config, sample: Problem) -> float:
+        assert space.counts
+        return model.milliseconds(rung.name, space.counts(config, sample, gpu))
+
+    samples = size_class(problem)
+    best = min(safe, key=lambda config: math.prod(milliseconds(config, it) for it in samples))
+    return milliseconds(best, problem), best
+
+
+def size_class(problem: Problem) -> list[Problem]:
+    """Three sizes of this layer, which stand for all whose output rounds to the same powers of two.
+
+    They differ a little, so that no config wins by filling the GPU's last wave on just one of them.
+    """
+    P = min(_nearest_power(problem.P), LARGEST_SIDE)
+    Q = min(_nearest_power(problem.Q), LARGEST_SIDE**2 // P)
+    N = max(_nearest_power(problem.pixels) // (P * Q), 1)
+    stride = tuple(min(step, LARGEST_SIDE) for step in problem.stride)
+
+    def resized(factor: float) -> Problem:
+        H, W = (
+            max((round(factor * size) - 1) * stride[i] + problem.reach[i] - padding[i], 1)
+            for i, size in enumerate((P, Q))
+        )
+        return dataclasses.replace(problem, N=N, H=H, W=W, stride=stride, workspace_bytes=2**62)
+
+    padding = [*map(int.__add__, problem.padding, problem.padding_end)]
+    return [resized(factor) for factor in (0.85, 1, 1.15)]
+
+
+def _nearest_power(n: int) -> int:
+    return 2 ** round(math.log2(max(n, 1)))
 
 
 def _tables(gpu: Gpu) -> Iterator[tuple[str, store.Table]]:

@@ -32,3 +32,17 @@ def test_compiles_ahead_of_time(arch, scope):
     assert [k for k in kernels if k["kernel"] in products and not k["tensor_core"]] == []
     assert [k for k in kernels if k["shared"] > SHARED_KIB[arch] * 1024] == []
     assert [k["layout_as_asked"] for k in kernels if "layout_as_asked" in k] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        pytest.param("a_replay_passes_what_the_launcher_does", marks=pytest.mark.quick),
+        "sizes_are_run_time_values",
+        "few_kernels_for_many_sizes",
+        "warm_up_leaves_nothing_to_compile",
+    ],
+)
+def test_on_a_stand_in_gpu(check):
+    done = run_python("-m", "tests.stand_in_gpu", check)
+    assert done.returncode == 0, done.stderr

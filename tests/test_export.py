@@ -60,7 +60,7 @@ def test_the_default_is_implicit_gemm_with_its_comments_and_tuned_configs(tmp_pa
     source = (tmp_path / "submission.py").read_text()
     kernel = inspect.getsource(implicit_gemm.implicit_gemm_kernel.fn)
     assert kernel.replace("  # fmt: skip", "") in source
-    assert "def direct_sum" not in source  # only later rungs use it
+    assert "def sum_directly" not in source  # only later rungs use it
 
     rung = registry.RUNGS["implicit_gemm"]
     tuned = config_for(rung, leaderboard.RANKED, leaderboard.GPUS["H100"])

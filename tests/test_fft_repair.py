@@ -70,6 +70,7 @@ def narrow_config(parts):
     [
         pytest.param([(2, 2, 5, 16), (35, 2, 2, 8)], True, id="aligned rows"),
         pytest.param([(1, 2, 4, 32), (3, 2, 3, 6), (1, 3), (1, 5)], True, id="aligned, padded"),
+        pytest.param([(1, 1, 2, 80), (2, 1, 1, 66)], True, id="a row in two pieces"),
         pytest.param([(2, 4, 9, 7), (6, 2, 3, 2), (2, 1), (1, 3), (1, 2), 2], False, id="general"),
     ],
 )

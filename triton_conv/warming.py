@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from triton_conv.registry import INTERPRETED
 from triton_conv.runtime.compiling import Variant, compile_all, variants_of
@@ -72,12 +73,22 @@ def check_model(model: Any) -> None:
 @contextlib.contextmanager
 def unchanged(model: Callable[..., Any]) -> Iterator[None]:
     """A forward pass in training mode moves batch statistics and the random generators."""
-    buffers = [*model.buffers()] if isinstance(model, torch.nn.Module) else []
-    copies = [buffer.detach().clone() for buffer in buffers]
+    copies: dict[torch.Tensor, torch.Tensor] = {}
+
+    def note(module: torch.nn.Module, *_: Any) -> None:
+        for buffer in module.buffers(recurse=False):
+            if buffer not in copies and not is_lazy(buffer):
+                copies[buffer] = buffer.detach().clone()
+
+    modules = [*model.modules()] if isinstance(model, torch.nn.Module) else []
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(gpus):
+    with torch.random.fork_rng(gpus), contextlib.ExitStack() as hooks:
+        for module in modules:
+            note(module)
+            if any(map(is_lazy, module.buffers(recurse=False))):  # its first call makes them
+                hooks.enter_context(module.register_forward_pre_hook(note))
         try:
             yield
         finally:
-            for buffer, copy in zip(buffers, copies, strict=True):
+            for buffer, copy in copies.items():
                 buffer.data.copy_(copy)

@@ -1,7 +1,7 @@
 """The direct sum that fast kernels fall back on, mostly for inputs that hold inf or NaN.
 
 Only the GPU sees the data, so it decides, and the host never waits. Either a program calls
-`direct_sum` for its own outputs, or a whole launch is made to depend on a flag by `OnlyIf`.
+`sum_directly` for its own outputs, or a whole launch is made to depend on a flag by `OnlyIf`.
 """
 
 import inspect
@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.launching import varying
 from triton_conv.problem import Problem
 
@@ -20,34 +21,37 @@ from triton_conv.problem import Problem
 def is_spoiled(acc: tl.tensor) -> tl.tensor:
     """Whether a block of sums holds inf or NaN, which are the values that do not vanish times zero.
 
-    Testing the bits does not work: on a sum fresh from tl.dot, the assembler tests the initial zeros.
+    A test of the bits fails on a sum fresh from tl.dot: the assembler tests the initial zeros.
     """
     return tl.sum(acc * 0.0) != 0
 
 
 def originals_of(x: torch.Tensor, w: torch.Tensor, problem: Problem) -> tuple[Any, ...]:
-    """The operands as the caller gave them, in the one argument that `direct_sum` needs."""
+    """The operands as the caller gave them, in the one argument that `sum_directly` needs."""
     shapes = varying(*x.shape[2:], *w.shape[1:])
     steps = varying(*problem.stride, *problem.padding, *problem.dilation)
     return x, w, varying(*x.stride()), varying(*w.stride()), shapes, steps
 
 
 @triton.jit
-def direct_sum(
-    originals: tl.tuple, n: tl.tensor, group: tl.tensor, k: tl.tensor, p: tl.tensor, q: tl.tensor
-) -> tl.tensor:
-    """The outputs y[n, k, p, q], one tap at a time. The indices broadcast against each other.
+def sum_directly(
+    originals: tl.tuple, bias_ptr: tl.tensor, y_ptr: tl.tensor, y_strides: tl.tuple,
+    n: tl.tensor, group: tl.tensor, k: tl.tensor, p: tl.tensor, q: tl.tensor, mask: tl.tensor,
+) -> None:  # fmt: skip
+    """Write y[n, k, p, q] where `mask` holds, one tap at a time. The indices broadcast together.
 
-    The image n and the output channel k must exist; p and q may lie past the edge.
+    The image n and the output channel k must exist; p and q may lie past the edge. Keep the block
+    small, or its registers are taken from the fast path too.
     """
     x_ptr, w_ptr, x_strides, w_strides, shapes, steps = originals
     H, W, C, R, S = shapes
     stride_h, stride_w, padding_h, padding_w, dilation_h, dilation_w = steps
-    top, left = p.to(tl.int64) * stride_h - padding_h, q.to(tl.int64) * stride_w - padding_w
-    x_ptr += n.to(tl.int64) * x_strides[0] + group.to(tl.int64) * C * x_strides[1]
-    w_ptr += k.to(tl.int64) * w_strides[0]
+    n, k, p, q = n.to(tl.int64), k.to(tl.int64), p.to(tl.int64), q.to(tl.int64)
+    top, left = p * stride_h - padding_h, q * stride_w - padding_w
+    x_ptr += n * x_strides[0] + group.to(tl.int64) * C * x_strides[1]
+    w_ptr += k * w_strides[0]
 
-    acc = (0 * (n + k + p + q)).to(tl.float32)
+    acc = tl.zeros(mask.shape, tl.float32)
     tap = 0
     while tap < C * R * S:
         c, r, s = (tap // (R * S)).to(tl.int64), (tap // S % R).to(tl.int64), (tap % S).to(tl.int64)
@@ -56,7 +60,8 @@ def direct_sum(
         x = tl.load(x_ptr + c * x_strides[1] + h * x_strides[2] + w * x_strides[3], inside, 0.0)
         acc += x * tl.load(w_ptr + c * w_strides[1] + r * w_strides[2] + s * w_strides[3])
         tap += 1
-    return acc
+    y_ptr += n * y_strides[0] + k * y_strides[1] + p * y_strides[2] + q * y_strides[3]
+    tl.store(y_ptr, add_bias(acc, bias_ptr, k, None), mask=mask)
 
 
 @triton.jit

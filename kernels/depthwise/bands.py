@@ -14,6 +14,7 @@ import triton.language as tl
 from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.fallback import is_spoiled
 from triton_conv.kernels.common.floats import magnitude
+from triton_conv.kernels.common.indices import divide
 from triton_conv.kernels.common.split import LOW_SCALE, root_of_scale, shrunk, store_parts
 
 OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(64)  # of a band
@@ -84,7 +85,9 @@ def banded_kernel(
     blocks = tl.cdiv(N * strips * tiles, BLOCK_LANES)
     k = tl.program_id(0) // blocks
     lane = tl.program_id(0) % blocks * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None]
-    n, p, left = lane // tiles // strips, lane // tiles % strips * ROWS, lane % tiles * OUTPUTS
+    strip, tile = divide(lane, tiles)
+    n, strip = divide(strip, strips)
+    p, left = strip * ROWS, tile * OUTPUTS
     plane, top = n.to(tl.int64) * C + k // (K // C), p - TOP_PADDING  # [LANES, 1]
     output = tl.arange(0, ROWS * OUTPUTS)[None, :]
     down, right = output // OUTPUTS, output % OUTPUTS  # [1, ROWS * OUTPUTS] within a patch

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.fallback import direct_sum, originals_of
+from triton_conv.kernels.common.fallback import originals_of, sum_directly
 from triton_conv.kernels.common.floats import INFINITY, magnitude, scales
 from triton_conv.kernels.common.launching import strides_of, varying
 from triton_conv.kernels.fft.halves import PLANE_EXPONENT, dot_sum, halves, turn
@@ -18,7 +18,8 @@ from triton_conv.kernels.fft.tiling import Tiling
 from triton_conv.kernels.fft.waves import load_waves, wave_table, within_tile
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-SETTINGS = {32: (4, 32, 4), 64: (2, 16, 2), 128: (1, 64, 8)}  # by T: planes, rows at a time, warps
+# By T: planes, rows at a time, warps, and a cap on registers that lets six programs run at once.
+SETTINGS = {32: (4, 32, 4, 80), 64: (2, 16, 2, None), 128: (1, 64, 8, None)}
 
 
 @triton.jit
@@ -49,22 +50,21 @@ def inverse_kernel(
     plane = first_plane + tl.arange(0, PLANES)
     n, k, i, j = locate(tl.minimum(plane, planes - 1)[:, None, None], first_tile, grid, K)
     top, left = i * KEPT_ROWS, j * KEPT_COLUMNS
-    y_ptr += offset(n, strides[0], k, strides[1]) + offset(top, strides[2], left, strides[3])
     rows = tl.where(plane[:, None, None] < planes, tl.minimum(P - top, KEPT_ROWS), 0)
     columns = tl.minimum(Q - left, KEPT_COLUMNS)
 
     # An inf or a NaN in an operand, or an overflow on the way, shows in the plane's peak. It has
     # spread over the whole tile, so these outputs need the direct sum.
     if tl.max(tl.where(plane < planes, peak, 0)) >= INFINITY:
-        for first in range(0, KEPT_ROWS, 8):
-            down, across = first + tl.arange(0, 8)[None, :, None], column[None, None, :]
-            total = direct_sum(originals, n, k // (K // GROUPS), k, top + down, left + across)
-            pointers = y_ptr + offset(down, strides[2], across, strides[3])
-            tl.store(
-                pointers, add_bias(total, bias_ptr, k, None), (down < rows) & (across < columns)
-            )
+        for first in range(0, KEPT_ROWS, 4):
+            down, across = first + tl.arange(0, 4)[None, :, None], column[None, None, :]
+            sum_directly(
+                originals, bias_ptr, y_ptr, strides, n, k // (K // GROUPS), k,
+                top + down, left + across, (down < rows) & (across < columns),
+            )  # fmt: skip
         return
 
+    y_ptr += offset(n, strides[0], k, strides[1]) + offset(top, strides[2], left, strides[3])
     shrink, grow = scales(peak, PLANE_EXPONENT)
     plus, minus = plus * shrink[None, :, None], minus * shrink[None, :, None]
     cc, sc = separate(plus + minus, T)
@@ -92,12 +92,12 @@ def write_output(
 ) -> None:  # fmt: skip
     """Write these tiles of `y`, from their spectrum; where that is not finite, from `x` and `w`."""
     (_, K, P, Q), T = y.shape, tiling.T
-    planes, (together, block_rows, warps) = len(tiles) * K, SETTINGS[T]
+    planes, (together, block_rows, warps, registers) = len(tiles) * K, SETTINGS[T]
     rows, columns = (max(next_power_of_2(kept), 16) for kept in tiling.kept)
     inverse_kernel[(cdiv(planes, together),)](
         spectrum, bias, y, wave_table(T, y.device), originals_of(x, w, problem),
         strides_of(y), P, Q, varying(*tiling.grid), tiles.start, planes,
         K=K, GROUPS=x.shape[1] // w.shape[1], KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
         STRIDE=within_tile(problem.stride, T), T=T, PLANES=together,
-        BLOCK_ROWS=min(block_rows, rows), BLOCK_COLUMNS=columns, num_warps=warps,
+        BLOCK_ROWS=min(block_rows, rows), BLOCK_COLUMNS=columns, num_warps=warps, maxnreg=registers,
     )  # fmt: skip

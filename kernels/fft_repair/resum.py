@@ -17,6 +17,7 @@ from triton_conv.problem import Problem, cdiv
 
 # Under this cap a multiprocessor holds 1,152 threads, so that the ranked shape's list is one wave.
 BLOCK_OUTPUTS, REGISTERS = 64, 56
+MOST_COLUMNS = 64  # of the filter at a time: they are unrolled, which is slow to compile
 
 
 @triton.jit
@@ -58,7 +59,7 @@ def resum_kernel(
     x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
     GROUPS: tl.constexpr, K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
     STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
-    ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr, BLOCK_S: tl.constexpr,
 ) -> None:  # fmt: skip
     N, H, W, P, Q = sizes
     # Only the GPU knows the list's length, so the grid is for a full list and the spare programs
@@ -88,10 +89,14 @@ def resum_kernel(
         c, down = tl.cast(filter_row // R, INDEX), tl.cast(filter_row % R, INDEX) * DILATION[0]
         x_row = x_ptr + (c * x_strides[1] + down * x_strides[2])
         row_inside = ((top + down >= 0) & (top + down < H)) | (not PADDED)
-        row = load_row(x_row, row_inside, left, W, x_strides[3], S, DILATION[1], PADDED, ALIGNED)
-        for s in tl.static_range(S):
-            acc = tl.fma(row[s], tl.load(packed_ptr + s * GROUPS * K), acc)
-        packed_ptr += S * GROUPS * K
+        for first_s in range(0, S, BLOCK_S):
+            start = left + first_s * DILATION[1]
+            row = load_row(
+                x_row, row_inside, start, W, x_strides[3], BLOCK_S, DILATION[1], PADDED, ALIGNED
+            )
+            for s in tl.static_range(BLOCK_S):
+                acc = tl.fma(row[s], tl.load(packed_ptr + s * GROUPS * K), acc)
+            packed_ptr += BLOCK_S * GROUPS * K
 
     acc = add_bias(acc, bias_ptr, channel, None)
     y_ptr += n * y_strides[0] + channel * y_strides[1] + p * y_strides[2] + q * y_strides[3]
@@ -117,6 +122,7 @@ def resum(
 ) -> None:  # fmt: skip
     """Overwrite the outputs at the first `count` of `places`; none, if there are more than that."""
     groups, capacity, sms = problem.groups, len(places), multiprocessors(x.device)
+    block_s = max(n for n in range(1, MOST_COLUMNS + 1) if problem.S % n == 0)
     aligned, (N, H, W, P, Q) = rows_are_aligned(x, problem), sizes_of(problem)
     # For wide loads the compiler must see that the strides and the width are multiples of 16.
     x_strides, W = (x.stride(), problem.W) if aligned else (strides_of(x), W)
@@ -125,5 +131,5 @@ def resum(
         GROUPS=groups, K=problem.K // groups, C=problem.C // groups, R=problem.R, S=problem.S,
         STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
         PADDED=problem.padded, ALIGNED=aligned, INDEX=index_type(x, y, problem),
-        BLOCK=BLOCK_OUTPUTS, num_warps=BLOCK_OUTPUTS // 32, maxnreg=REGISTERS,
+        BLOCK=BLOCK_OUTPUTS, BLOCK_S=block_s, num_warps=BLOCK_OUTPUTS // 32, maxnreg=REGISTERS,
     )  # fmt: skip

@@ -12,6 +12,7 @@ from triton_conv.kernels.gradients.sums import add_shares
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 MOST_SUMS = 64  # taps of one program: each takes a register of every thread
+MOST_LOADS, MOST_OPERATIONS = 144, 800  # of the unrolled loop
 
 
 @triton.jit(do_not_specialize=["shares"])
@@ -22,7 +23,7 @@ def window_gradient_kernel(
     STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, INDEX: tl.constexpr,
     ROWS: tl.constexpr, RAGGED: tl.constexpr,  # whether the last strip is short of ROWS
     BLOCK_R: tl.constexpr, BLOCK_S: tl.constexpr,  # the part of the filter that a program takes
-    BLOCK_LANES: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr, BLOCK_LANES: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     N, H, W, P, Q = sizes
     strips, k_blocks = tl.cdiv(P, ROWS), tl.cdiv(K, BLOCK_K)
@@ -59,19 +60,32 @@ def window_gradient_kernel(
                 sums += (total,)
         acc, step = sums, step + shares
 
-    shares_ptr += (share * K + k).to(tl.int64) * (R * S) + first_s
-    for tap in tl.static_range(BLOCK_S * BLOCK_R):
-        total, row = tl.sum(acc[tap], 0, keep_dims=True), first_r + tap % BLOCK_R
-        tl.store(shares_ptr + row * S + tap // BLOCK_R, total, mask=k < tl.where(row < R, K, 0))
+    # One store for all the taps, since each load or store adds to the time that compiling takes.
+    tap = tl.arange(0, BLOCK_TAPS)[:, None]
+    totals = tl.zeros((BLOCK_TAPS, BLOCK_K), tl.float32)
+    for t in tl.static_range(BLOCK_S * BLOCK_R):
+        totals = tl.where(tap == t, tl.sum(acc[t], 0, keep_dims=True), totals)
+    row, place = first_r + tap % BLOCK_R, first_s + tap // BLOCK_R
+    shares_ptr += (share * K + k).to(tl.int64) * (R * S) + row * S + place
+    tl.store(shares_ptr, totals, mask=(tap < BLOCK_S * BLOCK_R) & (row < R) & (k < K))
+
+
+def unrolled_blocks(problem: Problem, most_rows: int) -> tuple[int, int, int]:
+    """Rows of a strip, and rows and columns of the filter, few enough to compile in seconds."""
+    block_r, rows = piece_rows(problem), strip_rows(problem, most_rows)
+    block_s = max(n for n in range(1, MOST_SUMS // block_r + 1) if problem.S % n == 0)
+    loads = block_s * ((rows - 1) * problem.stride[0] + (block_r - 1) * problem.dilation[0] + 1)
+    operations = block_s * block_r * rows * (2 if problem.P % rows else 1)
+    if rows > 1 and (loads > MOST_LOADS or operations > MOST_OPERATIONS):
+        return unrolled_blocks(problem, most_rows // 2)
+    return rows, block_r, block_s
 
 
 def weight_gradient_depthwise(
     x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config
 ) -> None:
     K, _, R, S = problem.weight_shape
-    rows = strip_rows(problem, config.kwargs["BLOCK_ROWS"])
-    block_r = piece_rows(problem)
-    block_s = max(n for n in range(1, MOST_SUMS // block_r + 1) if S % n == 0)
+    rows, block_r, block_s = unrolled_blocks(problem, config.kwargs["BLOCK_ROWS"])
     # A warp follows memory: across the channels if they are adjacent, else along a row.
     block_k = min(next_power_of_2(K), 32) if x.stride(1) == 1 else 1
     lanes = 32 * config.num_warps // block_k
@@ -85,6 +99,7 @@ def weight_gradient_depthwise(
         C=problem.C, K=K, R=R, S=S,
         STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
         INDEX=index_type(x, dy, problem), ROWS=rows, RAGGED=problem.P % rows > 0,
-        BLOCK_R=block_r, BLOCK_S=block_s, BLOCK_LANES=lanes, BLOCK_K=block_k, **options_of(config),
+        BLOCK_R=block_r, BLOCK_S=block_s, BLOCK_TAPS=next_power_of_2(block_r * block_s),
+        BLOCK_LANES=lanes, BLOCK_K=block_k, **options_of(config),
     )  # fmt: skip
     add_shares(shares, dw)

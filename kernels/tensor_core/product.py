@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.fallback import direct_sum, is_spoiled
+from triton_conv.kernels.common.fallback import is_spoiled, sum_directly
 from triton_conv.kernels.common.indices import within
 from triton_conv.kernels.common.layout import scatter
 from triton_conv.kernels.common.split import LOW_SCALE, high_and_low
@@ -33,7 +33,8 @@ def tensor_core_kernel(
     x_low_ptr, w_low_ptr = x_ptr + INPUTS * (GROUPS * C), w_ptr + GROUPS * K * TAPS
 
     program, k_blocks = tl.program_id(0), tl.cdiv(K, BLOCK_K)
-    k = program % k_blocks * BLOCK_K + tl.arange(0, BLOCK_K)  # [K]
+    first_k = program % k_blocks * BLOCK_K
+    k = first_k + tl.arange(0, BLOCK_K)  # [K]
     group = program // k_blocks % GROUPS
     pixel = program // k_blocks // GROUPS * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
 
@@ -85,11 +86,16 @@ def tensor_core_kernel(
         acc = tl.fma(step, scale, acc) if SUM_OUTSIDE else step
 
     if w_scales_ptr is not None:
-        if is_spoiled(acc):  # an inf or a NaN has no parts
-            last = group * K + tl.minimum(k, K - 1)
-            acc = direct_sum(originals, n[:, None], group, last[None, :], p[:, None], q[:, None])
-        else:
-            acc *= tl.load(w_scales_ptr + channel, mask=k_exists)[None, :]
+        if is_spoiled(acc):  # an inf or a NaN has no parts, so this tile needs the direct sum
+            for done in range(0, BLOCK_K, 8):
+                few = first_k + done + tl.arange(0, 8)[None, :]
+                sum_directly(
+                    originals, bias_ptr, y_ptr, y_strides,
+                    n[:, None], group, group * K + tl.minimum(few, K - 1), p[:, None], q[:, None],
+                    (pixel < PIXELS)[:, None] & (few < K),
+                )  # fmt: skip
+            return
+        acc *= tl.load(w_scales_ptr + channel, mask=k_exists)[None, :]
     acc = add_bias(acc, bias_ptr, channel[None, :], k_exists[None, :])
 
     y_pixels = y_ptr + n * y_strides[0]

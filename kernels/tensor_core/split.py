@@ -60,17 +60,18 @@ def split_pixels(
 def split_filter(
     k: tl.tensor, w_ptr: tl.tensor, parts_ptr: tl.tensor, scales_ptr: tl.tensor,
     STRIDES: tl.constexpr, K: tl.constexpr, C: tl.constexpr, RS: tl.constexpr,
-    PADDED_C: tl.constexpr, TWO_PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    PADDED_C: tl.constexpr, TWO_PARTS: tl.constexpr,
+    BLOCK_PLACES: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """One output channel's [C, R * S] weights. It reads them twice: the first time for the peak."""
     w_ptr += k.to(tl.int64) * STRIDES[0]
     parts_ptr += k.to(tl.int64) * RS * PADDED_C
-    peaks, shrink = tl.zeros((BLOCK[0], BLOCK[1]), tl.int32), 1.0
+    peaks, shrink = tl.zeros((BLOCK_PLACES, BLOCK_C), tl.int32), 1.0
     for WRITING in tl.static_range(1 if scales_ptr is None else 0, 2):
-        for first_place in range(0, RS, BLOCK[0]):
-            for first_c in range(0, PADDED_C, BLOCK[1]):
-                place = first_place + tl.arange(0, BLOCK[0])[:, None].to(tl.int64)  # r * S + s
-                c = first_c + tl.arange(0, BLOCK[1])[None, :].to(tl.int64)
+        for first_place in range(0, RS, BLOCK_PLACES):
+            for first_c in range(0, PADDED_C, BLOCK_C):
+                place = first_place + tl.arange(0, BLOCK_PLACES)[:, None].to(tl.int64)  # r * S + s
+                c = first_c + tl.arange(0, BLOCK_C)[None, :].to(tl.int64)
                 exists = (place < RS) & (c < C)
                 block = tl.load(w_ptr + c * STRIDES[1] + place * STRIDES[2], exists, 0.0)
                 if WRITING:
@@ -91,14 +92,15 @@ def split_kernel(
     w_ptr: tl.tensor, w_parts_ptr: tl.tensor, w_scales_ptr: tl.tensor,
     x_strides: tl.tuple, sizes: tl.tuple, W_STRIDES: tl.constexpr, FILTERS: tl.constexpr,
     GROUPS: tl.constexpr, C: tl.constexpr, RS: tl.constexpr, PADDED_C: tl.constexpr,
-    TWO_PARTS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, RUN: tl.constexpr, W_BLOCK: tl.constexpr,
+    TWO_PARTS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, RUN: tl.constexpr,
+    BLOCK_PLACES: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Two jobs share a launch: the first programs take a filter each, and the rest take pixels."""
     program = tl.program_id(0)
     if w_ptr is not None and program < FILTERS:
         split_filter(
             program, w_ptr, w_parts_ptr, w_scales_ptr,
-            W_STRIDES, FILTERS, C, RS, PADDED_C, TWO_PARTS, W_BLOCK,
+            W_STRIDES, FILTERS, C, RS, PADDED_C, TWO_PARTS, BLOCK_PLACES, BLOCK_C,
         )  # fmt: skip
     if x_ptr is not None and program >= FILTERS:
         split_pixels(
@@ -161,7 +163,7 @@ def split(
         split_kernel[(filters + programs,)](
             *x_tensors, *w_tensors, x_strides, sizes, W_STRIDES=w_strides, FILTERS=filters,
             GROUPS=groups, C=problem.C // groups, RS=RS, PADDED_C=channels, TWO_PARTS=two_parts,
-            BLOCK_PIXELS=block_pixels, RUN=block_c,
-            W_BLOCK=(block_places, min(next_power_of_2(channels), BLOCK_ELEMENTS // block_places)),
+            BLOCK_PIXELS=block_pixels, RUN=block_c, BLOCK_PLACES=block_places,
+            BLOCK_C=min(next_power_of_2(channels), BLOCK_ELEMENTS // block_places),
         )  # fmt: skip
     return splits

@@ -1,0 +1,189 @@
+"""Checks of the compiled path that need no GPU: kernels compile for an H100, and launches are noted.
+
+Run as `python -m tests.stand_in_gpu CHECK`, without the interpreter. A check that fails raises.
+"""
+
+import os
+import sys
+import threading
+import time
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import torch
+import triton
+from triton.compiler import CompiledKernel
+
+import triton_conv as tc
+from tools.measure import models
+from triton_conv.autotune import hardware
+from triton_conv.autotune.rungs import depthwise
+from triton_conv.bench.case import Case
+from triton_conv.problem import describe
+from triton_conv.registry import RUNGS
+from triton_conv.runtime import compiling, internals, replay, tensors
+from triton_conv.runtime.gradients import gradient_plans
+from triton_conv.runtime.plan import sketch
+from triton_conv.runtime.program import replaced
+
+H100, STREAM = hardware.KNOWN["H100"], 77
+launches, compiled = [], {}  # (kernel, grid, stream, hook, arguments); the thread, by kernel's hash
+
+
+def install():
+    def load(kernel):
+        def run(x, y, z, stream, function, metadata, launch_metadata, enter, leave, *args):
+            assert (function, metadata) == (kernel.hash, kernel.packed_metadata)
+            args = replaced(args, torch.Tensor.data_ptr, torch.Tensor)
+            launches.append((kernel, (x, y, z), stream, enter, args))
+
+        kernel.function, kernel._run = kernel.hash, run
+
+    def note(metadata, **_):
+        compiled[metadata["hash"]] = threading.get_ident()
+
+    internals.AbsentGpu(90).activate()
+    CompiledKernel._init_handles = load
+    triton.knobs.compilation.listener = note
+    hardware.gpu_of, replay.current_stream = lambda device: H100, lambda device: STREAM
+    tensors.INTERPRETED = True  # so that CPU tensors are accepted
+
+
+def launched(call):
+    launches.clear()
+    call()
+    return [launch for launch in launches if launch[0].name != "copy_kernel"]
+
+
+def a_replay_passes_what_the_launcher_does():
+    """Scratch addresses differ, so only those of the operands are compared."""
+    for name in ("naive", "tensor_core", "fft"):
+        problem = describe((2, 16, 9, 9), (16, 16, 3, 3))
+        for case in (Case.random(problem, "cpu", bias=True) for _ in range(2)):
+            y, config = case.poisoned_output(), sketch(problem, H100, name).config
+            operands = case.x, case.w, case.bias, y
+            known = {tensor.data_ptr() for tensor in operands}
+
+            def visible(launch, known=known):
+                kernel, grid, *_, args = launch
+                hidden = replaced(args, lambda it: it if it < 2**20 or it in known else -1, int)
+                return kernel.name, grid, hidden
+
+            plain = launched(lambda: RUNGS[name].launch(*operands, problem, config))  # noqa: B023
+            again = launched(lambda: case.convolve(name, out=y))  # noqa: B023
+            assert plain and [*map(visible, plain)] == [*map(visible, again)]
+            assert {launch[2:4] for launch in again} == {(STREAM, None)}
+
+    # A misaligned view gets kernels of its own, and Triton's profiler still sees each launch.
+    case = Case.random(problem, "cpu")
+    shifted = torch.zeros(case.x.numel() + 1)[1:].view_as(case.x)
+    usual, other = (
+        launched(lambda x=x: tc.conv2d(x, case.w, kernel="tensor_core")) for x in (case.x, shifted)
+    )
+    assert usual[0][0].src.attrs[0,] and not other[0][0].src.attrs.get((0,))
+    triton.knobs.runtime.launch_enter_hook.add(print)
+    hooked = launched(lambda: tc.conv2d(case.x, case.w, kernel="tensor_core"))
+    assert [launch[3] for launch in hooked] == [triton.knobs.runtime.launch_enter_hook] * 2
+
+
+def variants(plans):
+    return {it.key for plan in plans if plan for it in compiling.variants_of(plan.program)}
+
+
+def sizes_are_run_time_values():
+    """With one config, every batch and image size of a layer takes the same kernels."""
+    sizes = (1, 33, 35), (2, 48, 64), (16, 96, 47), (3, 128, 112)
+    for name, rung in RUNGS.items():
+        groups = 16 if name == "depthwise" else 1
+        configs = depthwise.CONFIGS if name == "depthwise" else [None]
+        for config in configs:
+            found = []
+            for N, H, W in sizes:
+                problem = describe((N, 16, H, W), (16, 16 // groups, 3, 3), 1, 1, 1, groups)
+                config = config or rung.space.default(problem, H100)
+                plan = sketch(problem, H100, name, config, bias=True)
+                found.append(variants([plan]))
+            # The exceptions have two forms each: wide loads or not, and a strip's height.
+            spare = {"im2col": 2, "fft_repair": 1, "depthwise": 1}.get(name, 0)
+            assert len(set().union(*found)) <= len(found[0]) + spare, name
+
+    for name in ("tensor_core", "fft"):  # and so do its gradients, as far as their configs stay
+        found = []
+        for N, H, W in ((8, 57, 61), (8, 64, 64), (9, 64, 55), (7, 66, 70)):
+            plan = sketch(describe((N, 32, H, W), (32, 32, 5, 5), 1, 2), H100, name, bias=True)
+            found.append(variants(gradient_plans(plan, (True, True, True))))
+        assert len(set().union(*found)) <= len(found[0]) + 3 * (name == "fft"), name
+
+
+def few_kernels_for_many_sizes():
+    for name, most in (
+        ("Four layers, 8 image sizes", 20),
+        ("Whisper's two layers, fp16, 10 lengths", 8),
+    ):
+        work = models.WORKLOADS[name]
+        model = tc.convert(work.build().to(work.dtype))
+        compiled.clear()
+        with torch.no_grad():
+            for shape in work.shapes:
+                x = torch.empty(shape, dtype=work.dtype)
+                for layer in model[::2]:
+                    x = layer(x)
+        assert 0 < len(compiled) <= most, (name, len(compiled))
+
+
+def warm_up_leaves_nothing_to_compile():
+    layers = torch.nn.Conv2d(16, 32, 3, 2, 1), torch.nn.BatchNorm2d(32), torch.nn.Conv2d(32, 16, 1)
+    model, x = (
+        tc.convert(torch.nn.Sequential(*layers), kernel="tensor_core"),
+        torch.randn(2, 16, 9, 9),
+    )
+    with torch.no_grad():
+        tc.warm_up(model, x)
+    for_inference = len(compiled)
+    tc.warm_up(model, x)
+    count = len(compiled)
+    assert 0 < for_inference < count and not launches
+    assert threading.get_ident() not in compiled.values()
+    assert len(set(compiled.values())) > 1 or len(os.sched_getaffinity(0)) == 1
+    model(x).sum().backward()
+    assert launches and len(compiled) == count
+
+
+def large_filters():
+    """Prints the seconds that each kernel takes to compile."""
+    for name, R, S, stride, dilation in (
+        *(
+            ("depthwise", *it)
+            for it in ((24, 24, 1, 1), (24, 3, 2, 1), (127, 127, 1, 1), (25, 25, 1, 5))
+        ),
+        ("fft_repair", 128, 128, 1, 1),
+        ("fft_repair", 100, 127, 1, 1),
+        ("fft", 65, 65, 1, 1),
+        *(
+            (name, 127, 127, 1, 1)
+            for name in ("naive", "tiled", "im2col", "implicit_gemm", "tensor_core")
+        ),
+    ):
+        groups = 4 if name == "depthwise" else 1
+        problem = describe(
+            (2, 4, 256, 256 - S % 2), (4, 4 // groups, R, S), stride, 3, dilation, groups
+        )
+        config = depthwise.depthwise_config(32, 128) if name == "depthwise" else None
+        plan = sketch(problem, H100, name, config)
+        for it in (plan, gradient_plans(plan, (False, True, False))[1]):
+            for variant in {v.key: v for v in compiling.variants_of(it.program)}.values():
+                start = time.monotonic()
+                kernel = variant.compile()
+                print(
+                    f"{time.monotonic() - start:.1f}",
+                    name,
+                    R,
+                    S,
+                    kernel.name,
+                    len(kernel.asm["ttir"]),
+                )
+
+
+if __name__ == "__main__":
+    install()
+    globals()[sys.argv[1]]()

@@ -1,0 +1,63 @@
+"""`warm_up` finds a model's plans and leaves no trace. stand_in_gpu.py checks its compiling."""
+
+import copy
+
+import pytest
+import torch
+import triton
+from torch import nn
+
+import triton_conv as tc
+from tests.helpers import DEVICE
+from triton_conv.runtime.replay import Replay
+from triton_conv.warming import find_plans
+
+
+def network():
+    layers = nn.Conv2d(2, 4, 3, 2, bias=False), nn.BatchNorm2d(4), nn.Dropout(), nn.Conv2d(4, 4, 1)
+    return tc.convert(nn.Sequential(*layers).to(DEVICE)), torch.randn(2, 2, 7, 7, device=DEVICE)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_it_finds_the_plans_that_a_real_step_runs(trains, plans_run):
+    model, x = network()
+    with torch.set_grad_enabled(trains):
+        found = [plan for plan, _ in find_plans(model, (x,), {})]
+        y = model(x)
+    if trains:
+        y.sum().backward()
+    assert len(found) == (6 if trains else 2)
+    assert sorted(plan.problem.key for plan in found) == sorted(it.problem.key for it in plans_run)
+
+
+def test_it_takes_any_keyword_launches_nothing_and_leaves_the_model_as_it_was(monkeypatch, cache):
+    monkeypatch.setattr(Replay, "__call__", lambda *_: pytest.fail("a program ran"))
+    model, x = network()
+    state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    tc.warm_up(model, input=x)
+    tc.warm_up(lambda model: tc.conv2d(x, model), model=x)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), generator) and list(cache.iterdir()) == []
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_lazy_norm_layer():
+    model = nn.Sequential(tc.nn.Conv2d(2, 2, 1), nn.LazyBatchNorm2d()).to(DEVICE)
+    tc.warm_up(model, torch.randn(2, 2, 3, 3, device=DEVICE))
+    assert not model[1].running_mean.any() and model[1].num_batches_tracked == 0
+
+
+def test_wrong_calls():
+    with pytest.warns(UserWarning, match="convert it first"):
+        tc.warm_up(nn.Conv2d(2, 2, 1), torch.ones(1, 2, 3, 3))
+    with pytest.raises(TypeError, match="model must be a module or a function"):
+        tc.warm_up([nn.Conv2d(2, 2, 1)])
+
+
+@pytest.mark.gpu
+def test_it_shows_progress_and_leaves_nothing_to_compile(monkeypatch, capsys):
+    model, x = network()
+    tc.warm_up(model, x)
+    assert "triton-conv: [1/" in capsys.readouterr().err
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **_: pytest.fail("compiled"))
+    model(x).sum().backward()
