@@ -95,7 +95,7 @@ def run_planned(case, kernel, config=None):
     operands, given = (case.x, case.w, case.bias, y), given_config(kernel, config)
     plan = make_plan(case.problem, operands, device, None, kernel, given)
     assert plan.program.workspace_bytes <= case.problem.workspace_bytes + SLACK
-    return plan(*operands[:3], out=y)
+    return plan.run(*operands[:3], out=y)
 
 
 def config_with(kernel, **values):

@@ -21,7 +21,7 @@ from triton_conv.autotune.rungs import depthwise
 from triton_conv.bench.case import Case
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
-from triton_conv.runtime import compiling, internals, replay, tensors
+from triton_conv.runtime import compiling, internals, tensors
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
 from triton_conv.runtime.program import replaced
@@ -30,14 +30,24 @@ H100, STREAM = hardware.KNOWN["H100"], 77
 launches, compiled = [], {}  # (kernel, grid, stream, hook, arguments); the thread, by kernel's hash
 
 
-def install():
-    def load(kernel):
-        def run(x, y, z, stream, function, metadata, launch_metadata, enter, leave, *args):
+class Launcher:
+    """As Triton's: Python that passes its arguments on, in another order, to a function in C."""
+
+    def __init__(self, kernel):
+        def launch(function, metadata, grid, stream, hook, args):
             assert (function, metadata) == (kernel.hash, kernel.packed_metadata)
             args = replaced(args, torch.Tensor.data_ptr, torch.Tensor)
-            launches.append((kernel, (x, y, z), stream, enter, args))
+            launches.append((kernel, grid, stream, hook, args))
 
-        kernel.function, kernel._run = kernel.hash, run
+        self.launch = launch
+
+    def __call__(self, x, y, z, stream, function, metadata, launch_metadata, enter, leave, *args):
+        self.launch(function, metadata, (x, y, z), stream, enter, args)
+
+
+def install():
+    def load(kernel):
+        kernel.function, kernel._run = kernel.hash, Launcher(kernel)
 
     def note(metadata, **_):
         compiled[metadata["hash"]] = threading.get_ident()
@@ -45,7 +55,7 @@ def install():
     internals.AbsentGpu(90).activate()
     CompiledKernel._init_handles = load
     triton.knobs.compilation.listener = note
-    hardware.gpu_of, replay.current_stream = lambda device: H100, lambda device: STREAM
+    hardware.gpu_of, internals.current_stream = lambda device: H100, lambda device: STREAM
     tensors.INTERPRETED = True  # so that CPU tensors are accepted
 
 

@@ -49,7 +49,7 @@ unknown_kernel = triton.jit(add_kernel.fn)
 
 def replay_of(launcher, *operands):
     program = record(launcher, [*map(tensors.outline, operands)], operands[0].device)
-    return program and Replay(program, operands[0].device)
+    return program and Replay(program, operands[0].device).run
 
 
 @pytest.mark.quick
@@ -176,7 +176,8 @@ def test_a_plan_serves_misaligned_views_too(kernel):
         tensor = getattr(case, name)
         shifted = tensor.new_empty(tensor.numel() + 1).as_strided(tensor.shape, tensor.stride(), 1)
         results = with_data(case, **{name: shifted.copy_(tensor)}).convolve(kernel)
-        assert all(map(torch.equal, results, expected))
+        assert_right(results, case)
+        assert torch.equal(results[0], expected[0])
 
 
 @pytest.mark.gpu

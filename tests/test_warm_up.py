@@ -31,7 +31,8 @@ def test_it_finds_the_plans_that_a_real_step_runs(trains, plans_run):
 
 
 def test_it_takes_any_keyword_launches_nothing_and_leaves_the_model_as_it_was(monkeypatch, cache):
-    monkeypatch.setattr(Replay, "__call__", lambda *_: pytest.fail("a program ran"))
+    for method in ("_interpret", "_find_script"):
+        monkeypatch.setattr(Replay, method, lambda *_: pytest.fail("a program ran"))
     model, x = network()
     state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     tc.warm_up(model, input=x)

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from triton_conv import operators, registry
 from triton_conv.autotune import configs
-from triton_conv.eager import Eager
+from triton_conv.eager import track
 from triton_conv.geometry import Geometry, Sizes, check_ranks, read_geometry, result_shape
 from triton_conv.problem import format_name
 from triton_conv.runtime import internals, tensors
@@ -42,20 +42,23 @@ def call(
         input, weight, bias = map(tensors.resolved, (input, weight, bias))
 
     # repr tells 1 from 1.0 and True, which are equal as keys but are not valid strides.
-    spelling = repr((options, kernel, precision, config and getattr(config, "__dict__", config)))
-    plan = plans.get(key := key_of(input, weight, bias, out, rank, spelling))
+    spelling = repr(options if config is None else (options, getattr(config, "__dict__", config)))
+    try:
+        plan = plans.get(key := key_of(input, weight, bias, out, (rank, spelling, kernel, precision)))
+    except TypeError:  # `kernel` or `precision` is not even hashable, as planning will say
+        key = plan = None
     if plan is None:
         plan = plan_call(rank, input, weight, bias, options, kernel, precision, config, out)
         remember(key, plan)
 
     if out is not None:
-        torch.autograd.graph.increment_version(plan(input, weight, bias, out=out))
+        torch.autograd.graph.increment_version(plan.run(input, weight, bias, out=out))
         return out
     if torch.is_grad_enabled() and (
         weight.requires_grad or input.requires_grad or (bias is not None and bias.requires_grad)
     ):
-        return Eager.apply(input, weight, bias, plan)
-    return plan(input, weight, bias)
+        return track(input, weight, bias, plan)
+    return plan.run(input, weight, bias)
 
 
 def plan_call(

@@ -9,7 +9,7 @@ from triton_conv import operators
 from triton_conv.registry import INTERPRETED
 from triton_conv.runtime.compiling import compile_all, variants_of
 from triton_conv.runtime.gradients import gradient_plans
-from triton_conv.runtime.internals import is_traced
+from triton_conv.runtime.internals import bare_apply, is_traced
 from triton_conv.runtime.plan import Plan
 
 Tensor = torch.Tensor
@@ -21,11 +21,14 @@ class Eager(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
         ctx.plan = plan
         operators.save_operands(ctx, x, w)
-        return plan(x, w, bias)
+        return plan.run(x, w, bias)
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
         return *gradients(ctx.plan, *dy, *ctx.saved_tensors, ctx.needs_input_grad[:3]), None
+
+
+track = bare_apply(Eager)  # (x, w, bias, plan)
 
 
 def gradients(
@@ -50,11 +53,11 @@ def gradients(
         dy = dy.new_empty_strided(y_like.shape, y_like.stride()).copy_(dy)
     for_input, for_weight, for_bias = plan.gradients.get(tuple(needed)) or _link(plan, needed)
     return (
-        for_input(dy, w, None) if for_input else None,
-        (for_weight(dy, x) if plan.problem.transposed else for_weight(x, dy))
+        for_input.run(dy, w, None) if for_input else None,
+        (for_weight.run(dy, x) if plan.problem.transposed else for_weight.run(x, dy))
         if for_weight
         else None,
-        for_bias(dy) if for_bias else None,
+        for_bias.run(dy) if for_bias else None,
     )
 
 

@@ -35,7 +35,7 @@ def convolution(
 ) -> Tensor:  # fmt: skip
     x, w, bias = map(tensors.resolved, (x, w, bias))
     geometry = _geometry(stride, before, after, dilation, groups)
-    key = key_of(x, w, bias, None, geometry, transposed, config, kernel, precision, insist)
+    key = key_of(x, w, bias, None, (geometry, transposed, config, kernel, precision, insist))
     if (plan := plans.get(key)) is None:
         tensors.check_operands(input=x, weight=w, bias=bias)
         given = None
@@ -43,7 +43,7 @@ def convolution(
             given = Choice(configs.from_label(config, registry.RUNGS[kernel].space), "argument")
         how = kernel, precision, given, insist
         plan = remember(key, plan_convolution(x, w, bias, None, geometry, transposed, *how))
-    return plan(x, w, bias)
+    return plan.run(x, w, bias)
 
 
 @custom_op("triton_conv::weight_gradient", mutates_args=())
@@ -54,7 +54,7 @@ def weight_gradient(
 ) -> Tensor:  # fmt: skip
     x, dy = x.resolve_neg(), dy.resolve_neg()
     geometry, shape = _geometry(stride, before, after, dilation, groups), tuple(weight_shape)
-    key = key_of(x, dy, None, None, geometry, shape, channels_last, kernel, precision, insist)
+    key = key_of(x, dy, None, None, (geometry, shape, channels_last, kernel, precision, insist))
     if (plan := plans.get(key)) is None:
         tensors.check_operands(input=x, gradient=dy)
         problem = _problem(x, shape, geometry, precision, "weight_gradient")
@@ -62,7 +62,7 @@ def weight_gradient(
         operands = x, dy, tensors.dense_outline(shape, x.dtype, channels_last)
         where = x.device, hardware.gpu_of(x.device)
         plan = remember(key, make_plan(problem, operands, *where, kernel, insist=insist))
-    return plan(x, dy)
+    return plan.run(x, dy)
 
 
 @custom_op("triton_conv::bias_gradient", mutates_args=())
@@ -73,7 +73,7 @@ def bias_gradient(dy: Tensor) -> Tensor:
         operands = dy, tensors.dense_outline(dy.shape[1:2], dy.dtype, False)
         where = dy.device, hardware.gpu_of(dy.device)
         plan = remember(key, make_plan(bias_gradient_problem(dy), operands, *where, "auto"))
-    return plan(dy)
+    return plan.run(dy)
 
 
 def plan_convolution(

@@ -52,11 +52,11 @@ class Prepared:
 
         if out is not None:
             check_out(out, input, w, bias)
-            torch.autograd.graph.increment_version(plan(x, w, bias, *self._held, out=out))
+            torch.autograd.graph.increment_version(plan.run(x, w, bias, *self._held, out=out))
             return out
         if torch.is_grad_enabled() and x.requires_grad:
             return _Frozen.apply(x, plan, w, bias, *self._held)
-        return plan(x, w, bias, *self._held)
+        return plan.run(x, w, bias, *self._held)
 
     def _plan(self, x: Tensor, out: Tensor | None) -> Plan:
         """The rung and the config stay, since what is held belongs to them."""
@@ -79,7 +79,7 @@ class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: Plan, w: Tensor, *held: Tensor | None) -> Tensor:
         ctx.plan, ctx.w = plan, w
-        return plan(x, w, *held)
+        return plan.run(x, w, *held)
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:

@@ -14,7 +14,7 @@ from triton_conv.registry import INTERPRETED
 from triton_conv.runtime.compiling import Variant, compile_all, variants_of
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import Plan, heard_by
-from triton_conv.runtime.replay import Operands, addresses_of, misalignments_of
+from triton_conv.runtime.replay import Operands, misalignments_of
 
 
 def warm_up(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -47,7 +47,7 @@ def find_plans(
     def note(plan: Plan, operands: Operands) -> bool:
         needed = tuple(trains and it is not None and it.requires_grad for it in operands[:3])
         convolves = plan.problem.pass_ in ("forward", "transposed")
-        calls[plan, misalignments_of(addresses_of(operands)), needed * convolves] = None
+        calls[plan, misalignments_of(operands), needed * convolves] = None
         assert operands[-1] is not None
         operands[-1].normal_()
         return False

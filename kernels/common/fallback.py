@@ -28,9 +28,9 @@ def is_spoiled(acc: tl.tensor) -> tl.tensor:
 
 def originals_of(x: torch.Tensor, w: torch.Tensor, problem: Problem) -> tuple[Any, ...]:
     """The operands as the caller gave them, in the one argument that `sum_directly` needs."""
-    shapes = varying(*x.shape[2:], *w.shape[1:])
-    steps = varying(*problem.stride, *problem.padding, *problem.dilation)
-    return x, w, varying(*x.stride()), varying(*w.stride()), shapes, steps
+    layer = problem.R, problem.S, *problem.stride, *problem.padding, *problem.dilation
+    sizes, constants = varying(*x.shape[2:], w.shape[1]), tuple(map(tl.constexpr, layer))
+    return x, w, varying(*x.stride()), varying(*w.stride()), sizes, constants
 
 
 @triton.jit
@@ -43,9 +43,9 @@ def sum_directly(
     The image n and the output channel k must exist; p and q may lie past the edge. Keep the block
     small, or its registers are taken from the fast path too.
     """
-    x_ptr, w_ptr, x_strides, w_strides, shapes, steps = originals
-    H, W, C, R, S = shapes
-    stride_h, stride_w, padding_h, padding_w, dilation_h, dilation_w = steps
+    x_ptr, w_ptr, x_strides, w_strides, sizes, layer = originals
+    H, W, C = sizes
+    R, S, stride_h, stride_w, padding_h, padding_w, dilation_h, dilation_w = layer
     n, k, p, q = n.to(tl.int64), k.to(tl.int64), p.to(tl.int64), q.to(tl.int64)
     top, left = p * stride_h - padding_h, q * stride_w - padding_w
     x_ptr += n * x_strides[0] + group.to(tl.int64) * C * x_strides[1]

@@ -41,9 +41,9 @@ def strip_rows(problem: Problem, most: int) -> int:
     return shorter if cdiv(problem.P, shorter) == cdiv(problem.P, rows) else rows
 
 
-def piece_rows(problem: Problem) -> int:
+def piece_rows(problem: Problem, most_span: int = MOST_UNROLLED) -> int:
     """Rows of the filter at a time, in pieces of nearly equal height."""
-    return cdiv(problem.R, cdiv(problem.R, cdiv(MOST_UNROLLED, problem.dilation[0])))
+    return cdiv(problem.R, cdiv(problem.R, cdiv(most_span, problem.dilation[0])))
 
 
 def count_lanes(problem: Problem, rows: int) -> int:

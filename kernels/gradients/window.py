@@ -72,7 +72,7 @@ def window_gradient_kernel(
 
 def unrolled_blocks(problem: Problem, most_rows: int) -> tuple[int, int, int]:
     """Rows of a strip, and rows and columns of the filter, few enough to compile in seconds."""
-    block_r, rows = piece_rows(problem), strip_rows(problem, most_rows)
+    block_r, rows = piece_rows(problem, MOST_SUMS // 2), strip_rows(problem, most_rows)
     block_s = max(n for n in range(1, MOST_SUMS // block_r + 1) if problem.S % n == 0)
     loads = block_s * ((rows - 1) * problem.stride[0] + (block_r - 1) * problem.dilation[0] + 1)
     operations = block_s * block_r * rows * (2 if problem.P % rows else 1)

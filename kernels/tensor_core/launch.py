@@ -94,10 +94,10 @@ def split_and_multiply(
     tensor_core_kernel[(cdiv(problem.pixels, block_pixels) * groups * cdiv(K, block_k),)](
         *x_split, *(prepared or w_split[0]), bias, y,
         originals_of(x, w, problem) if scaled else None,
-        strides_of(y), sizes_of(problem), problem.padding[0],
+        strides_of(y), sizes_of(problem),
         GROUPS=groups, K=K, C=stored_channels(problem, config), R=problem.R, S=problem.S,
-        STRIDE=problem.stride, LEFT_PADDING=problem.padding[1], DILATION=problem.dilation,
+        STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
         PADDED=problem.padded, TWO_PARTS=has_two_parts(problem),
-        SUM_OUTSIDE=scaled or problem.taps > LONGEST_SUM_INSIDE,
+        SUM_OUTSIDE=problem.taps > LONGEST_SUM_INSIDE,
         BLOCK_PIXELS=block_pixels, BLOCK_K=block_k, BLOCK_TAPS=block_taps, **options_of(config),
     )  # fmt: skip

@@ -15,15 +15,28 @@ from triton_conv.kernels.common.layout import scatter
 from triton_conv.kernels.common.split import LOW_SCALE, high_and_low
 from triton_conv.kernels.tensor_core.split import scale_rows
 
+IN_INTERPRETER = tl.constexpr(triton.knobs.runtime.interpret)
 
-@triton.jit(do_not_specialize=["top_padding"])
+
+@triton.jit
+def fma_here(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """`tl.fma`, as an instruction that the compiler may not put off past the next `tl.dot`."""
+    if IN_INTERPRETER:
+        return tl.fma(a, b, c)
+    else:
+        return tl.inline_asm_elementwise(
+            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [a, b, c], tl.float32, is_pure=False, pack=1
+        )
+
+
+@triton.jit
 def tensor_core_kernel(
     x_ptr: tl.tensor, x_scales_ptr: tl.tensor,  # [parts, N, H, W, GROUPS, C], [runs, N, H, W]
     w_ptr: tl.tensor, w_scales_ptr: tl.tensor,  # [parts, GROUPS * K, R, S, C], [GROUPS * K]
     bias_ptr: tl.tensor, y_ptr: tl.tensor, originals: tl.tuple,
-    y_strides: tl.tuple, sizes: tl.tuple, top_padding: tl.tensor,
+    y_strides: tl.tuple, sizes: tl.tuple,
     GROUPS: tl.constexpr, K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
-    STRIDE: tl.constexpr, LEFT_PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
     TWO_PARTS: tl.constexpr, SUM_OUTSIDE: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -40,7 +53,7 @@ def tensor_core_kernel(
 
     clamped = tl.minimum(pixel, PIXELS - 1)
     n, p, q = (clamped // Q // P).to(tl.int64), clamped // Q % P, clamped % Q
-    top, left = p * STRIDE[0] - top_padding, q * STRIDE[1] - LEFT_PADDING
+    top, left = p * STRIDE[0] - PADDING[0], q * STRIDE[1] - PADDING[1]
     corner = (n * H + top) * W + left  # [PIXELS] the first input pixel of each window
     windows = ((corner * GROUPS + group) * C)[:, None]  # [PIXELS, 1]
     channel = (group * K + k).to(tl.int64)  # [K]
@@ -48,6 +61,7 @@ def tensor_core_kernel(
     filters = channel[None, :] * TAPS  # [1, K]
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
+    main, main_scale = acc, acc  # the step before's high * high
     for first in range(0, TAPS, BLOCK_TAPS):
         # Taps go in (r, s, c) order, so that each 8 of them are one 16-byte load.
         tap = first + tl.arange(0, BLOCK_TAPS)
@@ -67,24 +81,31 @@ def tensor_core_kernel(
             run = (group * C + first % C) // BLOCK_TAPS
             exists = (within(top + dh, H) & within(left + dw, W)) | (not PADDED)
             scales_ptr = x_scales_ptr + (run * INPUTS + tl.cast(dh, tl.int64) * W + dw)
-            scale = tl.load(scales_ptr + corner, mask=exists, other=0.0)[:, None]  # [PIXELS, 1]
+            scale = tl.load(scales_ptr + corner, mask=exists, other=0.0)  # [PIXELS]
             x_low = tl.load(x_low_ptr + x_offsets, mask=x_mask, other=0.0) if TWO_PARTS else None
         elif x_high.dtype == tl.float32:  # a narrow layer's step spans several pixels: split it now
-            scaled, row_scales = scale_rows(x_high)
+            scaled, scale = scale_rows(x_high)
             x_high, x_low = high_and_low(scaled)
-            scale = row_scales[:, None]
-        else:
-            scale = 1.0
 
-        # A tensor core truncates when it adds, so a long sum inside it drifts towards zero. Sum one
-        # step from nothing instead, small terms first, and add it outside, rounding to nearest.
-        start = None if SUM_OUTSIDE else acc
+        # A tensor core truncates when it adds, so a long sum inside it drifts towards zero. Each
+        # step's sums start from nothing instead, and are added outside, which rounds to nearest.
         if TWO_PARTS:
+            # In this order, each addition is done while the tensor cores work on another product.
             w_low = tl.load(w_low_ptr + w_offsets, mask=w_mask, other=0.0)
-            start = tl.dot(x_high, w_low, tl.dot(x_low, w_high)) * (1 / LOW_SCALE)
-        step = tl.dot(x_high, w_high, start)
-        acc = tl.fma(step, scale, acc) if SUM_OUTSIDE else step
+            cross = tl.dot(x_low, w_high)
+            acc = fma_here(main, main_scale, acc)
+            cross = tl.dot(x_high, w_low, cross)
+            main, main_scale = tl.dot(x_high, w_high), scale[:, None].broadcast_to(acc.shape)
+            acc = tl.fma(cross, main_scale * (1 / LOW_SCALE), acc)
+        elif w_scales_ptr is not None:
+            acc = tl.fma(tl.dot(x_high, w_high), scale[:, None], acc)
+        elif SUM_OUTSIDE:  # not `acc + dot`: Triton would fold that back into the dot
+            acc = tl.fma(tl.dot(x_high, w_high), 1.0, acc)
+        else:  # beside the 11 bits of a 16-bit result, a short sum's drift is small
+            acc = tl.dot(x_high, w_high, acc)
 
+    if TWO_PARTS:
+        acc = fma_here(main, main_scale, acc)
     if w_scales_ptr is not None:
         if is_spoiled(acc):  # an inf or a NaN has no parts, so this tile needs the direct sum
             for done in range(0, BLOCK_K, 8):

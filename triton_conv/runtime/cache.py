@@ -12,7 +12,7 @@ MOST_PLANS = 4096
 plans: collections.OrderedDict[Any, Plan] = collections.OrderedDict()
 
 
-def key_of(x: Any, w: Any, bias: Any, out: Any, *spelling: Any) -> Any:
+def key_of(x: Any, w: Any, bias: Any, out: Any, spelling: Any) -> Any:
     """None for arguments that are not dense tensors: making their plan raises the proper error."""
     try:
         return (

@@ -19,7 +19,7 @@ def bias_gradient_problem(dy: torch.Tensor) -> Problem:
 def gradient_plans(plan: Plan, needed: Sequence[bool]) -> list[Plan | None]:
     """For the input, the weight and the bias, where needed. They take a `dy` laid out as `y` is.
 
-    They are called as `(dy, w, None)`, as `(x, dy)` or if transposed `(dy, x)`, and as `(dy)`.
+    They are run on `(dy, w, None)`, on `(x, dy)` or if transposed `(dy, x)`, and on `dy`.
     """
     (x, w, *_, dy), problem = plan.operands, plan.problem
     assert x is not None and w is not None and dy is not None

@@ -4,6 +4,7 @@ If a new release of either breaks something, look here first.
 """
 
 import contextlib
+import copy
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,18 +27,18 @@ __all__ = ["GridExecutor", "InterpreterBuilder", "TensorHandle", "suggest_memory
 Tensor = torch.Tensor
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 KERNEL_TYPES = (triton.JITFunction, InterpretedFunction)  # what `triton.jit` makes
+KNOBS = triton.knobs.runtime
 ARGUMENTS_TO_HOST = "_init_args_hst"  # the method of `GridExecutor` that sees a launch's tensors
 
 # torch's state. The public forms of these take microseconds, which a small layer does not have.
 
 any_autocast = torch._C._is_any_autocast_enabled
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # of a device
 environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+_jit_is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+_functorch_is_active = torch._C._are_functorch_transforms_active
 spin = torch.cuda._sleep  # launches a kernel that waits for so many cycles
-
-
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def in_forward_mode() -> bool:
@@ -53,9 +54,9 @@ def is_traced(x: Any, w: Any, bias: Any) -> bool:
         or not (bias is None or type(bias) in PLAIN_TYPES)
         or x.is_meta
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
+        or _jit_is_tracing()
+        or _functorch_is_active()
+        or _dispatch_modes() > 0
     )
 
 
@@ -69,7 +70,12 @@ def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]
         return public
     quick = torch._C._dynamo.guards._empty_strided_cuda  # what torch.compile's own code calls
     poisons = torch._C._get_deterministic_algorithms  # then the public one fills memory with NaN
-    return lambda *tensor: public(*tensor) if poisons() else quick(*tensor)
+    return lambda shape, strides, dtype: (public if poisons() else quick)(shape, strides, dtype)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its checks for functorch, for a caller that has made them."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 class ConvModule(torch.nn.modules.conv._ConvNd):
@@ -115,7 +121,7 @@ def build_launcher(compiled: Any) -> None:
 
 def has_launch_hooks() -> bool:
     """Triton's profiler sets them."""
-    hook = triton.knobs.runtime.launch_enter_hook
+    hook = KNOBS.launch_enter_hook
     return bool(getattr(hook, "calls", hook))
 
 
@@ -123,8 +129,17 @@ def direct_launch(
     compiled: Any, grid: tuple[int, ...], stream: Any, args: tuple[Any, ...]
 ) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """A function and its arguments, for a launch with no hooks. Addresses may be integers."""
-    run, no_hooks = compiled.run, (None, None, None)
-    return run, (*grid, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args)
+    launcher, no_hooks = compiled.run, (None, None, None)
+    arguments = *grid, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args
+    needs = "global_scratch_size", "profile_scratch_size", "instrumentation_mode"
+    if any(getattr(compiled.metadata, name, None) for name in needs):
+        return launcher, arguments
+    # With no scratch memory to allocate, the launcher only rearranges its arguments for a function
+    # in C, in a way that differs between releases. Let a copy of it do that once.
+    probe, rearranged = copy.copy(launcher), []
+    probe.launch = lambda *passed: rearranged.extend(passed)
+    probe(*arguments)
+    return launcher.launch, tuple(rearranged)
 
 
 class AbsentGpu:

@@ -6,6 +6,9 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
+from types import SimpleNamespace
+from typing import Any
+
 import torch
 import triton
 
@@ -45,20 +48,20 @@ class Plan:
         assert result is not None
         self.program: Program | None = record(launcher, self.operands, self.device)
         self.gradients: dict[tuple[bool, ...], list[Plan | None]] = {}  # by which are needed
-        self._run = Replay(self.program, self.device) if self.program else launcher
+        self._replay: Any = Replay(self.program, self.device) if self.program else SimpleNamespace(run=launcher)
         self._allocate = internals.allocator(self.device)
         self._result = tuple(result.shape), result.stride(), result.dtype
         self._index = self.device.index if self.device.type == "cuda" else None
 
-    def __call__(self, *inputs: Tensor | None, out: Tensor | None = None) -> Tensor:
+    def run(self, *inputs: Tensor | None, out: Tensor | None = None) -> Tensor:
         """The tensors must be like `operands`, and none may be a lazily negated view."""
         if self._index is not None and self._index != current_device():
             with torch.cuda.device(self._index):  # kernels launch on the current device
-                return self(*inputs, out=out)
+                return self.run(*inputs, out=out)
         if out is None:
             out = self._allocate(*self._result)
         if (listener := _listener.get()) is None or listener(self, (*inputs, out)):
-            self._run(*inputs, out)
+            self._replay.run(*inputs, out)
         return out
 
     @property

@@ -1,12 +1,18 @@
 """Running a program with as little work on the host as Python allows.
 
-All the arguments of all its launches stand in one list. A call puts its own addresses and stream
-at the front of that list, and each launch picks its arguments out by position.
+The program is written out as one function with no loop and no lookup. For a single launch:
+
+    def script(t0, t1, t2):
+        b0 = t0.data_ptr()
+        b1 = t1.data_ptr()
+        b2 = t2.data_ptr()
+        if (b0 | b1 | b2) % 16 or has_launch_hooks():
+            return unusual(t0, t1, t2)
+        stream = current_stream(device)
+        c0(132, 1, 1, stream, c1, b0, b1 + 512, b2, c2)
 """
 
-import math
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,95 +20,93 @@ import torch
 from triton_conv.registry import INTERPRETED
 from triton_conv.runtime import internals
 from triton_conv.runtime.compiling import WIDEST_LOAD, compile_all, variants_of
-from triton_conv.runtime.internals import current_stream, has_launch_hooks
 from triton_conv.runtime.program import Launch, Pointer, Program, leaves
 
-STREAM, BUFFERS = object(), object()  # they stand for what only a call knows
+STREAM = object()  # stands for the stream of a call
 Operands = Sequence[torch.Tensor | None]
 
 
-def addresses_of(operands: Operands) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in operands]
-
-
-def misalignments_of(addresses: Sequence[int]) -> tuple[int, ...]:
-    """Empty in the usual case, where every operand can be read with the widest loads."""
-    if math.gcd(WIDEST_LOAD, *addresses) == WIDEST_LOAD:
-        return ()
-    return tuple(address % WIDEST_LOAD for address in addresses)
-
-
-class Script:
-    """A program with its compiled kernels, for one alignment of the operands."""
-
-    def __init__(
-        self, program: Program, device: torch.device, misalignments: Sequence[int], hooks: bool
-    ) -> None:
-        variants = variants_of(program, misalignments)
-        compiled = compile_all(variants, device)
-        kernels = (compiled[variant.key] for variant in variants)
-
-        places = (it for launch in program.launches for it in leaves(launch.args))
-        self.pointers = {(it.buffer, it.offset): 0 for it in places}
-        self.pointers = {place: position for position, place in enumerate(self.pointers)}
-        self.fixed: list[Any] = []  # what follows the pointers, the stream and the buffers
-        self.tuples: list[tuple[int, Callable[..., Any]]] = []  # arguments that hold pointers
-        self.steps: list[tuple[Callable[..., None], Callable[..., Any]]] = []
-        for step in program.steps:
-            if not isinstance(step, Launch):
-                run, args = step.run, (BUFFERS,)
-            elif hooks:
-                run, args = next(kernels)[step.grid], step.args
-            else:
-                run, args = internals.direct_launch(next(kernels), step.grid, STREAM, step.args)
-            self.steps.append((run, self._picker(args)))
-
-    def _picker(self, args: tuple[Any, ...]) -> Callable[..., Any]:
-        first, *others = map(self._position, args)
-        return itemgetter(first, *others) if others else lambda values: (values[first],)
-
-    def _position(self, value: Any) -> int:
-        if isinstance(value, Pointer):
-            return self.pointers[value.buffer, value.offset]
-        if value is STREAM or value is BUFFERS:
-            return len(self.pointers) + (value is BUFFERS)
-        picker = self._picker(value) if any(leaves(value)) else None
-        self.fixed.append(value)
-        position = len(self.pointers) + 1 + len(self.fixed)
-        if picker:
-            self.tuples.append((position, picker))
-        return position
+def misalignments_of(operands: Operands) -> tuple[int, ...]:
+    """Their addresses modulo 16; empty in the usual case, where the widest loads suit them all."""
+    found = tuple(0 if it is None else it.data_ptr() % WIDEST_LOAD for it in operands)
+    return found if any(found) else ()
 
 
 class Replay:
-    """Call it with the operands, while their device is current. It holds no tensor of a call."""
+    """Call `run` with the operands, while their device is current. It keeps none of them."""
 
     def __init__(self, program: Program, device: torch.device) -> None:
-        self._program, self._device, self._index = program, device, device.index
+        self._program, self._device = program, device
         self._allocate = internals.allocator(device)
-        self._workspace = (program.workspace_bytes,), (1,), torch.uint8
-        self._constants = addresses_of(program.constants)
-        self._scripts: dict[tuple[tuple[int, ...], bool], Script] = {}
+        self._scripts: dict[tuple[tuple[int, ...], bool], Callable[..., None]] = {}
+        # The first usual call puts its script here, so that later ones go straight to it.
+        self.run: Callable[..., None] = self._interpret if INTERPRETED else self._find_script
 
-    def __call__(self, *operands: torch.Tensor | None) -> None:
-        program = self._program
-        # torch's allocator hands this memory on only to later work on the same stream.
-        workspace = self._allocate(*self._workspace) if program.workspace_bytes else None
-        buffers = *operands, workspace
-        if INTERPRETED:
-            for step in program.steps:
-                step.run(buffers + program.constants)
-            return
+    def _interpret(self, *operands: torch.Tensor | None) -> None:
+        workspace = self._allocate((self._program.workspace_bytes,), (1,), torch.uint8)
+        for step in self._program.steps:
+            step.run((*operands, workspace, *self._program.constants))
 
-        addresses = addresses_of(buffers)
-        key = misalignments_of(addresses), has_launch_hooks()
-        if (script := self._scripts.get(key)) is None:
-            script = self._scripts[key] = Script(program, self._device, *key)
-        addresses += self._constants
-        values: list[Any] = [addresses[buffer] + offset for buffer, offset in script.pointers]
-        values += current_stream(self._index), buffers + program.constants
-        values += script.fixed
-        for position, pick in script.tuples:
-            values[position] = pick(values)
-        for run, pick in script.steps:
-            run(*pick(values))
+    def _find_script(self, *operands: torch.Tensor | None) -> None:
+        key = misalignments_of(operands), internals.has_launch_hooks()
+        if key not in self._scripts:
+            self._scripts[key] = self._write_script(operands, *key)
+            if not any(key):
+                self.run = self._scripts[key]
+        self._scripts[key](*operands)
+
+    def _write_script(
+        self, operands: Operands, misalignments: tuple[int, ...], hooks: bool
+    ) -> Callable[..., None]:
+        program, count = self._program, len(operands)
+        variants = variants_of(program, misalignments)
+        kernels = map(compile_all(variants, self._device).get, (it.key for it in variants))
+        names: dict[str, Any] = {
+            "has_launch_hooks": internals.has_launch_hooks,
+            "current_stream": internals.current_stream,
+            "device": self._device.index,
+            "allocate": self._allocate,
+            "uint8": torch.uint8,
+            "constants": program.constants,
+            "unusual": self._find_script,
+        }
+
+        def source(value: Any) -> str:
+            """Only names and integers are written into the text."""
+            if isinstance(value, Pointer) and value.buffer > count:
+                return str(program.constants[value.buffer - count - 1].data_ptr())
+            if isinstance(value, Pointer):
+                return f"b{value.buffer}" + (f" + {value.offset}" if value.offset else "")
+            if any(leaves(value)):
+                return f"({''.join(f'{source(item)}, ' for item in value)})"
+            if value is STREAM or type(value) is int:
+                return "stream" if value is STREAM else str(value)
+            names[name := f"c{len(names)}"] = value
+            return name
+
+        tensors = ", ".join(f"t{i}" for i in range(count))
+        present = [i for i, tensor in enumerate(operands) if tensor is not None]
+        lines = [f"b{i} = t{i}.data_ptr()" for i in present]
+        if not (misalignments or hooks):
+            addresses = " | ".join(f"b{i}" for i in present)
+            lines += [f"if ({addresses}) % {WIDEST_LOAD} or has_launch_hooks():"]
+            lines += [f"    return unusual({tensors})"]
+        if program.workspace_bytes:
+            # It is freed on return. torch hands it on only to later work on the same stream.
+            lines += [f"workspace = allocate(({program.workspace_bytes},), (1,), uint8)"]
+            lines += [f"b{count} = workspace.data_ptr()"]
+        lines += ["stream = current_stream(device)"]
+        for step in program.steps:
+            if not isinstance(step, Launch):
+                workspace = "workspace" if program.workspace_bytes else "None"
+                lines += [f"{source(step.run)}(({tensors}, {workspace}, *constants))"]
+                continue
+            kernel: Any = next(kernels)
+            run, args = (
+                (kernel[step.grid], step.args)
+                if hooks
+                else internals.direct_launch(kernel, step.grid, STREAM, step.args)
+            )
+            lines += [f"{source(run)}({', '.join(map(source, args))})"]
+        exec("\n    ".join([f"def script({tensors}):", *lines]), names)
+        return names["script"]
