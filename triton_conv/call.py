@@ -44,7 +44,9 @@ def call(
     # repr tells 1 from 1.0 and True, which are equal as keys but are not valid strides.
     spelling = repr(options if config is None else (options, getattr(config, "__dict__", config)))
     try:
-        plan = plans.get(key := key_of(input, weight, bias, out, (rank, spelling, kernel, precision)))
+        plan = plans.get(
+            key := key_of(input, weight, bias, out, (rank, spelling, kernel, precision))
+        )
     except TypeError:  # `kernel` or `precision` is not even hashable, as planning will say
         key = plan = None
     if plan is None:

@@ -5,7 +5,6 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,7 +47,9 @@ class Plan:
         assert result is not None
         self.program: Program | None = record(launcher, self.operands, self.device)
         self.gradients: dict[tuple[bool, ...], list[Plan | None]] = {}  # by which are needed
-        self._replay: Any = Replay(self.program, self.device) if self.program else SimpleNamespace(run=launcher)
+        self._replay: Any = (
+            Replay(self.program, self.device) if self.program else SimpleNamespace(run=launcher)
+        )
         self._allocate = internals.allocator(self.device)
         self._result = tuple(result.shape), result.stride(), result.dtype
         self._index = self.device.index if self.device.type == "cuda" else None
