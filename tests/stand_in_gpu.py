@@ -1,4 +1,4 @@
-"""Checks of the compiled path that need no GPU: kernels compile for an H100, and launches are noted.
+"""Checks of the compiled path with no GPU: kernels compile for an H100, and launches are noted.
 
 Run as `python -m tests.stand_in_gpu CHECK`, without the interpreter. A check that fails raises.
 """

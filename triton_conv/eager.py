@@ -25,7 +25,8 @@ class Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
-        return *gradients(ctx.plan, *dy, *ctx.saved_tensors, ctx.needs_input_grad[:3]), None
+        x, w = ctx.saved_tensors
+        return *gradients(ctx.plan, dy[0], x, w, ctx.needs_input_grad[:3]), None
 
 
 track = bare_apply(Eager)  # (x, w, bias, plan)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.launching import varying
+from triton_conv.kernels.common.launching import packed, varying
 from triton_conv.problem import Problem
 
 
@@ -82,10 +82,7 @@ class OnlyIf:
         def launch(*positional: Any, **keywords: Any) -> None:
             given = dict(zip(parameters, positional, strict=False)) | keywords
             programs = grid(given) if callable(grid) else grid
-            arguments = tuple(
-                tl.constexpr(given.pop(name)) if it.annotation is tl.constexpr else given.pop(name)
-                for name, it in parameters.items()
-            )
+            arguments = packed(self.kernel, **{name: given.pop(name) for name in parameters})
             only_if_kernel[programs](self.flag, KERNEL=self.kernel, arguments=arguments, **given)
 
         return launch

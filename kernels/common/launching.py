@@ -5,6 +5,9 @@ Triton compiles a kernel again when an integer argument becomes 1 or a multiple 
 are marked as `Varying`, and the runtime compiles one kernel for all of their values.
 """
 
+import inspect
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -43,3 +46,12 @@ def loop_bound(value: int) -> int:
 def options_of(config: triton.Config) -> dict[str, int | None]:
     """The config without its block sizes, for a launcher that passes those itself."""
     return {name: getattr(config, name) for name in ("num_warps", "num_stages", "maxnreg")}
+
+
+def packed(function: triton.JITFunction, *positional: Any, **keywords: Any) -> tuple[Any, ...]:
+    """The arguments of a function as one tuple, for a kernel that passes them on to it."""
+    signature = inspect.signature(function.fn)
+    return tuple(
+        tl.constexpr(value) if signature.parameters[name].annotation is tl.constexpr else value
+        for name, value in signature.bind(*positional, **keywords).arguments.items()
+    )

@@ -191,10 +191,7 @@ def split_and_sum(
     if problem.dtype == torch.float32:  # one launch clears all three
         flag = x.new_zeros(1 + problem.C + problem.K, dtype=torch.int32)
         x_peaks, dy_peaks = flag[1 : 1 + problem.C], flag[1 + problem.C :]
-    x_parts, dy_parts = (
-        split_by_channel(x, x_peaks, problem),
-        split_by_channel(dy, dy_peaks, problem),
-    )
+    x_parts, dy_parts = split_by_channel(x, x_peaks, dy, dy_peaks, problem)
     shape = shares_shape(problem, padded_channels(problem.C // problem.groups), config)
     shares = x.new_empty(shape, dtype=torch.float32)
     sum_shares((x_parts, x_peaks, dy_parts, dy_peaks), shares, flag, problem, config, is_split=True)

@@ -41,7 +41,7 @@ def images_whose_tiles_fit(problem: Problem, T: int) -> int:
 
 
 def framed(x: torch.Tensor, corner: Pair, size: Pair) -> torch.Tensor:
-    """Images of this size that hold `x` from `corner` on, as far as it fits, and zeros elsewhere."""
+    """Images of this size that hold `x` from `corner` on, as far as it fits. The rest is zero."""
     frame = x.new_zeros((*x.shape[:2], *size))
     inside = frame[:, :, corner[0] : corner[0] + x.shape[2], corner[1] : corner[1] + x.shape[3]]
     inside.copy_(x[:, :, : inside.shape[2], : inside.shape[3]])

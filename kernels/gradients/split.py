@@ -1,15 +1,18 @@
 """Splitting the operands of the weight's gradient.
 
 That sum runs over all pixels of the batch, so a scale cannot belong to a pixel. It belongs to a
-channel, and one pass must find each channel's peak before another can write the parts.
+channel, and one launch must find each channel's peak before another can write the parts. Each
+launch serves both operands.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.floats import magnitude
-from triton_conv.kernels.common.launching import strides_of, varying
+from triton_conv.kernels.common.launching import packed, strides_of, varying
 from triton_conv.kernels.common.split import (
     BLOCK_ELEMENTS,
     has_two_parts,
@@ -24,12 +27,31 @@ from triton_conv.problem import Problem, cdiv, next_power_of_2
 MOST_SPLIT_PIXELS = 2**30  # of one launch, which counts them in 32 bits
 
 
+class Job(NamedTuple):
+    """One operand's part of a launch."""
+
+    programs: int = 0
+    arguments: tuple[Any, ...] | None = None  # the function's, from its second on
+
+
+@triton.jit(do_not_specialize=["x_programs"])
+def both_kernel(
+    FUNCTION: tl.constexpr, for_x: tl.tuple, for_dy: tl.tuple, x_programs: tl.tensor
+) -> None:
+    """The first programs work on the input, and the rest on the output's gradient."""
+    program = tl.program_id(0)
+    if for_x is not None and program < x_programs:
+        FUNCTION(program, *for_x)
+    if for_dy is not None and program >= x_programs:
+        FUNCTION(program - x_programs, *for_dy)
+
+
 @triton.jit
-def peaks_kernel(
-    x_ptr: tl.tensor, peaks_ptr: tl.tensor, strides: tl.tuple, sizes: tl.tuple,
+def find_peaks(
+    program: tl.tensor, x_ptr: tl.tensor, peaks_ptr: tl.tensor, strides: tl.tuple, sizes: tl.tuple,
     CHANNELS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    program, c_blocks = tl.program_id(0), tl.cdiv(CHANNELS, BLOCK_C)
+    c_blocks = tl.cdiv(CHANNELS, BLOCK_C)
     c = program % c_blocks * BLOCK_C + tl.arange(0, BLOCK_C)
     pixel = program // c_blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
     block = load_pixels(x_ptr, strides, sizes, pixel, c, c < CHANNELS)  # [PIXELS, C]
@@ -37,12 +59,13 @@ def peaks_kernel(
 
 
 @triton.jit
-def parts_kernel(
-    x_ptr: tl.tensor, peaks_ptr: tl.tensor, parts_ptr: tl.tensor, strides: tl.tuple, sizes: tl.tuple,
+def write_parts(
+    program: tl.tensor, x_ptr: tl.tensor, peaks_ptr: tl.tensor, parts_ptr: tl.tensor,
+    strides: tl.tuple, sizes: tl.tuple,
     GROUPS: tl.constexpr, C: tl.constexpr, PADDED_C: tl.constexpr, TWO_PARTS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    program, c_blocks, PIXELS = tl.program_id(0), tl.cdiv(PADDED_C, BLOCK_C), sizes[0]
+    c_blocks, PIXELS = tl.cdiv(PADDED_C, BLOCK_C), sizes[0]
     c, group = program % c_blocks * BLOCK_C + tl.arange(0, BLOCK_C), program // c_blocks % GROUPS
     pixel = program // c_blocks // GROUPS * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
     block = load_pixels(x_ptr, strides, sizes, pixel, group * C + c, c < C)  # [PIXELS, C]
@@ -53,28 +76,54 @@ def parts_kernel(
     store_parts(parts_ptr, low_offset, block, (pixel < PIXELS)[:, None] & (c < PADDED_C)[None, :])
 
 
-def split_by_channel(x: torch.Tensor, peaks: torch.Tensor | None, problem: Problem) -> torch.Tensor:
-    """The parts of `x`, channels-last. An fp32 tensor fills `peaks`, which must hold zeros."""
+def launch_both(function: triton.JITFunction, for_x: Job, for_dy: Job) -> None:
+    if programs := for_x.programs + for_dy.programs:
+        both_kernel[(programs,)](
+            FUNCTION=function, for_x=for_x.arguments, for_dy=for_dy.arguments,
+            x_programs=for_x.programs,
+        )  # fmt: skip
+
+
+def peaks_job(x: torch.Tensor, peaks: torch.Tensor) -> Job:
+    N, channels, H, W = x.shape
+    # Each block costs an atomic for each of its channels, so it takes few where memory allows.
+    block_c = min(next_power_of_2(channels), 32 if x.stride(1) == 1 else 8)
+    pixels, block_pixels = N * H * W, BLOCK_ELEMENTS // block_c
+    arguments = packed(
+        find_peaks, None, x, peaks, strides_of(x), varying(pixels, H, W),
+        CHANNELS=channels, BLOCK_PIXELS=block_pixels, BLOCK_C=block_c,
+    )  # fmt: skip
+    return Job(cdiv(pixels, block_pixels) * cdiv(channels, block_c), arguments[1:])
+
+
+def parts_job(
+    x: torch.Tensor, peaks: torch.Tensor | None, problem: Problem
+) -> tuple[torch.Tensor, Job]:
+    """Room for the parts of `x`, and the job that fills it."""
     (N, channels, H, W), groups, two_parts = x.shape, problem.groups, has_two_parts(problem)
     padded, pixels = padded_channels(channels // groups), N * H * W
     if peaks is None and lies_ready(x, groups * padded):
-        return x
-    where = strides_of(x), varying(pixels, H, W)
-
-    if peaks is not None:
-        # Each block costs an atomic for each of its channels, so it takes few where memory allows.
-        block_c = min(next_power_of_2(channels), 32 if x.stride(1) == 1 else 8)
-        peaks_kernel[(cdiv(pixels, BLOCK_ELEMENTS // block_c) * cdiv(channels, block_c),)](
-            x, peaks, *where,
-            CHANNELS=channels, BLOCK_PIXELS=BLOCK_ELEMENTS // block_c, BLOCK_C=block_c,
-        )  # fmt: skip
-
+        return x, Job()
     dtype = x.dtype if peaks is None else torch.float16
     parts = x.new_empty((1 + two_parts, N, H, W, groups, padded), dtype=dtype)
     block_c = min(next_power_of_2(padded), 64)
     block_pixels = min(BLOCK_ELEMENTS // block_c, 256)
-    parts_kernel[(cdiv(pixels, block_pixels) * groups * cdiv(padded, block_c),)](
-        x, peaks, parts, *where, GROUPS=groups, C=channels // groups, PADDED_C=padded,
-        TWO_PARTS=two_parts, BLOCK_PIXELS=block_pixels, BLOCK_C=block_c,
+    arguments = packed(
+        write_parts, None, x, peaks, parts, strides_of(x), varying(pixels, H, W),
+        GROUPS=groups, C=channels // groups, PADDED_C=padded, TWO_PARTS=two_parts,
+        BLOCK_PIXELS=block_pixels, BLOCK_C=block_c,
     )  # fmt: skip
-    return parts
+    return parts, Job(cdiv(pixels, block_pixels) * groups * cdiv(padded, block_c), arguments[1:])
+
+
+def split_by_channel(
+    x: torch.Tensor, x_peaks: torch.Tensor | None, dy: torch.Tensor, dy_peaks: torch.Tensor | None,
+    problem: Problem,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    """The parts of both, channels-last. fp32 tensors fill their peaks, which must hold zeros."""
+    if x_peaks is not None and dy_peaks is not None:
+        launch_both(find_peaks, peaks_job(x, x_peaks), peaks_job(dy, dy_peaks))
+    x_parts, for_x = parts_job(x, x_peaks, problem)
+    dy_parts, for_dy = parts_job(dy, dy_peaks, problem)
+    launch_both(write_parts, for_x, for_dy)
+    return x_parts, dy_parts

@@ -78,7 +78,8 @@ def conv2d_tensor_core(
             start = min(max(top, 0), problem.H - 1)
             x_band = x[n : n + images, :, start : max(end, start + 1)]
             band = dataclasses.replace(
-                problem, N=len(x_band), H=x_band.shape[2], padding=(start - top, problem.padding[1]),
+                problem, N=len(x_band), H=x_band.shape[2],
+                padding=(start - top, problem.padding[1]),
                 padding_end=(end - start - x_band.shape[2], problem.padding_end[1]),
             )  # fmt: skip
             split_and_multiply(x_band, w, bias, y_band, band, config, prepared)

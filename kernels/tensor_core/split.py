@@ -144,7 +144,8 @@ def split(
         return Split(parts, like.new_empty(scales))
 
     splits, programs, filters = [], 0, 0
-    x_tensors, w_tensors, x_strides, sizes, w_strides = (None,) * 3, (None,) * 3, None, None, None
+    x_tensors: tuple[torch.Tensor | None, ...] = None, None, None
+    w_tensors, x_strides, sizes, w_strides = x_tensors, None, None, None
     if x is not None and not run and lies_ready(x, groups * channels):
         splits.append(Split(x, None))
     elif x is not None:

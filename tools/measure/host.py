@@ -22,7 +22,7 @@ BURST, BURSTS = 30, 101
 
 
 def side_by_side(*calls: Call, burst: int = BURST, bursts: int = BURSTS) -> list[float]:
-    """Median microseconds of each, with no wait for the GPU. They take turns, as the host drifts."""
+    """Median microseconds of each, with no wait for the GPU. They take turns, as hosts drift."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(bursts):
         for call, own in zip(calls, times, strict=True):

@@ -21,7 +21,8 @@ from tools.measure import report
 from tools.measure.host import side_by_side
 
 IMAGE_SIZES = (
-    (333, 500), (375, 500), (427, 640), (480, 640), (600, 800), (640, 959), (768, 1024), (800, 1216),
+    (333, 500), (375, 500), (427, 640), (480, 640),
+    (600, 800), (640, 959), (768, 1024), (800, 1216),
 )  # fmt: skip
 SOUND_LENGTHS = (412, 640, 777, 1000, 1313, 1600, 1999, 2400, 2750, 3000)
 SAME_RESULT = 3e-2  # torch rounds to TF32 or bf16, so this catches only what is plainly wrong

@@ -125,15 +125,15 @@ class Runner:
                 row.note = f"{rung.name}, {row.note}"
             row.cost = rung.cost(problem, choice.config, False)
             # Unless it was just searched for, let the call look its config up, as a user's does.
-            keywords = {"kernel": name, "config": choice.config if searched else None}
-            self._measure_rung(row, case.on_triton(**keywords))
+            config = choice.config if searched else None
+            self._measure_rung(row, case.on_triton(name, config=config))
         yield row
 
         if rung.prepare and row.status == "ok" and name != "auto":
             cost = rung.cost(problem, choice.config, True)
             row = Row(f"{rung.name}_prepared", "prepared", cost, note=row.note, config=row.config)
             with self._attempt(row):
-                self._measure_rung(row, case.prepared(**keywords))
+                self._measure_rung(row, case.prepared(kernel=name, config=config))
             yield row
 
     def _layer_rows(self, name: str) -> Iterator[Row]:

@@ -48,6 +48,11 @@ class Trial:
             x, w = x.half().float(), w.half().float()
         return cls(exercise, dataclasses.replace(case, x=x, w=w))
 
+    @property
+    def dy(self) -> torch.Tensor:
+        assert self.case.dy is not None
+        return self.case.dy
+
     @functools.cached_property
     def judge(self) -> Judge:
         return self.judge_with(self.case.w)
@@ -55,19 +60,14 @@ class Trial:
     def judge_with(self, w: torch.Tensor) -> Judge:
         case, result = self.case, self.exercise.result
         if result == "dw":
-            return WeightGradient(case.x, case.dy, case.problem)
+            return WeightGradient(case.x, self.dy, case.problem)
         if result == "dx":
-            return Reference(case.dy, w, None, adjoint(case.problem))
+            return Reference(self.dy, w, None, adjoint(case.problem))
         return Reference(case.x, w, None, case.problem)
 
     def bound(self, run: Run) -> tuple[Callable[[], None], torch.Tensor]:
         """The call, on copies of the data, and the tensor that it writes."""
-        x, w, dy, geometry = (
-            self.case.x[0],
-            self.case.w,
-            self.case.dy[0],
-            self.case.problem.geometry,
-        )
+        x, w, dy, geometry = self.case.x[0], self.case.w, self.dy[0], self.case.problem.geometry
         operands = {"y": (x, w), "dx": (dy, w), "dw": (x, dy)}[self.exercise.result]
         result = x.new_full(self.judge.exact.shape[1:], UNWRITTEN)
         options = geometry.stride[0], geometry.padding.before[0]

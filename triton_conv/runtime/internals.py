@@ -68,7 +68,7 @@ def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]
 
     if device.type != "cuda":
         return public
-    quick = torch._C._dynamo.guards._empty_strided_cuda  # what torch.compile's own code calls
+    quick = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]  # torch.compile's code calls it
     poisons = torch._C._get_deterministic_algorithms  # then the public one fills memory with NaN
     return lambda shape, strides, dtype: (public if poisons() else quick)(shape, strides, dtype)
 

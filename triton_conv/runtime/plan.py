@@ -1,4 +1,4 @@
-"""All that is decided about a call before its data matters: the rung, its config and the program."""
+"""All that is decided about a call before its data matters: its rung, config and program."""
 
 import contextlib
 import contextvars

@@ -103,12 +103,12 @@ def record(
 
 
 @functools.cache
-def _recordable(kind: type) -> type:
+def _recordable(kind: Any) -> type:
     def launcher_for(self: Any, grid: Any) -> Callable[..., Any]:
         def launch(*args: Any, **keywords: Any) -> Any:
             for tensor in leaves((*args, *keywords.values()), StandIn):
                 return tensor.recording.note_launch(self, grid, args, keywords)
-            return kind.__getitem__(self, grid)(*args, **keywords)  # type: ignore[attr-defined]
+            return kind.__getitem__(self, grid)(*args, **keywords)
 
         return launch
 
@@ -120,7 +120,7 @@ def make_recordable(*modules: Any) -> None:
     for module in modules:
         for kernel in vars(module).values():
             if type(kernel) in KERNEL_TYPES:
-                kernel.__class__ = _recordable(type(kernel))
+                kernel.__class__ = _recordable(kernel.__class__)
 
 
 # By now the lowerings and the registry have imported every kernel of the package.
