@@ -35,6 +35,7 @@ CONFIGS = (
     tensor_core_config(128, 64, 64, warps=4, stages=2),
     tensor_core_config(64, 128, 64, warps=4, stages=2),
     tensor_core_config(64, 64, 64, warps=4, stages=3),
+    tensor_core_config(64, 64, 64, warps=4, stages=2),
     tensor_core_config(128, 64, 32, warps=4, stages=3),
     tensor_core_config(64, 64, 32, warps=4, stages=2),
     tensor_core_config(64, 32, 64, warps=4, stages=4),

@@ -18,7 +18,11 @@ from triton_conv.problem import describe
 from triton_conv.runtime.plan import Plan, heard_by
 
 Call = Callable[[], object]
-BURST, BURSTS = 30, 101
+BURST, BURSTS = 30, 41
+LAYERS = {
+    "tiny": ((1, 16, 8, 8), (16, 16, 3, 3)),  # cuDNN has least to do here, so it is our worst case
+    "ResNet-18's": ((1, 64, 56, 56), (64, 64, 3, 3)),
+}
 
 
 def side_by_side(*calls: Call, burst: int = BURST, bursts: int = BURSTS) -> list[float]:
@@ -46,12 +50,6 @@ def count_launches(call: Call) -> int:
     return sum(counts)
 
 
-def tiny(backward: bool = False, **number_format: Any) -> Case:
-    """A layer so small that the GPU is never the one behind."""
-    problem = describe((1, 16, 8, 8), (16, 16, 3, 3), padding=1, **number_format)
-    return Case.random(problem, "cuda", backward=backward)
-
-
 def forward(case: Case, kernel: str) -> tuple[Call, Call]:
     x, w = case.x, case.w
     return lambda: tc.conv2d(x, w, padding=1, kernel=kernel), lambda: F.conv2d(x, w, padding=1)
@@ -64,25 +62,32 @@ def both_passes(case: Case, kernel: str) -> tuple[Call, Call]:
     return lambda: grad(ours(), leaves, case.dy), lambda: grad(theirs(), leaves, case.dy)
 
 
-def main() -> None:
-    path, rows = report.destination("Time the host's side of a call."), {}
-    half = tiny(dtype=torch.float16, layout="channels_last")
+def study(input_shape: tuple[int, ...], weight_shape: tuple[int, ...]) -> dict[str, Any]:
+    def case(**number_format: Any) -> Case:
+        problem = describe(input_shape, weight_shape, padding=1, **number_format)
+        return Case.random(problem, "cuda", backward=True)
+
+    rows, half = {}, case(dtype=torch.float16, layout="channels_last")
     for name, (ours, theirs) in {
         "tensor_core, fp16 channels-last": forward(half, "tensor_core"),
-        "naive": forward(tiny(), "naive"),
-        "implicit_gemm": forward(tiny(), "implicit_gemm"),
-        "tensor_core": forward(tiny(), "tensor_core"),
-        "fft": forward(tiny(), "fft"),
-        "auto, forward and backward": both_passes(tiny(backward=True), "auto"),
-        "tensor_core, forward and backward": both_passes(tiny(backward=True), "tensor_core"),
+        "naive": forward(case(), "naive"),
+        "implicit_gemm": forward(case(), "implicit_gemm"),
+        "tensor_core": forward(case(), "tensor_core"),
+        "fft": forward(case(), "fft"),
+        "auto, forward and backward": both_passes(case(), "auto"),
+        "tensor_core, forward and backward": both_passes(case(), "tensor_core"),
     }.items():
         launches = count_launches(ours)
         us, torch_us = side_by_side(ours, theirs)
         rows[name] = {"launches": launches, "us": us, "torch_us": torch_us}
-        print(
-            f"{name}: {launches} launches, {us:.1f} us, {us / torch_us:.2f} of torch's", flush=True
-        )
-    report.save(path, "host", 1, {"problem": tiny().problem.key, "calls": rows})
+        print(f"{name}: {us:.1f} us, {us / torch_us:.2f} of torch's", flush=True)
+    return {"problem": case().problem.key, "calls": rows}
+
+
+def main() -> None:
+    path = report.destination("Time the host's side of a call.")
+    layers = {name: study(*shapes) for name, shapes in LAYERS.items()}
+    report.save(path, "host", 1, {"layers": layers})
 
 
 if __name__ == "__main__":
