@@ -57,10 +57,12 @@ results: $(SETUP)
 	$(call MEASURE,batch) --suite batch --kernel tensor_core,fft --baseline none
 	$(call MEASURE,tf32) $(ONE_PART) --precision tf32
 	$(call MEASURE,fp16) $(ONE_PART) --dtype fp16
-	$(PYTHON) -m tutorials.failures docs/results/failures.json
+	$(PYTHON) -m tools.measure.host docs/results/host.json
+	$(PYTHON) -m tools.measure.models docs/results/models.json
+	$(PYTHON) -m tools.measure.failures docs/results/failures.json
 	$(PYTHON) -m tutorials.counters docs/results/counters.json
-	$(PYTHON) -m tutorials.training_step docs/results/networks.json
-	$(PYTHON) -m tutorials.repair_risk docs/results/repair.json
+	$(PYTHON) -m tools.measure.training_step docs/results/networks.json
+	$(PYTHON) -m tools.measure.repair_risk docs/results/repair.json
 
 # Tune this GPU's shipped table afresh, measure the landscapes, and fit the cost model to both.
 TUNE = TRITON_CONV_CACHE=build/tables $(PYTHON) -m triton_conv tune
@@ -76,11 +78,11 @@ tables: $(SETUP)
 	$(TUNE) --suite ranked --kernel tensor_core --dtype fp16
 	cp build/tables/*.json autotune/tables/
 	mkdir -p docs/results/tuning
-	$(PYTHON) -m tutorials.tuning_study docs/results/tuning
-	$(PYTHON) -m tools.fit_model docs/results/tuning/fit.json build/tables/*.json
+	$(PYTHON) -m tools.measure.tuning_study docs/results/tuning
+	$(PYTHON) -m tools.measure.fit_model docs/results/tuning/fit.json build/tables/*.json
 
 docs: $(SETUP)
-	$(PYTHON) -m tools.build_docs
+	$(PYTHON) -m tools.docs.build
 
 .venv/installed: requirements.txt requirements.lock
 	python3 -m venv .venv

@@ -58,18 +58,9 @@ CONFIGS = tuple(
 
 # A new search starts when one of these arguments changes. Triton adds the dtypes, not the strides.
 KEY = [
-    "x_strides",
-    "y_strides",
-    "sizes",
-    "GROUPS",
-    "K",
-    "C",
-    "R",
-    "S",
-    "STRIDE",
-    "PADDING",
-    "DILATION",
-]
+    "x_strides", "y_strides", "sizes",
+    "GROUPS", "K", "C", "R", "S", "STRIDE", "PADDING", "DILATION",
+]  # fmt: skip
 
 
 def search(

@@ -129,23 +129,19 @@ def networks(folder: Path) -> SimpleNamespace:
     )
 
 
-def host(folder: Path) -> SimpleNamespace:
-    found = json.loads((folder / "host.json").read_bytes())
-    ratios = {name: it["us"] / it["torch_us"] for name, it in found["calls"].items()}
-    rows = [
-        [
-            name,
-            str(it["launches"]),
-            f"{it['us']:.0f}",
-            f"{it['torch_us']:.0f}",
-            f"{ratios[name]:.2f}",
+def host(folder: Path) -> str:
+    def table(calls: dict[str, dict[str, float]]) -> str:
+        rows = [
+            [name, str(it["launches"]), f"{it['us']:.0f}", f"{it['torch_us']:.0f}"]
+            + [f"{it['us'] / it['torch_us']:.2f}"]
+            for name, it in calls.items()
         ]
-        for name, it in found["calls"].items()
-    ]
-    return SimpleNamespace(
-        layer=shape_name(found["problem"]),
-        ratio=ratios,
-        table=markdown(rows, "call", "launches", "microseconds", "torch", "ratio"),
+        return markdown(rows, "call", "launches", "microseconds", "torch", "ratio")
+
+    layers = json.loads((folder / "host.json").read_bytes())["layers"]
+    return "\n\n".join(
+        f"On {name}, {shape_name(it['problem'])}:\n\n{table(it['calls'])}"
+        for name, it in layers.items()
     )
 
 
@@ -153,8 +149,8 @@ def models(folder: Path) -> SimpleNamespace:
     found = json.loads((folder / "models.json").read_bytes())
     speeds = [[name, f"{it['torch_ms'] / it['ms']:.2f}x"] for name, it in found["models"].items()]
     rows = [
-        [name, f"{it['ms']:.2f}", f"{it['torch_ms']:.2f}", speed]
-        + [str(it["kernels"]), f"{it['warm_up_seconds']:.1f}"]
+        [name, f"{it['ms']:.2f}", f"{it['torch_ms']:.2f}", speed, str(it["kernels"])]
+        + [f"{it['warm_up_seconds']:.1f}" if "warm_up_seconds" in it else ""]
         for (name, speed), it in zip(speeds, found["models"].values(), strict=True)
     ]
     return SimpleNamespace(

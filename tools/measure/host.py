@@ -19,9 +19,9 @@ from triton_conv.runtime.plan import Plan, heard_by
 
 Call = Callable[[], object]
 BURST, BURSTS = 30, 41
-LAYERS = {
-    "tiny": ((1, 16, 8, 8), (16, 16, 3, 3)),  # cuDNN has least to do here, so it is our worst case
-    "ResNet-18's": ((1, 64, 56, 56), (64, 64, 3, 3)),
+LAYERS = {  # cuDNN has least to do on the first, so that is the hardest to match
+    "a tiny layer": ((1, 16, 8, 8), (16, 16, 3, 3)),
+    "a layer of ResNet-18": ((1, 64, 56, 56), (64, 64, 3, 3)),
 }
 
 

@@ -33,6 +33,7 @@ class Workload(NamedTuple):
     shapes: Sequence[tuple[int, ...]]  # a run calls the model once on each
     trains: bool = False
     dtype: torch.dtype = torch.float32  # bf16 stands for autocast, on channels-last tensors
+    cold: bool = True  # whether to time `warm_up`, from an empty cache
 
 
 def from_torchvision(name: str, **options: float) -> nn.Module:
@@ -74,9 +75,9 @@ WORKLOADS = {
     "Three stages of MobileNetV2, bf16 training": Workload(
         mobilenet_stages, images(32), True, torch.bfloat16
     ),
-    "ResNet-50 training": Workload(resnet50, images(64), True),
-    "ResNet-50, bf16 training": Workload(resnet50, images(64), True, torch.bfloat16),
-    "ConvNeXt-T training": Workload(convnext, images(64), True),
+    "ResNet-50 training": Workload(resnet50, images(64), True, cold=False),
+    "ResNet-50, bf16 training": Workload(resnet50, images(64), True, torch.bfloat16, cold=False),
+    "ConvNeXt-T training": Workload(convnext, images(64), True, cold=False),
 }
 
 
@@ -111,7 +112,7 @@ def study(name: str) -> dict[str, float]:
     start = time.monotonic()
     with autocast():
         tc.warm_up(converted, inputs[0])
-    seconds = time.monotonic() - start
+    warming = {"warm_up_seconds": time.monotonic() - start} if work.cold else {}
 
     with torch.no_grad():  # with no batch statistics, which in bf16 magnify every rounding
         with autocast():
@@ -130,7 +131,7 @@ def study(name: str) -> dict[str, float]:
     ms, torch_ms = (
         us / 5e3 for us in side_by_side(*calls, burst=1, bursts=5 if work.trains else 31)
     )
-    return {"ms": ms, "torch_ms": torch_ms, "kernels": len(compiled), "warm_up_seconds": seconds}
+    return {"ms": ms, "torch_ms": torch_ms, "kernels": len(compiled)} | warming
 
 
 def from_cold(name: str) -> dict[str, float]:
@@ -143,9 +144,9 @@ def main() -> None:
     path, found = report.destination("Time converted models.", "torchvision"), {}
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torchvision"])
-    for name in WORKLOADS:
+    for name, work in WORKLOADS.items():
         with context.Pool(1) as process:
-            found[name] = process.apply(from_cold, (name,))
+            found[name] = process.apply(from_cold if work.cold else study, (name,))
         print(name, found[name], flush=True)
     report.save(path, "models", 1, {"cores": len(os.sched_getaffinity(0)), "models": found})
 
