@@ -1,6 +1,7 @@
 """`prepare` holds a weight, and is the only thing that does."""
 
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -21,6 +22,13 @@ def test_same_bits_as_a_plain_call_and_blind_to_later_changes(kernel):
     case.w.zero_(), case.bias.zero_()
     assert torch.equal(layer(), expected)
     assert torch.equal(layer(out=case.poisoned_output()), expected)
+
+
+@pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core", "fft"])
+def test_a_pickled_layer_gives_the_same_bits(kernel):
+    case = random_case((2, 2, 9, 7), (3, 2, 3, 2), (2, 1), (1, 3), (1, 2), bias=True)
+    layer = case.prepared(kernel=kernel).func
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(case.x), layer(case.x))
 
 
 @every_general_rung

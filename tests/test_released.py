@@ -170,6 +170,12 @@ def test_a_pickled_converted_model_runs_and_trains():
     assert all(parameter.grad.any() for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("kernel", ["tensor_core", "fft"])  # no other rung's could be pickled
+def test_a_pickled_prepared_layer(kernel):
+    file, x = saved("prepared.pt"), operands()[0]
+    assert_convolved(file["layers"][kernel](x), x, file["weight"], file["bias"], (2, 1), 1)
+
+
 def test_a_pickled_fx_graph():
     x, layer = torch.randn(1, 4, 5, 5, device=DEVICE), saved("converted.pt")[2]
     assert_convolved(saved("traced.pt")(x), x, layer.weight, layer.bias, 1, 1, 1, 4)

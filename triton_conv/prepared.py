@@ -1,5 +1,6 @@
 """`triton_conv.prepare`: a 2-D convolution that holds its transformed weight."""
 
+import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import torch
 import triton
 
-from triton_conv import eager
-from triton_conv.autotune import hardware
+from triton_conv import eager, retired
+from triton_conv.autotune import configs, hardware
 from triton_conv.autotune.choice import Choice
 from triton_conv.call import check_out, read, refuse_tangents
-from triton_conv.geometry import check_ranks
+from triton_conv.geometry import Padding, check_ranks
 from triton_conv.kernels.common.packing import pack_weight
-from triton_conv.problem import derived, describe
+from triton_conv.problem import Problem, derived, describe, from_key
+from triton_conv.registry import RUNGS
 from triton_conv.runtime import tensors
 from triton_conv.runtime.cache import key_of, plans, remember, workspace_limit
 from triton_conv.runtime.plan import Plan, make_plan, sketch
@@ -24,23 +26,31 @@ Tensor = torch.Tensor
 class Prepared:
     """A convolution with its weight built in; call it with an input. Made by `prepare`."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, plan: Plan) -> None:
-        self._problem, self._kernel, self._config = plan.problem, plan.rung.name, plan.config
-        self._like_weight = tensors.outline(weight)  # its layout has a say in the result's
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, strides: Sequence[int],
+        problem: Problem, kernel: str, config: triton.Config,
+    ) -> None:  # fmt: skip
+        """`strides` are those of the caller's weight, whose layout has a say in the result's."""
+        self._problem, self._kernel, self._config = problem, kernel, config
+        self._like_weight = torch.empty_strided(weight.shape, strides, device="meta")
         # Copies, so that the result never depends on what became of the originals.
         self._bias = None if bias is None else bias.detach().clone()
         self._weight = weight.detach().clone(memory_format=torch.contiguous_format)
-        if plan.rung.packs_weight:
-            self._weight = pack_weight(self._weight)
-        self._held: Sequence[Tensor | None] = ()
-        if plan.rung.prepare:
-            with torch.cuda.device(weight.get_device()):
-                self._held = plan.rung.prepare(self._weight, plan.problem, plan.config)
-        self._spelling = repr((plan.problem, self._kernel, vars(plan.config), weight.stride()))
+        self._spelling = repr((problem, kernel, vars(config), strides))
+        self._held: Sequence[Tensor | None] | None = None
+
+    def transform(self) -> Sequence[Tensor | None]:
+        """The rung's work on the weight. An unpickled layer does it in its first call."""
+        if self._held is None:
+            rung = RUNGS[self._kernel]
+            with torch.cuda.device(self._weight.get_device()):
+                w = self._weight = pack_weight(self._weight) if rung.packs_weight else self._weight
+                self._held = rung.prepare(w, self._problem, self._config) if rung.prepare else ()
+        return self._held
 
     def __call__(self, input: Tensor, *, out: Tensor | None = None) -> Tensor:
         """The input may differ from `input_shape` in batch and image size."""
-        w, bias = self._weight, self._bias
+        held, w, bias = self.transform(), self._weight, self._bias
         if not isinstance(input, Tensor) or input.dim() == 3:
             tensors.check_operands(input=input, out=out)
             y = self(input[None], out=None if out is None else out[None])
@@ -52,11 +62,11 @@ class Prepared:
 
         if out is not None:
             check_out(out, input, w, bias)
-            torch.autograd.graph.increment_version(plan.run(x, w, bias, *self._held, out=out))
+            torch.autograd.graph.increment_version(plan.run(x, w, bias, *held, out=out))
             return out
         if torch.is_grad_enabled() and x.requires_grad:
-            return _Frozen.apply(x, plan, w, bias, *self._held)
-        return plan.run(x, w, bias, *self._held)
+            return _Frozen.apply(x, plan, w, bias, *held)
+        return plan.run(x, w, bias, *held)
 
     def _plan(self, x: Tensor, out: Tensor | None) -> Plan:
         """The rung and the config stay, since what is held belongs to them."""
@@ -68,9 +78,39 @@ class Prepared:
         y = tensors.result_outline(x, self._like_weight, shape) if out is None else out
         tensors.check_shape(y, shape)
         return make_plan(
-            problem, (x, w, self._bias, *self._held, y), w.device, hardware.gpu_of(w.device),
+            problem, (x, w, self._bias, *self.transform(), y), w.device, hardware.gpu_of(w.device),
             self._kernel, Choice(self._config, "prepare"),
         )  # fmt: skip
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain values only, so that a later release can open it whatever its kernels hold."""
+        return from_version_2, (
+            self._weight, self._bias, self._like_weight.stride(), self._problem.key,
+            self._problem.workspace_bytes, self._kernel, configs.to_json(self._config),
+        )  # fmt: skip
+
+    def __new__(cls, *args: Any) -> "Prepared":
+        if not args:  # so it is called by pickle, which is about to read a version 1 state
+            retired.let_pickle_find_them()
+        return super().__new__(cls)
+
+    def __setstate__(self, version_1: dict[str, Any]) -> None:
+        w, bias, plan = version_1["_weight"], version_1["_bias"], version_1["_plan"]
+        old, strides = plan.problem, version_1["_layout"].stride()
+        problem = describe(
+            (old.N, old.C, old.H, old.W), w.shape,
+            old.stride, Padding(old.padding, old.padding_end), old.dilation, old.groups,
+            dtype=old.dtype, precision=old.precision, workspace_bytes=old.workspace_bytes,
+        )  # fmt: skip
+        vars(self).update(vars(Prepared(w, bias, strides, problem, plan.rung.name, plan.config)))
+
+
+def from_version_2(
+    weight: Tensor, bias: Tensor | None, strides: Sequence[int],
+    key: str, workspace_bytes: int, kernel: str, config: dict[str, Any],
+) -> Prepared:  # fmt: skip
+    problem = dataclasses.replace(from_key(key), workspace_bytes=workspace_bytes)
+    return Prepared(weight, bias, strides, problem, kernel, configs.from_json(config))
 
 
 class _Frozen(torch.autograd.Function):
@@ -118,4 +158,7 @@ def prepare(
         shape, weight.shape, *geometry,
         dtype=weight.dtype, precision=precision, layout=layout, workspace_bytes=workspace_limit(),
     )  # fmt: skip
-    return Prepared(weight, bias, sketch(problem, hardware.gpu_of(weight.device), kernel, config))
+    plan = sketch(problem, hardware.gpu_of(weight.device), kernel, config)
+    layer = Prepared(weight, bias, weight.stride(), problem, plan.rung.name, plan.config)
+    layer.transform()
+    return layer
