@@ -144,7 +144,7 @@ def test_encodings_and_size():
 
 
 def _rounded(case, dtype):
-    return with_data(case, x=case.x.to(dtype).float(), w=case.w.to(dtype).float()).torch_conv2d()
+    return with_data(case, x=case.x.to(dtype).float(), w=case.w.to(dtype).float()).in_torch()()
 
 
 def _with(y, index, value):
@@ -160,9 +160,9 @@ def _with(y, index, value):
         (lambda case, y, old: _with(y, (..., -1), 0), "unwritten edge, or a mask that is off"),
         (lambda case, y, old: _with(y, (..., slice(16, None), slice(None)), torch.nan), "16 to 24"),
         (lambda case, y, old: _with(y, (0, 3, 5, 5), torch.nan), "never written"),
-        (lambda case, y, old: old.torch_conv2d(), "earlier call's output"),
-        (lambda case, y, old: with_data(case, w=old.w).torch_conv2d(), "earlier call's weight"),
-        (lambda case, y, old: with_data(case, w=case.w.flip(2, 3)).torch_conv2d(), "flipped"),
+        (lambda case, y, old: old.in_torch()(), "earlier call's output"),
+        (lambda case, y, old: with_data(case, w=old.w).in_torch()(), "earlier call's weight"),
+        (lambda case, y, old: with_data(case, w=case.w.flip(2, 3)).in_torch()(), "flipped"),
         (lambda case, y, old: y.transpose(2, 3), "wrong indexing"),
         (lambda case, y, old: y[0], "must be [1, 16, 25, 25]"),
         (lambda case, y, old: None, "returned NoneType"),
