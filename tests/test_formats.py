@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
 
 from tests.helpers import ROOT
+from tools.docs import studies
 from triton_conv.autotune import configs, shipped, store
 from triton_conv.bench import results
 from triton_conv.bench.suites import SUITES
@@ -15,6 +17,7 @@ from triton_conv.registry import AUTO, RUNGS
 
 VERSION_1 = ROOT / "tests/data/results_v1.json"  # never regenerate: users hold files like it
 TABLE_1, TABLE_2 = (ROOT / f"tests/data/table_v{n}.json" for n in (1, 2))  # nor these
+STUDY_1 = ROOT / "tests/data/tuning_v1.json"  # nor this
 
 
 def test_version_1_results_open_whole(tmp_path):
@@ -80,3 +83,11 @@ def test_a_key_gives_its_problem_back():
     gradient = describe((2, 4, 9), (6, 4, 3), pass_="weight_gradient")
     for problem in (*SUITES["cnn"], *SUITES["layers"], odd, tf32, gradient):
         assert from_key(problem.key) == problem
+
+
+def test_version_1_of_the_tuning_study_is_still_read(tmp_path):
+    shutil.copytree(ROOT / "docs/results/tuning", tmp_path / "tuning")
+    shutil.copy(STUDY_1, tmp_path / "tuning/study.json")
+    kept, read = json.loads(STUDY_1.read_text()), studies.tuning(tmp_path)
+    assert kept["version"] == 1 and read.cores == kept["cores"]
+    assert {"cold": read.cold, "again": read.again} == kept["seconds"]
