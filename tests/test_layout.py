@@ -7,7 +7,7 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "triton_conv"
 LAYERS = [  # each may import from itself and from those before it
-    {"files", "geometry", "problem", "retired"},
+    {"files", "geometry", "problem", "rehearsal", "retired"},
     {"kernels"},
     {"autotune"},
     {"registry"},

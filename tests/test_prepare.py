@@ -31,6 +31,28 @@ def test_a_pickled_layer_gives_the_same_bits(kernel):
     assert torch.equal(pickle.loads(pickle.dumps(layer))(case.x), layer(case.x))
 
 
+def test_a_loaded_layer_may_make_its_first_call_in_inference_mode():
+    case = random_case((1, 2, 5, 5), (3, 2, 2, 2))
+    layer = pickle.loads(pickle.dumps(case.prepared(kernel="implicit_gemm").func))
+    with torch.inference_mode():
+        layer(case.x)
+    x = case.x.requires_grad_()
+    ours, plain = (
+        torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        for y in (layer(x), case.convolve())
+    )
+    torch.testing.assert_close(ours, plain)
+
+
+def test_it_runs_inside_a_compiled_function():
+    case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
+    layer = case.prepared(kernel="tensor_core").func
+    compiled = torch.compile(lambda x: -layer(-x), backend="aot_eager")
+    for _ in range(2):
+        case.x.normal_()
+        assert_right(compiled(case.x), case)
+
+
 @every_general_rung
 def test_serves_other_batch_and_image_sizes(kernel):
     case = random_case((2, 4, 9, 40), (6, 2, 3, 2), 1, 1, 1, 2)

@@ -22,6 +22,7 @@ from tests.helpers import (
     check_layer,
     layer_case,
     random_case,
+    run_python,
     with_data,
 )
 from triton_conv import registry
@@ -112,13 +113,15 @@ def test_every_pass_of_every_rung_is_recorded_whole(kernel):
 
 @given(st.lists(st.lists(st.integers(0, 7), max_size=3), max_size=12), st.data())
 def test_buffers_that_live_together_do_not_overlap(uses, data):
-    sizes = {buffer: data.draw(st.integers(1, 2000)) for buffer in range(8)}
+    sizes = {
+        buffer: data.draw(st.sampled_from([0, 1, 256, 257, 2000])) for buffer in range(8)
+    }
     pointers = [tuple(Pointer(buffer, 0, (), (), torch.uint8) for buffer in it) for it in uses]
     offsets, size = workspace.lay_out([Launch(None, (1, 1, 1), it, {}) for it in pointers], sizes)
     for now in range(len(uses)):
         live = set().union(*uses[: now + 1]) & set().union(*uses[now:])
         end = 0
-        for buffer in sorted(live, key=offsets.get):
+        for buffer in sorted(filter(sizes.get, live), key=offsets.get):
             assert offsets[buffer] >= end and offsets[buffer] % 16 == 0
             end = offsets[buffer] + sizes[buffer]
         assert end <= size
@@ -165,6 +168,39 @@ def test_a_plan_made_in_inference_mode_serves_training():
     with torch.inference_mode():
         assert with_data(case, dy=None).convolve().is_inference()
     assert_right(case.convolve(), case)
+
+
+def test_a_thread_that_outlives_the_script_can_make_a_plan():
+    script = f"""if True:
+        import threading, torch, triton_conv as tc
+        def serve():
+            threading.main_thread().join()
+            x = torch.ones(1, 1, 3, device="{DEVICE}")
+            print(tc.conv1d(x, x).item())
+        threading.Thread(target=serve).start()
+    """
+    done = run_python("-c", script, TRITON_INTERPRET=str(int(DEVICE == "cpu")))
+    assert done.stdout == "3.0\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [(torch.Tensor.half, "dtype"), (lambda w: w[:1], "channels")],
+    ids=["dtype", "shape"],
+)
+def test_a_weight_that_changes_before_the_backward_pass_is_refused(change, error):
+    case = random_case((1, 2, 5, 5), (3, 2, 2, 2))
+    y = tc.conv2d(case.x.requires_grad_(), case.w)
+    case.w.data = change(case.w.data)
+    with pytest.raises((TypeError, ValueError), match=error):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gradient_of_zeros_that_has_no_memory(create_graph):
+    case = random_case((1, 2, 5, 5), (3, 2, 2, 2))
+    y = tc.conv2d(case.x, case.w.requires_grad_())
+    assert not torch.autograd.grad(y.sgn().sum(), case.w, create_graph=create_graph)[0].any()
 
 
 @pytest.mark.awkward

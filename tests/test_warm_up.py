@@ -42,6 +42,36 @@ def test_it_takes_any_keyword_launches_nothing_and_leaves_the_model_as_it_was(mo
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+class Average(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros((), device=DEVICE))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.detach().mean()
+        return x
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda model: model, lambda model: model.forward, lambda model: lambda x: model(x)],
+    ids=["a module", "a method", "a function"],
+)
+def test_buffers_are_put_back_however_the_model_is_reached(wrap):
+    model, x = network()
+    state = copy.deepcopy(model.append(Average()).state_dict())
+    tc.warm_up(wrap(model), x)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_no_optimizer_learns_from_the_random_values():
+    model, x = network()
+    state, optimizer = copy.deepcopy(model.state_dict()), torch.optim.SGD(model.parameters(), 1)
+    with pytest.raises(ValueError, match="forward pass alone"):
+        tc.warm_up(lambda: (model(x).sum().backward(), optimizer.step()))
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
 def test_a_lazy_norm_layer():
     model = nn.Sequential(tc.nn.Conv2d(2, 2, 1), nn.LazyBatchNorm2d()).to(DEVICE)
     tc.warm_up(model, torch.randn(2, 2, 3, 3, device=DEVICE))
@@ -62,3 +92,17 @@ def test_it_shows_progress_and_leaves_nothing_to_compile(monkeypatch, capsys):
     assert "triton-conv: [1/" in capsys.readouterr().err
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **_: pytest.fail("compiled"))
     model(x).sum().backward()
+
+
+@pytest.mark.gpu
+def test_a_graph_that_is_captured_meanwhile_holds_the_real_convolution():
+    x, graph, results = torch.ones(1, 1, 3, device=DEVICE), torch.cuda.CUDAGraph(), []
+    expected = tc.conv1d(x, x)
+
+    def capture():
+        with torch.cuda.graph(graph):
+            results.append(tc.conv1d(x, x))
+
+    tc.warm_up(capture)
+    graph.replay()
+    assert torch.equal(results[0], expected)

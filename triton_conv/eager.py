@@ -41,16 +41,16 @@ def gradients(
     if (
         torch.is_grad_enabled()  # the gradients may be differentiated again
         or is_traced(dy, dy if x is None else x, w)
-        # A hook on saved tensors may give them back in another layout.
-        or (x is not None and x.stride() != x_like.stride())
-        or (w is not None and w.stride() != w_like.stride())
+        or _has_changed(x, x_like, plan.device)
+        or _has_changed(w, w_like, plan.device)
     ):
         problem = plan.problem
         how = problem.geometry, plan.kernel, problem.precision
         notes = operators.notes_on(x_like, w_like, y_like, problem.transposed, *how)
         return operators.gradients(notes, dy, x, w, needed)
 
-    if dy.stride() != y_like.stride() or dy.is_neg():
+    # Autograd may pass zeros as a tensor with no memory behind it.
+    if dy.stride() != y_like.stride() or dy.is_neg() or not dy.data_ptr():
         dy = dy.new_empty_strided(y_like.shape, y_like.stride()).copy_(dy)
     for_input, for_weight, for_bias = plan.gradients.get(tuple(needed)) or _link(plan, needed)
     return (
@@ -59,6 +59,16 @@ def gradients(
         if for_weight
         else None,
         for_bias.run(dy) if for_bias else None,
+    )
+
+
+def _has_changed(saved: Tensor | None, like: Tensor, device: torch.device) -> bool:
+    """A hook on saved tensors, or an assignment to `.data`, may give back a different tensor."""
+    return saved is not None and (
+        saved.stride() != like.stride()
+        or saved.shape != like.shape
+        or saved.dtype != like.dtype
+        or saved.device != device
     )
 
 

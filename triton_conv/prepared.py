@@ -43,13 +43,15 @@ class Prepared:
         """The rung's work on the weight. An unpickled layer does it in its first call."""
         if self._held is None:
             rung = RUNGS[self._kernel]
-            with torch.cuda.device(self._weight.get_device()):
+            with torch.cuda.device(self._weight.get_device()), torch.inference_mode(False):
                 w = self._weight = pack_weight(self._weight) if rung.packs_weight else self._weight
                 self._held = rung.prepare(w, self._problem, self._config) if rung.prepare else ()
         return self._held
 
     def __call__(self, input: Tensor, *, out: Tensor | None = None) -> Tensor:
         """The input may differ from `input_shape` in batch and image size."""
+        if torch.compiler.is_compiling():  # a replay works on addresses, which it cannot trace
+            return torch.compiler.disable(self.__call__)(input, out=out)
         held, w, bias = self.transform(), self._weight, self._bias
         if not isinstance(input, Tensor) or input.dim() == 3:
             tensors.check_operands(input=input, out=out)

@@ -1,16 +1,17 @@
 """`triton_conv.warm_up`: compile all of a model's kernels at once, before its first real call."""
 
-import contextlib
 import sys
+import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from triton_conv.registry import INTERPRETED
+from triton_conv.rehearsal import check_model, unchanged
 from triton_conv.runtime.compiling import Variant, compile_all, variants_of
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import Plan, heard_by
@@ -42,17 +43,23 @@ def find_plans(
 ) -> list[tuple[Plan, tuple[int, ...]]]:
     """The plans of a call and of its gradients, each with the misalignments of its operands."""
     calls: dict[tuple[Plan, tuple[int, ...], tuple[bool, ...]], None] = {}
-    trains = torch.is_grad_enabled()
+    trains, thread = torch.is_grad_enabled(), threading.get_ident()
 
     def note(plan: Plan, operands: Operands) -> bool:
         needed = tuple(trains and it is not None and it.requires_grad for it in operands[:3])
         convolves = plan.problem.pass_ in ("forward", "transposed")
         calls[plan, misalignments_of(operands), needed * convolves] = None
+        if plan.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return True  # torch.compile may be recording a graph, which later calls will replay
         assert operands[-1] is not None
         operands[-1].normal_()
         return False
 
-    with unchanged(model), heard_by(note):
+    def refuse_step(*_: Any) -> None:
+        if threading.get_ident() == thread:
+            raise ValueError("the model steps an optimizer; give warm_up the forward pass alone")
+
+    with unchanged(model), heard_by(note), register_optimizer_step_pre_hook(refuse_step):
         model(*args, **kwargs)
     found = [(plan, misalignments) for plan, misalignments, _ in calls]
     for plan, _, needed in calls:
@@ -63,32 +70,3 @@ def find_plans(
 def _show_progress(done: int, total: int, name: str) -> None:
     end = "\r" if done < total and sys.stderr.isatty() else "\n"
     print(f"triton-conv: [{done}/{total}] {name:24}", end=end, file=sys.stderr, flush=True)
-
-
-def check_model(model: Any) -> None:
-    if not callable(model):
-        raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
-
-
-@contextlib.contextmanager
-def unchanged(model: Callable[..., Any]) -> Iterator[None]:
-    """A forward pass in training mode moves batch statistics and the random generators."""
-    copies: dict[torch.Tensor, torch.Tensor] = {}
-
-    def note(module: torch.nn.Module, *_: Any) -> None:
-        for buffer in module.buffers(recurse=False):
-            if buffer not in copies and not is_lazy(buffer):
-                copies[buffer] = buffer.detach().clone()
-
-    modules = [*model.modules()] if isinstance(model, torch.nn.Module) else []
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(gpus), contextlib.ExitStack() as hooks:
-        for module in modules:
-            note(module)
-            if any(map(is_lazy, module.buffers(recurse=False))):  # its first call makes them
-                hooks.enter_context(module.register_forward_pre_hook(note))
-        try:
-            yield
-        finally:
-            for buffer, copy in copies.items():
-                buffer.data.copy_(copy)

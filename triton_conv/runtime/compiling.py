@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from triton_conv.kernels.common.launching import Varying
 from triton_conv.runtime import internals
 from triton_conv.runtime.program import Launch, Pointer, Program, replaced
+from triton_conv.runtime.threads import Threads
 
 MOST_THREADS = 16
 WIDEST_LOAD = 16  # bytes. Triton specialises on addresses and integers that are multiples of it
@@ -84,7 +85,7 @@ def compile_all(
         return compiled
 
     distinct = {variant.key: variant for variant in variants}
-    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS))
+    threads = Threads(min(len(os.sched_getaffinity(0)), MOST_THREADS))
     try:
         jobs = {key: threads.submit(build, variant) for key, variant in distinct.items()}
         for done, job in enumerate(as_completed(jobs.values()), 1):

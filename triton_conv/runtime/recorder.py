@@ -9,7 +9,6 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from triton_conv.runtime import workspace
 from triton_conv.runtime.internals import KERNEL_TYPES
 from triton_conv.runtime.program import Launch, Pointer, Program, Step, TorchCall, leaves, replaced
 from triton_conv.runtime.stand_in import StandIn, Unrecordable
+from triton_conv.runtime.threads import Threads
 
 Tensor = torch.Tensor
 KERNELS = "triton_conv.kernels."
@@ -98,7 +98,7 @@ def record(
 
     # A new thread has none of torch's modes. Above all, a table that the launcher makes there does
     # not land in the memory pool of a CUDA graph that torch.compile is warming up.
-    with ThreadPoolExecutor(1) as thread:
+    with Threads(1) as thread:
         return thread.submit(attempt).result()
 
 

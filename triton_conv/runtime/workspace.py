@@ -27,7 +27,7 @@ def lay_out(steps: Sequence[Step], sizes: Mapping[int, int]) -> tuple[dict[int, 
             for other in sorted(live, key=offsets.__getitem__):
                 if start + sizes[new] <= offsets[other]:
                     break
-                start = cdiv(offsets[other] + sizes[other], ALIGNMENT) * ALIGNMENT
+                start = max(start, cdiv(offsets[other] + sizes[other], ALIGNMENT) * ALIGNMENT)
             offsets[new] = start
             live.append(new)
     end = max((offset + sizes[buffer] for buffer, offset in offsets.items()), default=0)

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from triton_conv import api, registry
 from triton_conv.problem import Problem
+from triton_conv.rehearsal import check_model, unchanged
 from triton_conv.runtime.plan import Listener, Plan, heard_by
 from triton_conv.runtime.replay import Operands
 from triton_conv.tuning.session import Ranking, Session
-from triton_conv.warming import check_model, unchanged
 
 # Each problem, with its device and whether it has a bias, and the rungs that are asked to run it.
 Found = dict[tuple[Problem, torch.device], tuple[bool, dict[str, registry.Rung]]]
