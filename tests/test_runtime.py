@@ -113,9 +113,7 @@ def test_every_pass_of_every_rung_is_recorded_whole(kernel):
 
 @given(st.lists(st.lists(st.integers(0, 7), max_size=3), max_size=12), st.data())
 def test_buffers_that_live_together_do_not_overlap(uses, data):
-    sizes = {
-        buffer: data.draw(st.sampled_from([0, 1, 256, 257, 2000])) for buffer in range(8)
-    }
+    sizes = {buffer: data.draw(st.sampled_from([0, 1, 256, 257, 2000])) for buffer in range(8)}
     pointers = [tuple(Pointer(buffer, 0, (), (), torch.uint8) for buffer in it) for it in uses]
     offsets, size = workspace.lay_out([Launch(None, (1, 1, 1), it, {}) for it in pointers], sizes)
     for now in range(len(uses)):
