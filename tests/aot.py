@@ -46,7 +46,7 @@ SCOPES = {
     "each kernel": {
         "tensor_core": ["every option", "fp16"],
         "depthwise": ["sizes of one"],
-        "gradients": ["every option", "sizes of one"],
+        "gradients": ["every option", "sizes of one", "fp16"],
     },
 }
 

@@ -36,13 +36,14 @@ class Job(NamedTuple):
 
 @triton.jit(do_not_specialize=["x_programs"])
 def both_kernel(
-    FUNCTION: tl.constexpr, for_x: tl.tuple, for_dy: tl.tuple, x_programs: tl.tensor
-) -> None:
+    FUNCTION: tl.constexpr, for_x: tl.tuple, for_dy: tl.tuple, x_programs: tl.tensor,
+    HAS_X: tl.constexpr, HAS_DY: tl.constexpr,  # Triton 3.6 cannot test a tuple that holds a None
+) -> None:  # fmt: skip
     """The first programs work on the input, and the rest on the output's gradient."""
     program = tl.program_id(0)
-    if for_x is not None and program < x_programs:
+    if HAS_X and program < x_programs:
         FUNCTION(program, *for_x)
-    if for_dy is not None and program >= x_programs:
+    if HAS_DY and program >= x_programs:
         FUNCTION(program - x_programs, *for_dy)
 
 
@@ -80,7 +81,7 @@ def launch_both(function: triton.JITFunction, for_x: Job, for_dy: Job) -> None:
     if programs := for_x.programs + for_dy.programs:
         both_kernel[(programs,)](
             FUNCTION=function, for_x=for_x.arguments, for_dy=for_dy.arguments,
-            x_programs=for_x.programs,
+            x_programs=for_x.programs, HAS_X=for_x.programs > 0, HAS_DY=for_dy.programs > 0,
         )  # fmt: skip
 
 
