@@ -1,7 +1,5 @@
 """`conv2d` reads its arguments as torch does, and refuses bad ones before any launch."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,6 @@ import triton
 
 import triton_conv as tc
 from tests.helpers import DEVICE, assert_right, every_rung, random_case, run_python, with_data
-from triton_conv import registry
 from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 
 
@@ -140,13 +137,11 @@ WRONG_CALLS = [
 
 
 @pytest.mark.parametrize(("change", "message"), WRONG_CALLS, ids=[m for _, m in WRONG_CALLS])
-def test_wrong_calls_launch_nothing(change, message, monkeypatch):
-    for name, rung in registry.RUNGS.items():
-        spy = dataclasses.replace(rung, launch=lambda *_: pytest.fail("a kernel was launched"))
-        monkeypatch.setitem(registry.RUNGS, name, spy)
+def test_wrong_calls_launch_nothing(change, message, plans_run):
     good = {"input": X, "weight": ones(2, 4, 3, 3), "out": ones(1, 2, 4, 4)}
     with pytest.raises((ValueError, TypeError), match=message):
         tc.conv2d(**good | change)
+    assert not plans_run
     assert good["out"].eq(1).all() and X.eq(1).all()
 
 

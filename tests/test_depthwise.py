@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import triton_conv as tc
 from tests.helpers import (
     DEVICE,
     VIEWS,
@@ -18,6 +17,7 @@ from tests.helpers import (
 from triton_conv.autotune import configs
 from triton_conv.autotune.rungs.depthwise import CONFIGS, depthwise_config
 from triton_conv.kernels.depthwise import launch
+from triton_conv.runtime.plan import sketch
 
 WINDOW, BANDS = depthwise_config(8, 128), depthwise_config(2, 64, banded=True)
 both_ways = pytest.mark.parametrize("config", [WINDOW, BANDS], ids=["window", "bands"])
@@ -117,10 +117,10 @@ def test_refusals(arguments, config, message):
         random_case(*arguments).convolve(kernel="depthwise", config=config)
 
 
-def test_auto_takes_it_and_prepare_keeps_the_bits():
+def test_auto_takes_it_without_a_cost_model_and_prepare_keeps_the_bits():
     case = random_case((2, 64, 4, 4), (64, 1, 3, 3), 1, 1, 1, 64)
-    assert tc.explain(case.x, case.w, **case.options).kernel == "depthwise"
-    assert torch.equal(case.prepared()(), check(case, "auto"))
+    assert sketch(case.problem, None).rung.name == "depthwise"
+    assert torch.equal(case.prepared(kernel="depthwise")(), check(case, "depthwise"))
 
 
 @pytest.mark.quick
