@@ -198,3 +198,33 @@ def test_inspect(capsys):
 )
 def test_wrong_calls_of_inspect(flags, capsys):
     assert cli.main(["inspect", *flags]) == 2 and flags[0] in capsys.readouterr().err
+
+
+def test_the_explain_command_answers_for_the_gpu_that_is_named(capsys):
+    assert cli.main(["explain", "--arch", "h100"]) == 0
+    gpu, choice, *reasons = capsys.readouterr().out.splitlines()
+    assert H100.name in gpu and choice.startswith(f"{RANKED.key}: fft ")
+    assert "shipped table" in reasons[-1]
+
+    shape = ["--input", "8x200x30x30", "--weight", "200x1x5x5", "--groups", "200"]
+    assert cli.main(["explain", "--arch", "sm80", *shape]) == 0
+    gpu, choice, *reasons = capsys.readouterr().out.splitlines()
+    assert "A100" in gpu and ": depthwise " in choice and "cost model" in reasons[-1]
+
+
+def test_the_explain_command_defaults_to_this_machines_gpu(some_gpu, capsys):
+    assert cli.main(["explain", "--kernel", "tiled"]) == 0
+    assert capsys.readouterr().out.startswith(f"On the {some_gpu.name}:\n{RANKED.key}: tiled ")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--arch", "sm70"], "--arch has no"),
+        (["--kernel", "x"], "--kernel must be"),
+        (["--kernel", "fft", "--dtype", "fp16"], "float16"),
+        (["--input", "1x2x3x3"], "both --input and --weight"),
+    ],
+)
+def test_wrong_calls_of_the_explain_command(flags, message, capsys):
+    assert cli.main(["explain", *flags]) == 2 and message in capsys.readouterr().err

@@ -66,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
             _inspect_flags,
             "show what the compiler makes of a config",
         ),
+        ("explain", "tuning.explain", _explain_flags, "show which rung and config a call runs"),
         ("export", "submit.export", _export_flags, "write a rung as a leaderboard submission"),
         ("check", "submit.check", _check_flags, "judge a submission as the leaderboard would"),
         ("exercise", "practice.command", _exercise_flags, "start an exercise, or check yours"),
@@ -108,6 +109,13 @@ def _inspect_flags(inspect: argparse.ArgumentParser) -> None:
     add("--arch", default="sm90", help="sm80, sm86, sm89, sm90 (the default), sm100, or a GPU")
     add("--config", metavar="LABEL", help="as the benchmark prints it: '64x64x16 w4 s3'")
     _problem_flags(inspect, suites=False)
+
+
+def _explain_flags(explain: argparse.ArgumentParser) -> None:
+    add = explain.add_argument
+    add("--kernel", default="auto", metavar="NAME", help="a rung (default: %(default)s)")
+    add("--arch", help="as for inspect (default: this machine's GPU, or the H100 if it has none)")
+    _problem_flags(explain, suites=False)
 
 
 def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> argparse._ArgumentGroup:

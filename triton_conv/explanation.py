@@ -54,9 +54,11 @@ def explain(
     tensors.check_operands(input=input, weight=weight, bias=bias, out=out)
     x = input.unsqueeze(0) if input.dim() == 3 else input
     options = stride, padding, dilation, groups
-    plan = plan_call(2, x, weight, bias, options, kernel, precision, config, None)
+    return explain_plan(plan_call(2, x, weight, bias, options, kernel, precision, config, None))
 
-    reasons = _why_this_rung(plan) if kernel == "auto" else ["rung: named with kernel="]
+
+def explain_plan(plan: Plan) -> Explanation:
+    reasons = _why_this_rung(plan) if plan.kernel == "auto" else ["rung: named with kernel="]
     why = SOURCES.get(plan.source, f"it won when this problem was tuned for the {plan.source}")
     if plan.gpu and plan.source == "user's table":
         why += f" ({store.user_table(plan.gpu)[0]})"

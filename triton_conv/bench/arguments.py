@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from triton_conv import registry
-from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.hardware import KNOWN, Gpu
 from triton_conv.bench.suites import SUITES
 from triton_conv.cli import UsageError, check_destination
 from triton_conv.lowering.passes import core_of
@@ -33,6 +33,14 @@ def pick(flag: str, text: str, known: Mapping[str, T], aliases: Mapping[str, lis
             raise UsageError(f"{flag} has no {name!r}; choose from {', '.join(choices)}")
         picked += [item for item in choices[name] if item not in picked]
     return picked
+
+
+def one_gpu(text: str) -> Gpu:
+    choices = {name.lower(): gpu for name, gpu in KNOWN.items()}
+    choices |= {"sm{}{}".format(*gpu.capability): gpu for gpu in reversed(KNOWN.values())}
+    if gpu := choices.get(text.lower().replace("_", "")):
+        return gpu
+    raise UsageError(f"--arch has no {text!r}; choose from {', '.join(sorted(choices))}")
 
 
 def one_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:

@@ -28,7 +28,7 @@ KINDS = {
 
 
 def run(args: argparse.Namespace) -> int:
-    problem, gpu = arguments.one_problem(args, leaderboard.RANKED), _gpu(args.arch)
+    problem, gpu = arguments.one_problem(args, leaderboard.RANKED), arguments.one_gpu(args.arch)
     rung = arguments.one_rung(args.kernel, problem, gpu)
     if reason := rung.refusal(problem, gpu):
         raise UsageError(f"{rung.name} {reason}")
@@ -82,14 +82,6 @@ def describe_kernels(call: Call, gpu: hardware.Gpu) -> str:
     return tabulate(
         rows, "firstrow", disable_numparse=True, colalign=["left"] + ["right"] * len(columns)
     )
-
-
-def _gpu(text: str) -> hardware.Gpu:
-    choices = {name.lower(): gpu for name, gpu in hardware.KNOWN.items()}
-    choices |= {"sm{}{}".format(*gpu.capability): gpu for gpu in reversed(hardware.KNOWN.values())}
-    if gpu := choices.get(text.lower().replace("_", "")):
-        return gpu
-    raise UsageError(f"--arch has no {text!r}; choose from {', '.join(sorted(choices))}")
 
 
 def _config(text: str, rung: registry.Rung, problem: Problem) -> triton.Config:
