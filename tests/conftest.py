@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
 
+from triton.runtime import interpreter
+
 from tests.helpers import DEVICE
 from triton_conv.autotune import hardware, shipped
 from triton_conv.autotune.rungs import fft
@@ -74,6 +76,24 @@ def _checked_bounds():
 
     with checked_bounds(refuse):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _patch_the_language_once(monkeypatch):
+    """The interpreter patches all of `tl` at every call of a helper. Once a launch is enough."""
+    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in modules:
+            modules.add(function.__module__)
+            return patch(function)
+
+    def fresh_launch(*args, **kwargs):
+        modules.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
 
 
 @pytest.fixture
