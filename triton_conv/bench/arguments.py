@@ -51,6 +51,14 @@ def one_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
     return rung_for(name, problem, gpu)
 
 
+def fitting_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
+    """`one_rung`, which must also take the problem."""
+    rung = one_rung(name, problem, gpu)
+    if reason := rung.refusal(problem, gpu):
+        raise UsageError(f"{rung.name} {reason}")
+    return rung
+
+
 def rung_for(name: str, problem: Problem, gpu: Gpu | None) -> registry.Rung:
     """The named rung, or the one that `auto` stands for. It may still refuse the 2-D problem."""
     if name != "auto":

@@ -7,7 +7,6 @@ import torch
 from triton_conv import leaderboard
 from triton_conv.autotune import hardware
 from triton_conv.bench import arguments
-from triton_conv.cli import UsageError
 from triton_conv.explanation import explain_plan
 from triton_conv.runtime.plan import sketch
 
@@ -16,8 +15,6 @@ def run(args: argparse.Namespace) -> int:
     problem = arguments.one_problem(args, leaderboard.RANKED)
     own = hardware.gpu_of(torch.device("cuda"))  # None in the interpreter
     gpu = own if own and args.arch is None else arguments.one_gpu(args.arch or "H100")
-    rung = arguments.one_rung(args.kernel, problem, gpu)
-    if reason := rung.refusal(problem, gpu):
-        raise UsageError(f"{rung.name} {reason}")
+    arguments.fitting_rung(args.kernel, problem, gpu)  # a refusal is a usage error
     print(f"On the {gpu.name}:\n{explain_plan(sketch(problem, gpu, args.kernel, bias=args.bias))}")
     return 0

@@ -29,9 +29,7 @@ KINDS = {
 
 def run(args: argparse.Namespace) -> int:
     problem, gpu = arguments.one_problem(args, leaderboard.RANKED), arguments.one_gpu(args.arch)
-    rung = arguments.one_rung(args.kernel, problem, gpu)
-    if reason := rung.refusal(problem, gpu):
-        raise UsageError(f"{rung.name} {reason}")
+    rung = arguments.fitting_rung(args.kernel, problem, gpu)
     config, source = choice.config_for(rung, problem, gpu)
     if args.config:
         config, source = _config(args.config, rung, problem), "as given"
