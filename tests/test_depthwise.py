@@ -121,6 +121,7 @@ def test_auto_takes_it_without_a_cost_model_and_prepare_keeps_the_bits():
     case = random_case((2, 64, 4, 4), (64, 1, 3, 3), 1, 1, 1, 64)
     assert sketch(case.problem, None).rung.name == "depthwise"
     assert torch.equal(case.prepared(kernel="depthwise")(), check(case, "depthwise"))
+    assert torch.equal(case.prepared()(), check(case, "auto"))
 
 
 @pytest.mark.quick
