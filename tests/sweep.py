@@ -1,6 +1,6 @@
 """Seeded random problems of every rank, pass, layout, dtype and kind of data, against float64.
 
-The test suite runs the first few. For more: python -m tests.sweep 2000
+The test suite runs a few. For more: python -m tests.sweep 10000
 """
 
 import contextlib
@@ -25,6 +25,7 @@ from triton_conv.runtime.tensors import result_format
 # How often. These layers are too small for `auto` to take `fft`, so "guarded" makes it do that.
 KERNELS = {"auto": 9, "implicit_gemm": 2, "tensor_core": 4, "depthwise": 4, "fft": 1, "guarded": 5}
 MOST_ERROR = 1e-3  # of any one fp32 output, as a share of its own terms
+SEEDS_A_LAYER = 40  # on a GPU, compiling a layer takes far longer than running it
 LONGEST = {1: (150, 9), 2: (24, 5), 3: (7, 3)}  # by rank: of the input's axes, of the filter's
 
 
@@ -72,8 +73,8 @@ def first_valid(attempt):
 
 
 def problem(seed):
-    """Four seeds in a row share a layer, and so most of its compiled kernels, but not an input."""
-    draw, own = random.Random(seed // 4), random.Random(-1 - seed)
+    """Seeds in a row share a layer, and so most of its compiled kernels, but not an input."""
+    draw, own = random.Random(seed // SEEDS_A_LAYER), random.Random(-1 - seed)
     (kernel,) = draw.choices([*KERNELS], KERNELS.values())
     backward, layer = first_valid(lambda: draw_layer(draw, kernel))
     layer = first_valid(lambda: draw_input(own, layer))
@@ -137,9 +138,10 @@ def _fault_or_error(seed):
 def main(count):
     faults = 0
     with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
-        for done, found in enumerate(pool.imap(_fault_or_error, range(count), 4), 1):
+        results = pool.imap_unordered(_fault_or_error, range(count), SEEDS_A_LAYER)
+        for done, found in enumerate(results, 1):
             faults += bool(found)
-            if found or done % 100 == 0 or done == count:
+            if found or done % 1000 == 0 or done == count:
                 print(found or f"{done} problems on {DEVICE}: {faults} wrong", flush=True)
     return int(faults > 0)
 

@@ -275,6 +275,7 @@ def test_public_models(build, name, plans_run):
     torch.manual_seed(0)
     model, x = (it.to(DEVICE) for it in build(name))
     with tc.enabled():
+        tc.warm_up(model, x.requires_grad_())
         rows, ours = tc.explain(model, x), step(model, x)
     assert rows and "torch" not in {row.kernel for row in rows}
     assert passes(plans_run).count("weight_gradient") == len(rows)

@@ -165,9 +165,9 @@ def test_a_layer_too_large_for_the_workspace_is_refused(monkeypatch):
         layer_case((1, 1, 1, 400, 400), (1, 1, 1, 1, 1)).on_triton()()
 
 
-@pytest.mark.parametrize("seed", range(0, 64, 4))
-def test_random_problems(seed):
-    assert sweep.fault(seed) is None
+@pytest.mark.parametrize("layer", range(16))
+def test_random_problems(layer):
+    assert sweep.fault(layer * sweep.SEEDS_A_LAYER) is None
 
 
 @pytest.mark.parametrize("name", FUNCTIONS[:3])
