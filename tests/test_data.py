@@ -213,7 +213,13 @@ def test_only_the_image_that_needs_it_is_summed_again(case, value):
 @on("transform")
 @pytest.mark.parametrize("kind", ["gaussian", "relu", "photo"])
 def test_ordinary_data_keeps_the_transforms_result(case, kind):
-    case = of_kind(Case.random(case.problem, DEVICE, bias=True, backward=True), kind)
+    """In the twin, a corner of the input's gradient has two terms, and some draws make both small.
+    So the data is drawn on the CPU, to be the same everywhere.
+    """
+    case = of_kind(Case.random(case.problem, "cpu", bias=True, backward=True), kind)
+    case = Case(
+        *(it.to(DEVICE) for it in (case.x, case.w, case.bias)), case.problem, case.dy.to(DEVICE)
+    )
     guarded, named = case.convolve(), case.convolve("fft")
     assert all(map(torch.equal, guarded, named))
 

@@ -46,6 +46,7 @@ def conv2d_fft(
     problem: Problem,
     config: triton.Config,
     prepared: Sequence[torch.Tensor] | None = None,
+    multiply: Callable[..., torch.Tensor] = multiply,
     write: Callable[..., None] = write_output,
 ) -> None:
     """Write the convolution into `y`. `prepared` is the result of `transform_weight`."""

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.launching import options_of
+from triton_conv.kernels.common.launching import Varying, options_of
 from triton_conv.kernels.fft.spectrum import empty_spectrum, row_words
 from triton_conv.problem import cdiv
 
@@ -77,15 +77,15 @@ def product_kernel(
 
 def multiply(
     x_spectrum: torch.Tensor, w_spectrum: torch.Tensor, tiles: int, groups: int, K: int, C: int,
-    config: triton.Config,
+    config: triton.Config, kernel: triton.KernelInterface = product_kernel,
 ) -> torch.Tensor:  # fmt: skip
     """The output's spectrum. K and C count the channels of one group."""
     y_spectrum = empty_spectrum(x_spectrum, tiles * groups * K, config.kwargs["T"])
     blocks = {name: size for name, size in config.kwargs.items() if name.startswith("BLOCK_")}
     programs = len(x_spectrum) // blocks["BLOCK_F"] * groups
     programs *= cdiv(tiles, blocks["BLOCK_TILES"]) * cdiv(K, blocks["BLOCK_K"])
-    product_kernel[(programs,)](
-        x_spectrum, w_spectrum, y_spectrum, tiles,
+    kernel[(programs,)](
+        x_spectrum, w_spectrum, y_spectrum, Varying(tiles),
         C=C, K=K, GROUPS=groups, **blocks, **options_of(config),
     )  # fmt: skip
     return y_spectrum

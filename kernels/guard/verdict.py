@@ -11,8 +11,8 @@ One program takes one plane, finds its smallest output, and looks at that output
 is often small only because its terms cancel. The first few terms show that, and the program ends.
 
 A flat region under a filter that sums to zero cancels almost exactly, and could hide the outputs
-that matter. So after such an output, the program passes over all that have a large term at the same
-tap, and looks again.
+that matter. So if several outputs are that small, the program passes over all that have a large term
+at the same tap as the one it examined, and looks again.
 """
 
 import torch
@@ -28,17 +28,31 @@ from triton_conv.kernels.fft.tiling import MOST_KEPT, Tiling
 from triton_conv.problem import Problem, next_power_of_2
 
 QUIET = tl.constexpr(1 / 64)  # of the level. Terms of this size get an error of about 3e-5
+SIDE = tl.constexpr(MOST_KEPT)
 PLACES = tl.constexpr(MOST_KEPT * MOST_KEPT)  # of a tile's outputs
-BLOCK_TERMS = tl.constexpr(128)
-RARELY = tl.constexpr(2.0**-15)  # of the level: about one plane in 50 cancels this far by chance
+RARELY = tl.constexpr(2.0**-17)  # of the level: two outputs of a plane seldom cancel so by chance
+STILL_SMALL = tl.constexpr(2.0**-15)  # the same for later looks, which ordinary data does not take
 MOST_LOOKS = tl.constexpr(6)
 
 
 @triton.jit
-def root_mean_square(block: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Scaled by the block's peak, so that no square overflows or vanishes."""
-    shrink, grow = scales(tl.minimum(tl.max(magnitude(block)), INFINITY - 1), 1)
-    return tl.sqrt(tl.sum((block * shrink) * (block * shrink)) / count) * grow
+def ranked(sizes: tl.tensor, p: tl.tensor, q: tl.tensor, kept: tl.tensor) -> tl.tensor:
+    """The lowest bits of each size give way to its place, so that one minimum finds both."""
+    return tl.where(kept, magnitude(sizes) & -PLACES | p * SIDE + q, INFINITY)
+
+
+@triton.jit
+def size_of(rank: tl.tensor) -> tl.tensor:
+    return (rank & -PLACES).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def load_rows(plane: tl.tuple, p: tl.tensor, q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The sizes of these outputs without their bias, and which of them exist."""
+    y_ptr, strides, rows, columns, bias = plane
+    kept = (p < rows) & (q < columns)
+    y = tl.load(y_ptr + offset(p, strides[2], q, strides[3]), mask=kept, other=bias)
+    return tl.abs(y - bias), kept
 
 
 @triton.jit
@@ -49,10 +63,11 @@ def level_of_spectrum(
 
     It reads one frequency of each row and column. That is enough to see a spike or a stripe.
     """
-    u = tl.arange(0, T // 2)[:, None]
+    u, part = tl.arange(0, T) // 2, tl.arange(0, T) % 2
     frequency = (u + T // 4) % (T // 2) * (T // 2) + u
-    words = tl.load(spectrum_ptr + frequency * row_words(planes) + plane * 2 + tl.arange(0, 2))
-    return root_mean_square(words, T // 2) / T
+    words = tl.load(spectrum_ptr + frequency * row_words(planes) + plane * 2 + part)
+    shrink, grow = scales(tl.minimum(tl.max(magnitude(words)), INFINITY - 1), 1)  # for the squares
+    return tl.sqrt(tl.sum((words * shrink) * (words * shrink)) / (T // 2)) / T * grow
 
 
 @triton.jit
@@ -80,33 +95,49 @@ def load_terms(originals: tl.tuple, output: tl.tuple, tap: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def examine_least(
-    sizes: tl.tensor, originals: tl.tuple, corner: tl.tuple, taps: tl.tensor,
-    level: tl.tensor, quiet: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Look at the output with the least of `sizes`, a block of magnitudes that starts at `corner`.
-
-    Returns whether it is unsafe, whether to look again, and the tap of a large term that it has.
-    """
+def examine(
+    least: tl.tensor, originals: tl.tuple, corner: tl.tuple, flag_ptr: tl.tensor,
+    taps: tl.tensor, level: tl.tensor, quiet: tl.tensor, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Whether the output with this rank is unsafe, and the tap of a large term that it has."""
     n, group, k, top, left = corner
-    COLUMNS: tl.constexpr = sizes.shape[1]
-    # The lowest bits of each size give way to its place, so that one minimum finds both.
-    place = tl.arange(0, sizes.shape[0])[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    least = tl.min(sizes & -PLACES | place)
-    output = n, group, k, top + least % PLACES // COLUMNS, left + least % COLUMNS
-    size = (least & -PLACES).to(tl.float32, bitcast=True) / level
+    output = n, group, k, top + least % PLACES // SIDE, left + least % SIDE
 
     # In units of the level. A sum is exact under 2**24 times the lowest bit of any of its terms.
-    squares, exact_below = size * size, float("inf")
-    first, unsafe, terms = 0, True, tl.zeros((BLOCK_TERMS,), tl.float32)
+    squares, exact_below = size_of(least) / level * (size_of(least) / level), float("inf")
+    first, unsafe, terms = 0, True, tl.zeros((BLOCK,), tl.float32)
     while unsafe & (first < taps):
-        terms = load_terms(originals, output, tl.arange(0, BLOCK_TERMS) + first)
+        terms = load_terms(originals, output, tl.arange(0, BLOCK) + first)
         squares += tl.sum((terms / level) * (terms / level))
         exact_below = tl.minimum(exact_below, tl.min(lowest_bit(terms)) / level * 2.0**24)
         unsafe = tl.sqrt(squares) < tl.maximum(quiet, exact_below)
-        first += BLOCK_TERMS
-    largest = tl.max(magnitude(terms) & -BLOCK_TERMS | tl.arange(0, BLOCK_TERMS)) % BLOCK_TERMS
-    return unsafe, ~unsafe & (size < RARELY), largest + first - BLOCK_TERMS
+        # If the image is flagged already, stop. An atomic read gives all threads the same answer.
+        if unsafe & (first == 0):  # noqa: SIM102
+            if tl.atomic_add(flag_ptr, 0) != 0:
+                first = taps
+        first += BLOCK
+    largest = tl.max(magnitude(terms) & -BLOCK | tl.arange(0, BLOCK)) % BLOCK
+    return unsafe, largest + first - BLOCK
+
+
+@triton.jit
+def least_beside(
+    large_taps: tl.tensor, looks: tl.tensor, plane: tl.tuple, originals: tl.tuple, corner: tl.tuple,
+    KEPT_ROWS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The least rank, if an output counts as no smaller than its terms at these taps."""
+    n, group, k, top, left = corner
+    ranks = tl.full((ROWS, COLUMNS), INFINITY, tl.int32)
+    for first in range(0, KEPT_ROWS, ROWS):
+        p, q = first + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+        sizes, kept = load_rows(plane, p, q)
+        look = 0
+        while look < looks:
+            tap = tl.sum(tl.where(tl.arange(0, large_taps.numel) == look, large_taps, 0))
+            terms = load_terms(originals, (n, group, k, top + p, left + q), tap)
+            sizes, look = tl.maximum(sizes, tl.abs(terms)), look + 1
+        ranks = tl.minimum(ranks, ranked(sizes, p, q, kept))
+    return tl.min(ranks)
 
 
 @triton.jit(do_not_specialize=["P", "Q", "first_tile", "planes", "taps"])
@@ -116,20 +147,28 @@ def verdict_kernel(
     grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor, taps: tl.tensor,
     K: tl.constexpr, GROUPS: tl.constexpr, KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr,
     QUIET_PLANE: tl.constexpr,  # as QUIET, for a plane all of whose kept outputs are that small
-    T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Raise flags[0], and flags[1 + n] for this plane's image n, if the plane is unsafe."""
     plane = tl.program_id(0)
     n, k, i, j = locate(plane, first_tile, grid, K)
     top, left = i * KEPT_ROWS, j * KEPT_COLUMNS
     rows, columns = tl.minimum(P - top, KEPT_ROWS), tl.minimum(Q - left, KEPT_COLUMNS)
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    kept = (row < rows) & (column < columns)
     y_ptr += offset(n, strides[0], k, strides[1]) + offset(top, strides[2], left, strides[3])
-    y = tl.load(y_ptr + offset(row, strides[2], column, strides[3]), mask=kept, other=0.0)
-    y = tl.where(kept, y - add_bias(tl.zeros((), tl.float32), bias_ptr, k, None), 0.0)
+    outputs = y_ptr, strides, rows, columns, add_bias(tl.zeros((), tl.float32), bias_ptr, k, None)
 
-    kept_level = root_mean_square(y, rows * columns)
+    # Each thread keeps its own two least ranks and its own sum, and they meet only once.
+    least = tl.full((ROWS, COLUMNS), INFINITY, tl.int32)
+    second, total = least, tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in tl.static_range(0, KEPT_ROWS, ROWS):
+        p, q = first + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+        sizes, kept = load_rows(outputs, p, q)
+        ranks, total = ranked(sizes, p, q, kept), total + sizes * (1 / PLACES)
+        least, second = tl.minimum(least, ranks), tl.minimum(second, tl.maximum(least, ranks))
+    rank = tl.min(least)
+    next_rank = tl.min(tl.where(least == rank, second, least))
+
+    kept_level = tl.sum(total) / (rows * columns) * PLACES
     whole_level = level_of_spectrum(spectrum_ptr, plane, planes, T)
     level = tl.maximum(magnitude(kept_level), magnitude(whole_level))
     # A plane of zeros is exact. One with inf or NaN was summed directly by the inverse kernel.
@@ -138,18 +177,17 @@ def verdict_kernel(
     level = level.to(tl.float32, bitcast=True)
 
     quiet = tl.where(kept_level < QUIET_PLANE * level, QUIET_PLANE, QUIET)
-    sizes, group = tl.where(kept, magnitude(y), INFINITY), k // (K // GROUPS)
-    corner = n, group, k, top, left
-    unsafe, again, tap = examine_least(sizes, originals, corner, taps, level, quiet)
-    if again:  # the loop spills registers, and this way the usual program never enters it
-        looks = 1
-        while again & (looks < MOST_LOOKS):
-            terms = load_terms(originals, (n, group, k, top + row, left + column), tap)
-            sizes = tl.maximum(sizes, magnitude(terms))
-            unsafe, again, tap = examine_least(sizes, originals, corner, taps, level, quiet)
-            looks += 1
+    corner, flag_ptr = (n, k // (K // GROUPS), k, top, left), flags_ptr + 1 + n
+    unsafe, tap = examine(rank, originals, corner, flag_ptr, taps, level, quiet, BLOCK_TERMS)
+    again = ~unsafe & (size_of(next_rank) < level * RARELY)
+    looks, large_taps = 1, tl.zeros((8,), tl.int32)
+    while again & (looks < MOST_LOOKS):
+        large_taps = tl.where(tl.arange(0, 8) == looks - 1, tap, large_taps)
+        rank = least_beside(large_taps, looks, outputs, originals, corner, KEPT_ROWS, ROWS, COLUMNS)
+        unsafe, tap = examine(rank, originals, corner, flag_ptr, taps, level, quiet, BLOCK_TERMS)
+        again, looks = ~unsafe & (size_of(rank) < level * STILL_SMALL), looks + 1
     tl.store(flags_ptr, 1, mask=unsafe)
-    tl.store(flags_ptr + 1 + n, 1, mask=unsafe)
+    tl.store(flag_ptr, 1, mask=unsafe)
 
 
 def judge_tiles(
@@ -158,12 +196,13 @@ def judge_tiles(
     flags: torch.Tensor, quiet_plane: float,
 ) -> None:  # fmt: skip
     """For tiles of `y` that were just written from this spectrum."""
-    (_, K, P, Q), (rows, columns) = y.shape, map(next_power_of_2, tiling.kept)
+    (_, K, P, Q), columns = y.shape, next_power_of_2(tiling.kept[1])
+    rows = min(128 // columns, next_power_of_2(tiling.kept[0]))
     verdict_kernel[(len(tiles) * K,)](
         spectrum, bias, y, flags, originals_of(x, w, problem), strides_of(y), P, Q,
         varying(*tiling.grid), tiles.start, len(tiles) * K, problem.taps,
         K=K, GROUPS=x.shape[1] // w.shape[1], KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
-        QUIET_PLANE=quiet_plane, T=tiling.T, ROWS=rows, COLUMNS=columns,
-        num_warps=max(rows * columns // 1024, 1),
-        maxnreg=96,  # only a second look needs more, and few programs take one
+        QUIET_PLANE=quiet_plane, T=tiling.T, ROWS=rows, COLUMNS=columns, BLOCK_TERMS=128,
+        num_warps=1,  # so no reduction waits at a barrier
+        maxnreg=64,
     )  # fmt: skip
