@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import triton
 
@@ -31,12 +32,26 @@ def config_for(rung: Rung, problem: Problem, gpu: Gpu | None) -> Choice:
     return Choice(rung.space.default(problem, gpu), "default")
 
 
-def times_for(rungs: Sequence[Rung], problem: Problem, gpu: Gpu) -> tuple[str, dict[str, float]]:
-    """Each rung's milliseconds on the GPU. All come from the one source that is named."""
-    for source, table in _tables(gpu):
-        if all(_winner(table, rung, problem) for rung in rungs):
-            return source, {rung.name: table.entries[rung.name, problem.key].ms for rung in rungs}
-    return "cost model", {rung.name: predict(rung, problem, gpu)[0] for rung in rungs}
+def times_for(problems: Mapping[Rung, Problem], gpu: Gpu) -> tuple[str, dict[str, float]]:
+    """Each rung's milliseconds on the GPU, and first their source.
+
+    A table may know only some of the rungs. The model then gives the others' times, scaled by how
+    far off it is for those that are known.
+    """
+    sources = [
+        (source, {
+            rung: table.entries[rung.name, problem.key].ms
+            for rung, problem in problems.items() if _winner(table, rung, problem)
+        })
+        for source, table in _tables(gpu)
+    ]  # fmt: skip
+    source, known = max(sources, key=lambda it: len(it[1]), default=("", {}))
+    if len(known) == len(problems):
+        return source, {rung.name: ms for rung, ms in known.items()}
+    guess = {rung: predict(rung, problem, gpu)[0] for rung, problem in problems.items()}
+    scale = statistics.geometric_mean([ms / guess[rung] for rung, ms in known.items()] or [1])
+    times = {rung.name: known.get(rung, ms * scale) for rung, ms in guess.items()}
+    return f"{source} and the cost model" if known else "cost model", times
 
 
 def predict(
@@ -63,17 +78,22 @@ def size_class(problem: Problem) -> list[Problem]:
 
     They differ a little, so that no config wins by filling the GPU's last wave on just one of them.
     """
-    P = min(_nearest_power(problem.P), LARGEST_SIDE)
-    Q = min(_nearest_power(problem.Q), LARGEST_SIDE**2 // P)
-    N = max(_nearest_power(problem.pixels) // (P * Q), 1)
+    room, output = LARGEST_SIDE**2, []
+    for axis, length in enumerate(problem.output_shape[2:], 1):
+        output.append(
+            min(_nearest_power(length), room, LARGEST_SIDE if axis < problem.rank else room)
+        )
+        room //= output[-1]
+    N = max(_nearest_power(problem.pixels) // math.prod(output), 1)
     stride = tuple(min(step, LARGEST_SIDE) for step in problem.stride)
 
     def resized(factor: float) -> Problem:
-        H, W = (
-            max((round(factor * size) - 1) * stride[i] + problem.reach[i] - padding[i], 1)
-            for i, size in enumerate((P, Q))
+        size = (
+            max((round(factor * length) - 1) * stride[i] + problem.reach[i] - padding[i], 1)
+            for i, length in enumerate(output)
         )
-        return dataclasses.replace(problem, N=N, H=H, W=W, stride=stride, workspace_bytes=2**62)
+        axes: dict[str, Any] = dict(zip("DHW"[-problem.rank :], size, strict=True))
+        return dataclasses.replace(problem, N=N, stride=stride, workspace_bytes=2**62, **axes)
 
     padding = [*map(int.__add__, problem.padding, problem.padding_end)]
     return [resized(factor) for factor in (0.85, 1, 1.15)]

@@ -8,6 +8,7 @@ import triton
 from triton_conv.autotune.rung import Space
 
 FIELDS = {"kwargs", "num_warps", "num_stages", "maxnreg"}
+MOST_SHARES = 256
 LEAST = {"BLOCK_TAPS": 16, "BLOCK_C": 8}  # tl.dot sums 16 terms or more; a complex channel is two
 
 
@@ -30,7 +31,7 @@ def label(config: triton.Config) -> str:
     options = [
         name.lower() if value is True else f"{name}={value}"
         for name, value in config.kwargs.items()
-        if not name.startswith("BLOCK_") and value is not False
+        if not name.startswith("BLOCK_") and value is not False and (name, value) != ("SHARES", 1)
     ]
     cap = [f"r{config.maxnreg}"] if config.maxnreg else []
     return " ".join(
@@ -47,6 +48,7 @@ def from_label(text: str, space: Space) -> triton.Config:
     }
     blocks, *words = text.split() or [""]
     kwargs: dict[str, Any] = dict.fromkeys(flags.values(), False)
+    kwargs |= {"SHARES": 1} if "SHARES" in example.kwargs else {}
     options = {}
     try:
         kwargs |= dict(zip(names, map(int, blocks.split("x")), strict=True))
@@ -80,6 +82,8 @@ def checked(config: triton.Config, space: Space) -> triton.Config:
             if not isinstance(value, bool):
                 raise ValueError(f"config's {name} must be True or False, got {value!r}")
             continue
+        if name == "SHARES" and isinstance(value, int) and 0 < value <= MOST_SHARES:
+            continue  # any number of them may suit the GPU's number of multiprocessors
         least = LEAST.get(name, 1)
         if not isinstance(value, int) or value < least or value & (value - 1):
             raise ValueError(f"config's {name} must be a power of two >= {least}, got {value!r}")

@@ -13,7 +13,7 @@ import triton
 
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.rung import Counts
-from triton_conv.problem import cdiv
+from triton_conv.problem import Problem, cdiv
 
 PRICES = Path(__file__).parent / "prices.json"
 
@@ -37,3 +37,20 @@ def schedule(
     at_once = max(gpu.architecture.resident_programs(config.num_warps, registers, shared), 1)
     load = cdiv(programs, gpu.multiprocessors)
     return load, cdiv(load, at_once)
+
+
+def with_shares(config: triton.Config, *shares: int) -> list[triton.Config]:
+    """The config, and the same with split-K."""
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return [triton.Config(config.kwargs | {"SHARES": it}, **options) for it in (1, *shares)]
+
+
+def is_stored_in_rows(problem: Problem) -> bool:
+    """Whether the output's pixels are adjacent, and not its channels. A signal's always are."""
+    return problem.layout != "channels_last" or problem.H == problem.R == problem.D == 1
+
+
+def finishing_counts(problem: Problem, gpu: Gpu, shares: int = 1) -> Counts:
+    """Split-K's partial sums are written, and then read by a second launch."""
+    outputs = problem.pixels * problem.K / gpu.multiprocessors
+    return {"finish": shares > 1, "partial sum": shares * outputs * (shares > 1)}

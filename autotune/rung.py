@@ -1,5 +1,6 @@
 """What is known of a rung apart from its kernel. Each file in rungs/ fills this in for one."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -41,15 +42,15 @@ def scalar_cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost
 
 def direct_steps(problem: Problem, config: triton.Config) -> int:
     """Loop steps of all programs together. An axis with no block goes one element at a time."""
-    blocks = config.kwargs
-    programs = problem.N * problem.groups * cdiv(problem.P * problem.Q, blocks["BLOCK_PIXELS"])
+    blocks, pixels = config.kwargs, math.prod(problem.output_shape[2:])
+    programs = problem.N * problem.groups * cdiv(pixels, blocks["BLOCK_PIXELS"])
     programs *= cdiv(problem.K // problem.groups, blocks.get("BLOCK_K", 1))
     return programs * cdiv(problem.taps, blocks.get("BLOCK_TAPS", 1))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rung:
-    """One way to compute one pass of a 2-D problem."""
+    """One way to compute one pass of a problem."""
 
     name: str
     idea: str
@@ -63,6 +64,9 @@ class Rung:
     cost: Callable[[Problem, triton.Config, bool], Cost] = scalar_cost
     steps: Callable[[Problem, triton.Config], int] = direct_steps  # the interpreter's effort
     takes_strides: bool = True  # if not, it is handed a contiguous input and output
+    # Volumes, a transposed layer's phases, an activation and `residual=`. For a rung that takes
+    # none of them, the lowering makes images of a volume, and finishes the output in a second pass.
+    takes_any_layer: bool = False
     packs_weight: bool = False  # it starts with `pack_weight`
     # Its own work on the weight, whose result the launcher takes as `prepared=`.
     prepare: Callable[[torch.Tensor, Problem, triton.Config], Sequence] | None = None

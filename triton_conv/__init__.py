@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from triton_conv import nn
     from triton_conv.api import (
+        add_activation,
         conv1d,
         conv2d,
         conv3d,
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
-    "convert", "cudnn_convolution", "disable", "enable", "enabled", "explain", "nn", "prepare",
-    "revert", "tune", "warm_up",
+    "add_activation", "convert", "cudnn_convolution", "disable", "enable", "enabled", "explain",
+    "nn", "prepare", "revert", "tune", "warm_up",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from triton_conv.kernels.common.activations import ACTIVATIONS
 from triton_conv.problem import Problem, torch_call
 
 Tensor = torch.Tensor
@@ -102,10 +103,20 @@ class Reference(Judge):
     w: Tensor
     bias: Tensor | None
     problem: Problem
+    residual: Tensor | None = None
+
+    @functools.cached_property
+    def exact(self) -> Tensor:
+        return self._activated(self._float64(torch.positive))
+
+    def _activated(self, z: Tensor) -> Tensor:
+        name = self.problem.activation
+        return z if name is None else ACTIVATIONS[name].in_torch(z)
 
     def _float64(self, change: Change) -> Tensor:
         x, w = _widened(self.x, change), _widened(self.w, change)
         y = _in_torch(x, w, self.problem)
+        y = y if self.residual is None else y + _widened(self.residual, change)
         return y if self.bias is None else _plus_bias(y, _widened(self.bias, change))
 
     def sequential(self) -> Tensor:
@@ -128,7 +139,8 @@ class Reference(Judge):
         y = x.new_zeros(problem.output_shape).unflatten(1, (groups, -1))  # [N, G, K, ...]
         for c, *tap in itertools.product(*map(range, w.shape[2:])):
             y.addcmul_(windows[:, :, :, c, ..., *tap], w[:, :, c, *tap, *[None] * rank])
-        return y.flatten(1, 2) if self.bias is None else _plus_bias(y.flatten(1, 2), self.bias)
+        y = y.flatten(1, 2) if self.bias is None else _plus_bias(y.flatten(1, 2), self.bias)
+        return self._activated(y if self.residual is None else y + self.residual)
 
 
 @dataclass

@@ -6,10 +6,11 @@ import triton
 from torch import Tensor
 
 from triton_conv.call import call
+from triton_conv.fusion import add_activation
 from triton_conv.prepared import Prepared, prepare
 
 __all__ = [
-    "Prepared", "conv1d", "conv2d", "conv3d",
+    "Prepared", "add_activation", "conv1d", "conv2d", "conv3d",
     "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "prepare",
 ]  # fmt: skip
 
@@ -21,16 +22,20 @@ def conv2d(
     stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1, groups: int = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
+    activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv2d` on Triton kernels.
 
     `kernel` names a rung, and `config` is a `triton.Config` for it. `precision="tf32"` permits
     TF32 products; it does not demand them. `"torch"` permits them where torch's own flags do.
     `out` receives the result, and is returned.
+    The result is `activation(convolution + bias + residual)`, computed before it is stored.
     Bad arguments raise TypeError or ValueError before anything is written.
     """
     options = stride, padding, dilation, groups
-    return call(2, input, weight, bias, options, kernel, precision, config, out)
+    return call(
+        2, input, weight, bias, options, kernel, precision, config, out, activation, residual
+    )
 
 
 def conv1d(
@@ -38,10 +43,13 @@ def conv1d(
     stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1, groups: int = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
+    activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv1d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups
-    return call(1, input, weight, bias, options, kernel, precision, config, out)
+    return call(
+        1, input, weight, bias, options, kernel, precision, config, out, activation, residual
+    )
 
 
 def conv3d(
@@ -49,10 +57,13 @@ def conv3d(
     stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1, groups: int = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
+    activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv3d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups
-    return call(3, input, weight, bias, options, kernel, precision, config, out)
+    return call(
+        3, input, weight, bias, options, kernel, precision, config, out, activation, residual
+    )
 
 
 def conv_transpose1d(
@@ -61,10 +72,13 @@ def conv_transpose1d(
     groups: int = 1, dilation: Ints = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
+    activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv_transpose1d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, output_padding
-    return call(1, input, weight, bias, options, kernel, precision, config, out)
+    return call(
+        1, input, weight, bias, options, kernel, precision, config, out, activation, residual
+    )
 
 
 def conv_transpose2d(
@@ -73,10 +87,13 @@ def conv_transpose2d(
     groups: int = 1, dilation: Ints = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
+    activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv_transpose2d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, output_padding
-    return call(2, input, weight, bias, options, kernel, precision, config, out)
+    return call(
+        2, input, weight, bias, options, kernel, precision, config, out, activation, residual
+    )
 
 
 def conv_transpose3d(
@@ -85,7 +102,10 @@ def conv_transpose3d(
     groups: int = 1, dilation: Ints = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
+    activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv_transpose3d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, output_padding
-    return call(3, input, weight, bias, options, kernel, precision, config, out)
+    return call(
+        3, input, weight, bias, options, kernel, precision, config, out, activation, residual
+    )

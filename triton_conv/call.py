@@ -1,6 +1,6 @@
 """What all public convolutions do: autocast, then look a plan up or go through the operator.
 
-Models saved by torch.fx name `call` and its arguments, so neither may change.
+Models saved by torch.fx name `call` and its arguments, so the name and their order must stay.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from triton_conv import operators, registry
 from triton_conv.autotune import configs
 from triton_conv.eager import track
+from triton_conv.fusion import activated
 from triton_conv.geometry import Geometry, Sizes, check_ranks, read_geometry, result_shape
 from triton_conv.problem import format_name, settled
 from triton_conv.runtime import internals, tensors
@@ -27,52 +28,69 @@ def call(
     rank: int, input: Tensor, weight: Tensor, bias: Tensor | None,
     options: tuple[Any, ...],  # stride, padding, dilation, groups; if transposed, output_padding
     kernel: str, precision: str, config: triton.Config | None, out: Tensor | None,
+    activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     if any_autocast() and out is None:
         fp32 = kernel not in AUTOCAST_KERNELS
         input, weight, bias = _autocast(input, fp32), _autocast(weight, fp32), _autocast(bias, fp32)
-    if is_traced(input, weight, bias):
-        return _through_operator(rank, input, weight, bias, options, kernel, precision, config, out)
+        residual = _autocast(residual, fp32)
+    how = options, kernel, precision, config
+    if is_traced(input, weight, bias) or (
+        residual is not None and is_traced(residual, weight, None)
+    ):
+        return _through_operator(rank, input, weight, bias, *how, out, activation, residual)
     if out is not None:
-        check_out(out, input, weight, bias)
+        check_out(out, input, weight, bias, residual)
     if input.dim() == rank + 1:  # no batch axis
         batch = None if out is None else out[None]
-        y = call(rank, input[None], weight, bias, options, kernel, precision, config, batch)
+        y = call(rank, input[None], weight, bias, *how, batch, activation, residual)
         return y[0] if out is None else out
     if input.is_neg() or weight.is_neg() or (bias is not None and bias.is_neg()):
         input, weight, bias = map(tensors.resolved, (input, weight, bias))
+    added = () if residual is None else (residual.resolve_neg(),)
+    tracked = needs_gradients(input, weight, bias, residual)
+    if tracked and activation is not None:
+        operators.check_epilogue(activation, None, ())
+        return activated(call(rank, input, weight, bias, *how, None, None, residual), activation)
 
     precision = settled(precision, weight.shape) if precision == "torch" else precision
     # repr tells 1 from 1.0 and True, which are equal as keys but are not valid strides.
     spelling = repr(options if config is None else (options, getattr(config, "__dict__", config)))
     try:
-        plan = plans.get(
-            key := key_of(input, weight, bias, out, (rank, spelling, kernel, precision))
-        )
-    except TypeError:  # `kernel` or `precision` is not even hashable, as planning will say
+        settings = rank, spelling, kernel, precision, activation
+        plan = plans.get(key := key_of(input, weight, bias, out, settings, *added))
+    except TypeError:  # a name is not even hashable, as planning will say
         key = plan = None
     if plan is None:
-        plan = plan_call(rank, input, weight, bias, options, kernel, precision, config, out)
-        remember(key, plan)
+        how = options, kernel, precision, config
+        plan = remember(key, plan_call(rank, input, weight, bias, *how, out, activation, *added))
 
     if out is not None:
-        torch.autograd.graph.increment_version(plan.run(input, weight, bias, out=out))
+        torch.autograd.graph.increment_version(plan.run(input, weight, bias, *added, out=out))
         return out
-    if torch.is_grad_enabled() and (
-        weight.requires_grad or input.requires_grad or (bias is not None and bias.requires_grad)
-    ):
-        return track(input, weight, bias, plan)
-    return plan.run(input, weight, bias)
+    if tracked:
+        return track(input, weight, bias, plan, *added)
+    return plan.run(input, weight, bias, *added)
+
+
+def needs_gradients(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        w.requires_grad
+        or x.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+    )
 
 
 def plan_call(
     rank: int, x: Tensor, w: Tensor, bias: Tensor | None, options: tuple[Any, ...],
     kernel: str, precision: str, config: triton.Config | None, out: Tensor | None,
+    activation: str | None = None, residual: Tensor | None = None,
 ) -> Plan:  # fmt: skip
     """Check a call that has a batch axis, and plan it."""
-    tensors.check_operands(input=x, weight=w, bias=bias, out=out)
+    tensors.check_operands(input=x, weight=w, bias=bias, out=out, residual=residual)
     geometry, _ = read(rank, x.shape, w, options, kernel, precision)
-    how = kernel, precision, given_config(kernel, config)
+    how = kernel, precision, given_config(kernel, config), True, activation, residual
     return operators.plan_convolution(x, w, bias, out, geometry, len(options) == 5, *how)
 
 
@@ -93,36 +111,47 @@ def read(
 def _through_operator(
     rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...],
     kernel: str, precision: str, config: triton.Config | None, out: Tensor | None,
+    activation: str | None, residual: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """For tracers and tensor subclasses, whose sizes may be symbols."""
     if isinstance(input, torch.fx.Proxy):  # torch.fx keeps the whole call as one node
         arguments = rank, input, weight, bias, options, kernel, precision, config, out
-        return input.tracer.create_proxy("call_function", call, arguments, {})
-    tensors.check_operands(meta=True, input=input, weight=weight, bias=bias, out=out)
+        return input.tracer.create_proxy(
+            "call_function", call, (*arguments, activation, residual), {}
+        )
+    tensors.check_operands(
+        meta=True, input=input, weight=weight, bias=bias, out=out, residual=residual
+    )
     batched = input.dim() != rank + 1
     x = input if batched else input.unsqueeze(0)
     geometry, shape = read(rank, x.shape, weight, options, kernel, precision)
     tensors.check_bias(bias, shape[1])
-    refuse_tangents(input, weight, bias, out)
+    operators.check_epilogue(activation, residual, shape)
+    refuse_tangents(input, weight, bias, out, residual)
     if out is not None:
-        refuse_gradients(input, weight, bias, out)
+        refuse_gradients(input, weight, bias, out, residual)
         tensors.check_shape(out, shape if batched else shape[1:])
 
     given = given_config(kernel, config)
     label = "" if given is None else configs.label(given.config)
-    shared = operators.shared_arguments(geometry, kernel, precision, True)
-    y = torch.ops.triton_conv.convolution.default(
-        x, weight, bias, len(options) == 5, label, *shared
-    )
+    rest = len(options) == 5, label, *operators.shared_arguments(geometry, kernel, precision, True)
+    if (activation is None and residual is None) or needs_gradients(x, weight, bias, residual):
+        y = torch.ops.triton_conv.convolution.default(x, weight, bias, *rest)
+        y = activated(y if residual is None else y + residual, activation)
+    else:
+        fused = torch.ops.triton_conv.fused_convolution.default
+        y = fused(x, weight, bias, residual, activation, *rest)
     y = y if batched else y[0]
     return y if out is None else out.copy_(y)
 
 
-def check_out(out: Tensor, x: Tensor, w: Tensor, bias: Tensor | None) -> None:
+def check_out(
+    out: Tensor, x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None = None
+) -> None:
     """What no plan can know beforehand."""
-    tensors.check_operands(input=x, weight=w, bias=bias, out=out)
-    refuse_gradients(x, w, bias, out)
-    tensors.check_overlap(out, x, w, bias)
+    tensors.check_operands(input=x, weight=w, bias=bias, out=out, residual=residual)
+    refuse_gradients(x, w, bias, out, residual)
+    tensors.check_overlap(out, x, w, bias, residual)
 
 
 def refuse_tangents(*operands: Tensor | None) -> None:

@@ -116,9 +116,9 @@ def _bench_flags(bench: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="list rungs, baselines and suites")
     add("--data", default="gaussian", metavar="KIND", help="of the operands; see --list")
     add("--backward", action="store_true", help="time the forward pass and the gradients")
-    add = _problem_flags(bench, suites=True).add_argument
-    add("--transposed", action="store_true", help="a transposed convolution; its weight is CxKxRxS")
-    add("--output-padding", type=_sizes, metavar="A[xB]")
+    add("--activation", metavar="NAME", help="apply it to the result: relu, silu, gelu and others")
+    add("--residual", action="store_true", help="add a tensor to the result first")
+    _problem_flags(bench, suites=True)
 
 
 def _tune_flags(tune: argparse.ArgumentParser) -> None:
@@ -147,8 +147,7 @@ def _explain_flags(explain: argparse.ArgumentParser) -> None:
     _problem_flags(explain, suites=False)
 
 
-def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> argparse._ArgumentGroup:
-    """Returns the group of flags that give one shape."""
+def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> None:
     add = command.add_argument
     if suites:
         add("--suite", metavar="NAME[,NAME]", help="board (the default), or see bench --list")
@@ -158,15 +157,15 @@ def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> argparse._
     add("--bias", action="store_true", help="add a bias")
 
     title = f"one shape, in place of {'a suite' if suites else 'the ranked shape'}"
-    shape = command.add_argument_group(title)
-    add = shape.add_argument
+    add = command.add_argument_group(title).add_argument
     add("--input", type=_sizes, metavar="NxCxHxW")
     add("--weight", type=_sizes, metavar="KxCxRxS")
     add("--stride", type=_sizes, metavar="A[xB]")
     add("--padding", type=_padding, metavar="A[xB]|same|valid")
     add("--dilation", type=_sizes, metavar="A[xB]")
     add("--groups", type=int, metavar="G")
-    return shape
+    add("--transposed", action="store_true", help="a transposed convolution; its weight is CxKxRxS")
+    add("--output-padding", type=_sizes, metavar="A[xB]")
 
 
 def _new_flags(new: argparse.ArgumentParser) -> None:

@@ -20,18 +20,21 @@ class TritonConv(torch.autograd.Function):
     """Its name shows in the profiler, and in a result's `grad_fn`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, plan: Plan, *residual: Tensor
+    ) -> Tensor:
         ctx.plan = plan
         operators.save_operands(ctx, x, w)
-        return plan.run(x, w, bias)
+        return plan.run(x, w, bias, *residual)
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
         x, w = ctx.saved_tensors
-        return *gradients(ctx.plan, dy[0], x, w, ctx.needs_input_grad[:3]), None
+        of_residual = dy if ctx.plan.problem.has_residual else ()
+        return *gradients(ctx.plan, dy[0], x, w, ctx.needs_input_grad[:3]), None, *of_residual
 
 
-track = bare_apply(TritonConv)  # (x, w, bias, plan)
+track = bare_apply(TritonConv)  # (x, w, bias, plan), and the residual if there is one
 
 
 def gradients(

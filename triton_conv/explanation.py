@@ -11,6 +11,8 @@ import triton
 from triton_conv import registry
 from triton_conv.autotune import configs, store
 from triton_conv.call import plan_call
+from triton_conv.geometry import nearest_rank
+from triton_conv.lowering.passes import core_of
 from triton_conv.runtime import choice, tensors
 from triton_conv.runtime.plan import Plan, make_plan
 from triton_conv.survey import Survey, survey
@@ -56,15 +58,21 @@ def explain_call(
     precision: str = "fp32",
     config: triton.Config | None = None,
     out: torch.Tensor | None = None,
+    activation: str | None = None,
+    residual: torch.Tensor | None = None,
+    output_padding: int | Sequence[int] | None = None,
 ) -> Explanation:
-    """What `conv2d` would do with these arguments. Nothing is compiled or launched.
+    """What a convolution would do with these arguments. Nothing is compiled or launched.
 
+    The weight gives the rank. With an `output_padding`, even of 0, the convolution is transposed.
     `explain(model, *args, **kwargs)` gives a row for each convolution of that call instead.
     """
     tensors.check_operands(input=input, weight=weight, bias=bias, out=out)
-    x = input.unsqueeze(0) if input.dim() == 3 else input
-    options = stride, padding, dilation, groups
-    return explain_plan(plan_call(2, x, weight, bias, options, kernel, precision, config, None))
+    rank = nearest_rank(weight.shape)
+    x = input.unsqueeze(0) if input.dim() == rank + 1 else input
+    options = stride, padding, dilation, groups, *[output_padding] * (output_padding is not None)
+    how = kernel, precision, config, None, activation, residual
+    return explain_plan(plan_call(rank, x, weight, bias, options, *how))
 
 
 @overload
@@ -86,17 +94,17 @@ def explain_plan(plan: Plan) -> Explanation:
         why += f" ({store.user_table(plan.gpu)[0]})"
     reasons.append(f"data: {GUARDED if plan.guarded else plan.rung.accuracy}")
     reasons.append(f"config: {why}")
-    return Explanation(plan.core.key, plan.rung.name, plan.config, plan.source, tuple(reasons))
+    return Explanation(plan.problem.key, plan.rung.name, plan.config, plan.source, tuple(reasons))
 
 
 def _why_this_rung(plan: Plan) -> list[str]:
-    source, times = choice.gpu_times(plan.core, plan.gpu)
+    source, times = choice.gpu_times(core := core_of(plan.problem), plan.gpu)
     if not times:
         return ["rung: there are no times to compare, so the first that takes this dtype"]
     lines = [f"rung: the least time for a call, by the {source}"]
     for rung in registry.AUTO:
         if rung.name not in times:
-            lines.append(f"  {rung.name} {rung.refusal(plan.core, plan.gpu)}")
+            lines.append(f"  {rung.name} {choice.refusal(rung, core, plan.gpu)}")
             continue
         lines.append(f"  {rung.name}: {times[rung.name]:.3f} ms on the GPU")
         where = torch.device("meta"), plan.gpu

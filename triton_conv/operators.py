@@ -7,6 +7,7 @@ They share their last arguments: stride, padding before and after, dilation, gro
 precision, and whether to insist on that kernel.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from triton_conv import registry
 from triton_conv.autotune import configs, hardware
 from triton_conv.autotune.choice import Choice
 from triton_conv.geometry import Geometry, Padding, check_ranks, result_shape
+from triton_conv.kernels.common.activations import ACTIVATIONS
 from triton_conv.problem import Pass, Problem, describe, settled
 from triton_conv.runtime import internals, tensors
 from triton_conv.runtime.cache import key_of, plans, remember, workspace_limit
@@ -34,18 +36,28 @@ def convolution(
     stride: Ints, before: Ints, after: Ints, dilation: Ints, groups: int,
     kernel: str, precision: str, insist: bool,
 ) -> Tensor:  # fmt: skip
+    shared = stride, before, after, dilation, groups, kernel, precision, insist
+    return convolve(x, w, bias, transposed, config, *shared)
+
+
+def convolve(
+    x: Tensor, w: Tensor, bias: Tensor | None, transposed: bool, config: str,
+    stride: Ints, before: Ints, after: Ints, dilation: Ints, groups: int,
+    kernel: str, precision: str, insist: bool,
+    activation: str | None = None, residual: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     x, w, bias = map(tensors.resolved, (x, w, bias))
-    geometry = _geometry(stride, before, after, dilation, groups)
+    geometry = geometry_of(stride, before, after, dilation, groups)
     precision = settled(precision, w.shape)
-    key = key_of(x, w, bias, None, (geometry, transposed, config, kernel, precision, insist))
-    if (plan := plans.get(key)) is None:
-        tensors.check_operands(input=x, weight=w, bias=bias)
+    spelling = geometry, transposed, config, kernel, precision, insist, activation
+    if (plan := plans.get(key := key_of(x, w, bias, None, spelling, residual))) is None:
+        tensors.check_operands(input=x, weight=w, bias=bias, residual=residual)
         given = None
         if config:
             given = Choice(configs.from_label(config, registry.RUNGS[kernel].space), "argument")
-        how = kernel, precision, given, insist
+        how = kernel, precision, given, insist, activation, residual
         plan = remember(key, plan_convolution(x, w, bias, None, geometry, transposed, *how))
-    return plan.run(x, w, bias)
+    return plan.run(x, w, bias) if residual is None else plan.run(x, w, bias, residual)
 
 
 @custom_op("triton_conv::weight_gradient", mutates_args=())
@@ -55,7 +67,7 @@ def weight_gradient(
     kernel: str, precision: str, insist: bool,
 ) -> Tensor:  # fmt: skip
     x, dy, precision = x.resolve_neg(), dy.resolve_neg(), settled(precision, weight_shape)
-    geometry, shape = _geometry(stride, before, after, dilation, groups), tuple(weight_shape)
+    geometry, shape = geometry_of(stride, before, after, dilation, groups), tuple(weight_shape)
     key = key_of(x, dy, None, None, (geometry, shape, channels_last, kernel, precision, insist))
     if (plan := plans.get(key)) is None:
         tensors.check_operands(input=x, gradient=dy)
@@ -82,16 +94,27 @@ def plan_convolution(
     x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None,
     geometry: Geometry, transposed: bool,
     kernel: str, precision: str, given: Choice | None, insist: bool = True,
+    activation: str | None = None, residual: Tensor | None = None,
 ) -> Plan:  # fmt: skip
     problem = _problem(x, w.shape, geometry, precision, "transposed" if transposed else "forward")
     tensors.check_bias(bias, problem.K)
     y = tensors.result_outline(x, w, problem.output_shape) if out is None else out
     tensors.check_shape(y, problem.output_shape)
-    gpu = hardware.gpu_of(w.device)
-    return make_plan(problem, (x, w, bias, y), w.device, gpu, kernel, given, insist)
+    check_epilogue(activation, residual, problem.output_shape)
+    problem = dataclasses.replace(problem, activation=activation, has_residual=residual is not None)
+    operands = (x, w, bias, y) if residual is None else (x, w, bias, residual, y)
+    return make_plan(problem, operands, w.device, hardware.gpu_of(w.device), kernel, given, insist)
 
 
-def _geometry(stride: Ints, before: Ints, after: Ints, dilation: Ints, groups: int) -> Geometry:
+def check_epilogue(activation: Any, residual: Tensor | None, shape: Ints) -> None:
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        names = ", ".join(ACTIVATIONS)
+        raise ValueError(f"activation must be None or one of {names}; got {activation!r}")
+    if residual is not None:
+        tensors.check_broadcast(residual, shape)
+
+
+def geometry_of(stride: Ints, before: Ints, after: Ints, dilation: Ints, groups: int) -> Geometry:
     return Geometry(tuple(stride), Padding(tuple(before), tuple(after)), tuple(dilation), groups)
 
 
@@ -111,8 +134,8 @@ def _problem(x: Tensor, w_shape: Ints, geometry: Geometry, precision: str, pass_
 
 
 @convolution.register_fake
-def _empty_result(x: Tensor, w: Tensor, bias: Any, transposed: bool, _: str, *rest: Any) -> Tensor:
-    shape = result_shape(x.shape, w.shape, _geometry(*rest[:5]), transposed)
+def empty_result(x: Tensor, w: Tensor, bias: Any, transposed: bool, _: str, *rest: Any) -> Tensor:
+    shape = result_shape(x.shape, w.shape, geometry_of(*rest[:5]), transposed)
     layout = tensors.result_format(x, w)
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
 
@@ -201,7 +224,7 @@ def gradients(
 def _save_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, w, _, transposed, _, *shared = inputs
     save_operands(ctx, x, w)
-    ctx.notes = notes_on(x, w, output, transposed, _geometry(*shared[:5]), *shared[5:7])
+    ctx.notes = notes_on(x, w, output, transposed, geometry_of(*shared[:5]), *shared[5:7])
 
 
 def _convolution_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -212,7 +235,7 @@ def _convolution_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 def _save_weight_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, dy, _, _, *shared = inputs
     ctx.save_for_backward(x, dy)
-    ctx.notes = notes_on(x, output, dy, False, _geometry(*shared[:5]), *shared[5:7])
+    ctx.notes = notes_on(x, output, dy, False, geometry_of(*shared[:5]), *shared[5:7])
 
 
 def _weight_gradient_backward(ctx: Any, ddw: Tensor) -> tuple[Tensor | None, ...]:

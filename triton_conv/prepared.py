@@ -39,9 +39,10 @@ class Prepared:
         """The rung's work on the weight. An unpickled layer does it in its first call."""
         if self._held is None:
             with torch.cuda.device(self._weight.get_device()), torch.inference_mode(False):
-                flat = core_weight(self._weight)
-                flat = pack_weight(flat) if self._recipe.rung.packs_weight else flat
-                self._weight = from_core_weight(flat, self._weight.shape)
+                if not (rung := self._recipe.rung).takes_any_layer:
+                    flat = core_weight(self._weight, self._recipe.problem, rung)
+                    flat = pack_weight(flat) if rung.packs_weight else flat
+                    self._weight = from_core_weight(flat, self._weight.shape)
                 self._held = self._recipe.transform(self._weight)
         return self._held
 

@@ -52,6 +52,25 @@ class Cost(NamedTuple):
     unit: str = "fp32"
 
 
+class Phases(NamedTuple):
+    """Where the outputs of a forward problem go, if it stands for a transposed one.
+
+    Along each axis, output j of phase f lands at j * stride + f * dilation + offset. The channels
+    are [groups, phases / together, K, together]: that many neighbours in a row are one store.
+    """
+
+    counts: Sizes
+    stride: Sizes
+    dilation: Sizes
+    offsets: Sizes
+    K: int
+    together: int
+
+    def from_row(self, row: int) -> "Phases":
+        """For a band of the forward problem that starts at this row."""
+        return self._replace(offsets=(self.offsets[0] + row * self.stride[0], *self.offsets[1:]))
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """One pass of a convolution of any rank. Build it with `describe`, which checks the arguments.
@@ -80,6 +99,9 @@ class Problem:
     L: int = 1
     pass_: Pass = "forward"
     filled: bool = False  # a lowering added taps of zero, so a window holds values that it ignores
+    phases: Phases | None = None
+    activation: str | None = None  # the epilogue is not in the key: a tuned config serves with any
+    has_residual: bool = False
 
     @property
     def rank(self) -> int:
@@ -229,7 +251,8 @@ def derived(
     kept = "dtype", "precision", "layout", "workspace_bytes", "pass_"
     fields = {name: getattr(problem, name) for name in kept} | changes
     described = describe(input_shape, weight_shape, *geometry, **fields)
-    return dataclasses.replace(described, filled=problem.filled)
+    carried = {name: getattr(problem, name) for name in ("filled", "phases", "activation")}
+    return dataclasses.replace(described, **carried)
 
 
 def adjoint(problem: Problem) -> Problem:
@@ -238,7 +261,8 @@ def adjoint(problem: Problem) -> Problem:
     large, small = reversed(ends) if problem.transposed else ends
     geometry = problem.geometry.exact(large, problem.weight_shape, small)
     pass_ = "forward" if problem.transposed else "transposed"
-    return derived(problem, problem.output_shape, problem.weight_shape, geometry, pass_=pass_)
+    linear = dataclasses.replace(problem, activation=None, has_residual=False)
+    return derived(linear, problem.output_shape, problem.weight_shape, geometry, pass_=pass_)
 
 
 def torch_call(problem: Problem) -> tuple[str, dict[str, Any]]:

@@ -16,7 +16,7 @@ from triton_conv import operators
 from triton_conv.autotune import configs, hardware
 from triton_conv.autotune.choice import Choice
 from triton_conv.geometry import check_ranks, result_shape
-from triton_conv.lowering.passes import core_of, core_weight
+from triton_conv.lowering.passes import as_run_by, core_of, core_weight
 from triton_conv.problem import Problem, derived, from_key
 from triton_conv.registry import RUNGS, Rung
 from triton_conv.runtime import tensors
@@ -58,7 +58,8 @@ class Recipe:
     def transform(self, w: Tensor) -> Held:
         if not self.rung.prepare:
             return ()
-        return self.rung.prepare(core_weight(w), core_of(self.problem), self.config)
+        core = as_run_by(self.rung, core_of(self.problem))
+        return self.rung.prepare(core_weight(w, self.problem, self.rung), core, self.config)
 
     def result_format(self, x: Tensor) -> torch.memory_format:
         like = torch.empty_strided(self.problem.weight_shape, self.strides, device="meta")

@@ -11,18 +11,22 @@ from triton_conv.autotune.rungs import (
     im2col,
     implicit_gemm,
     naive,
+    pointwise,
     tensor_core,
     tiled,
+    tma,
 )
 from triton_conv.problem import format_name
 
 __all__ = ["AUTO", "INTERPRETED", "RUNGS", "Rung", "check_name", "check_settings"]
 
-_LADDER = naive, tiled, im2col, implicit_gemm, tensor_core, fft, fft_repair, depthwise
+_LADDER = (
+    naive, tiled, im2col, implicit_gemm, tensor_core, fft, fft_repair, depthwise, tma, pointwise,
+)  # fmt: skip
 RUNGS: dict[str, Rung] = {module.RUNG.name: module.RUNG for module in _LADDER}
 
 # What `auto` picks from: the rungs that can be fastest, and that aim at the true result.
-AUTO = tuple(RUNGS[name] for name in ("implicit_gemm", "tensor_core", "fft", "depthwise"))
+AUTO = tuple(it.RUNG for it in (implicit_gemm, tensor_core, fft, depthwise, tma, pointwise))
 
 
 def check_settings(kernel: str, precision: str) -> None:

@@ -17,6 +17,7 @@ from triton_conv.kernels.depthwise.launch import (
     count_banded_programs,
     count_lanes,
     strip_rows,
+    takes_bands,
 )
 from triton_conv.kernels.gradients.window import MOST_SUMS, weight_gradient_depthwise
 from triton_conv.problem import Cost, Problem, cdiv
@@ -43,7 +44,7 @@ CONFIGS = (
 def misfit(config: triton.Config, problem: Problem) -> str | None:
     if not config.kwargs["BANDED"]:
         return None
-    if max(problem.stride + problem.dilation) > 1 or problem.S > WIDEST_BAND:
+    if max(problem.stride[-2:] + problem.dilation[-2:]) > 1 or problem.S > WIDEST_BAND:
         return f"bands take no stride or dilation, and at most {WIDEST_BAND} columns"
     if (size := banded_bytes(problem)) > problem.workspace_bytes:
         return f"bands need {size} bytes, more than TRITON_CONV_WORKSPACE_MB allows"
@@ -53,14 +54,14 @@ def misfit(config: triton.Config, problem: Problem) -> str | None:
 def one_channel_a_group(problem: Problem, gpu: Gpu | None) -> str | None:
     if (channels := problem.C // problem.groups) > 1:
         return f"takes one input channel a group, not {channels}"
-    if problem.reach[0] > MOST_REACH:
-        return f"takes filters that span up to {MOST_REACH} rows, not {problem.reach[0]}"
+    if problem.reach[-2] > MOST_REACH:
+        return f"takes filters that span up to {MOST_REACH} rows, not {problem.reach[-2]}"
     return None
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     """A band multiplies its zeros too: that is the algorithm, so they count."""
-    if not config.kwargs["BANDED"]:
+    if not takes_bands(problem, config):
         return scalar_cost(problem, config, prepared)
     flops = problem.flops // problem.S * INPUTS.value
     traffic = problem.least_bytes + 2 * banded_bytes(problem)  # written, then read
@@ -70,7 +71,7 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
 def steps(problem: Problem, config: triton.Config) -> int:
     """The window's unrolled multiply-adds are far lighter than a loop step: count 16 as one."""
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
-    if config.kwargs["BANDED"]:
+    if takes_bands(problem, config):
         programs = count_banded_programs(problem, rows, lanes)
         return programs * (rows + 2 * problem.R) + problem.N * problem.C
     rows = strip_rows(problem, rows)
@@ -87,7 +88,7 @@ def shared(config: triton.Config, problem: Problem) -> int:
 def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
     last = problem.layout == "channels_last"
-    if config.kwargs["BANDED"]:
+    if takes_bands(problem, config):
         load = cdiv(count_banded_programs(problem, rows, lanes), gpu.multiprocessors)
         stage = shared(config, problem) // config.num_stages
         return {
@@ -100,12 +101,12 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     columns = cdiv(cdiv(count_lanes(problem, rows), lanes), gpu.multiprocessors) * lanes
     each = max(lanes // (32 * config.num_warps), 1)  # lanes of a thread
     together = math.gcd(each, problem.K) if last and problem.C == problem.K else 1  # in one load
-    column = min(problem.reach[0] + (rows - 1) * problem.stride[0], rows * problem.R)
+    column = min(problem.reach[-2] + (rows - 1) * problem.stride[-2], rows * problem.R)
     return {
         "call": 1,
         "byte": problem.least_bytes / gpu.multiprocessors,
         "multiply-add": columns * rows * problem.taps,
-        "load": columns * ((column + problem.R) * problem.S + rows) / together,
+        "load": columns * ((column + problem.R) * problem.S * problem.L + rows) / together,
         # The more registers a thread holds, the fewer warps there are to hide its waiting.
         "crowded multiply-add": columns * rows * problem.taps * each * (column + rows) / 256,
         "step of a thread": each * rows * problem.taps,  # what a lone program cannot overlap
@@ -131,6 +132,7 @@ RUNG = Rung(
     (one_channel_a_group,),
     cost,
     steps,
+    takes_any_layer=True,
     weight_gradient=weight_gradient_rung(
         "depthwise",
         "the sliding window, with a sum for each tap",

@@ -6,9 +6,10 @@ import torch
 import triton
 
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import schedule
+from triton_conv.autotune.model import is_stored_in_rows, schedule
 from triton_conv.autotune.rung import Counts, Rung, Space, over_workspace
 from triton_conv.autotune.rungs.gradients import programs_for, weight_gradient_rung
+from triton_conv.kernels.common.folding import folded
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.gradients.product import images_that_fit, weight_gradient_tensor_core
 from triton_conv.kernels.implicit_gemm import count_programs
@@ -70,7 +71,8 @@ def misfit(config: triton.Config, problem: Problem) -> str | None:
 
 
 def row_misfit(config: triton.Config, problem: Problem) -> str | None:
-    size = row_bytes(problem, config) * min(problem.reach[0], problem.H)
+    problem = folded(problem, config)
+    size = row_bytes(problem, config) * min(problem.reach[0], problem.input_shape[2])
     return None if chunk_size(problem, config)[1] > 0 else over_workspace(size, "one output row")
 
 
@@ -89,7 +91,7 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     products, extra = {"fp32": (3, 4 + 4), "tf32": (1, 2 + 2)}.get(
         problem.number_format, (1, 0 if problem.layout == "channels_last" else 2 + 2)
     )
-    elements = problem.N * problem.C * problem.H * problem.W
+    elements = math.prod(problem.input_shape)
     elements += 0 if prepared else problem.K * problem.taps
     return Cost(products * problem.flops, problem.least_bytes + extra * elements, "fp16")
 
@@ -107,21 +109,33 @@ def shared(config: triton.Config, problem: Problem) -> int:
     return config.num_stages * (pixels * input_bytes + k * part_bytes) * taps
 
 
-def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+def splitting_counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    """What comes before the product, in this rung and in `tma`."""
+    wide, channels = folded(problem, config), stored_channels(problem, config)
+    repacked = problem.dtype == torch.float32 or problem.layout != "channels_last"
+    inputs = math.prod(problem.input_shape) // problem.C * problem.groups * channels
+    images, rows = chunk_size(wide, config)
+    pieces = cdiv(wide.N, max(images, 1)) * cdiv(wide.output_shape[2], rows)
+    return {
+        "call": pieces,
+        "earlier launch": pieces * repacked + (wide is not problem),
+        "byte": problem.least_bytes / gpu.multiprocessors,
+        "split word": inputs * repacked * (1 + has_two_parts(problem)) / gpu.multiprocessors,
+        "split weight": wide.K * wide.taps * repacked / gpu.multiprocessors,
+    }
+
+
+def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
+    problem = folded(layer, config)
     pixels, k, taps = blocks_for(problem, config)
     parts, scaled = 1 + has_two_parts(problem), problem.dtype == torch.float32
     sums = (1 + scaled) * pixels * k // (32 * config.num_warps)
     programs = count_programs(problem, pixels, k)
     load, waves = schedule(programs, config, 64 + sums, shared(config, problem), gpu)
     channels = stored_channels(problem, config)
-    steps = cdiv(channels * problem.R * problem.S, taps)
+    steps = cdiv(channels * math.prod(problem.weight_shape[2:]), taps)
     depth = load * steps * taps
-    split = problem.N * problem.H * problem.W * problem.groups * channels / gpu.multiprocessors
-    images, rows = chunk_size(problem, config)
-    return {
-        "call": parts * cdiv(problem.N, max(images, 1)) * cdiv(problem.P, rows),
-        "byte": problem.least_bytes / gpu.multiprocessors,
-        "split word": split * (scaled or problem.layout != "channels_last"),
+    return splitting_counts(config, layer, gpu) | {
         "multiply-add": depth * pixels * k * (2 * parts - 1),
         "input word": depth * pixels * parts,
         "word split in the loop": depth * pixels * is_narrow(problem, config),
@@ -130,6 +144,7 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "weight word": depth * k * parts,
         "scaled sum": load * steps * pixels * k * scaled,
         "output": load * pixels * k,
+        "scattered output": load * pixels * k * is_stored_in_rows(problem),
         "wave": waves,
         "step of a wave": waves * steps,
     }
@@ -164,6 +179,7 @@ RUNG = Rung(
     Space(CONFIGS, default, misfit, counts, shared),
     (no_split_on_amd, one_row_fits),
     cost,
+    takes_any_layer=True,
     prepare=split_weight,
     weight_gradient=weight_gradient_rung(
         "tensor_core",

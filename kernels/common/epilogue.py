@@ -10,3 +10,16 @@ def add_bias(acc: tl.tensor, bias_ptr: tl.tensor, channel: tl.tensor, mask: tl.t
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + channel, mask=mask)
     return acc
+
+
+@triton.jit
+def add_and_activate(
+    acc: tl.tensor, residual_ptr: tl.tensor, offsets: tl.tensor, mask: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The residual lies in memory as the output does, so the two share their offsets."""
+    if residual_ptr is not None:
+        acc += tl.load(residual_ptr + offsets, mask=mask, other=0.0)
+    if ACTIVATION is not None:
+        acc = ACTIVATION(acc)
+    return acc

@@ -5,6 +5,7 @@ Only the GPU sees the data, so it decides, and the host never waits. Either a pr
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.launching import packed, varying
+from triton_conv.kernels.common.floats import MINUS_ZERO
+from triton_conv.kernels.common.indices import offset_of, unravel, within
+from triton_conv.kernels.common.launching import IN_INTERPRETER, Varying, packed, varying
 from triton_conv.problem import Problem
 
 
@@ -28,41 +30,53 @@ def is_spoiled(acc: tl.tensor, AXIS: tl.constexpr = None) -> tl.tensor:
 
 
 def originals_of(x: torch.Tensor, w: torch.Tensor, problem: Problem) -> tuple[Any, ...]:
-    """The operands as the caller gave them, in the one argument that `sum_directly` needs."""
-    layer = problem.R, problem.S, *problem.stride, *problem.padding, *problem.dilation
-    sizes, constants = varying(*x.shape[2:], w.shape[1]), tuple(map(tl.constexpr, layer))
-    return x, w, varying(*x.stride()), varying(*w.stride()), sizes, constants
+    """The operands as the rung got them, in the one argument that `sum_directly` needs."""
+    layer = problem.weight_shape[2:], problem.stride, problem.padding, problem.dilation
+    places, filters = math.prod(layer[0]), len(w) * w.shape[1] // x.shape[1]
+    transposed = (
+        problem.phases is not None and max(problem.stride) == 1
+    )  # folded rows have a stride
+    facts = places, filters, int(problem.filled), int(transposed)
+    axes = (tuple(map(tl.constexpr, values)) for values in layer)
+    sizes = varying(*x.stride()), varying(*w.stride()), varying(*x.shape[2:]), Varying(w.shape[1])
+    return x, w, *sizes, *axes, *map(tl.constexpr, facts)
+
+
+@triton.jit
+def load_terms(
+    originals: tl.tuple, n: tl.tensor, k: tl.tensor, places: tl.tuple, tap: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Products of y[n, k, *places]. The arguments broadcast. Past the last tap are zeros."""
+    x_ptr, w_ptr, x_strides, w_strides, size, C = originals[:6]
+    filter_size, stride, padding, dilation, _, filters, filled, transposed = originals[6:]
+    c, indices = unravel(tap, filter_size)
+    inputs, inside = (), mask & (c < C)
+    for axis in tl.static_range(len(places)):
+        inputs += (places[axis] * stride[axis] - padding[axis] + indices[axis] * dilation[axis],)
+        inside = inside & within(inputs[axis], size[axis])
+    w_ptr += k.to(tl.int64) * w_strides[0] + c.to(tl.int64) * w_strides[1]
+    w = tl.load(w_ptr + offset_of(indices, w_strides), mask=c < C, other=0.0).to(tl.float32)
+    x_ptr += n.to(tl.int64) * x_strides[0] + (k // filters * C + c).to(tl.int64) * x_strides[1]
+    x = tl.load(x_ptr + offset_of(inputs, x_strides), mask=inside, other=0.0).to(tl.float32)
+    # Terms that the real layer does not have: see spreading.py. A transposed one has no padding.
+    x = tl.where((w.to(tl.int32, bitcast=True) == MINUS_ZERO) & (filled != 0), 0.0, x)
+    return x * tl.where(~inside & (transposed != 0), 0.0, w)
 
 
 @triton.jit
 def sum_directly(
-    originals: tl.tuple, bias_ptr: tl.tensor, y_ptr: tl.tensor, y_strides: tl.tuple,
-    n: tl.tensor, group: tl.tensor, k: tl.tensor, p: tl.tensor, q: tl.tensor, mask: tl.tensor,
-) -> None:  # fmt: skip
-    """Write y[n, k, p, q] where `mask` holds, one tap at a time. The indices broadcast together.
+    originals: tl.tuple, n: tl.tensor, k: tl.tensor, places: tl.tuple, mask: tl.tensor
+) -> tl.tensor:
+    """y[n, k, *places] where `mask` holds, one tap at a time. The output channel k must exist.
 
-    The image n and the output channel k must exist; p and q may lie past the edge. Keep the block
-    small, or its registers are taken from the fast path too.
+    Keep the block small, or its registers are taken from the fast path too.
     """
-    x_ptr, w_ptr, x_strides, w_strides, sizes, layer = originals
-    H, W, C = sizes
-    R, S, stride_h, stride_w, padding_h, padding_w, dilation_h, dilation_w = layer
-    n, k, p, q = n.to(tl.int64), k.to(tl.int64), p.to(tl.int64), q.to(tl.int64)
-    top, left = p * stride_h - padding_h, q * stride_w - padding_w
-    x_ptr += n * x_strides[0] + group.to(tl.int64) * C * x_strides[1]
-    w_ptr += k * w_strides[0]
-
-    acc = tl.zeros(mask.shape, tl.float32)
-    tap = 0
-    while tap < C * R * S:
-        c, r, s = (tap // (R * S)).to(tl.int64), (tap // S % R).to(tl.int64), (tap % S).to(tl.int64)
-        h, w = top + r * dilation_h, left + s * dilation_w
-        inside = (h >= 0) & (h < H) & (w >= 0) & (w < W)
-        x = tl.load(x_ptr + c * x_strides[1] + h * x_strides[2] + w * x_strides[3], inside, 0.0)
-        acc += x * tl.load(w_ptr + c * w_strides[1] + r * w_strides[2] + s * w_strides[3])
+    acc, tap = tl.zeros(mask.shape, tl.float32), 0
+    while tap < originals[5] * originals[10]:
+        acc += load_terms(originals, n, k, places, tl.cast(tap, tl.int32), mask)
         tap += 1
-    y_ptr += n * y_strides[0] + k * y_strides[1] + p * y_strides[2] + q * y_strides[3]
-    tl.store(y_ptr, add_bias(acc, bias_ptr, k, None), mask=mask)
+    return acc
 
 
 @triton.jit
@@ -75,7 +89,10 @@ def only_if_kernel(
     flag: tl.tuple, TEST: tl.constexpr, KERNEL: tl.constexpr, arguments: tl.tuple
 ) -> None:
     if TEST(*flag):
-        KERNEL(*arguments)
+        if IN_INTERPRETER:  # there a constant in a tuple keeps its wrapper, and acts as no int does
+            KERNEL(*[it.value if isinstance(it, tl.constexpr) else it for it in arguments])
+        else:
+            KERNEL(*arguments)
 
 
 class OnlyIf:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 INFINITY = tl.constexpr(0x7F800000)  # as a `magnitude`; every NaN is larger still
+MINUS_ZERO = tl.constexpr(-0x80000000)
 
 
 @triton.jit
@@ -28,3 +29,11 @@ def scales(peak: tl.tensor, EXPONENT: tl.constexpr) -> tuple[tl.tensor, tl.tenso
     """The power of two that gives a `magnitude` this exponent, and its inverse."""
     exponent = tl.maximum(exponent_of(peak) - EXPONENT, -126)
     return two_to_the(-exponent), two_to_the(exponent)
+
+
+@triton.jit
+def tf32_halves(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """TF32 has fp32's range, so channels of any two scales can share a sum without scaling."""
+    rounded = (block.to(tl.int32, bitcast=True) + 0x1000) & -0x2000  # to 11 significant bits
+    high = rounded.to(tl.float32, bitcast=True)
+    return high, block - high

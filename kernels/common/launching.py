@@ -5,7 +5,10 @@ Triton compiles a kernel again when an integer argument becomes 1 or a multiple 
 are marked as `Varying`, and the runtime compiles one kernel for all of their values.
 """
 
+import functools
 import inspect
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +16,8 @@ import triton
 import triton.language as tl
 
 from triton_conv.problem import Problem
+
+IN_INTERPRETER = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Varying(int):
@@ -36,6 +41,41 @@ def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:
     if tensor.stride(-1) % 16 == 0:
         return tensor.stride()
     return tuple(stride if stride == 1 else Varying(stride) for stride in tensor.stride())
+
+
+def constants(values: Iterable[int]) -> tuple[int, ...]:
+    """A constant tuple that a kernel can pass to a function which also takes run-time ones."""
+    return tuple(values) if IN_INTERPRETER.value else tl.constexpr(tuple(values))
+
+
+def in_units(tensor: torch.Tensor, run: int = 1) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Its strides, each as a number of units and the size of a unit, which is a constant.
+
+    A wide load needs an aligned address, and Triton itself notices only multiples of 16. Along the
+    channels, what is aligned holds at any size. Along the pixels, the caller vouches for `run`.
+    """
+    strides = tensor.stride()
+    others = (stride for stride in strides if stride != 1)
+    unit = math.gcd(8 if strides[1] == 1 else run, *others)
+    units = tuple(1 if stride == 1 else Varying(stride // unit) for stride in strides)
+    return units, tuple(1 if stride == 1 else unit for stride in strides)
+
+
+@functools.cache
+def count_multiprocessors(device: torch.device) -> int:
+    """For a persistent grid. A plan that is only looked at gets an H100's, the interpreter one."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return 132 if device.type == "meta" else 1
+
+
+@triton.jit
+def as_bound(scalar: tl.tensor) -> tl.tensor:
+    """`loop_bound`, for a value that the kernel computes."""
+    if IN_INTERPRETER:
+        return scalar.handle.data.item()
+    else:
+        return scalar
 
 
 def loop_bound(value: int) -> int:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.floats import exponent_of, two_to_the
-from triton_conv.kernels.common.indices import divide
+from triton_conv.kernels.common.indices import offset_of, unravel
 from triton_conv.kernels.common.layout import gather
 from triton_conv.problem import Problem, cdiv
 
@@ -26,7 +26,7 @@ BLOCK_ELEMENTS = 4096  # of a program that splits
 class Split(NamedTuple):
     """A tensor as a product reads it."""
 
-    parts: torch.Tensor  # [1 or 2, images, H, W, groups, a group's channels padded with zeros]
+    parts: torch.Tensor  # [1 or 2, pixels, groups, a group's channels padded with zeros]
     scales: torch.Tensor | None  # None if nothing was scaled
 
 
@@ -42,7 +42,7 @@ def padded_channels(channels: int) -> int:
 
 def lies_ready(tensor: torch.Tensor, channels: int) -> bool:
     """Whether a product can read it in place: it is channels-last, with this many channels."""
-    return tensor.shape[1] == channels and tensor.is_contiguous(memory_format=torch.channels_last)
+    return tensor.shape[1] == channels and tensor.movedim(1, -1).is_contiguous()
 
 
 @triton.jit
@@ -102,10 +102,8 @@ def load_pixels(
     x_ptr: tl.tensor, strides: tl.tuple, sizes: tl.tuple,
     pixel: tl.tensor, channel: tl.tensor, channel_exists: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """[PIXELS, CHANNELS] of an [N, C, H, W] tensor. Pixels are counted through the whole batch."""
-    PIXELS, H, W = sizes
-    row, w = divide(pixel, W)
-    n, h = divide(row, H)
-    x_ptr += n.to(tl.int64) * strides[0] + h.to(tl.int64) * strides[2] + w.to(tl.int64) * strides[3]
-    mask = (pixel < PIXELS)[:, None] & channel_exists[None, :]
+    """[PIXELS, CHANNELS] of an [N, C, ...] tensor. `sizes` are all pixels, then an image's size."""
+    n, places = unravel(pixel, sizes[1:])
+    x_ptr += n.to(tl.int64) * strides[0] + offset_of(places, strides)
+    mask = (pixel < sizes[0])[:, None] & channel_exists[None, :]
     return gather(x_ptr, channel.to(tl.int64) * strides[1], mask, True)

@@ -4,13 +4,19 @@ Either slide a window down each column in registers, or turn the filter into a b
 window needs no workspace and takes any stride; the bands are for large filters.
 """
 
+import functools
+import math
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.activations import in_triton
 from triton_conv.kernels.common.fallback import only_flagged_images
+from triton_conv.kernels.common.finish import then_finish
 from triton_conv.kernels.common.indices import index_type
-from triton_conv.kernels.common.launching import options_of, sizes_of, strides_of
+from triton_conv.kernels.common.launching import options_of, sizes_of, strides_of, varying
 from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.depthwise.bands import (
@@ -36,23 +42,24 @@ def strip_rows(problem: Problem, most: int) -> int:
 
     The kernel is compiled for each height, so there must be few.
     """
-    rows = min(most, next_power_of_2(problem.P), max(MOST_COLUMN // problem.stride[0], 1))
+    rows = min(most, next_power_of_2(problem.P), max(MOST_COLUMN // problem.stride[-2], 1))
     shorter = rows - rows // 8
     return shorter if cdiv(problem.P, shorter) == cdiv(problem.P, rows) else rows
 
 
 def piece_rows(problem: Problem, most_span: int = MOST_UNROLLED) -> int:
     """Rows of the filter at a time, in pieces of nearly equal height."""
-    return cdiv(problem.R, cdiv(problem.R, cdiv(most_span, problem.dilation[0])))
+    return cdiv(problem.R, cdiv(problem.R, cdiv(most_span, problem.dilation[-2])))
 
 
 def count_lanes(problem: Problem, rows: int) -> int:
-    return problem.N * problem.K * cdiv(problem.P, rows) * problem.Q
+    return math.prod(problem.output_shape[:-2]) * cdiv(problem.P, rows) * problem.Q
 
 
 def slide_window(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    flags: torch.Tensor | None, problem: Problem, rows: int, lanes: int, **options: int | None,
+    problem: Problem, rows: int, lanes: int,
+    residual: torch.Tensor | None = None, flags: torch.Tensor | None = None, **options: Any,
 ) -> None:  # fmt: skip
     """With `flags`, only for the images whose flags are raised."""
     # Channels-last lanes are neighbouring channels, whose weights should be neighbours too.
@@ -61,12 +68,16 @@ def slide_window(
     kernel, count = window_kernel, count_lanes(problem, rows)
     if flags is not None:
         kernel = only_flagged_images(flags, kernel, count // problem.N, lanes)
+    (N, H, W, P, Q), flat = sizes_of(problem), (1,) * (3 - problem.rank)
+    D, Z = (1, 1) if flat else varying(problem.D, problem.output_shape[2])
+    x_strides, y_strides = ((*it[:2], *(0,) * len(flat), *it[2:]) for it in map(strides_of, (x, y)))
     kernel[(cdiv(count, lanes),)](
-        x, pack_weight(w) if packed else w.contiguous(), bias, y,
-        strides_of(x), strides_of(y), sizes_of(problem),
+        x, pack_weight(w.flatten(2, -2)) if packed else w.contiguous(), bias, y, residual,
+        x_strides, y_strides, (N, D, H, W, Z, P, Q),
         W_STRIDES=(problem.K, 1) if packed else (1, problem.taps),
-        C=problem.C, K=problem.K, R=problem.R, S=problem.S,
-        STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
+        C=problem.C, K=problem.K, L=problem.L, R=problem.R, S=problem.S,
+        STRIDE=flat + problem.stride, PADDING=(0,) * len(flat) + problem.padding,
+        DILATION=flat + problem.dilation, ACTIVATION=in_triton(problem.activation),
         CHANNELS_LAST=channels_last, INDEX=index_type(x, y, problem),
         ROWS=rows, BLOCK_LANES=lanes, BLOCK_R=piece_rows(problem), **options,
     )  # fmt: skip
@@ -115,27 +126,26 @@ def multiply_bands(
         strides_of(y), sizes_of(problem), tiles, C=C, K=K, R=R, TOP_PADDING=problem.padding[0],
         TWO_PARTS=two_parts, ROWS=rows, BLOCK_LANES=lanes, **options,
     )  # fmt: skip
-    slide_window(x, w, bias, y, flags, problem, REDO_ROWS, REDO_LANES, num_warps=8)
+    slide_window(x, w, bias, y, problem, REDO_ROWS, REDO_LANES, flags=flags, num_warps=8)
+
+
+def takes_bands(problem: Problem, config: triton.Config) -> bool:
+    """The bands are for images, and cannot work in chunks. The window does whatever is left."""
+    room = min(problem.workspace_bytes, 2**32)
+    return config.kwargs["BANDED"] and problem.rank == 2 and banded_bytes(problem) <= room
 
 
 def conv2d_depthwise(
-    x: torch.Tensor,
-    w: torch.Tensor,
-    bias: torch.Tensor | None,
-    y: torch.Tensor,
-    problem: Problem,
-    config: triton.Config,
-) -> None:
+    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
+    problem: Problem, config: triton.Config, residual: torch.Tensor | None = None,
+) -> None:  # fmt: skip
     """Write the convolution into `y`. Each group has one input channel."""
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
-    # The banded kernels use 32-bit offsets and cannot work in chunks. So a problem that is too
-    # large for them goes to the window kernel, whatever the config says.
-    if (
-        config.kwargs["BANDED"]
-        and index_type(x, y, problem) == tl.int32
-        and banded_bytes(problem) <= min(problem.workspace_bytes, 2**32)
-    ):
-        multiply_bands(x, w, bias, y, problem, rows, lanes, **options_of(config))
+    banded = takes_bands(problem, config) and index_type(x, y, problem) == tl.int32
+    method: Any = multiply_bands if banded else slide_window
+    rows = rows if banded else strip_rows(problem, rows)
+    launch = functools.partial(method, rows=rows, lanes=lanes, **options_of(config))
+    if banded or problem.phases:
+        then_finish(launch, x, w, bias, y, problem, residual)
     else:
-        rows = strip_rows(problem, rows)
-        slide_window(x, w, bias, y, None, problem, rows, lanes, **options_of(config))
+        launch(x, w, bias, y, problem, residual=residual)

@@ -7,7 +7,8 @@ column is a *tuple* of blocks, one for each row, which unrolls into registers.
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.epilogue import add_bias
+from triton_conv.kernels.common.epilogue import add_and_activate, add_bias
+from triton_conv.kernels.common.indices import unravel, within
 
 
 @triton.jit
@@ -28,43 +29,44 @@ def load_column(
 @triton.jit
 def window_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
+    residual_ptr: tl.tensor, x_strides: tl.tuple, y_strides: tl.tuple,
+    sizes: tl.tuple,  # an image is a volume of one layer
     W_STRIDES: tl.constexpr,  # from tap to tap, and from one output channel to the next
-    C: tl.constexpr, K: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
-    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
+    C: tl.constexpr, K: tl.constexpr, L: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, ACTIVATION: tl.constexpr,
     CHANNELS_LAST: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr, BLOCK_LANES: tl.constexpr,
     BLOCK_R: tl.constexpr,  # rows of the filter at a time: all of them, unless it is very tall
 ) -> None:  # fmt: skip
-    N, H, W, P, Q = sizes
+    N, D, H, W, Z, P, Q = sizes
     strips = tl.cdiv(P, ROWS)
 
     # A lane is one column of ROWS outputs. Lanes are counted in the order of memory, across rows,
     # channels and images, so that no size of image leaves threads idle.
     lane = tl.program_id(0).to(INDEX) * BLOCK_LANES + tl.arange(0, BLOCK_LANES)  # [LANES]
     if CHANNELS_LAST:
-        k, q, strip = lane % K, lane // K % Q, lane // K // Q % strips
-        n = lane // K // Q // strips
+        n, places = unravel(lane, (Z, strips, Q, K))
+        z, strip, q, k = places
     else:
-        q, strip, k = lane % Q, lane // Q % strips, lane // Q // strips % K
-        n = lane // Q // strips // K
-    p = strip * ROWS
-    top, left = p * STRIDE[0] - PADDING[0], q * STRIDE[1] - PADDING[1]
-    x_ptr += n * x_strides[0] + k // (K // C) * x_strides[1] + top * x_strides[2]
+        n, places = unravel(lane, (K, Z, strips, Q))
+        k, z, strip, q = places
+    p, front = strip * ROWS, z * STRIDE[0] - PADDING[0]
+    top, left = p * STRIDE[1] - PADDING[1], q * STRIDE[2] - PADDING[2]
+    x_ptr += n * x_strides[0] + k // (K // C) * x_strides[1] + top * x_strides[3]
 
     acc = ()
     for _ in tl.static_range(ROWS):
         acc += (tl.zeros((BLOCK_LANES,), tl.float32),)
     PIECES: tl.constexpr = (R + BLOCK_R - 1) // BLOCK_R
-    for step in range(S * PIECES):
-        s = step // PIECES
-        first_r = (step - s * PIECES) * BLOCK_R
-        down, w = tl.cast(first_r, INDEX) * DILATION[0], left + s * DILATION[1]
+    for step in range(L * S * PIECES):
+        layer, s, first_r = step // (S * PIECES), step // PIECES % S, step % PIECES * BLOCK_R
+        down, w = tl.cast(first_r, INDEX) * DILATION[1], left + s * DILATION[2]
+        d = front + layer * DILATION[0]
         column = load_column(
-            x_ptr + (down * x_strides[2] + w * x_strides[3]), x_strides[2], top + down, H,
-            (n < N) & (w >= 0) & (w < W),
-            (ROWS - 1) * STRIDE[0] + (BLOCK_R - 1) * DILATION[0] + 1, PADDING[0],
+            x_ptr + (d * x_strides[2] + down * x_strides[3] + w * x_strides[4]),
+            x_strides[3], top + down, H, (n < N) & within(d, D) & within(w, W),
+            (ROWS - 1) * STRIDE[1] + (BLOCK_R - 1) * DILATION[1] + 1, PADDING[1],
         )  # fmt: skip
-        taps = w_ptr + (k * W_STRIDES[1] + (first_r * S + s) * W_STRIDES[0])
+        taps = w_ptr + (k * W_STRIDES[1] + ((layer * R + first_r) * S + s) * W_STRIDES[0])
         for r in tl.static_range(BLOCK_R):
             # Only the last piece can be short, so most rows are known to exist at compile time.
             # Adding `0 * k` gives the mask the shape of the block.
@@ -72,12 +74,15 @@ def window_kernel(
             weight = tl.load(taps + r * S * W_STRIDES[0], mask=exists).to(tl.float32)  # [LANES]
             sums = ()
             for i in tl.static_range(ROWS):
-                total = tl.fma(column[i * STRIDE[0] + r * DILATION[0]], weight, acc[i])
+                total = tl.fma(column[i * STRIDE[1] + r * DILATION[1]], weight, acc[i])
                 sums += (total if exists is None else tl.where(exists, total, acc[i]),)
             acc = sums
 
     bias = add_bias(tl.zeros((BLOCK_LANES,), tl.float32), bias_ptr, k, None)
-    y_ptr += n * y_strides[0] + k * y_strides[1] + p * y_strides[2] + q * y_strides[3]
+    offset = n * y_strides[0] + k * y_strides[1]
+    offset += z * y_strides[2] + p * y_strides[3] + q * y_strides[4]
     for i in tl.static_range(ROWS):
-        tl.store(y_ptr, (acc[i] + bias).to(y_ptr.dtype.element_ty), mask=(n < N) & (p + i < P))
-        y_ptr += y_strides[2]
+        mask = (n < N) & (p + i < P)
+        y = add_and_activate(acc[i] + bias, residual_ptr, offset, mask, ACTIVATION)
+        tl.store(y_ptr + offset, y.to(y_ptr.dtype.element_ty), mask=mask)
+        offset += y_strides[3]

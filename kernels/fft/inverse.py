@@ -34,7 +34,7 @@ def inverse_kernel(
     spectrum_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     waves_ptr: tl.tensor, originals: tl.tuple,
     strides: tl.tuple, P: tl.tensor, Q: tl.tensor,
-    grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor, K: tl.constexpr, GROUPS: tl.constexpr,
+    grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor, K: tl.constexpr,
     KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr, STRIDE: tl.constexpr,
     T: tl.constexpr, PLANES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -52,19 +52,19 @@ def inverse_kernel(
     top, left = i * KEPT_ROWS, j * KEPT_COLUMNS
     rows = tl.where(plane[:, None, None] < planes, tl.minimum(P - top, KEPT_ROWS), 0)
     columns = tl.minimum(Q - left, KEPT_COLUMNS)
+    y_ptr += offset(n, strides[0], k, strides[1]) + offset(top, strides[2], left, strides[3])
 
     # An inf or a NaN in an operand, or an overflow on the way, shows in the plane's peak. It has
     # spread over the whole tile, so these outputs need the direct sum.
     if tl.max(tl.where(plane < planes, peak, 0)) >= INFINITY:
         for first in range(0, KEPT_ROWS, 4):
             down, across = first + tl.arange(0, 4)[None, :, None], column[None, None, :]
-            sum_directly(
-                originals, bias_ptr, y_ptr, strides, n, k // (K // GROUPS), k,
-                top + down, left + across, (down < rows) & (across < columns),
-            )  # fmt: skip
+            kept = (down < rows) & (across < columns)
+            sums = sum_directly(originals, n, k, (top + down, left + across), kept)
+            sums = add_bias(sums, bias_ptr, k, None)
+            tl.store(y_ptr + offset(down, strides[2], across, strides[3]), sums, mask=kept)
         return
 
-    y_ptr += offset(n, strides[0], k, strides[1]) + offset(top, strides[2], left, strides[3])
     shrink, grow = scales(peak, PLANE_EXPONENT)
     plus, minus = plus * shrink[None, :, None], minus * shrink[None, :, None]
     cc, sc = separate(plus + minus, T)
@@ -97,7 +97,7 @@ def write_output(
     inverse_kernel[(cdiv(planes, together),)](
         spectrum, bias, y, wave_table(T, y.device), originals_of(x, w, problem),
         strides_of(y), P, Q, varying(*tiling.grid), tiles.start, planes,
-        K=K, GROUPS=x.shape[1] // w.shape[1], KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
+        K=K, KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
         STRIDE=within_tile(problem.stride, T), T=T, PLANES=together,
         BLOCK_ROWS=min(block_rows, rows), BLOCK_COLUMNS=columns, num_warps=warps, maxnreg=registers,
     )  # fmt: skip

@@ -10,17 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.floats import tf32_halves
 from triton_conv.kernels.common.launching import Varying, options_of
 from triton_conv.kernels.fft.spectrum import empty_spectrum, row_words
 from triton_conv.problem import cdiv
-
-
-@triton.jit
-def tf32_halves(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """TF32 has fp32's range, so channels of any two scales can share a sum without scaling."""
-    rounded = (block.to(tl.int32, bitcast=True) + 0x1000) & -0x2000  # to 11 significant bits
-    high = rounded.to(tl.float32, bitcast=True)
-    return high, block - high
 
 
 @triton.jit

@@ -8,6 +8,8 @@ import torch
 import triton
 
 from triton_conv.kernels.common.fallback import OnlyIf, only_flagged_images
+from triton_conv.kernels.common.folding import fold_rows
+from triton_conv.kernels.common.spreading import spread_kernel
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
 from triton_conv.kernels.tensor_core.launch import blocks_for, pieces, split_and_multiply
 from triton_conv.kernels.tensor_core.product import tensor_core_kernel
@@ -20,15 +22,18 @@ def redo_on_tensor_core(
     flags: torch.Tensor, problem: Problem, config: triton.Config,
 ) -> None:  # fmt: skip
     """flags[0] is raised if any image's is. Then the whole batch is split, which costs little."""
+    w, problem = fold_rows(w, problem, config, OnlyIf(flags, spread_kernel))
     block_pixels, block_k, _ = blocks_for(problem, config)
     programs_a_block = problem.groups * cdiv(problem.K // problem.groups, block_k)
     splitter = OnlyIf(flags, split_kernel)
-    for n, some_x, some_y, piece in pieces(x, y, problem, config):
+    for inputs, outputs, piece in pieces(problem, config):
         product = only_flagged_images(
-            flags[1 + n : 1 + n + piece.N], tensor_core_kernel,
+            flags[1:][inputs[0]], tensor_core_kernel,
             piece.P * piece.Q, block_pixels, programs_a_block,
         )  # fmt: skip
-        split_and_multiply(some_x, w, bias, some_y, piece, config, None, splitter, product)
+        split_and_multiply(
+            x[inputs], w, bias, y[outputs], None, piece, config, None, splitter, product
+        )
 
 
 def redo_on_implicit_gemm(

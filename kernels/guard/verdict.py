@@ -11,8 +11,8 @@ One program takes one plane, finds its smallest output, and looks at that output
 is often small only because its terms cancel. The first few terms show that, and the program ends.
 
 A flat region under a filter that sums to zero cancels almost exactly, and could hide the outputs
-that matter. So if several outputs are that small, the program passes over all that have a large term
-at the same tap as the one it examined, and looks again.
+that matter. So if several outputs are that small, the program passes over all that have a large
+term at the same tap as the one it examined, and looks again.
 """
 
 import torch
@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.fallback import originals_of
+from triton_conv.kernels.common.fallback import load_terms, originals_of
 from triton_conv.kernels.common.floats import INFINITY, magnitude, scales
 from triton_conv.kernels.common.launching import strides_of, varying
 from triton_conv.kernels.fft.spectrum import locate, offset, row_words
@@ -33,6 +33,7 @@ PLACES = tl.constexpr(MOST_KEPT * MOST_KEPT)  # of a tile's outputs
 RARELY = tl.constexpr(2.0**-17)  # of the level: two outputs of a plane seldom cancel so by chance
 STILL_SMALL = tl.constexpr(2.0**-15)  # the same for later looks, which ordinary data does not take
 MOST_LOOKS = tl.constexpr(6)
+MOST_BLOCKS = tl.constexpr(12)  # of one output's terms. If they look unsafe, it counts as unsafe
 
 
 @triton.jit
@@ -79,35 +80,20 @@ def lowest_bit(block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_terms(originals: tl.tuple, output: tl.tuple, tap: tl.tensor) -> tl.tensor:
-    """Products of y[n, k, p, q], for a block of taps or of outputs. Past the last tap, zeros."""
-    n, group, k, p, q = output
-    x_ptr, w_ptr, x_strides, w_strides, sizes, layer = originals
-    H, W, C = sizes
-    R, S, stride_h, stride_w, padding_h, padding_w, dilation_h, dilation_w = layer
-    c, r, s = tap // (R * S), tap // S % R, tap % S
-    h, w = p * stride_h - padding_h + r * dilation_h, q * stride_w - padding_w + s * dilation_w
-    inside = (c < C) & (h >= 0) & (h < H) & (w >= 0) & (w < W)
-    x_ptr += offset(n, x_strides[0], group * C + c, x_strides[1])
-    w_ptr += offset(k, w_strides[0], c, w_strides[1])
-    x = tl.load(x_ptr + offset(h, x_strides[2], w, x_strides[3]), mask=inside, other=0.0)
-    return x * tl.load(w_ptr + offset(r, w_strides[2], s, w_strides[3]), mask=c < C, other=0.0)
-
-
-@triton.jit
 def examine(
     least: tl.tensor, originals: tl.tuple, corner: tl.tuple, flag_ptr: tl.tensor,
     taps: tl.tensor, level: tl.tensor, quiet: tl.tensor, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Whether the output with this rank is unsafe, and the tap of a large term that it has."""
-    n, group, k, top, left = corner
-    output = n, group, k, top + least % PLACES // SIDE, left + least % SIDE
+    n, k, top, left = corner
+    places = top + least % PLACES // SIDE, left + least % SIDE
 
     # In units of the level. A sum is exact under 2**24 times the lowest bit of any of its terms.
     squares, exact_below = size_of(least) / level * (size_of(least) / level), float("inf")
     first, unsafe, terms = 0, True, tl.zeros((BLOCK,), tl.float32)
+    step = tl.cdiv(taps, BLOCK * MOST_BLOCKS) * BLOCK
     while unsafe & (first < taps):
-        terms = load_terms(originals, output, tl.arange(0, BLOCK) + first)
+        terms = load_terms(originals, n, k, places, tl.arange(0, BLOCK) + first, True)
         squares += tl.sum((terms / level) * (terms / level))
         exact_below = tl.minimum(exact_below, tl.min(lowest_bit(terms)) / level * 2.0**24)
         unsafe = tl.sqrt(squares) < tl.maximum(quiet, exact_below)
@@ -115,9 +101,9 @@ def examine(
         if unsafe & (first == 0):  # noqa: SIM102
             if tl.atomic_add(flag_ptr, 0) != 0:
                 first = taps
-        first += BLOCK
+        first += step
     largest = tl.max(magnitude(terms) & -BLOCK | tl.arange(0, BLOCK)) % BLOCK
-    return unsafe, largest + first - BLOCK
+    return unsafe, largest + first - step
 
 
 @triton.jit
@@ -126,7 +112,7 @@ def least_beside(
     KEPT_ROWS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The least rank, if an output counts as no smaller than its terms at these taps."""
-    n, group, k, top, left = corner
+    n, k, top, left = corner
     ranks = tl.full((ROWS, COLUMNS), INFINITY, tl.int32)
     for first in range(0, KEPT_ROWS, ROWS):
         p, q = first + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
@@ -134,7 +120,7 @@ def least_beside(
         look = 0
         while look < looks:
             tap = tl.sum(tl.where(tl.arange(0, large_taps.numel) == look, large_taps, 0))
-            terms = load_terms(originals, (n, group, k, top + p, left + q), tap)
+            terms = load_terms(originals, n, k, (top + p, left + q), tap, kept)
             sizes, look = tl.maximum(sizes, tl.abs(terms)), look + 1
         ranks = tl.minimum(ranks, ranked(sizes, p, q, kept))
     return tl.min(ranks)
@@ -145,7 +131,7 @@ def verdict_kernel(
     spectrum_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, flags_ptr: tl.tensor,
     originals: tl.tuple, strides: tl.tuple, P: tl.tensor, Q: tl.tensor,
     grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor, taps: tl.tensor,
-    K: tl.constexpr, GROUPS: tl.constexpr, KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr,
+    K: tl.constexpr, KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr,
     QUIET_PLANE: tl.constexpr,  # as QUIET, for a plane all of whose kept outputs are that small
     T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -156,6 +142,8 @@ def verdict_kernel(
     rows, columns = tl.minimum(P - top, KEPT_ROWS), tl.minimum(Q - left, KEPT_COLUMNS)
     y_ptr += offset(n, strides[0], k, strides[1]) + offset(top, strides[2], left, strides[3])
     outputs = y_ptr, strides, rows, columns, add_bias(tl.zeros((), tl.float32), bias_ptr, k, None)
+
+    whole_level = level_of_spectrum(spectrum_ptr, plane, planes, T)
 
     # Each thread keeps its own two least ranks and its own sum, and they meet only once.
     least = tl.full((ROWS, COLUMNS), INFINITY, tl.int32)
@@ -169,7 +157,6 @@ def verdict_kernel(
     next_rank = tl.min(tl.where(least == rank, second, least))
 
     kept_level = tl.sum(total) / (rows * columns) * PLACES
-    whole_level = level_of_spectrum(spectrum_ptr, plane, planes, T)
     level = tl.maximum(magnitude(kept_level), magnitude(whole_level))
     # A plane of zeros is exact. One with inf or NaN was summed directly by the inverse kernel.
     if (level == 0) | (level >= INFINITY):
@@ -177,7 +164,7 @@ def verdict_kernel(
     level = level.to(tl.float32, bitcast=True)
 
     quiet = tl.where(kept_level < QUIET_PLANE * level, QUIET_PLANE, QUIET)
-    corner, flag_ptr = (n, k // (K // GROUPS), k, top, left), flags_ptr + 1 + n
+    corner, flag_ptr = (n, k, top, left), flags_ptr + 1 + n
     unsafe, tap = examine(rank, originals, corner, flag_ptr, taps, level, quiet, BLOCK_TERMS)
     again = ~unsafe & (size_of(next_rank) < level * RARELY)
     looks, large_taps = 1, tl.zeros((8,), tl.int32)
@@ -201,7 +188,7 @@ def judge_tiles(
     verdict_kernel[(len(tiles) * K,)](
         spectrum, bias, y, flags, originals_of(x, w, problem), strides_of(y), P, Q,
         varying(*tiling.grid), tiles.start, len(tiles) * K, problem.taps,
-        K=K, GROUPS=x.shape[1] // w.shape[1], KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
+        K=K, KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
         QUIET_PLANE=quiet_plane, T=tiling.T, ROWS=rows, COLUMNS=columns, BLOCK_TERMS=128,
         num_warps=1,  # so no reduction waits at a barrier
         maxnreg=64,

@@ -5,6 +5,8 @@ is what one step of the product reads. A program holds whole runs, so it finds t
 writes their parts in one pass.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -29,8 +31,9 @@ SHORTEST_RUN = 16  # tl.dot sums at least this many terms
 @triton.jit
 def scale_rows(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Bring each row's peak just under fp16's limit. Returns the block and the rows' scales."""
-    shrink, scale = scales(tl.max(magnitude(block), 1), PEAK_EXPONENT)
-    return block * shrink[:, None], scale
+    peak = tl.max(magnitude(block), 1)
+    shrink, scale = scales(peak, PEAK_EXPONENT)
+    return block * shrink[:, None], tl.where(peak == 0, 0.0, scale)
 
 
 @triton.jit
@@ -133,7 +136,8 @@ def split(
     kernel: triton.KernelInterface = split_kernel,
 ) -> list[Split]:  # fmt: skip
     """The `Split` of each operand that is given, in one launch at most."""
-    groups, two_parts, RS = problem.groups, has_two_parts(problem), problem.R * problem.S
+    groups, two_parts = problem.groups, has_two_parts(problem)
+    RS = math.prod(problem.weight_shape[2:])
     run, channels = run_length(problem, config), stored_channels(problem, config)
     block_c = run or min(next_power_of_2(channels), 64)
     block_pixels = min(BLOCK_ELEMENTS // block_c, 256)

@@ -14,9 +14,10 @@ import torch
 
 from triton_conv import registry
 from triton_conv.autotune.hardware import KNOWN, Gpu
+from triton_conv.bench import zoo
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.cli import UsageError, check_destination
-from triton_conv.lowering.passes import core_of
+from triton_conv.lowering.passes import as_run_by, core_of
 from triton_conv.problem import DTYPES, Problem, describe, settled
 from triton_conv.runtime import choice
 from triton_conv.runtime.cache import workspace_limit
@@ -58,19 +59,19 @@ def one_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
 def fitting_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
     """`one_rung`, which must also take the problem."""
     rung = one_rung(name, problem, gpu)
-    if reason := rung.refusal(problem, gpu):
+    if reason := choice.refusal(rung, core_of(problem), gpu):
         raise UsageError(f"{rung.name} {reason}")
     return rung
 
 
 def rung_for(name: str, problem: Problem, gpu: Gpu | None) -> registry.Rung:
-    """The named rung, or the one that `auto` stands for. It may still refuse the 2-D problem."""
+    """The named rung, or the one that `auto` stands for. It may still refuse the problem."""
     if name != "auto":
         return registry.RUNGS[name]
     try:
         return sketch(problem, gpu).rung
     except choice.Refusal:
-        return choice.fastest(problem, gpu, lambda rung: 0)
+        return choice.fastest(core_of(problem), gpu, lambda rung: 0)
 
 
 def workloads(args: argparse.Namespace) -> list[Problem]:
@@ -81,37 +82,30 @@ def workloads(args: argparse.Namespace) -> list[Problem]:
     return [_with_format(p, args) for p in ([shape] if shape else _suite_problems(args.suite))]
 
 
-def problems(args: argparse.Namespace) -> list[Problem]:
-    return [*map(_plain, workloads(args))]
+def has_bias(problem: Problem, args: argparse.Namespace) -> bool:
+    """Some layers of the `zoo` suite have one of their own."""
+    return args.bias or (args.suite is not None and zoo.has_bias(problem))
 
 
 def one_problem(args: argparse.Namespace, default: Problem) -> Problem:
-    return _plain(_with_format(_shape(args) or default, args))
+    return _with_format(_shape(args) or default, args)
 
 
 def problems_for_a_file(args: argparse.Namespace, *unused: str) -> list[Problem]:
     """The ranked shape, unless the flags give others. `unused` are flags that only a rung takes."""
     for name in (name for name in unused if getattr(args, name)):
         raise UsageError(f"--{name} does not go with a file")
-    found = problems(args) if getattr(args, "suite", None) else [one_problem(args, RANKED)]
-    plain = [it for it in found if it.key.split()[3:] == ["fp32", "nchw"]]  # no options
+    found = workloads(args) if getattr(args, "suite", None) else [one_problem(args, RANKED)]
+    plain = [it for it in found if it.rank == 2 and it.key.split()[3:] == ["fp32", "nchw"]]
     if args.bias or not plain:
-        raise UsageError("a file takes fp32 NCHW shapes with no stride, padding, groups or bias")
+        raise UsageError("a file takes fp32 NCHW images with no stride, padding, groups or bias")
     return plain
-
-
-def _plain(problem: Problem) -> Problem:
-    if problem.rank != 2 or problem.transposed:
-        raise UsageError(
-            f"this command takes plain 2-D shapes, not {problem.key}; triton_conv.tune takes any"
-        )
-    return problem
 
 
 def _shape(args: argparse.Namespace) -> Problem | None:
     names = "stride", "padding", "dilation", "groups", "output_padding"
-    options = {name: value for name in names if (value := getattr(args, name, None)) is not None}
-    if getattr(args, "transposed", False):
+    options = {name: value for name in names if (value := getattr(args, name)) is not None}
+    if args.transposed:
         options.setdefault("output_padding", 0)
     elif "output_padding" in options:
         raise UsageError("--output-padding needs --transposed")
@@ -176,8 +170,11 @@ def check_small(
         whole = (
             dataclasses.replace(problem, workspace_bytes=2**62) if problem.rank == 3 else problem
         )
-        rung = rung_for(name, core := core_of(whole), None)
-        steps = 0 if rung.refusal(core) else rung.steps(core, rung.space.default(core, None))
+        rung = rung_for(name, whole, None)
+        if choice.refusal(rung, core_of(whole), None):
+            continue
+        own = as_run_by(rung, core_of(whole))
+        steps = rung.steps(own, rung.space.default(own, None))
         if (steps := steps * (3 if backward else 1)) > MOST_INTERPRETER_STEPS:
             raise UsageError(
                 f"{problem.key} is too large without a GPU: {rung.name} would take "

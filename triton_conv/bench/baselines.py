@@ -1,5 +1,6 @@
 """What people use today. `build` does the untimed set-up and returns the call that is timed."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -35,6 +36,11 @@ def _plain(case: Case) -> Call:
 
 def _channels_last(case: Case) -> Call:
     return case.channels_last().in_torch()  # not timed: such a model holds its tensors this way
+
+
+def _compiled(case: Case) -> Call:
+    torch.compiler.reset()
+    return case.in_torch(functools.partial(torch.compile, dynamic=False))
 
 
 def _chunked(case: Case) -> Call:
@@ -114,6 +120,14 @@ BASELINES = {
             "torch.compile's Triton template under max-autotune; slow to set up, so only if named",
             inductor.build,
             Flags(own_thread=False),  # torch.compile keeps state in the thread that first used it
+            any_layer=True,
+            by_default=False,
+        ),
+        Baseline(
+            "torch_compile",
+            "torch.compile at its defaults: cuDNN, and one kernel for the epilogue; only if named",
+            _compiled,
+            Flags(benchmark=True, own_thread=False),
             any_layer=True,
             by_default=False,
         ),

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import triton_conv
 from triton_conv.accuracy import BiasGradient, Judge, Reference, WeightGradient
+from triton_conv.fusion import activated
 from triton_conv.problem import Cost, Problem, adjoint, torch_call
 
 Tensor = torch.Tensor
@@ -33,6 +34,7 @@ class Case:
     bias: Tensor | None
     problem: Problem
     dy: Tensor | None = None  # with it, the gradients are part of the work
+    residual: Tensor | None = None
 
     @classmethod
     def random(
@@ -55,8 +57,22 @@ class Case:
         return case.channels_last() if problem.layout == "channels_last" else case
 
     def channels_last(self) -> "Case":
-        dy = None if self.dy is None else channels_last(self.dy)
-        return dataclasses.replace(self, x=channels_last(self.x), w=channels_last(self.w), dy=dy)
+        tensors = {name: getattr(self, name) for name in ("x", "w", "dy", "residual")}
+        moved: Any = {name: channels_last(it) for name, it in tensors.items() if it is not None}
+        return dataclasses.replace(self, **moved)
+
+    def with_epilogue(self, activation: str | None, residual: bool) -> "Case":
+        """For a forward pass. The residual is about as large as the sums are."""
+        problem = dataclasses.replace(self.problem, activation=activation, has_residual=residual)
+        generator, added = torch.Generator(self.x.device).manual_seed(1), None
+        if residual:
+            added = self.poisoned_output().normal_(std=problem.taps**0.5, generator=generator)
+        return dataclasses.replace(self, problem=problem, residual=added)
+
+    @property
+    def epilogue(self) -> list[str]:
+        """In words."""
+        return [*["residual"] * self.problem.has_residual, *filter(None, [self.problem.activation])]
 
     @property
     def backward(self) -> bool:
@@ -65,13 +81,16 @@ class Case:
     @property
     def is_plain(self) -> bool:
         """Whether it is a 2-D forward pass, which the rungs take as it is."""
-        return self.problem.rank == 2 and not (self.problem.transposed or self.backward)
+        return self.problem.rank == 2 and not (
+            self.problem.transposed or self.backward or self.epilogue
+        )
 
     @property
     def key(self) -> str:
-        """The problem's, with the word "backward" if the gradients are included."""
+        """The problem's, with the epilogue, and the word "backward" if gradients are included."""
         *words, number_format, layout = self.problem.key.split()
-        return " ".join([*words, *["backward"] * self.backward, number_format, layout])
+        words += [*self.epilogue, *["backward"] * self.backward]
+        return " ".join([*words, number_format, layout])
 
     @property
     def direct_cost(self) -> Cost:
@@ -86,11 +105,20 @@ class Case:
     def in_torch(self, wrap: Callable[[Any], Any] = lambda function: function) -> Call:
         """torch's own call; `wrap` may compile its function."""
         name, options = torch_call(self.problem)
-        return self._call(wrap(functools.partial(getattr(F, name), **options)))
+        convolve = functools.partial(getattr(F, name), **options)
+
+        def with_epilogue(*operands: Tensor) -> Tensor:
+            y = convolve(*operands)
+            y = y if self.residual is None else y + self.residual
+            return activated(y, self.problem.activation)
+
+        return self._call(wrap(with_epilogue if self.epilogue else convolve))
 
     def on_triton(self, kernel: str = "auto", **keywords: Any) -> Call:
         name, options = torch_call(self.problem)
         keywords |= options | {"kernel": kernel, "precision": self.problem.precision}
+        if self.epilogue:
+            keywords |= {"activation": self.problem.activation, "residual": self.residual}
         return self._call(functools.partial(getattr(triton_conv, name), **keywords))
 
     def convolve(self, kernel: str = "auto", **keywords: Any) -> Any:
@@ -117,7 +145,7 @@ class Case:
 
     def reference(self) -> Any:
         """The judge of what the calls return, for the data as it is now."""
-        output = Reference(self.x, self.w, self.bias, self.problem)
+        output = Reference(self.x, self.w, self.bias, self.problem, self.residual)
         if self.dy is None:
             return output
         judges: dict[str, Judge] = {
@@ -132,7 +160,7 @@ class Case:
     def poisoned_output(self) -> Tensor:
         """All NaN, so that an element which a kernel skips cannot pass for a result."""
         y = self.x.new_full(self.problem.output_shape, torch.nan)
-        return channels_last(y) if self.problem.layout == "channels_last" else y
+        return channels_last(y) if self.problem.layout == "channels_last" and y.dim() > 3 else y
 
     def add_bias(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y.add_(self.bias[:, None, None])

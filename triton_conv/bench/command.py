@@ -21,6 +21,7 @@ from triton_conv.bench.runner import Runner
 from triton_conv.bench.suites import SUITES
 from triton_conv.cli import UsageError, check_destination
 from triton_conv.files import write_atomically
+from triton_conv.operators import check_epilogue
 from triton_conv.submit.contender import Contender
 
 TIMED = not registry.INTERPRETED
@@ -41,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
     if not (rungs or files or baselines):
         raise UsageError("--kernel none leaves nothing to run: add --file or --baseline")
     plain = not args.backward and all(it.rank == 2 and not it.transposed for it in problems)
-    if (files or args.autotune) and not plain:
+    fused = _check_epilogue(args)
+    if (files or args.autotune) and (fused or not plain):
         raise UsageError("--file and --autotune are for plain 2-D forward passes")
     _check_data(args, bool(files))
     _check_destinations(args)
@@ -56,9 +58,9 @@ def run(args: argparse.Namespace) -> int:
         report.ceilings = roofline.measure_ceilings() if TIMED else None
         print(table.format_environment(report))
         for problem in problems:
-            case = Case.random(
-                problem, "cuda" if TIMED else "cpu", args.bias, backward=args.backward
-            )
+            device, bias = "cuda" if TIMED else "cpu", arguments.has_bias(problem, args)
+            case = Case.random(problem, device, bias, backward=args.backward)
+            case = case.with_epilogue(args.activation, args.residual)
             KINDS[args.data](case)
             runner = Runner(case, report.ceilings, args.autotune and TIMED, report.cuda_graph)
             report.shapes.append(runner.run(rungs, baselines, [file.row(runner) for file in files]))
@@ -74,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
         if report.shapes:  # an interrupted run keeps the shapes that it finished
             _save(report, args)
 
+    if summary := table.format_summary(report.shapes):
+        print(f"\n{summary}")
     rows = [row for shape in report.shapes for row in shape.rows]
     wrong = sorted({row.name for row in rows if row.status == "wrong"})
     crashed = {row.name: row.note for row in rows if (row.kind, row.status) == ("file", "failed")}
@@ -85,6 +89,17 @@ def run(args: argparse.Namespace) -> int:
     for name, fate in crashed.items():
         print(f"triton-conv: {name} gave no result: it {fate}", file=sys.stderr)
     return 1 if wrong or crashed else 0
+
+
+def _check_epilogue(args: argparse.Namespace) -> bool:
+    """Whether there is one."""
+    try:
+        check_epilogue(args.activation, None, ())
+    except ValueError as error:
+        raise UsageError(f"--{error}") from None
+    if (fused := args.activation is not None or args.residual) and args.backward:
+        raise UsageError("--activation and --residual do not go with --backward")
+    return fused
 
 
 def _check_data(args: argparse.Namespace, has_files: bool) -> None:

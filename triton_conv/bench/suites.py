@@ -1,6 +1,7 @@
 """The named sets of shapes."""
 
 from triton_conv import leaderboard
+from triton_conv.bench.zoo import ZOO
 from triton_conv.problem import Problem, describe
 
 LEADERBOARD_TESTS, RANKED = leaderboard.TESTS, leaderboard.RANKED
@@ -40,4 +41,6 @@ SUITES: dict[str, tuple[Problem, ...]] = {
         describe((2, 64, 48, 48, 48), (64, 64, 3, 3, 3), padding=1),  # a 3-D U-Net's
         describe((64, 256, 16, 16), (256, 128, 4, 4), 2, 1, output_padding=0),  # a GAN's
     ),
+    "zoo": tuple(ZOO.values()),
+    "vae": (ZOO["vae-512"], ZOO["vae-128"]),
 }

@@ -1,6 +1,7 @@
 """Results as text."""
 
 from collections.abc import Callable, Sequence
+from statistics import geometric_mean
 
 from tabulate import tabulate
 
@@ -70,6 +71,20 @@ def format_shape(shape: ShapeResult) -> str:
     if "best" in shape.rivals:
         title += f"; best cuDNN: {shape.rivals['best']}"
     return f"{title}\n{format_rows(shape.rows)}"
+
+
+def format_summary(shapes: Sequence[ShapeResult]) -> str:
+    """A line for each rung that was timed beside cuDNN on several shapes."""
+    found: dict[str, list[float]] = {}
+    for row in (row for shape in shapes for row in shape.rows):
+        if row.kind == "rung" and "best" in row.speedups:
+            found.setdefault(row.name, []).append(row.speedups["best"])
+    return "\n".join(
+        f"{name} vs best on {len(ratios)} shapes: geometric mean {geometric_mean(ratios):.2f}x, "
+        f"worst {min(ratios):.2f}x, {sum(ratio < 1 for ratio in ratios)} under 1x"
+        for name, ratios in found.items()
+        if len(ratios) > 1
+    )
 
 
 def place_on_roofline(row: Row, ceilings: Ceilings) -> str:

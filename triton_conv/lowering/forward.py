@@ -1,35 +1,56 @@
-"""A convolution of any rank as 2-D ones."""
+"""A forward or a transposed convolution of any rank, as the forward problem that a rung runs."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 
-from triton_conv.lowering import depth, views
+from triton_conv.kernels.common.finish import then_finish
+from triton_conv.kernels.common.spreading import spread
+from triton_conv.lowering import depth, groups, views
+from triton_conv.lowering.transposed import as_forward, without_one_phase
 from triton_conv.problem import Problem
 
 Tensor = torch.Tensor
 Launch = Callable[..., None]  # a rung's launcher, with its config already given
 
 
+def plain_of(problem: Problem) -> tuple[Problem, bool]:
+    """A forward problem with the same input, and whether it writes every output."""
+    plain, complete = as_forward(problem) if problem.transposed else (problem, True)
+    return groups.merged(plain), complete and views.cropped(plain).N > 0
+
+
+def plain_weight(w: Tensor, problem: Problem) -> Tensor:
+    plain = plain_of(problem)[0]
+    return spread(w, problem, plain) if problem.transposed or plain.filled else w
+
+
 def convolve(
-    launch: Launch, x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem
-) -> None:
-    """Write the convolution into `y`."""
-    if views.is_cropped(problem):
-        x, problem = views.crop(x, problem), views.cropped(problem)
-    if not problem.N:
+    launch: Launch, x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor,
+    problem: Problem, residual: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Write the convolution into `y`. `launch` takes the same arguments, in rank 2 or 3."""
+    plain, complete = plain_of(problem)
+    if not complete:
+        if problem.activation or residual is not None:  # they reach outputs that the rung does not
+            return then_finish(
+                functools.partial(convolve, launch), x, w, bias, y, problem, residual
+            )
         fill_with_bias(y, bias)
-    elif problem.rank == 1:
-        launch(x.unsqueeze(2), w.unsqueeze(2), bias, y.unsqueeze(2), views.as_row(problem))
-    elif problem.rank == 2:
-        launch(x, w, bias, y, problem)
-    else:
-        _convolve_volumes(launch, x, w, bias, y, problem)
+    if not views.cropped(plain).N:
+        return
+    plain, places = without_one_phase(plain)
+    x, plain, w = views.crop(x, plain), views.cropped(plain), plain_weight(w, problem)
+    tensors = x, w, y[places], None if residual is None else residual[places]
+    x, w, y, residual = (it if it is None else views.as_image(it) for it in tensors)  # type: ignore[assignment]
+    launch(x, w, bias, y, views.as_row(plain), residual)
 
 
-def _convolve_volumes(
+def layer_by_layer(
     launch: Launch, x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem
 ) -> None:
+    """A volume, on a rung that takes only images."""
     flat_w = depth.fold(w)
     for images, layers in depth.chunks(problem):
         stacked = depth.stack(x[images], layers, problem)

@@ -1,15 +1,18 @@
-"""What the runtime needs of a problem: its 2-D core, and one launcher for the whole call."""
+"""What the runtime needs of a problem: its core, and one launcher for the whole call."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import triton
 
+from triton_conv.kernels.common.finish import then_finish
 from triton_conv.lowering import depth, views
-from triton_conv.lowering.forward import convolve
-from triton_conv.lowering.transposed import as_forward, convolve_transposed
+from triton_conv.lowering.forward import convolve, layer_by_layer, plain_of, plain_weight
+from triton_conv.lowering.transposed import without_one_phase
 from triton_conv.lowering.weight_gradient import weight_gradient
 from triton_conv.problem import Problem
 from triton_conv.registry import Rung
@@ -18,25 +21,33 @@ Tensor = torch.Tensor
 
 
 def core_of(problem: Problem) -> Problem:
-    """The 2-D problem that a rung is chosen for. If there are chunks, it is the first one's."""
+    """The problem that a rung is chosen for: on images, or for a forward pass also on volumes."""
     if problem.pass_ == "bias_gradient":
         return problem
-    if problem.transposed:
-        problem = as_forward(problem)[0]
-    if views.is_cropped(problem):
-        problem = views.cropped(problem)
-    if problem.rank == 3:
-        return depth.flattened(problem, math.prod(depth.chunk_size(problem)))
-    return views.as_row(problem) if problem.rank == 1 else problem
+    if problem.pass_ == "weight_gradient":
+        return _on_images(views.as_row(views.cropped(problem)))
+    return views.as_row(views.cropped(without_one_phase(plain_of(problem)[0])[0]))
 
 
-def core_weight(w: Tensor) -> Tensor:
-    """The weight of a forward problem of any rank, as its core has it."""
-    return w.unsqueeze(2) if w.dim() == 3 else depth.fold(w) if w.dim() == 5 else w
+def as_run_by(rung: Rung, core: Problem) -> Problem:
+    """What this rung's launcher gets. If there are chunks, it is the first one's problem."""
+    if rung.takes_any_layer or core.pass_ != "forward":
+        return core
+    return _on_images(dataclasses.replace(core, activation=None, phases=None))
+
+
+def _on_images(core: Problem) -> Problem:
+    return core if core.rank == 2 else depth.flattened(core, math.prod(depth.chunk_size(core)))
+
+
+def core_weight(w: Tensor, problem: Problem, rung: Rung) -> Tensor:
+    """The weight as this rung's launcher gets it."""
+    w = views.as_image(plain_weight(w, problem))
+    return w if rung.takes_any_layer or w.dim() == 4 else depth.fold(w)
 
 
 def from_core_weight(flat: Tensor, shape: Sequence[int]) -> Tensor:
-    """The inverse of `core_weight`, as a view. So `core_weight` of the result copies nothing."""
+    """The inverse of `core_weight` for a rung that takes only images, as a view."""
     if len(shape) == 5:
         return flat.unflatten(1, (shape[2], -1)).transpose(1, 2)
     return flat.squeeze(2) if len(shape) == 3 else flat
@@ -45,7 +56,8 @@ def from_core_weight(flat: Tensor, shape: Sequence[int]) -> Tensor:
 def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[..., None]:
     """A function of the pass's tensors, the result last.
 
-    A forward pass takes (x, w, bias, y), and before y whatever `Rung.prepare` made of the weight.
+    A forward pass takes (x, w, bias, y). Before y comes the residual, if the problem has one, or
+    else whatever `Rung.prepare` made of the weight.
     """
     if problem.pass_ == "bias_gradient":
         return lambda dy, db: rung.launch(dy, db, problem, config) if dy.numel() else db.zero_()
@@ -55,20 +67,39 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
 
     def forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Tensor) -> None:
         *prepared, y = rest
-        launch = functools.partial(_launch_forward, rung, config, prepared)
-        lowered = convolve_transposed if problem.transposed else convolve
-        lowered(launch, x, w, None if bias is None else bias.contiguous(), y, problem)
+        residual = prepared.pop() if problem.has_residual else None
+        if residual is not None and not _lie_alike(residual, y):
+            residual = y.new_empty_strided(y.shape, y.stride()).copy_(residual)
+        given: dict[str, Any] = {"config": config} | ({"prepared": prepared} if prepared else {})
+        launch = functools.partial(_launch_forward, rung, functools.partial(rung.launch, **given))
+        convolve(launch, x, w, None if bias is None else bias.contiguous(), y, problem, residual)
 
     return forward
 
 
+def _lie_alike(a: Tensor, b: Tensor) -> bool:
+    strides = zip(a.shape, a.stride(), b.stride(), strict=False)
+    return a.shape == b.shape and all(size == 1 or own == other for size, own, other in strides)
+
+
 def _launch_forward(
-    rung: Rung, config: triton.Config, prepared: Sequence[Tensor],
+    rung: Rung, launch: Callable[..., None],
+    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem, residual: Tensor | None,
+) -> None:  # fmt: skip
+    if rung.takes_any_layer:
+        return launch(x, w, bias, y, problem, residual=residual)
+    if not rung.takes_strides:
+        launch = functools.partial(_on_contiguous, launch)
+    if problem.rank == 3:
+        launch = functools.partial(layer_by_layer, launch)
+    then_finish(launch, x, w, bias, y, problem, residual)
+
+
+def _on_contiguous(
+    launch: Callable[..., None],
     x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem,
 ) -> None:  # fmt: skip
-    target = y
-    if not rung.takes_strides:
-        x, target = x.contiguous(), y if y.is_contiguous() else y.new_empty(y.shape)
-    rung.launch(x, w, bias, target, problem, config, **({"prepared": prepared} if prepared else {}))
+    target = y if y.is_contiguous() else y.new_empty(y.shape)
+    launch(x.contiguous(), w, bias, target, problem)
     if target is not y:
         y.copy_(target)

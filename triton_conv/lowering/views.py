@@ -1,21 +1,28 @@
 """Lowerings that move no data: a signal is an image of one row, and negative padding is a crop."""
 
+import dataclasses
+
 import torch
 
 from triton_conv.geometry import Geometry, Padding
-from triton_conv.problem import Problem, derived
+from triton_conv.problem import Phases, Problem, derived
+
+
+def as_image(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
 
 
 def as_row(problem: Problem) -> Problem:
-    """For tensors that have been given a height by `unsqueeze(2)`."""
+    """For tensors that went through `as_image`."""
+    if problem.rank > 1:
+        return problem
     stride, (before, after), dilation, groups = problem.geometry
     row = Geometry((1, *stride), Padding((0, *before), (0, *after)), (1, *dilation), groups)
     x, w = ((*shape[:2], 1, shape[2]) for shape in (problem.input_shape, problem.weight_shape))
-    return derived(problem, x, w, row)
-
-
-def is_cropped(problem: Problem) -> bool:
-    return min(problem.padding + problem.padding_end) < 0
+    if phases := problem.phases:
+        axes = (1, *phases.counts), (1, *phases.stride), (1, *phases.dilation), (0, *phases.offsets)
+        phases = Phases(*axes, phases.K, phases.together)
+    return dataclasses.replace(derived(problem, x, w, row), phases=phases)
 
 
 def _kept(problem: Problem) -> list[slice]:
@@ -29,6 +36,8 @@ def crop(x: torch.Tensor, problem: Problem) -> torch.Tensor:
 
 def cropped(problem: Problem) -> Problem:
     """For the result of `crop`. It has no images if nothing of them is left."""
+    if min(problem.padding + problem.padding_end) >= 0:
+        return problem
     size = [kept.stop - kept.start for kept in _kept(problem)]
     if min(size) < 1:
         return with_no_images(problem)

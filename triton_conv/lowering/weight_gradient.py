@@ -12,14 +12,11 @@ Tensor = torch.Tensor
 
 def weight_gradient(launch: Launch, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem) -> None:
     """Write into `dw` the gradient of the convolution that takes `x` to the shape of `dy`."""
-    if views.is_cropped(problem):
-        x, problem = views.crop(x, problem), views.cropped(problem)
+    x, problem = views.crop(x, problem), views.cropped(problem)
     if not problem.N:
         dw.zero_()
-    elif problem.rank == 1:
-        launch(x.unsqueeze(2), dy.unsqueeze(2), dw.unsqueeze(2), views.as_row(problem))
-    elif problem.rank == 2:
-        launch(x, dy, dw, problem)
+    elif problem.rank < 3:
+        launch(*map(views.as_image, (x, dy, dw)), views.as_row(problem))
     else:
         _of_volumes(launch, x, dy, dw, problem)
 

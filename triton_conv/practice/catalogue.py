@@ -72,6 +72,8 @@ PADDED = _layer(2, 9, 11, 3, 3, 3, 1, 1), _layer(3, 10, 7, 2, 2, 3, 2, 2), LARGE
 MANY_BLOCKS = _layer(2, 9, 13, 3, 3, 3), _layer(7, 19, 18, 131, 2, 3), LARGE  # even for 256x128
 POINTWISE = _layer(16, 9, 11, 11, 1, 1), _layer(32, 5, 5, 40, 1, 1), LARGE_1X1
 DEPTHWISE = _depthwise(3, 9, 20, 3, 3), _depthwise(2, 18, 40, 2, 5), _depthwise(64, 262, 262, 7, 7)
+BOXED = _layer(4, 9, 11, 3, 3, 3, 1, 1), _layer(32, 128, 128, 32, 3, 3, 1, 1)
+WITH_RELU = tuple(dataclasses.replace(it, activation="relu") for it in POINTWISE[1:])
 
 EXERCISES = {
     exercise.name: exercise
@@ -103,5 +105,9 @@ EXERCISES = {
         Exercise("depthwise_band", "09_depthwise", DEPTHWISE),
         Exercise("backward_input", "10_backward", PADDED, "dx"),
         Exercise("backward_shares", "10_backward", (_layer(16, 12, 16, 16, 1, 1), LARGE_1X1), "dw"),
+        Exercise("tma_corner", "12_tma", BOXED),
+        Exercise("tma_persistent", "12_tma", POINTWISE),
+        Exercise("pointwise_halves", "13_memory_bound", POINTWISE),
+        Exercise("pointwise_epilogue", "13_memory_bound", WITH_RELU),
     )
 }

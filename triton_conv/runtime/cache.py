@@ -12,7 +12,7 @@ MOST_PLANS = 4096
 plans: collections.OrderedDict[Any, Plan] = collections.OrderedDict()
 
 
-def key_of(x: Any, w: Any, bias: Any, out: Any, spelling: Any) -> Any:
+def key_of(x: Any, w: Any, bias: Any, out: Any, spelling: Any, residual: Any = None) -> Any:
     """None for arguments that are not dense tensors: making their plan raises the proper error."""
     try:
         return (
@@ -20,6 +20,8 @@ def key_of(x: Any, w: Any, bias: Any, out: Any, spelling: Any) -> Any:
             x.shape, x.stride(), x.dtype, x.device, w.shape, w.stride(), w.dtype, w.device,
             None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device),
             None if out is None else (out.shape, out.stride(), out.dtype, out.device),
+            None if residual is None
+            else (residual.shape, residual.stride(), residual.dtype, residual.device),
         )  # fmt: skip
     except (AttributeError, RuntimeError):
         return None

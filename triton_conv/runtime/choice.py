@@ -1,4 +1,4 @@
-"""Which rung runs a 2-D problem: the one that was named, or the one that `auto` stands for."""
+"""Which rung runs a problem's core: the one that was named, or the one that `auto` stands for."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,12 @@ from triton_conv import registry
 from triton_conv.autotune.choice import times_for
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.rungs import gradients
+from triton_conv.lowering.passes import as_run_by
 from triton_conv.problem import Problem
 from triton_conv.registry import Rung
 
 HOST_MS_PER_LAUNCH = 0.006
+COPIED_BYTES_PER_MS = 1.5e9
 LEAST_GAIN = 1.5  # of a transform: on unsafe data its time is wasted, and a direct sum follows it
 LEAST_FLOPS = 2e8  # under this, splitting a gradient's operands takes longer than its direct sum
 
@@ -22,13 +24,24 @@ class Refusal(ValueError):
         self.reason = reason
 
 
+def refusal(rung: Rung, core: Problem, gpu: Gpu | None) -> str | None:
+    try:
+        return rung.refusal(as_run_by(rung, core), gpu)
+    except ValueError as error:  # of the lowering
+        return f"cannot run this: {error}"
+
+
 def gpu_times(problem: Problem, gpu: Gpu | None) -> tuple[str, dict[str, float]]:
     """The milliseconds of each rung of `AUTO` that takes the problem, and first their source."""
     if not (gpu and gpu.has_tf32):
         return "", {}
-    return times_for(
-        [rung for rung in registry.AUTO if not rung.refusal(problem, gpu)], problem, gpu
-    )
+    own = {it: as_run_by(it, problem) for it in registry.AUTO if not refusal(it, problem, gpu)}
+    source, times = times_for(own, gpu)
+    for rung, images in own.items():
+        if images.rank < problem.rank and images.N:  # each chunk of images is copied out first
+            copies = images.least_bytes * 2 / COPIED_BYTES_PER_MS
+            times[rung.name] = (times[rung.name] + copies) * problem.pixels / images.pixels
+    return source, times
 
 
 def fastest(problem: Problem, gpu: Gpu | None, launches: Launches) -> Rung:
@@ -42,7 +55,7 @@ def fastest(problem: Problem, gpu: Gpu | None, launches: Launches) -> Rung:
         pace = max(ms * (LEAST_GAIN if rung.guarded else 1), launches(rung) * HOST_MS_PER_LAUNCH)
         if pace < best_pace:
             best, best_pace = name, pace
-    if not best and problem.groups > 1 and not registry.RUNGS["depthwise"].refusal(problem, gpu):
+    if not best and problem.groups > 1 and not refusal(registry.RUNGS["depthwise"], problem, gpu):
         best = "depthwise"
     plain = "implicit_gemm" if problem.number_format.endswith("32") else "tensor_core"
     return registry.RUNGS[best or plain]
@@ -54,11 +67,11 @@ def forward_rung(
     """Unless told to `insist`, `auto` takes over a problem that the named rung refuses."""
     registry.check_name(kernel)
     rung = fastest(problem, gpu, launches) if kernel == "auto" else registry.RUNGS[kernel]
-    if reason := rung.refusal(problem, gpu):
+    if reason := refusal(rung, problem, gpu):
         other = fastest(problem, gpu, launches)
-        if not (insist or other.refusal(problem, gpu)):
+        if not (insist or refusal(other, problem, gpu)):
             return other
-        advice = "" if other.refusal(problem, gpu) else f"; kernel={other.name!r} can run this"
+        advice = "" if refusal(other, problem, gpu) else f"; kernel={other.name!r} can run this"
         raise Refusal(f"kernel={rung.name!r} {reason}{advice}", reason)
     return rung
 

@@ -8,10 +8,11 @@ from concurrent.futures import as_completed
 from typing import Any
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triton_conv.kernels.common.launching import Varying
 from triton_conv.runtime import internals
-from triton_conv.runtime.program import Launch, Pointer, Program, replaced
+from triton_conv.runtime.program import Descriptor, Launch, Pointer, Program, replaced
 from triton_conv.runtime.threads import Threads
 
 MOST_THREADS = 16
@@ -49,6 +50,11 @@ def variant_of(launch: Launch, misalignments: Sequence[int] = ()) -> Variant:
     """`misalignments` are the operands' addresses modulo 16, if any of them is not zero."""
 
     def typical(value: Any, specialised: bool) -> Any:
+        if isinstance(value, Descriptor):  # only its dtype and its block are compiled in
+            ones = [1] * len(value.block)
+            return TensorDescriptor(
+                Address(value.dtype, True), ones, [16] * len(ones[1:]) + [1], [*value.block]
+            )
         if isinstance(value, Pointer):
             start = misalignments[value.buffer] if value.buffer < len(misalignments) else 0
             return Address(value.dtype, (start + value.offset) % WIDEST_LOAD == 0)

@@ -21,7 +21,8 @@ def gradient_plans(plan: Plan, needed: Sequence[bool]) -> list[Plan | None]:
 
     They are run on `(dy, w, None)`, on `(x, dy)` or if transposed `(dy, x)`, and on `dy`.
     """
-    (x, w, *_, dy), problem, last = plan.operands, plan.problem, plan.channels_last
+    (x, w, *_, dy), last = plan.operands, plan.channels_last
+    problem = dataclasses.replace(plan.problem, activation=None, has_residual=False)
     assert x is not None and w is not None and dy is not None
     backward = dataclasses.replace(adjoint(problem), layout=tensors.layout_of(dy))
 

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import os
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,8 +30,8 @@ from triton.runtime.interpreter import (
 )
 
 __all__ = [
-    "Autotuner", "GridExecutor", "InterpreterBuilder", "TensorHandle", "TorchDispatchMode",
-    "interpreter_module", "suggest_memory_format",
+    "Autotuner", "GridExecutor", "InterpreterBuilder", "OutOfResources", "TensorHandle",
+    "TorchDispatchMode", "interpreter_module", "suggest_memory_format",
 ]  # fmt: skip
 
 Tensor = torch.Tensor
@@ -200,6 +201,18 @@ def direct_launch(
     probe.launch = lambda *passed: rearranged.extend(passed)
     probe(*arguments)
     return launcher.launch, tuple(rearranged)
+
+
+def encoder_and_launcher(launch: Any) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """The two halves of what `direct_launch` gives for a kernel that takes tensor descriptors.
+
+    The first encodes each descriptor, and returns the arguments of the second. So they can be kept.
+    """
+    cells = dict(zip(launch.__code__.co_freevars, launch.__closure__, strict=True))
+    launcher = cells["launcher"].cell_contents
+    cells["launcher"] = types.CellType(lambda *encoded: encoded)
+    closure = tuple(cells.values())
+    return types.FunctionType(launch.__code__, launch.__globals__, closure=closure), launcher
 
 
 class AbsentGpu:

@@ -14,7 +14,7 @@ import triton
 from triton_conv import registry
 from triton_conv.autotune import configs, hardware
 from triton_conv.autotune.choice import Choice, config_for
-from triton_conv.lowering.passes import core_of, whole_call
+from triton_conv.lowering.passes import as_run_by, core_of, whole_call
 from triton_conv.problem import Problem
 from triton_conv.registry import Rung
 from triton_conv.runtime import choice, internals, tensors
@@ -34,7 +34,7 @@ class Plan:
     """For tensors of one shape, layout, dtype and device. It holds none of their data."""
 
     problem: Problem
-    core: Problem  # the 2-D problem that the rung runs
+    core: Problem  # the problem that the rung runs
     kernel: str  # as it was asked for: a rung's name, or "auto"
     rung: Rung
     config: triton.Config
@@ -85,12 +85,19 @@ class Plan:
         except torch.OutOfMemoryError:
             if not self._run_leaner(operands):
                 raise
+        except internals.OutOfResources:  # how much shared memory a store takes is up to Triton
+            default = self.rung.space.default(self.core, self.gpu)
+            if self.source in ("argument", "default", "prepare") or default == self.config:
+                raise
+            self.config, self.source = default, "default"
+            self.__post_init__()
+            self._replay.run(*operands)
 
     def _run_leaner(self, operands: Operands) -> bool:
         """Find a plan whose workspace fits the free memory. It then stands in for this one."""
 
         def own(all_: Operands) -> Operands:  # what `prepare` holds is cut to this plan's chunks
-            return [*all_[:3], all_[-1]] if len(all_) > 4 else all_
+            return [*all_[:3], all_[-1]] if all_[4:] and not self.problem.has_residual else all_
 
         size = self.program.workspace_bytes if self.program else 0
         given = Choice(self.config, "argument") if self.source == "argument" else None
@@ -141,13 +148,14 @@ def make_plan(
     def plan_on(it: Rung, follows_named: bool = False) -> Plan:
         if it.name not in plans:
             named = follows_named or it.name == kernel
-            config, source = given if given and (named or rung) else config_for(it, core, gpu)
-            if source == "argument" and (reason := it.space.misfit(config, core)):
+            own = as_run_by(it, core)
+            config, source = given if given and (named or rung) else config_for(it, own, gpu)
+            if source == "argument" and (reason := it.space.misfit(config, own)):
                 raise ValueError(f"config does not fit this problem: {reason}")
             if gpu and gpu.amd:  # its compiler has no cap on registers
                 config = configs.from_json(configs.to_json(config) | {"maxnreg": None})
             plans[it.name] = Plan(
-                problem, core, kernel, it, config, source, operands, device, gpu, named
+                problem, own, kernel, it, config, source, operands, device, gpu, named
             )
         return plans[it.name]
 
@@ -166,7 +174,9 @@ def dense_operands(problem: Problem, bias: bool) -> Operands:
     last = problem.layout == "channels_last"
     like = functools.partial(tensors.dense_outline, dtype=problem.dtype, channels_last=last)
     biases = tensors.dense_outline((problem.K,), problem.dtype, False) if bias else None
-    return like(problem.input_shape), like(problem.weight_shape), biases, like(problem.output_shape)
+    y = like(problem.output_shape, channels_last=last and problem.rank > 1)  # as in torch
+    added = [y] * problem.has_residual
+    return like(problem.input_shape), like(problem.weight_shape), biases, *added, y
 
 
 def sketch(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 Tensor = torch.Tensor
 
@@ -25,6 +26,21 @@ class Pointer:
         if buffer.dtype != self.dtype:  # the workspace is bytes
             buffer = buffer.view(self.dtype)
         return buffer.as_strided(self.shape, self.strides, buffer.storage_offset() + start)
+
+
+@dataclasses.dataclass(frozen=True)
+class Descriptor(Pointer):
+    """A tensor descriptor: the tensor in memory, and the shape and blocks in which TMA sees it."""
+
+    seen_shape: tuple[int, ...]
+    seen_strides: tuple[int, ...]
+    block: tuple[int, ...]
+
+    def over(self, base: Any) -> TensorDescriptor:
+        return TensorDescriptor(base, [*self.seen_shape], [*self.seen_strides], [*self.block])
+
+    def view(self, buffers: Sequence[Any]) -> Any:
+        return self.over(super().view(buffers))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,5 +98,6 @@ def replaced(value: Any, change: Callable[[Any], Any], kind: Any = Pointer) -> A
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, tuple):
-        return tuple(replaced(item, change, kind) for item in value)
+        remake = getattr(value, "_make", tuple)  # a named tuple stays one
+        return remake(replaced(item, change, kind) for item in value)
     return value

@@ -12,11 +12,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import triton_conv.lowering.passes  # noqa: F401
 from triton_conv.runtime import workspace
 from triton_conv.runtime.internals import KERNEL_TYPES
-from triton_conv.runtime.program import Launch, Pointer, Program, Step, TorchCall, leaves, replaced
+from triton_conv.runtime.program import (
+    Descriptor,
+    Launch,
+    Pointer,
+    Program,
+    Step,
+    TorchCall,
+    leaves,
+    replaced,
+)
 from triton_conv.runtime.stand_in import StandIn, Unrecordable
 from triton_conv.runtime.threads import Threads
 
@@ -40,7 +50,10 @@ class Recording:
         self.scratch[buffer := self._next_buffer()] = outline.untyped_storage().nbytes()
         return StandIn(self, buffer, outline)
 
-    def _pointer(self, tensor: StandIn | Tensor) -> Pointer:
+    def _pointer(self, tensor: StandIn | Tensor | TensorDescriptor) -> Pointer:
+        if isinstance(tensor, TensorDescriptor):
+            seen = map(tuple, (tensor.shape, tensor.strides, tensor.block_shape))
+            return Descriptor(*vars(self._pointer(tensor.base)).values(), *seen)
         if isinstance(tensor, StandIn):
             return tensor.pointer
         known = (buffer for buffer, held in self.outside.items() if held() is tensor)
@@ -52,7 +65,8 @@ class Recording:
         if not given.keys() >= set(kernel.arg_names):
             raise Unrecordable("a launch that leaves out an argument")
         x, y, z = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
-        args = replaced(tuple(map(given.pop, kernel.arg_names)), self._pointer, StandIn | Tensor)
+        tensors = StandIn | Tensor | TensorDescriptor
+        args = replaced(tuple(map(given.pop, kernel.arg_names)), self._pointer, tensors)
         self.steps.append(Launch(kernel, (x, y, z), args, given))
 
     def note_call(self, function: Callable[..., Any], args: Any, keywords: Any) -> None:
@@ -75,7 +89,7 @@ class Recording:
 
         def moved(it: Pointer) -> Pointer:
             buffer, offset = places.get(it.buffer, (it.buffer, 0))
-            return Pointer(buffer, offset + it.offset, it.shape, it.strides, it.dtype)
+            return dataclasses.replace(it, buffer=buffer, offset=offset + it.offset)
 
         steps = (dataclasses.replace(step, args=replaced(step.args, moved)) for step in self.steps)
         return Program(tuple(steps), size, constants)

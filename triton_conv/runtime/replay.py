@@ -12,7 +12,9 @@ The program is written out as one function with no loop and no lookup. For a sin
         c0(132, 1, 1, stream, c1, b0, b1 + 512, b2, c2)
 """
 
+import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,8 +22,9 @@ import torch
 from triton_conv.registry import INTERPRETED
 from triton_conv.runtime import internals
 from triton_conv.runtime.compiling import WIDEST_LOAD, compile_all, variants_of
-from triton_conv.runtime.program import Launch, Pointer, Program, leaves
+from triton_conv.runtime.program import Descriptor, Launch, Pointer, Program, leaves
 
+KEPT_ENCODINGS = 64  # of one launch's descriptors. torch's allocator gives out the same addresses
 STREAM = object()  # stands for the stream of a call
 Operands = Sequence[torch.Tensor | None]
 
@@ -30,6 +33,10 @@ def misalignments_of(operands: Operands) -> tuple[int, ...]:
     """Their addresses modulo 16; empty in the usual case, where the widest loads suit them all."""
     found = tuple(0 if it is None else it.data_ptr() % WIDEST_LOAD for it in operands)
     return found if any(found) else ()
+
+
+def _descriptor_at(descriptor: Descriptor, address: int) -> Any:
+    return descriptor.over(SimpleNamespace(dtype=descriptor.dtype, data_ptr=lambda: address))
 
 
 class Replay:
@@ -42,12 +49,25 @@ class Replay:
         # The first usual call puts its script here, so that later ones go straight to it.
         self.run: Callable[..., None] = self._interpret if INTERPRETED else self._find_script
 
-    def _interpret(self, *operands: torch.Tensor | None) -> None:
+    def _aligned(self, operands: Operands) -> Operands:
+        """TMA reads only from an aligned address, so an input that starts elsewhere is copied."""
+        steps = self._program.steps
+        described = {it.buffer for step in steps for it in leaves(step.args, Descriptor)}
+        return [
+            it.new_empty_strided(it.shape, it.stride()).copy_(it)
+            if it is not None and i in described and it.data_ptr() % WIDEST_LOAD
+            else it
+            for i, it in enumerate(operands)
+        ]
+
+    def _interpret(self, *given: torch.Tensor | None) -> None:
+        operands = self._aligned(given)
         workspace = self._allocate((self._program.workspace_bytes,), (1,), torch.uint8)
         for step in self._program.steps:
             step.run((*operands, workspace, *self._program.constants))
 
-    def _find_script(self, *operands: torch.Tensor | None) -> None:
+    def _find_script(self, *given: torch.Tensor | None) -> None:
+        operands = self._aligned(given) if misalignments_of(given) else given
         key = misalignments_of(operands), internals.has_launch_hooks()
         if key not in self._scripts:
             self._scripts[key] = self._write_script(operands, *key)
@@ -73,6 +93,9 @@ class Replay:
 
         def source(value: Any) -> str:
             """Only names and integers are written into the text."""
+            if isinstance(value, Descriptor):
+                describe = source(functools.partial(_descriptor_at, value))
+                return f"{describe}(b{value.buffer} + {value.offset})"
             if isinstance(value, Pointer) and value.buffer > count:
                 return str(program.constants[value.buffer - count - 1].data_ptr())
             if isinstance(value, Pointer):
@@ -107,6 +130,13 @@ class Replay:
                 if hooks
                 else internals.direct_launch(kernel, step.grid, STREAM, step.args)
             )
-            lines += [f"{source(run)}({', '.join(map(source, args))})"]
+            arguments = ", ".join(map(source, args))
+            if any(leaves(step.args, Descriptor)) and not hooks:
+                encode, run = internals.encoder_and_launcher(run)
+                used = {f"b{it.buffer}" for it in leaves(step.args) if it.buffer <= count}
+                varying = ", ".join(["stream", *sorted(used)])
+                encoded = eval(f"lambda {varying}: {source(encode)}({arguments})", names)
+                arguments = f"*{source(functools.lru_cache(KEPT_ENCODINGS)(encoded))}({varying})"
+            lines += [f"{source(run)}({arguments})"]
         exec("\n    ".join([f"def script({tensors}):", *lines]), names)
         return names["script"]

@@ -53,6 +53,10 @@ class StandIn:
             return functools.partial(self._reshaped, name)
         raise Unrecordable(f"Tensor.{name}")
 
+    def data_ptr(self) -> int:
+        """It has no address. This is as aligned as the real one will be, which TMA asks about."""
+        return self.pointer.offset
+
     def __len__(self) -> int:
         return len(self.outline)
 

@@ -16,7 +16,7 @@ def check_operands(meta: bool = False, **operands: Any) -> None:
     """All are dense tensors like the first, on a device that the kernels can run on."""
     first, x = next(iter(operands.items()))
     for name, tensor in operands.items():
-        if tensor is None and name in ("bias", "out"):
+        if tensor is None and name in ("bias", "out", "residual"):
             continue
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
@@ -111,6 +111,14 @@ def check_shape(tensor: torch.Tensor, shape: tuple[int, ...], name: str = "out")
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but the result has {list(shape)}")
 
 
+def check_broadcast(residual: torch.Tensor, shape: Sequence[int]) -> None:
+    sizes = zip(reversed(residual.shape), reversed(shape), strict=False)
+    if residual.dim() > len(shape) or any(own != 1 and own != size for own, size in sizes):
+        raise ValueError(
+            f"residual has shape {list(residual.shape)}, which does not broadcast to {list(shape)}"
+        )
+
+
 def check_overlap(out: torch.Tensor, *read: torch.Tensor | None) -> None:
     """Programs write `out` while others still read, so no element may share an address."""
     if out.numel() == 0:
@@ -124,7 +132,7 @@ def check_overlap(out: torch.Tensor, *read: torch.Tensor | None) -> None:
         if size > 1 and stride <= reached:
             raise ValueError(f"out overlaps itself: its strides are {out.stride()}")
         reached += (size - 1) * stride
-    for name, tensor in zip(("input", "weight", "bias"), read, strict=True):
+    for name, tensor in zip(("input", "weight", "bias", "residual"), read, strict=True):
         if tensor is not None and _share_memory(out, tensor):
             raise ValueError(f"out overlaps {name} in memory")
 

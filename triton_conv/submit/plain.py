@@ -26,14 +26,21 @@ class Problem:
     padding: tuple[int, int] = (0, 0)
     padding_end: tuple[int, int] = (0, 0)
     workspace_bytes: int = 2**31  # the most scratch memory that a call may take
-    stride, dilation, padded = (1, 1), (1, 1), False
-    filled = False
+    stride: tuple[int, int] = (1, 1)
+    filled: bool = False
+    phases: tuple | None = None
+    activation: str | None = None
+    L: int = 1
+    D, rank, layout, transposed = 1, 2, "nchw", False
+    dilation, padded = (1, 1), False
     dtype, number_format = torch.float32, "fp32"
-    P = property(lambda self: self.H - self.R + 1)
+    P = property(lambda self: (self.H + self.padding_end[0] - self.R) // self.stride[0] + 1)
     Q = property(lambda self: self.W - self.S + 1)
     pixels = property(lambda self: self.N * self.P * self.Q)
     taps = property(lambda self: self.C // self.groups * self.R * self.S)
     reach = property(lambda self: (self.R, self.S))
+    input_shape = property(lambda self: (self.N, self.C, self.H, self.W))
+    weight_shape = property(lambda self: (self.K, self.C // self.groups, self.R, self.S))
     output_shape = property(lambda self: (self.N, self.K, self.P, self.Q))
 
 
@@ -55,6 +62,10 @@ def varying(*values: int) -> tuple[int, ...]:
 
 def index_type(x: torch.Tensor, y: torch.Tensor, problem: Problem) -> tl.dtype:
     return tl.int32  # every offset of the leaderboard's shapes fits
+
+
+def in_triton(name: None) -> None:
+    return None  # the task has no activation
 
 
 def input_channels(count: int, problem: Problem) -> int:

@@ -10,21 +10,24 @@ from triton_conv.autotune import store
 from triton_conv.bench import arguments
 from triton_conv.cli import UsageError
 from triton_conv.files import write_atomically
+from triton_conv.lowering.passes import core_of
+from triton_conv.runtime.choice import refusal
 from triton_conv.tuning import file_tuning
-from triton_conv.tuning.session import Ranking, Session
+from triton_conv.tuning.session import Ranking, Session, searches
 from triton_conv.tuning.workbench import WRONG
 
 
 def run(args: argparse.Namespace) -> int:
     if args.file:
         return file_tuning.run(args)
-    problems = arguments.problems(args)
+    problems = arguments.workloads(args)
     names = "auto" if args.kernel is None else args.kernel
     rungs = arguments.pick("--kernel", names, registry.RUNGS, {"auto": [*registry.AUTO]})
     if args.plot:
         arguments.check_plot(args.plot)
-    if not any(not rung.refusal(problem) for rung in rungs for problem in problems):
-        raise UsageError(f"{rungs[0].name} {rungs[0].refusal(problems[0])}")
+    if not any(searches(problem, rungs, None) for problem in problems):
+        reason = refusal(rungs[0], core_of(problems[0]), None) or "has nothing to compute"
+        raise UsageError(f"{rungs[0].name} {reason}")
     if registry.INTERPRETED:
         arguments.check_small(problems, [rung.name for rung in rungs])
 
@@ -33,8 +36,9 @@ def run(args: argparse.Namespace) -> int:
     try:
         with Session(device, args.budget, args.force, progress=True).open() as session:
             for problem in problems:
-                rankings.append(session.tune(problem, rungs, args.bias))
-                print(f"{rankings[-1]}\n", flush=True)
+                for timed, suited in searches(problem, rungs, session.gpu).items():
+                    rankings.append(session.tune(timed, suited, arguments.has_bias(problem, args)))
+                    print(f"{rankings[-1]}\n", flush=True)
         if args.plot:
             _plot(rankings, args)
     except torch.OutOfMemoryError:

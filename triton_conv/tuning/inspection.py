@@ -11,6 +11,7 @@ from triton_conv import leaderboard, registry
 from triton_conv.autotune import choice, configs, hardware
 from triton_conv.bench import arguments
 from triton_conv.cli import UsageError
+from triton_conv.lowering.passes import as_run_by, core_of
 from triton_conv.problem import Problem
 from triton_conv.tuning.machine_code import Call, Resources
 from triton_conv.tuning.workers import CompileError, Workers
@@ -49,14 +50,15 @@ def _inspect_rung(args: argparse.Namespace, gpu: hardware.Gpu) -> int:
     rung = arguments.fitting_rung(
         "implicit_gemm" if args.kernel is None else args.kernel, problem, gpu
     )
-    config, origin = choice.config_for(rung, problem, gpu)
+    own = as_run_by(rung, core_of(problem))
+    config, origin = choice.config_for(rung, own, gpu)
     if args.config:
-        config, origin = _config(args.config, rung, problem), "as given"
+        config, origin = _config(args.config, rung, own), "as given"
 
     print(f"{rung.name} {configs.label(config)} ({origin})\n{problem.key}")
     print(f"{_target(gpu)}\n", flush=True)
     try:
-        print(describe_kernels(Call(rung.launch, problem, config, args.bias), gpu))
+        print(describe_kernels(Call(rung.name, problem, config, args.bias), gpu))
     except CompileError as error:
         arch = "sm{}{}".format(*gpu.capability)
         print(f"triton-conv: it does not compile for {arch}: {error}", file=sys.stderr)

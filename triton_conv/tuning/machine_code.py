@@ -9,13 +9,14 @@ import math
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import triton
 
+from triton_conv.lowering.passes import whole_call
 from triton_conv.problem import Problem
+from triton_conv.registry import RUNGS
 from triton_conv.runtime.compiling import Variant, variant_of
 from triton_conv.runtime.plan import dense_operands
 from triton_conv.runtime.recorder import record
@@ -24,7 +25,7 @@ from triton_conv.runtime.recorder import record
 class Call(NamedTuple):
     """One whole convolution, as much as the compiler can tell of it."""
 
-    launcher: Callable[..., None]
+    rung: str
     problem: Problem
     config: triton.Config
     bias: bool
@@ -40,11 +41,8 @@ class Resources(NamedTuple):
 
 def kernels_of(call: Call) -> dict[str, tuple[Variant, int]]:
     """Each compiled kernel that the call needs and its programs, by key and in order."""
-    program = record(
-        lambda *operands: call.launcher(*operands, call.problem, call.config),
-        dense_operands(call.problem, call.bias),
-        torch.device("meta"),
-    )
+    launcher = whole_call(call.problem, RUNGS[call.rung], call.config)
+    program = record(launcher, dense_operands(call.problem, call.bias), torch.device("meta"))
     if program is None:
         raise ValueError("the launcher cannot be recorded, so its kernels are not known")
     kernels: dict[str, tuple[Variant, int]] = {}

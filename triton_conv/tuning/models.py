@@ -13,7 +13,7 @@ from triton_conv.problem import Problem
 from triton_conv.rehearsal import check_model, unchanged
 from triton_conv.runtime.plan import Listener, Plan, heard_by
 from triton_conv.runtime.replay import Operands
-from triton_conv.tuning.session import Ranking, Session
+from triton_conv.tuning.session import Ranking, Session, searches
 
 # Each problem, with its device and whether it has a bias, and the rungs that are asked to run it.
 Found = dict[tuple[Problem, torch.device], tuple[bool, dict[str, registry.Rung]]]
@@ -55,10 +55,11 @@ def find_convolutions(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     found: Found = {}
 
     def note(plan: Plan, operands: Operands, run: bool) -> bool:
-        if (core := plan.core).N and core.pass_ == "forward":
-            _, rungs = found.setdefault((core, plan.device), (operands[2] is not None, {}))
+        if plan.core.pass_ == "forward":
             wanted = registry.AUTO if plan.kernel == "auto" else [plan.rung]
-            rungs |= {rung.name: rung for rung in wanted if not rung.refusal(core, plan.gpu)}
+            for problem, suited in searches(plan.problem, wanted, plan.gpu).items():
+                _, rungs = found.setdefault((problem, plan.device), (operands[2] is not None, {}))
+                rungs |= {rung.name: rung for rung in suited}
         return run
 
     ours, torchs = (functools.partial(note, run=run) for run in (True, False))

@@ -1,10 +1,11 @@
 """Tuning one problem after another: what is left to try, progress, and keeping the winners."""
 
 import contextlib
+import dataclasses
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,15 +14,19 @@ from tabulate import tabulate
 
 from triton_conv.autotune import choice, configs, hardware, store, tuner
 from triton_conv.autotune.tuner import Trial
+from triton_conv.lowering.passes import as_run_by, core_of
 from triton_conv.problem import Problem
 from triton_conv.registry import INTERPRETED, Rung
 from triton_conv.runtime import cache
+from triton_conv.runtime.choice import refusal
 from triton_conv.tuning.pruner import Pruner
 from triton_conv.tuning.workbench import NO_MEMORY, Workbench
 from triton_conv.tuning.workers import DIED, Workers
 
 SAVE_SECONDS = 2  # about the most work that a kill can cost; an interrupt costs none
 INTERPRETER_STEPS = 500  # of one config: a few seconds
+
+Searches = dict[Problem, list[Rung]]
 
 
 @dataclass
@@ -44,6 +49,20 @@ class Ranking:
         table = tabulate(rows, ["kernel", "config", "ms", "vs best", "note"], disable_numparse=True)
         tried = f"{self.tried} of {len(self.trials)} configs tried now, in {self.seconds:.1f} s"
         return f"{self.problem.key}: {tried}\n{table}"
+
+
+def searches(problem: Problem, rungs: Iterable[Rung], gpu: hardware.Gpu | None) -> Searches:
+    """What to time for each rung that takes the problem.
+
+    That is the problem itself, unless it is a volume and the rung gets it as chunks of images.
+    """
+    core, found = core_of(problem), Searches()
+    for rung in rungs:
+        if core.N and not refusal(rung, core, gpu):
+            own = as_run_by(rung, core)
+            whole = dataclasses.replace(problem, activation=None, has_residual=False)
+            found.setdefault(own if own.rank < core.rank else whole, []).append(rung)
+    return found
 
 
 class Session:
@@ -89,22 +108,23 @@ class Session:
 
     def _trials(self, rung: Rung, problem: Problem, bias: bool) -> list[Trial]:
         """The config that would run untuned comes first, so a short search can only improve."""
-        if rung.refusal(problem, self.gpu):
+        if refusal(rung, core_of(problem), self.gpu):
             return []
+        own = as_run_by(rung, core_of(problem))
         table = store.user_table(self.gpu)[1] if self.gpu and not self._force else None
-        entry = table.entries.get((rung.name, problem.key)) if table else None
+        entry = table.entries.get((rung.name, own.key)) if table else None
         known = entry.trials if entry and entry.triton == triton.__version__ else {}
 
         trials: dict[str, Trial] = {}
-        default = choice.config_for(rung, problem, self.gpu).config
-        most_steps = max(rung.steps(problem, default), INTERPRETER_STEPS)
-        for config in (default, *rung.space.fitting(problem)):
+        default = choice.config_for(rung, own, self.gpu).config
+        most_steps = max(rung.steps(own, default), INTERPRETER_STEPS)
+        for config in (default, *rung.space.fitting(own)):
             trial = Trial(rung, problem, config, bias, is_default=not trials)
             if isinstance(before := known.get(trial.label), str):
                 trial.dropped = before
             elif isinstance(before, int | float) and before > 0:
                 trial.ms = before
-            elif INTERPRETED and rung.steps(problem, config) > most_steps:
+            elif INTERPRETED and rung.steps(own, config) > most_steps:
                 trial.dropped = "too slow for the interpreter"
             trials.setdefault(trial.label, trial)
         return list(trials.values())
@@ -131,4 +151,5 @@ def _entry(problem: Problem, trials: Sequence[Trial]) -> store.Entry:
             outcomes[trial.label] = trial.dropped
     best = min(trials, key=lambda trial: trial.ms or math.inf)
     config, ms = configs.to_json(best.config), float(outcomes[best.label])
-    return store.Entry(best.kernel, problem.key, config, ms, triton.__version__, outcomes)
+    key = as_run_by(best.rung, core_of(problem)).key
+    return store.Entry(best.kernel, key, config, ms, triton.__version__, outcomes)

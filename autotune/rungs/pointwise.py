@@ -1,0 +1,111 @@
+"""The configs, limits and costs of `pointwise`."""
+
+import math
+
+import torch
+import triton
+
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.model import finishing_counts, is_stored_in_rows, schedule, with_shares
+from triton_conv.autotune.rung import Counts, Rung, Space, needs_tf32
+from triton_conv.autotune.rungs import tensor_core
+from triton_conv.kernels.common.finish import count_shares
+from triton_conv.kernels.common.split import has_two_parts
+from triton_conv.kernels.pointwise.launch import conv2d_pointwise, pack_taps, pixel_run, tile_for
+from triton_conv.problem import Cost, Problem, cdiv
+
+
+def pointwise_config(
+    pixels: int, k: int, taps: int, *, warps: int, stages: int, packed: bool = True, shares: int = 1
+) -> triton.Config:
+    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps}
+    kwargs = blocks | {"PACKED": packed, "SHARES": shares}
+    return triton.Config(kwargs, num_warps=warps, num_stages=stages)
+
+
+CONFIGS = (
+    pointwise_config(128, 64, 32, warps=4, stages=3),
+    pointwise_config(128, 64, 16, warps=4, stages=4),
+    pointwise_config(64, 64, 32, warps=4, stages=2),
+    pointwise_config(64, 128, 32, warps=4, stages=3),
+    pointwise_config(128, 128, 32, warps=8, stages=3),
+    pointwise_config(128, 128, 64, warps=8, stages=3),
+    pointwise_config(128, 64, 32, warps=4, stages=3, packed=False),
+    *with_shares(pointwise_config(64, 64, 32, warps=4, stages=3, packed=False), 4, 9, 18),
+)
+
+
+def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    return CONFIGS[0]
+
+
+def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    unit = "tf32" if problem.dtype == torch.float32 else "fp16"
+    return Cost(problem.flops * (3 if has_two_parts(problem) else 1), problem.least_bytes, unit)
+
+
+def shared(config: triton.Config, problem: Problem) -> int:
+    pixels, k, taps = tile_for(problem, config)
+    rows = pixels + k * (1 + has_two_parts(problem))
+    return config.num_stages * rows * taps * problem.dtype.itemsize
+
+
+def count_tiles(problem: Problem, config: triton.Config) -> int:
+    pixels, k, _ = tile_for(problem, config)
+    return cdiv(problem.pixels, pixels) * problem.groups * cdiv(problem.K // problem.groups, k)
+
+
+def steps(problem: Problem, config: triton.Config) -> int:
+    return count_tiles(problem, config) * cdiv(problem.taps, tile_for(problem, config)[2])
+
+
+def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    pixels, k, taps = tile_for(problem, config)
+    parts, fp32 = 1 + has_two_parts(problem), problem.dtype == torch.float32
+    shares = count_shares(cdiv(problem.taps, taps), problem, config)
+    steps, channels = cdiv(problem.taps, taps) // shares, problem.C // problem.groups
+    registers = 80 + parts * pixels * k // (32 * config.num_warps)
+    programs = count_tiles(problem, config) * shares
+    load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
+    depth, last = load * steps * taps, problem.layout == "channels_last"
+    packs = config.kwargs["PACKED"] and (fp32 or not (last or problem.taps == channels))
+    # Words that one load takes: along the channels of a channels-last input, or else the pixels.
+    together = math.gcd(channels, 16 // problem.dtype.itemsize) if last else pixel_run(problem)
+    return {
+        **finishing_counts(problem, gpu, shares),
+        "call": 1,
+        "earlier launch": packs,
+        "packed weight": problem.K * problem.taps * packs / gpu.multiprocessors,
+        "byte": problem.least_bytes / gpu.multiprocessors,
+        "multiply-add": depth * pixels * k * (2 * parts - 1) * (1 + fp32),
+        "input byte": depth * pixels * problem.dtype.itemsize,
+        "load": depth * pixels / together,
+        "strided load": depth * pixels * (not last) * (min(problem.stride[-1], 8) - 1),
+        "unpipelined load": depth * pixels * (not fp32 and together == 1),
+        "weight byte": depth * k * parts * problem.dtype.itemsize,
+        "weight split in the loop": depth * k * parts * (fp32 and not packs),
+        "output": load * pixels * k,
+        "scattered output": load
+        * pixels
+        * k
+        * (is_stored_in_rows(problem) and pixel_run(problem) == 1),
+        "wave": waves,
+        "step of a wave": waves * steps,
+    }
+
+
+RUNG = Rung(
+    "pointwise",
+    "a layer that is bound by memory: split in registers, touch each byte once",
+    "13_memory_bound.md",
+    conv2d_pointwise,
+    Space(CONFIGS, default, counts=counts, shared=shared),
+    (needs_tf32,),
+    cost,
+    steps,
+    takes_any_layer=True,
+    prepare=pack_taps,
+    weight_gradient=tensor_core.RUNG.weight_gradient,
+    accuracy="a direct sum; in fp32 each operand has 22 bits, at any magnitude",
+    passes_leaderboard=False,
+)

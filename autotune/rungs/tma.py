@@ -1,0 +1,140 @@
+"""The configs, limits and costs of `tma`."""
+
+import math
+
+import torch
+import triton
+
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.model import finishing_counts, is_stored_in_rows, with_shares
+from triton_conv.autotune.rung import Counts, Rung, Space
+from triton_conv.autotune.rungs import tensor_core
+from triton_conv.kernels.common.finish import count_shares
+from triton_conv.kernels.common.folding import folded
+from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts
+from triton_conv.kernels.tensor_core.launch import split_weight
+from triton_conv.kernels.tensor_core.split import SHORTEST_RUN
+from triton_conv.kernels.tma.launch import (
+    STORE_BYTES,
+    channels_a_step,
+    choose_box,
+    conv2d_tma,
+    count_boxes,
+    count_stages,
+    count_steps,
+    is_flattened,
+    programs_at_once,
+    stage_bytes,
+)
+from triton_conv.problem import Problem, cdiv
+
+MOST_SUMS = 128  # of a thread
+WIDEST_BOX = 256
+
+
+def tma_config(
+    pixels: int, k: int, taps: int, *,
+    warps: int, stages: int, shares: int = 1, maxnreg: int | None = None,
+) -> triton.Config:  # fmt: skip
+    kwargs = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps, "SHARES": shares}
+    return triton.Config(kwargs, num_warps=warps, num_stages=stages, maxnreg=maxnreg)
+
+
+CONFIGS = (
+    *with_shares(tma_config(64, 64, 64, warps=4, stages=4), 3, 9),
+    *with_shares(tma_config(128, 128, 64, warps=8, stages=3), 2, 3),
+    tma_config(128, 64, 32, warps=4, stages=5),
+    # For operands in one part.
+    *with_shares(tma_config(256, 128, 64, warps=8, stages=4), 2, 3, 4),
+    *with_shares(tma_config(128, 128, 64, warps=4, stages=3), 3),
+    tma_config(256, 64, 64, warps=4, stages=2),
+    tma_config(256, 64, 64, warps=8, stages=3, maxnreg=128),
+    tma_config(128, 64, 64, warps=4, stages=4),
+)
+
+
+def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    return CONFIGS[0]
+
+
+def misfit(config: triton.Config, problem: Problem) -> str | None:
+    pixels, k, taps = (config.kwargs[f"BLOCK_{axis}"] for axis in ("PIXELS", "K", "TAPS"))
+    if max(pixels, k, taps) > WIDEST_BOX:
+        return f"no side of a box may be over {WIDEST_BOX}"
+    sums = pixels * k * (1 + has_two_parts(problem)) // (32 * config.num_warps)
+    if sums > min(MOST_SUMS, (config.maxnreg or 256) // 2):
+        return f"{sums} sums do not fit a thread's registers"
+    return tensor_core.row_misfit(config, problem)
+
+
+def needs_hopper(problem: Problem, gpu: Gpu | None) -> str | None:
+    if gpu and (gpu.amd or gpu.capability < (9, 0)):
+        return f"needs the copy engine of NVIDIA's Hopper or later, which the {gpu.name} lacks"
+    return None
+
+
+def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
+    if problem.stride[-1] > 1:
+        return "takes no stride along a row, since a box holds adjacent pixels"
+    if 2 * (channels := problem.C // problem.groups) <= SHORTEST_RUN:
+        return f"takes more than {SHORTEST_RUN // 2} input channels a group, not {channels}"
+    if channels_a_step(problem, default(problem, gpu)) < SHORTEST_RUN:
+        return f"takes 16-bit channels only in multiples of {SHORTEST_RUN}, not {channels}"
+    if problem.taps > LONGEST_SUM_INSIDE and not has_two_parts(problem):
+        return f"sums at most {LONGEST_SUM_INSIDE} taps inside the tensor cores"
+    return tensor_core.row_misfit(default(problem, gpu), problem)
+
+
+def shared(config: triton.Config, problem: Problem) -> int:
+    return count_stages(problem, config) * stage_bytes(problem, config) + STORE_BYTES
+
+
+def count_tiles(problem: Problem, config: triton.Config) -> int:
+    boxes = count_boxes(problem, choose_box(problem, config.kwargs["BLOCK_PIXELS"]))
+    k_blocks = cdiv(problem.K // problem.groups, config.kwargs["BLOCK_K"])
+    return math.prod(boxes) * problem.groups * k_blocks
+
+
+def steps(problem: Problem, config: triton.Config) -> int:
+    problem = folded(problem, config)
+    return count_tiles(problem, config) * count_steps(problem, config)
+
+
+def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
+    problem = folded(layer, config)
+    pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
+    parts, scaled = 1 + has_two_parts(problem), problem.dtype == torch.float32
+    shares = count_shares(count_steps(problem, config), problem, config)
+    steps, channels = count_steps(problem, config) // shares, channels_a_step(problem, config)
+    load = cdiv(count_tiles(problem, config) * shares, gpu.multiprocessors)
+    waves = cdiv(load, programs_at_once(problem, config))
+    return {
+        **tensor_core.splitting_counts(config, layer, gpu),
+        **finishing_counts(problem, gpu, shares),
+        "multiply-add": load * steps * channels * pixels * k * (2 * parts - 1),
+        "row of a box": load * steps * (pixels + k) * parts,
+        "fetched word": load * steps * (pixels + k) * parts * channels,
+        "scaled sum": load * steps * pixels * k * scaled,
+        "output": load * pixels * k,
+        "scattered output": load * pixels * k * is_stored_in_rows(problem),
+        "wave": waves * (not is_flattened(problem, shares)),
+        "step of a wave": waves * steps,
+        "scaled step of a wave": waves * steps * scaled,
+    }
+
+
+RUNG = Rung(
+    "tma",
+    "let Hopper's copy engine fetch boxes of pixels, padding included",
+    "12_tma.md",
+    conv2d_tma,
+    Space(CONFIGS, default, misfit, counts, shared),
+    (needs_hopper, fits_a_box),
+    tensor_core.cost,
+    steps,
+    takes_any_layer=True,
+    prepare=split_weight,
+    weight_gradient=tensor_core.RUNG.weight_gradient,
+    accuracy=tensor_core.RUNG.accuracy,
+    passes_leaderboard=False,
+)

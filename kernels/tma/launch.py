@@ -1,0 +1,147 @@
+"""Rung 9: let Hopper's copy engine fetch boxes of pixels, padding included.
+
+The operands are those of `tensor_core`: channels-last, and in fp16 parts if they are fp32. A 16-bit
+layer whose tensors are channels-last already is one launch.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from triton_conv.geometry import Sizes
+from triton_conv.kernels.common.finish import count_shares, in_shares
+from triton_conv.kernels.common.launching import (
+    constants,
+    count_multiprocessors,
+    options_of,
+    varying,
+)
+from triton_conv.kernels.common.split import has_two_parts
+from triton_conv.kernels.common.windows import extents_of, layer_of
+from triton_conv.kernels.tensor_core.launch import piece_by_piece
+from triton_conv.kernels.tensor_core.split import run_length, split, stored_channels
+from triton_conv.kernels.tma.product import tma_kernel
+from triton_conv.problem import Problem, cdiv, next_power_of_2
+
+SHARED_BYTES, REGISTERS = 227 * 1024, 64 * 1024  # of a multiprocessor
+STORE_BYTES = 16 * 1024  # of shared memory, through which a tile is rearranged for its store
+MOST_STAGES = 8
+
+
+def channels_a_step(problem: Problem, config: triton.Config) -> int:
+    """A power of two that divides them: a box that hangs over the last channel is far slower."""
+    channels = stored_channels(problem, config)
+    return run_length(problem, config) or min(channels & -channels, config.kwargs["BLOCK_TAPS"])
+
+
+def count_stages(problem: Problem, config: triton.Config) -> int:
+    """A step of few channels ends sooner than the next box arrives, so more must be on the way."""
+    narrower = config.kwargs["BLOCK_TAPS"] // channels_a_step(problem, config)
+    return min(config.num_stages * narrower, max(config.num_stages, MOST_STAGES))
+
+
+def count_steps(problem: Problem, config: triton.Config) -> int:
+    blocks = stored_channels(problem, config) // channels_a_step(problem, config)
+    return blocks * math.prod(problem.weight_shape[2:])
+
+
+def count_boxes(problem: Problem, box: Sequence[int]) -> list[int]:
+    return [*map(cdiv, (problem.N, *problem.output_shape[2:]), box)]
+
+
+def choose_box(problem: Problem, pixels: int) -> tuple[int, ...]:
+    """(images, *size), all powers of two: the first of the boxes that hang over the output least.
+
+    Each box is a kernel to compile, so a later one must save 8% to be taken. An output that is
+    stored row by row wants at least 8 pixels of a row, which fill a 32-byte sector. A box holds
+    adjacent inputs, so it is flat along an axis that has a stride.
+    """
+    size = problem.N, *problem.output_shape[2:]
+    return _choose_box(size, problem.stride, pixels, problem.layout)
+
+
+@functools.lru_cache(4096)
+def _choose_box(size: Sizes, stride: Sizes, pixels: int, layout: str) -> tuple[int, ...]:
+    narrowest = 1 if layout == "channels_last" else min(next_power_of_2(size[-1]), 8)
+    widths = [it for it in (32, 16, 8, 64, 128, 256, 4, 2, 1) if narrowest <= it <= pixels]
+    sides = ([2**i for i in range(8, -1, -1)] if step == 1 else [1] for step in stride[-2::-1])
+    boxes = [
+        (pixels // math.prod(rest), *reversed(rest))
+        for rest in itertools.product(widths, *sides)
+        if math.prod(rest) <= pixels
+    ]
+    counts = [math.prod(map(cdiv, size, box)) for box in boxes]
+    return next(box for box, it in zip(boxes, counts, strict=True) if it <= 1.08 * min(counts))
+
+
+def stage_bytes(problem: Problem, config: triton.Config) -> int:
+    rows = config.kwargs["BLOCK_PIXELS"] + config.kwargs["BLOCK_K"]
+    return rows * channels_a_step(problem, config) * (4 if has_two_parts(problem) else 2)
+
+
+def programs_at_once(problem: Problem, config: triton.Config) -> int:
+    """About how many fit a multiprocessor, by shared memory and by registers."""
+    sums = config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] * (1 + has_two_parts(problem))
+    shared = count_stages(problem, config) * stage_bytes(problem, config) + STORE_BYTES
+    return max(min(SHARED_BYTES // shared, REGISTERS // (sums + 96 * 32 * config.num_warps)), 1)
+
+
+def is_flattened(problem: Problem, shares: int) -> bool:
+    """A flattened loop has no room for the direct sum that fp32 and filled layers may need."""
+    return problem.dtype != torch.float32 and not problem.filled and shares == 1
+
+
+def conv2d_tma(
+    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
+    problem: Problem, config: triton.Config,
+    prepared: Sequence[torch.Tensor | None] | None = None, residual: torch.Tensor | None = None,
+) -> None:  # fmt: skip
+    """Write the convolution into `y`. `prepared` is the result of `split_weight`."""
+    piece_by_piece(multiply_boxes, x, w, bias, y, problem, config, prepared, residual)
+
+
+def multiply_boxes(
+    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
+    residual: torch.Tensor | None, problem: Problem, config: triton.Config,
+    prepared: Sequence[torch.Tensor | None] | None,
+) -> None:  # fmt: skip
+    (x_parts, x_scales), *w_split = split(x, None if prepared else w, problem, config)
+    w_parts, w_scales = prepared or w_split[0]
+    assert w_parts is not None
+    layer, scaled = layer_of(problem, stored_channels(problem, config)), x_scales is not None
+    block_pixels, block_k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
+    block_c, box = channels_a_step(problem, config), choose_box(problem, block_pixels)
+
+    shape = [*x.shape[2:], layer.groups * layer.C]
+    strides = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
+    x_desc = TensorDescriptor(
+        x_parts, [x_parts.numel() // strides[0], *shape], strides, [*box, block_c]
+    )
+    # With the axis of length 1 first, the tensor cores can read a block where TMA has put it.
+    shape = [layer.taps // layer.C, w_parts.numel() // layer.taps, layer.C]
+    w_desc = TensorDescriptor(w_parts, shape, [layer.C, layer.taps, 1], [1, block_k, block_c])
+
+    steps, boxes = count_steps(problem, config), count_boxes(problem, box)
+    shares, stages = count_shares(steps, problem, config), count_stages(problem, config)
+    tiles = math.prod(boxes) * shares * layer.groups * cdiv(layer.K, block_k)
+    flatten = is_flattened(problem, shares)
+    if flatten and (y.stride(1) != 1 or layer.K % 8):
+        # The stages stay in use while a tile is stored, and this store may need room for all of it.
+        room = SHARED_BYTES - block_pixels * block_k * (2 if residual is None else 4)
+        stages = min(stages, room // stage_bytes(problem, config))
+    slots = count_multiprocessors(x.device) * programs_at_once(problem, config)
+    product = functools.partial(
+        tma_kernel[(min(tiles, slots) if flatten else tiles,)],
+        x_desc, x_scales, w_desc, w_scales, extents_of(problem), varying(*boxes[1:]), tiles,
+        LAYER=layer, TWO_PARTS=has_two_parts(problem),
+        WEIGHTS_FIRST=not scaled and block_k >= 64, FLATTEN=flatten,
+        SHARES=shares, STEPS=steps // shares, STAGES=None if flatten else stages,
+        BOX=constants(box[1:]), BLOCK_N=box[0], BLOCK_PIXELS=block_pixels, BLOCK_K=block_k,
+        BLOCK_C=block_c, **options_of(config) | {"num_stages": stages},
+    )  # fmt: skip
+    in_shares(product, shares, x, w, bias, y, residual, problem)

@@ -1,0 +1,127 @@
+"""The implicit GEMM with both operands fetched by the Tensor Memory Accelerator (TMA).
+
+A tile's pixels are a *box*: a few images by a few rows by a few columns. At one place of the
+filter, their inputs are the same box, shifted. One instruction fetches it, and fills whatever lies
+outside the tensor with zeros, which is the padding. No thread computes an address or a mask.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.common.indices import count, divide, ravel, unravel
+from triton_conv.kernels.common.launching import as_bound
+from triton_conv.kernels.common.output import finish_tile
+from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
+from triton_conv.kernels.tensor_core.product import add_split_product, fma_here
+
+
+@triton.jit
+def load_box(
+    x_desc: tl.tensor_descriptor, n: tl.tensor, starts: tl.tuple, shifts: tl.tuple, c: tl.tensor,
+    BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    corner = (n,)
+    for axis in tl.static_range(len(starts)):
+        corner += (starts[axis] + shifts[axis],)
+    return x_desc.load(corner + (c,)).reshape(BLOCK_PIXELS, BLOCK_C)
+
+
+@triton.jit
+def pixels_of_box(
+    first_n: tl.tensor, corner: tl.tuple, N: tl.tensor, size: tl.tuple,
+    BOX: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Their images, their places, and whether they exist: each [PIXELS]."""
+    n, inside = unravel(tl.arange(0, BLOCK_PIXELS), BOX)
+    places, exists = (), first_n + n < N
+    for axis in tl.static_range(len(corner)):
+        places += (corner[axis] + inside[axis],)
+        exists &= places[axis] < size[axis]
+    return first_n + n, places, exists
+
+
+@triton.jit
+def add_in_one_part(sums: tl.tuple, x: tl.tensor, w: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """`sums` are the running sum, and the scale that it is in units of.
+
+    Changing the unit to each step's scale is exact, and lets the tensor cores add to the sum where
+    it lies. So it takes half the registers of a sum kept outside. A run of zeros has scale 0.
+    """
+    acc, unit = sums
+    new_unit = tl.where(scale > 0, scale, unit)
+    return tl.dot(x, w, acc * (unit / new_unit)), new_unit
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def tma_kernel(
+    x_desc: tl.tensor_descriptor, x_scales_ptr: tl.tensor,  # [parts * N, *size, groups * C]
+    w_desc: tl.tensor_descriptor, w_scales_ptr: tl.tensor,  # [places, parts * groups * K, C]
+    extents: tl.tuple, boxes: tl.tuple, tiles: tl.tensor, output: tl.tuple,
+    LAYER: tl.constexpr, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
+    TWO_PARTS: tl.constexpr, WEIGHTS_FIRST: tl.constexpr, FLATTEN: tl.constexpr,
+    SHARES: tl.constexpr, STEPS: tl.constexpr,  # of each share
+    STAGES: tl.constexpr, BOX: tl.constexpr,  # without its images
+    BLOCK_N: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    K: tl.constexpr = LAYER.K
+    C: tl.constexpr = LAYER.C
+    N, input_size, output_size = extents
+
+    # The grid is persistent: a program takes tile after tile. Flattening makes the two loops one,
+    # so that the next tile's first boxes are on their way while this tile is being stored.
+    first_tile, programs = as_bound(tl.program_id(0)), as_bound(tl.num_programs(0))
+    for tile in tl.range(first_tile, as_bound(tiles), programs, flatten=FLATTEN):
+        rest, k_block = divide(tl.cast(tile, tl.int32), (K + BLOCK_K - 1) // BLOCK_K)
+        rest, group = divide(rest, LAYER.groups)
+        rest, share = divide(rest, SHARES)
+        n_block, box = unravel(rest, boxes)
+        first_n, first_k, corner = n_block * BLOCK_N, k_block * BLOCK_K, ()
+        for axis in tl.static_range(len(box)):
+            corner += (box[axis] * BOX[axis],)
+        box_starts, filters = window_starts(corner, LAYER), group * K + first_k
+        n, places, exists = pixels_of_box(first_n, corner, N, output_size, BOX, BLOCK_PIXELS)
+
+        if WEIGHTS_FIRST:
+            acc = tl.zeros((BLOCK_K, BLOCK_PIXELS), tl.float32)
+        else:
+            acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
+        if x_scales_ptr is not None:
+            starts = window_starts(places, LAYER)
+            scales_ptrs = x_scales_ptr + ravel(n, starts, input_size)[:, None]
+            sums = acc, acc, acc
+            if not TWO_PARTS:
+                sums = acc, tl.full((BLOCK_PIXELS, 1), 1, tl.float32)
+
+        for step in tl.range(STEPS, num_stages=STAGES):
+            place, c_block = divide(share * STEPS + step, C // BLOCK_C)
+            shifts, c = shifts_of(place, LAYER), c_block * BLOCK_C
+            x = load_box(x_desc, first_n, box_starts, shifts, group * C + c, BLOCK_PIXELS, BLOCK_C)
+            w = w_desc.load([place, filters, c]).reshape(BLOCK_K, BLOCK_C)
+            if WEIGHTS_FIRST:  # then one instruction can span 256 pixels
+                acc = tl.dot(w, x.T, acc)
+            elif x_scales_ptr is None:
+                acc = tl.dot(x, w.T, acc)
+            else:
+                run = (group * C + c) // BLOCK_C * count(N, input_size)
+                inside = is_inside(exists[:, None], starts, shifts, input_size, LAYER)
+                scale = tl.load(scales_ptrs + (run + ravel(0, shifts, input_size)), inside, 0.0)
+                if TWO_PARTS:
+                    x_low = load_box(
+                        x_desc, N + first_n, box_starts, shifts, group * C + c,
+                        BLOCK_PIXELS, BLOCK_C,
+                    )  # fmt: skip
+                    w_low = w_desc.load([place, filters + LAYER.groups * K, c]).reshape(w.shape)
+                    sums = add_split_product(sums, x, x_low, w.T, w_low.T, scale)
+                else:
+                    sums = add_in_one_part(sums, x, w.T, scale)
+
+        if WEIGHTS_FIRST:
+            total = acc.T
+        elif x_scales_ptr is None:
+            total = acc
+        else:
+            total = fma_here(sums[1], sums[2], sums[0]) if TWO_PARTS else sums[0] * sums[1]
+            k = tl.arange(0, BLOCK_K)
+            total *= tl.load(w_scales_ptr + filters + k, first_k + k < K, 0.0)[None, :]
+        pixels = share * N + n, places, exists
+        finish_tile(total, pixels, group, first_k, K, BLOCK_K, output, STORE, ACTIVATION)
