@@ -15,9 +15,12 @@ import triton.language as tl
 from tests.helpers import auto_takes, config_with
 from triton_conv.autotune.hardware import KNOWN, Gpu
 from triton_conv.bench.suites import RANKED, SUITES
+from triton_conv.bench.zoo import ZOO
+from triton_conv.lowering.passes import core_of
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
 from triton_conv.runtime import internals
+from triton_conv.runtime.choice import refusal
 from triton_conv.runtime.compiling import variants_of
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
@@ -31,22 +34,33 @@ PROBLEMS = {
     "largest tile": describe((1, 40, 256, 256), (40, 40, 64, 64)),
     "fp16": describe((2, 128, 14, 14), (128, 128, 3, 3), padding=1, dtype=torch.float16),
     "bf16": describe((2, 3, 14, 14), (40, 3, 3, 3), dtype=torch.bfloat16),
+    "transposed volume": describe((2, 16, 5, 6, 7), (16, 24, 3, 3, 3), 2, 1, output_padding=1),
+    "fused": dataclasses.replace(
+        ZOO["vae-128"],
+        dtype=torch.bfloat16,
+        layout="channels_last",
+        activation="gelu",
+        has_residual=True,
+    ),
     "large depthwise": SUITES["cnn"][-1],
     "fp16 depthwise": dataclasses.replace(SUITES["cnn"][-1], dtype=torch.float16),
 }
-ONLY = {"largest tile": "fft", "large depthwise": "depthwise", "fp16 depthwise": "depthwise"}
+ONLY = {"transposed volume": "tma", "fused": "tma"}
+ONLY |= {"largest tile": "fft", "large depthwise": "depthwise", "fp16 depthwise": "depthwise"}
 # The problems of each scope, by rung. A rung that is not named gets "every option".
 SCOPES = {
     "all": dict.fromkeys([*RUNGS, "gradients"], PROBLEMS)
     | {"guard": ["ranked", "every option", "sizes of one"]},
     "what differs": {  # between GPUs: tensor cores, and shared memory
         "tensor_core": ["ranked", "every option", "fp16", "bf16"],
+        "tma": ["ranked", "fused"],
         "fft": ["ranked", "largest tile"],
         "depthwise": ["sizes of one", "large depthwise"],
         "gradients": ["ranked", "fp16"],
     },
     "each kernel": {
         "tensor_core": ["every option", "fp16"],
+        "tma": ["transposed volume", "fused"],
         "depthwise": ["sizes of one"],
         "gradients": ["every option", "sizes of one", "fp16"],
     },
@@ -135,7 +149,7 @@ def main(arch, scope):
     report("control", None, internals.compile_kernel(forgets_ieee, torch.float32))
     for rung in RUNGS.values():
         for name, problem in problems_for(rung.name, scope):
-            if rung.refusal(problem):
+            if refusal(rung, core_of(problem), gpu):
                 continue
             for kernel in compile_plan(sketch(problem, gpu, rung.name, bias=name != "ranked")):
                 report(rung.name, name, kernel)

@@ -34,12 +34,12 @@ class Launcher:
     """As Triton's: Python that passes its arguments on, in another order, to a function in C."""
 
     def __init__(self, kernel):
-        def launch(function, metadata, grid, stream, hook, args):
+        def launcher(function, metadata, grid, stream, hook, args):
             assert (function, metadata) == (kernel.hash, kernel.packed_metadata)
             args = replaced(args, torch.Tensor.data_ptr, torch.Tensor)
             launches.append((kernel, grid, stream, hook, args))
 
-        self.launch = launch
+        self.launch = lambda *args: launcher(*args)  # the layer that would encode descriptors
 
     def __call__(self, x, y, z, stream, function, metadata, launch_metadata, enter, leave, *args):
         self.launch(function, metadata, (x, y, z), stream, enter, args)
@@ -113,8 +113,8 @@ def sizes_are_run_time_values():
                 config = config or rung.space.default(problem, H100)
                 plan = sketch(problem, H100, name, config, bias=True)
                 found.append(variants([plan]))
-            # The exceptions have two forms each: wide loads or not, and a strip's height.
-            spare = {"im2col": 2, "fft_repair": 1, "depthwise": 1}.get(name, 0)
+            # The exceptions: wide loads or not, a strip's height, and a box's shape.
+            spare = {"im2col": 2, "fft_repair": 1, "depthwise": 1, "tma": 2}.get(name, 0)
             assert len(set().union(*found)) <= len(found[0]) + spare, name
 
     for name in ("tensor_core", "fft"):  # and so do its gradients, as far as their configs stay

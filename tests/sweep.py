@@ -21,9 +21,13 @@ from triton_conv.bench.data import KINDS
 from triton_conv.bench.flags import Flags
 from triton_conv.problem import derived, describe
 from triton_conv.runtime.tensors import result_format
+from triton_conv.user_code.interpreter import TF32_BITS
 
 # How often. These layers are too small for `auto` to take `fft`, so "guarded" makes it do that.
-KERNELS = {"auto": 9, "implicit_gemm": 2, "tensor_core": 4, "depthwise": 4, "fft": 1, "guarded": 5}
+KERNELS = {
+    "auto": 8, "implicit_gemm": 1, "tensor_core": 3, "tma": 3, "pointwise": 2, "depthwise": 3,
+    "fft": 1, "guarded": 5,
+}  # fmt: skip
 MOST_ERROR = 1e-3  # of any one fp32 output, as a share of its own terms
 SEEDS_A_LAYER = 40  # on a GPU, compiling a layer takes far longer than running it
 LONGEST = {1: (150, 9), 2: (24, 5), 3: (7, 3)}  # by rank: of the input's axes, of the filter's
@@ -36,7 +40,8 @@ def draw_layer(draw, kernel):
     groups, C, K = draw.choice((1, 1, 2, 3)), *(draw.randint(1, most_channels) for _ in "CK")
     if kernel == "depthwise":
         groups, C, K = draw.randint(1, 12), 1, draw.choice((1, 1, 2))
-        rank = min(rank, 2)
+    if kernel == "tma":
+        C = draw.choice((16, 32, 48))
 
     def axes(low, high):
         return tuple(draw.randint(low, high) for _ in range(rank))
@@ -44,6 +49,8 @@ def draw_layer(draw, kernel):
     size, filter_size = (LONGEST[rank][0],) * rank, axes(1, LONGEST[rank][1])
     stride, dilation = axes(1, draw.choice((1, 2, 4))), axes(1, draw.choice((1, 1, 3)))
     padding, extra = axes(0, 3), None
+    if kernel == "tma" and not transposed:
+        stride = *stride[:-1], 1
     if transposed:
         extra = tuple(draw.randrange(max(pair)) for pair in zip(stride, dilation, strict=True))
     elif max(stride) == 1 and draw.random() < 0.3:
@@ -82,11 +89,18 @@ def problem(seed):
     # A named `fft` is not guarded, and sums of the other kinds overflow fp16.
     free = kernel != "fft" and layer.dtype != torch.float16
     KINDS[kind := own.choice([*KINDS] if free else ["gaussian", "relu"])](case)
+    if layer.precision == "tf32" and kind != "gaussian":
+        # Where terms cancel, TF32 cannot hold its own rounding of the operands to any limit.
+        for tensor in (case.x, case.w):
+            tensor.view(torch.int32).bitwise_and_(TF32_BITS)
     views = [lambda tensor: tensor] * 6 + [VIEWS["channels_last"]] * 3 + [*VIEWS.values()]
     data = {
         name: draw.choice(views)(getattr(case, name)) for name in ("x", "w", "dy")[: 2 + backward]
     }
-    return dataclasses.replace(case, **data), kernel, kind
+    case = dataclasses.replace(case, **data)
+    if not backward and draw.random() < 0.2:
+        case = case.with_epilogue(draw.choice((None, "leaky_relu")), draw.random() < 0.7)
+    return case, kernel, kind
 
 
 def fault(seed):
@@ -98,11 +112,11 @@ def fault(seed):
         call = case.on_triton("auto" if kernel == "guarded" else kernel)
         results = Flags(deterministic=True).run(call)  # which poisons new tensors
     found, y = case.reference().violation(results), results[0] if case.backward else results
-    if kernel != "fft" and case.problem.number_format == "fp32":
+    if kernel != "fft" and case.problem.number_format == "fp32" and not case.epilogue:
         found = found or _broken_promise(dataclasses.replace(case, dy=None), y, kind)
     if y.dtype != case.x.dtype:
         found = f"dtype {y.dtype}"
-    if y.dim() > 3 and _torch_may_use_cudnn(case):  # its fallbacks differ in format
+    if y.dim() > 3 and _torch_may_use_cudnn(case) and not case.epilogue:  # fallbacks differ
         theirs = dataclasses.replace(case, dy=None).in_torch()()
         if not y.is_contiguous(memory_format=result_format(theirs, theirs)):
             found = found or f"strides {y.stride()}, where torch has {theirs.stride()}"

@@ -9,7 +9,7 @@ import torch
 
 from tests.helpers import DEVICE, ROOT, random_case, run_python
 from triton_conv import registry
-from triton_conv.bench import plot, results, table
+from triton_conv.bench import plot, results, table, zoo
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.case import Unavailable
 from triton_conv.bench.runner import Runner, add_speedups, count_rejected
@@ -28,7 +28,7 @@ def test_with_no_gpu_every_rung_is_checked_and_nothing_is_timed(tmp_path):
     for shape in results.load(path).shapes:
         assert [row.name for row in shape.rows if row.kind == "rung"] == [*registry.RUNGS]
         assert {"tensor_core_prepared", "fft_prepared"} <= {row.name for row in shape.rows}
-        rows = [row for row in shape.rows if row.name != "depthwise"]
+        rows = [row for row in shape.rows if row.name not in ("depthwise", "tma")]
         assert all(row.status == "ok" and row.error < 2e-6 and row.ms is None for row in rows)
 
 
@@ -167,7 +167,30 @@ def test_in_fp16_only_those_that_take_it_run(tmp_path):
     ran = {
         row.name for row in results.load(tmp_path / "run.json").shapes[0].rows if row.status == "ok"
     }
-    assert ran == {"tensor_core", "tensor_core_prepared", "torch_im2col"}
+    halves = {name + end for name in ("tensor_core", "pointwise") for end in ("", "_prepared")}
+    assert ran == {*halves, "torch_im2col"}
+
+
+def test_an_epilogue_is_checked_and_named(tmp_path, capsys):
+    flags = "--activation=silu", "--residual", "--kernel=pointwise", f"--json={tmp_path}/run.json"
+    assert main(["bench", *SMALL, "--baseline=none", *flags]) == 0
+    (shape,) = results.load(tmp_path / "run.json").shapes
+    assert "residual silu fp32" in shape.problem and shape.rows[0].error < 2e-6
+    for wrong in (["--activation=swish"], ["--residual", "--backward"]):
+        assert main(["bench", *SMALL, *wrong]) == 2 and "--activation" in capsys.readouterr().err
+
+
+def test_the_zoo_keeps_each_layers_own_bias_and_a_suite_ends_with_its_mean():
+    assert len(set(zoo.ZOO.values())) == 51
+    half = dataclasses.replace(zoo.ZOO["mamba"], dtype=torch.float16)
+    assert zoo.has_bias(half) and not zoo.has_bias(zoo.ZOO["kb1-55"])
+    shapes = [
+        results.ShapeResult(
+            "", False, 1, [results.Row("auto", "rung", None, speedups={"best": it})]
+        )
+        for it in (0.5, 8)
+    ]
+    assert "geometric mean 2.00x, worst 0.50x, 1 under 1x" in table.format_summary(shapes)
 
 
 def test_the_graph_api_is_skipped_with_a_reason_when_absent(monkeypatch):

@@ -27,7 +27,7 @@ from triton_conv.submit import export
 from triton_conv.user_code.launches import as_code
 
 H100, GEMM = KNOWN["H100"], RUNGS["implicit_gemm"]
-AUTO = [rung for rung in registry.AUTO if rung.name != "depthwise"]
+AUTO = [rung for rung in registry.AUTO if rung.name not in ("depthwise", "tma")]  # for any layer
 MINE = gemm_config(16, 32, 16, warps=1)
 
 
@@ -71,9 +71,9 @@ def test_an_entry_that_no_longer_fits_is_skipped(config):
     assert config_for(RUNGS["fft"], RANKED, H100).source == "table"
 
 
-def test_auto_compares_times_from_one_source(some_gpu):
+def test_the_cost_model_stands_in_for_the_rungs_that_a_table_lacks(some_gpu):
     case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
-    for rung, ms in zip(AUTO, (3.0, 2.0, 1.0), strict=True):
+    for rung, ms in zip(AUTO, (3.0, 2.0, 1.0, 4.0), strict=True):
         assert "cost model" in tc.explain(case.x, case.w).reasons[0]
         save(some_gpu, rung.name, case.problem, rung.space.default(case.problem, None), ms)
     save(some_gpu, "fft_repair", case.problem, config_with("fft_repair", T=32), 0.1)
@@ -147,7 +147,7 @@ def test_a_fit_recovers_the_prices_that_made_the_times():
     ],
 )
 def test_the_hosts_time_is_a_floor_and_the_gpus_breaks_a_tie(times, winner):
-    for rung, ms in zip(AUTO, times, strict=True):
+    for rung, ms in zip([*AUTO, RUNGS["tma"]], (*times, 9, 9), strict=True):
         save(H100, rung.name, RANKED, rung.space.default(RANKED, None), ms)
     assert sketch(RANKED, H100).rung.name == winner
 
@@ -212,6 +212,14 @@ def test_the_explain_command_answers_for_the_gpu_that_is_named(capsys):
     assert cli.main(["explain", "--arch", "sm80", *shape]) == 0
     gpu, choice, *reasons = capsys.readouterr().out.splitlines()
     assert "A100" in gpu and ": depthwise " in choice and "cost model" in reasons[-1]
+
+
+def test_explain_and_inspect_take_a_transposed_volume(capsys):
+    shape = "--input", "2x64x9x9x9", "--weight", "64x32x4x4x4", "--stride", "2", "--transposed"
+    assert cli.main(["explain", "--arch", "h100", *shape]) == 0
+    assert re.search(r"stride=2x2x2 transposed(.|\n)*tma: [\d.]+ ms", capsys.readouterr().out)
+    assert cli.main(["inspect", "--kernel", "tma", *shape]) == 0
+    assert re.search(r"spread +split +tma", capsys.readouterr().out)
 
 
 def test_the_explain_command_defaults_to_this_machines_gpu(some_gpu, capsys):

@@ -9,6 +9,7 @@ from triton_conv.registry import RUNGS
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}  # the most that one program may take
 TRUE_FP32 = {"naive", "tiled", "im2col", "implicit_gemm"}
+NEWER_NVIDIA = {"fft", "fft_repair", "tma", "pointwise"}
 
 
 @pytest.mark.parametrize(
@@ -25,10 +26,11 @@ def test_compiles_ahead_of_time(arch, scope):
     control, *kernels = map(json.loads, done.stdout.splitlines())
 
     assert control["tensor_core"], "the search for TF32 must find a forgotten 'ieee'"
-    assert {kernel["rung"] for kernel in kernels} == {*RUNGS, "gradients", "guard"}
+    absent = {"tma"} if arch < 90 else set()
+    assert {kernel["rung"] for kernel in kernels} == {*RUNGS, "gradients", "guard"} - absent
     assert [k for k in kernels if k["rung"] in TRUE_FP32 and k["tensor_core"]] == []
     products = {"tensor_core_kernel", "forward_kernel", "product_kernel", "inverse_kernel"}
-    products |= {"banded_kernel"}
+    products |= {"banded_kernel", "tma_kernel", "pointwise_kernel"}
     assert [k for k in kernels if k["kernel"] in products and not k["tensor_core"]] == []
     assert [k for k in kernels if k["shared"] > SHARED_KIB[arch] * 1024] == []
     assert [k["layout_as_asked"] for k in kernels if "layout_as_asked" in k] == [True, True]
@@ -36,7 +38,7 @@ def test_compiles_ahead_of_time(arch, scope):
 
 @pytest.mark.parametrize(
     ("arch", "refused"),
-    [("75", {"fft", "fft_repair"}), ("gfx942", {"tensor_core", "fft", "fft_repair"})],
+    [("75", NEWER_NVIDIA), ("gfx942", {"tensor_core", *NEWER_NVIDIA})],
     ids=["T4", "AMD"],
 )
 def test_other_gpus_get_a_rung_that_suits_them_or_a_reason(arch, refused):

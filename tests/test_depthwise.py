@@ -88,7 +88,7 @@ def test_inf_and_nan_stay_within_their_reach(config, dtype, value):
 
 def test_each_plane_has_its_own_range_and_needs_no_second_try(monkeypatch):
     flags = []
-    monkeypatch.setattr(launch, "slide_window", lambda *args, **_: flags.append(args[4]))
+    monkeypatch.setattr(launch, "slide_window", lambda *_, **named: flags.append(named["flags"]))
     case = with_data(small(), bias=None)
     case.x.mul_(case.x.new_tensor([[1e-20, 1e20], [1e30, 0]])[:, :, None, None])
     case.w[::2] *= 1e-10

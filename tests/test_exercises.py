@@ -33,6 +33,9 @@ FEEDBACK = {
     "repair_order": "another order",
     "depthwise_window": "k = 1-2.*of channel 0",
     "backward_shares": "of the sum",
+    "tma_persistent": "The first pixels are right",
+    "pointwise_halves": "11 bits",
+    "pointwise_epilogue": "should be 0",
 }
 
 

@@ -21,7 +21,7 @@ USE = """
 import sys
 sys.modules["triton_conv"] = None  # so that importing it fails, even where it is installed
 import torch, submission
-x, w = torch.randn(2, 2, 9, 9, device="{device}"), torch.randn(2, 2, 4, 4, device="{device}")
+x, w = torch.randn(2, {C}, 9, 9, device="{device}"), torch.randn(2, {C}, 4, 4, device="{device}")
 out = x.new_full((2, 2, 6, 6), torch.nan)
 assert submission.custom_kernel((x, w, out)) is out
 torch.testing.assert_close(out.double(), torch.conv2d(x.double(), w.double()), rtol=0, atol=2e-5)
@@ -34,7 +34,7 @@ def run_export(tmp_path, *flags):
 
 @pytest.mark.parametrize(
     "kernel",
-    [pytest.param(k, marks=[pytest.mark.quick] * (k == "fft_repair")) for k in DENSE],
+    [pytest.param(k, marks=[pytest.mark.quick] * (k == "fft_repair")) for k in (*DENSE, "tma")],
 )
 def test_runs_in_an_empty_folder_and_keeps_the_rules(kernel, tmp_path):
     assert run_export(tmp_path, "--kernel", kernel) == 0
@@ -48,7 +48,7 @@ def test_runs_in_an_empty_folder_and_keeps_the_rules(kernel, tmp_path):
         )
         assert done.returncode == 0, done.stdout + done.stderr
 
-    python("-c", USE.format(device=DEVICE))
+    python("-c", USE.format(device=DEVICE, C=16 if kernel == "tma" else 2))
     # No name in it is undefined, unused or doubled.
     python("-m", "ruff", "check", "--isolated", "--select", "F", "submission.py")
 

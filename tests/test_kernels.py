@@ -28,8 +28,8 @@ from triton_conv.autotune import configs
 from triton_conv.autotune.rungs import implicit_gemm as gemm_rung
 from triton_conv.bench.suites import RANKED
 from triton_conv.kernels import im2col, implicit_gemm
+from triton_conv.kernels.common import output
 from triton_conv.kernels.fft import inverse
-from triton_conv.kernels.tensor_core import launch as tensor_core
 from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
@@ -230,9 +230,12 @@ def test_im2col_in_chunks(patches_that_fit):
 
 @pytest.mark.parametrize(
     ("kernel", "module", "C"),
-    [("tensor_core", tensor_core, 3), ("tensor_core", tensor_core, 20), ("fft", inverse, 3)],
-    ids=["narrow", "wide", "fft"],
-)
+    [
+        ("tensor_core", output, 3), ("tensor_core", output, 20), ("tma", output, 20),
+        ("pointwise", output, 3), ("fft", inverse, 3),
+    ],
+    ids=["narrow", "wide", "tma", "pointwise", "fft"],
+)  # fmt: skip
 def test_finite_data_never_falls_back_on_the_direct_sum(kernel, module, C, monkeypatch):
     """Or the fallback would hide any fault that ends in NaN from all the tests above."""
     forbid_direct_sum(monkeypatch, module)

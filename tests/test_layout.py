@@ -14,7 +14,7 @@ LAYERS = [  # each may import from itself and from those before it
     {"lowering"},
     {"runtime"},
     {"api", "call", "eager", "explanation", "nn", "operators", "prepared", "warming"}
-    | {"recipe", "survey", "takeover"},
+    | {"fusion", "recipe", "survey", "takeover"},
 ]
 SOURCES = [
     (path, path.relative_to(folder.parent if folder != PACKAGE else PACKAGE).parts[0])

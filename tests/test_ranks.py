@@ -10,10 +10,12 @@ import torch.nn.functional as F
 
 import triton_conv as tc
 from tests import sweep
-from tests.helpers import DEVICE, assert_right, check_layer, layer_case
+from tests.helpers import DEVICE, assert_right, check, check_layer, layer_case
 from triton_conv import cudnn_style
 from triton_conv.bench.case import channels_last
-from triton_conv.lowering import depth, transposed
+from triton_conv.kernels.common import fallback, finish, output
+from triton_conv.lowering import depth
+from triton_conv.lowering.passes import core_of
 from triton_conv.tuning.models import find_convolutions
 
 FUNCTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
@@ -138,15 +140,18 @@ def test_a_short_phase_does_not_spread_an_inf(dtype):
     assert check_layer(case).isinf().sum() == 2 * 3 * 2
 
 
-def test_finite_phases_are_not_summed_again(monkeypatch):
+@pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core"])
+def test_finite_phases_are_not_summed_again(kernel, monkeypatch):
     """Or the direct sum would hide a fault that leaves NaN in them."""
-    move = transposed.interleave_phases
+    real = fallback.originals_of
 
-    def with_nothing_to_sum(result, x, *rest):
-        move(result, x.new_zeros(x.shape), *rest)
+    def with_nothing_to_sum(x, w, problem):
+        return real(x.new_zeros(x.shape), w, problem)
 
-    monkeypatch.setattr(transposed, "interleave_phases", with_nothing_to_sum)
-    check_layer(layer_case((2, 2, 4, 3), (2, 3, 3, 2), 2, 1, output_padding=1))
+    for module in (output, finish):
+        monkeypatch.setattr(module, "originals_of", with_nothing_to_sum)
+    case = layer_case((2, 2, 4, 3), (2, 3, 3, 2), 2, 1, output_padding=1, backward=False)
+    check_layer(case, kernel)
 
 
 @pytest.mark.awkward
@@ -156,13 +161,54 @@ def test_a_volume_in_chunks(layout, D, chunks, monkeypatch):
     monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "1")
     case = layer_case((3, 2, D, 64, 64), (2, 2, 3, 1, 1), (2, 16, 16), (1, 0, 0), layout=layout)
     assert len(depth.chunks(dataclasses.replace(case.problem, workspace_bytes=2**20))) == chunks
-    check_layer(case)
+    check_layer(case, "implicit_gemm")
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("kernel", ["tensor_core", "tma", "pointwise", "depthwise"])
+def test_a_volume_is_read_where_it_lies(kernel, plans_run):
+    groups, half = 16 if kernel == "depthwise" else 1, {"dtype": torch.float16, "backward": False}
+    shapes = (1, 16, 4, 3, 5), (48, 16 // groups, 3, 1, 2)
+    case = layer_case(*shapes, 1, (1, 0, 0), 1, groups, layout="channels_last", **half)
+    check(case, kernel)
+    assert plans_run[0].program.workspace_bytes <= case.w.nbytes + 256
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("layout", ["nchw", "channels_last"])
+def test_a_strided_transposed_layer_writes_its_output_in_place(layout, plans_run):
+    shapes = (2, 3, 9, 10), (3, 5, 4, 8)
+    case = layer_case(*shapes, (2, 4), 1, output_padding=0, layout=layout, backward=False)
+    check(case, "pointwise")
+    assert plans_run[0].program.workspace_bytes <= 3 * case.w.nbytes + 1024
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("kernel", ["tensor_core", "implicit_gemm"])
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation", "together"), [(3, 2, 2, 2), (7, 6, 5, 2), (16, 8, 1, 8)]
+)
+def test_phases_that_are_stored_together(taps, stride, dilation, together, kernel):
+    options = {"output_padding": 0, "backward": False}
+    case = layer_case((2, 4, 6), (4, 3, taps), stride, 1, dilation, 2, **options)
+    check(case, kernel)
+    assert core_of(case.problem).phases.together == together
+    case.x[1, 0, 2] = torch.inf
+    assert check(case, kernel).isinf().any()
+
+
+@pytest.mark.awkward
+def test_narrow_groups_are_merged_and_keep_an_inf_to_themselves(plans_run):
+    case = layer_case((1, 16, 4, 3), (8, 4, 2, 1), groups=4, dtype=torch.float16, backward=False)
+    check(case, "auto")
+    case.x[0, 5, 1, 1] = torch.inf
+    assert check_layer(case).isinf().sum() == 2 * 2 and plans_run[0].core.groups == 1
 
 
 def test_a_layer_too_large_for_the_workspace_is_refused(monkeypatch):
     monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "1")
     with pytest.raises(ValueError, match="one layer of this volume needs 2560000 bytes"):
-        layer_case((1, 1, 1, 400, 400), (1, 1, 1, 1, 1)).on_triton()()
+        layer_case((1, 1, 1, 400, 400), (1, 1, 1, 1, 1)).on_triton("implicit_gemm")()
 
 
 @pytest.mark.parametrize("layer", range(16))
@@ -206,4 +252,5 @@ def test_tune_finds_the_same_problems_in_torchs_function_and_in_ours(name):
         find_convolutions(functools.partial(getattr(module, name), groups=2), x, w, bias, 2)
         for module in (tc, F)
     )
-    assert len(ours) == 1 and ours == theirs
+    # A volume is also tuned as images, for the rungs that take only those.
+    assert len(ours) == (2 if x.dim() == 5 else 1) and ours == theirs

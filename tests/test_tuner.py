@@ -162,13 +162,10 @@ def test_a_models_convolutions_are_found_and_the_model_is_left_as_it_was():
     net, x = Net().to(DEVICE), torch.randn(2, 2, 8, 8, device=DEVICE)
     state, generator = {k: v.clone() for k, v in net.state_dict().items()}, torch.get_rng_state()
     found = models.find_convolutions(net, x)
+    narrow = ["implicit_gemm", "tensor_core", "fft", "pointwise"]
     assert {problem.key: list(rungs) for (problem, _), (_, rungs) in found.items()} == {
-        "2x2x8x8 * 4x2x3x3 stride=2x2 padding=1x1 fp32 nchw": [
-            "implicit_gemm",
-            "tensor_core",
-            "fft",
-        ],
-        "2x4x4x4 * 4x2x3x3 padding=1x1 groups=2 fp32 nchw": ["implicit_gemm", "tensor_core", "fft"],
+        "2x2x8x8 * 4x2x3x3 stride=2x2 padding=1x1 fp32 nchw": narrow,
+        "2x4x4x4 * 4x2x3x3 padding=1x1 groups=2 fp32 nchw": narrow,
         "2x4x4x4 * 4x2x3x3 groups=2 fp32 nchw": ["implicit_gemm"],
     }
     torch.testing.assert_close(net.state_dict(), state, rtol=0, atol=0)
@@ -183,6 +180,21 @@ def test_tuning_a_function(clock):
         assert tc.tune(torch.relu, case.x) == []
     with pytest.raises(ValueError, match="budget"):
         tc.tune(torch.relu, case.x, budget=0)
+
+
+def test_a_tuned_transposed_volume_finds_its_winner(some_gpu, monkeypatch):
+    monkeypatch.setattr(Workbench, "timer", lambda self, kernel, config: lambda: config.num_stages)
+    case = random_case((1, 2, 2, 2, 3), (2, 2, 2, 1, 2), 2, output_padding=0)
+    (ranking,) = tc.tune(case.on_triton("pointwise"), progress=False)
+    found = tc.explain(case.x, case.w, stride=2, output_padding=0, kernel="pointwise")
+    assert ranking.problem == case.problem and found.problem == case.key
+    assert (found.source, found.config) == ("user's table", ranking.trials[0].config)
+
+
+def test_the_command_takes_other_ranks_and_transposes(capsys):
+    shape = "--input", "1x2x9", "--weight", "2x2x3", "--stride", "2", "--transposed"
+    assert cli.main(["tune", "--kernel", "pointwise", *shape]) == 0
+    assert "1x2x9 * 2x2x3 stride=2 transposed" in capsys.readouterr().out
 
 
 def test_a_plain_call_never_searches(some_gpu, cache, monkeypatch):
