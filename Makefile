@@ -9,7 +9,7 @@ PYTHON := .venv/bin/python
 SETUP := .venv/installed
 endif
 
-.PHONY: bench test lint sanitize test-triton results programs guard tables docs
+.PHONY: bench test lint sanitize test-triton results programs guard zoo tables docs
 
 bench: $(SETUP)
 	$(PYTHON) run_bench.py $(ARGS)
@@ -36,12 +36,12 @@ test-triton: $(SETUP)
 # Measure again everything that the docs quote. Needs ncu, torchvision and the cudnn extra.
 MEASURE = $(PYTHON) run_bench.py --json docs/results/$(1).json
 CUDNN = cudnn,cudnn_benchmark,cudnn_channels_last,cudnn_chunked,cudnn_graph_api,cudnn_tf32
-FAST = --kernel implicit_gemm,tensor_core,fft,depthwise,auto --baseline $(CUDNN)
+FAST = --kernel implicit_gemm,tensor_core,fft,depthwise,tma,pointwise,auto --baseline $(CUDNN)
 ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_channels_last,cudnn_tf32
 AUTO = --kernel auto --baseline cudnn_benchmark,cudnn_channels_last
 HALF = --suite cnn --dtype fp16 --channels-last --kernel auto --baseline cudnn_benchmark
 DEPTHWISE = --suite depthwise --kernel depthwise --baseline cudnn_benchmark,cudnn_channels_last --cuda-graph
-results: programs guard
+results: programs guard zoo
 	$(call MEASURE,board) --suite board --kernel all,auto
 	$(call MEASURE,cnn) --suite cnn $(FAST)
 	$(call MEASURE,cnn_graph) --suite cnn $(FAST) --cuda-graph
@@ -64,10 +64,26 @@ results: programs guard
 	$(PYTHON) -m tools.measure.training_step docs/results/networks.json
 	$(PYTHON) -m tools.measure.repair_risk docs/results/repair.json
 
+# Layers that nobody here chose, in three number formats; then the layers of lessons 12 and 13.
+ZOO = --suite zoo --kernel auto --cuda-graph
+BF16 = --dtype bf16 --channels-last
+LESSON_12 = --padding 1 --dtype fp16 --channels-last --kernel tensor_core,tma --baseline cudnn_benchmark --cuda-graph
+zoo: $(SETUP)
+	$(call MEASURE,zoo_bf16) $(ZOO) $(BF16) --baseline cudnn_benchmark
+	$(call MEASURE,zoo_tf32) $(ZOO) --precision tf32 --baseline cudnn_tf32
+	$(call MEASURE,zoo_fp32) $(ZOO) --baseline cudnn_benchmark
+	$(call MEASURE,fused) --suite vae $(BF16) --residual --activation silu --kernel auto --baseline cudnn_benchmark,torch_compile --cuda-graph
+	$(call MEASURE,boxes) --input 2x128x512x512 --weight 128x128x3x3 $(LESSON_12)
+	$(call MEASURE,split_k) --input 1x512x7x7 --weight 512x512x3x3 $(LESSON_12)
+	$(call MEASURE,one_by_one) --input 64x256x56x56 --weight 64x256x1x1 --kernel implicit_gemm,tensor_core,pointwise --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
+
 # What `auto`'s guard costs on data that it lets pass, and on data that it sums again.
 guard: $(SETUP)
-	for data in gaussian relu photo mask hot; do \
-		$(call MEASURE,guard_$$data) --suite board --data $$data --kernel fft,auto --baseline cudnn,cudnn_benchmark || exit; \
+	for data in gaussian relu photo; do \
+		$(call MEASURE,guard_$$data) --suite board --data $$data --kernel fft,auto --baseline none || exit; \
+	done
+	for data in mask hot; do \
+		$(call MEASURE,guard_$$data) --suite board --data $$data --kernel auto --baseline cudnn_benchmark || exit; \
 	done
 
 # The lessons' short programs beside their rungs; then lesson 4's steps under the leaderboard's Triton.
@@ -75,7 +91,7 @@ STEPS = $(sort $(wildcard tutorials/programs/gemm_steps/*.py))
 PROGRAMS = $(sort $(wildcard tutorials/programs/*.py))
 FILES = --suite ranked --baseline cudnn_benchmark $(addprefix --file ,$(STEPS) $(1))
 programs: $(SETUP) build/triton-3.7.0
-	$(call MEASURE,programs) $(call FILES,$(PROGRAMS)) --kernel naive,tiled,im2col,implicit_gemm,tensor_core,fft
+	$(call MEASURE,programs) $(call FILES,$(PROGRAMS)) --kernel naive,tiled,im2col,implicit_gemm,tensor_core,fft,tma
 	$(PYTHON) -m tutorials.counters $(addprefix --program ,$(STEPS)) docs/results/step_counters.json
 	PYTHONPATH=$(CURDIR)/build/triton-3.7.0 $(call MEASURE,steps_triton_3_7) \
 		$(call FILES,tutorials/programs/implicit_gemm.py) --kernel implicit_gemm

@@ -140,6 +140,14 @@ def test_a_short_phase_does_not_spread_an_inf(dtype):
     assert check_layer(case).isinf().sum() == 2 * 3 * 2
 
 
+def test_an_inf_weight_does_not_meet_the_padding_that_phases_add():
+    case = layer_case(
+        (1, 2, 3), (2, 2, 4), 2, output_padding=0, backward=False, dtype=torch.float16
+    )
+    case.w[0, 0, 0] = torch.inf
+    assert not check(case, "auto").isnan().any()
+
+
 @pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core"])
 def test_finite_phases_are_not_summed_again(kernel, monkeypatch):
     """Or the direct sum would hide a fault that leaves NaN in them."""

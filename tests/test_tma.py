@@ -11,6 +11,7 @@ from tests.helpers import (
     launch_directly,
     layer_case,
     random_case,
+    run_planned,
     with_data,
 )
 from triton_conv.autotune import configs, hardware
@@ -80,6 +81,19 @@ def test_operands_that_the_copy_engine_cannot_read_where_they_lie(view):
     case = random_case((1, 16, 5, 6), (40, 16, 2, 2), **FORMATS["fp16"])
     x, w = (VIEWS[view](it.movedim(1, -1)).movedim(-1, 1) for it in (case.x, case.w))
     check(with_data(case, x=x, w=w), "tma")
+
+
+@pytest.mark.awkward
+def test_an_image_that_starts_at_an_odd_offset_in_its_batch():
+    case = random_case((2, 16, 4, 4), (40, 16, 1, 1), workspace_bytes=600, **FORMATS["fp16"])
+    spaced = case.x.new_empty(2, 257)[:, :256].view(2, 4, 4, 16).movedim(-1, 1).copy_(case.x)
+    assert_right(run_planned(with_data(case, x=spaced), "tma"), case)
+
+
+def test_split_k_stays_within_the_workspace():
+    problem = describe((64, 192, 6, 6), (32, 192, 1, 1), workspace_bytes=2**21)
+    plan = sketch(problem, None, "tma", tma_config(64, 64, 64, warps=4, stages=3, shares=3))
+    assert plan.program.workspace_bytes <= problem.workspace_bytes
 
 
 def test_a_16_bit_channels_last_layer_is_one_launch_that_follows_its_tensors(plans_run):

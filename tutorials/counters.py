@@ -1,10 +1,11 @@
 """Nsight Compute's counters for one call of each rung, or of your files. Needs a GPU and `ncu`.
 
-python -m tutorials.counters [--only NAME | --program FILE.py ...] [FILE.json]
+python -m tutorials.counters [--only NAME ... | --program FILE.py ...] [FILE.json]
 """
 
 import argparse
 import csv
+import dataclasses
 import functools
 import json
 import os
@@ -22,6 +23,7 @@ from triton_conv.autotune.choice import config_for
 from triton_conv.autotune.hardware import gpu_of
 from triton_conv.bench.case import Case
 from triton_conv.bench.suites import RANKED, SUITES
+from triton_conv.bench.zoo import ZOO
 from triton_conv.files import write_atomically
 from triton_conv.problem import Cost
 from triton_conv.registry import RUNGS
@@ -49,10 +51,15 @@ PERCENTAGES = {  # and these are averaged by time
     "tensor": f"sm__pipe_tensor_cycles_active.{SHARE}",
     "occupancy": "sm__warps_active.avg.pct_of_peak_sustained_active",
 }
+HALF_LAYER = dataclasses.replace(ZOO["vae-128"], dtype=torch.float16, layout="channels_last")
 SUBJECTS = {name: (name, RANKED) for name in RUNGS if not RUNGS[name].refusal(RANKED)} | {
     "window": ("depthwise", SUITES["cnn"][5]),
     "bands": ("depthwise", SUITES["cnn"][6]),
     "backward": ("tensor_core", SUITES["cnn"][0]),
+    "tma": ("tma", HALF_LAYER),
+    "gathered": ("tensor_core", HALF_LAYER),
+    "pointwise": ("pointwise", ZOO["resnet-1x1-in"]),
+    "two_passes": ("tensor_core", ZOO["resnet-1x1-in"]),
 }
 
 
@@ -111,7 +118,7 @@ def tables(subject: dict[str, Any], style: str = "simple") -> str:
     total = {key: sum(kernel[key] for kernel in kernels.values()) for key in TOTALS}
     # An instruction serves a warp, and most in that pipe are multiply-adds. TF32 counts twice.
     fp32, fp16 = 64 * total["fp32_instructions"], total["tensor_fp16"] + 2 * total["tensor_tf32"]
-    counted = fp32 if unit == "fp32" else fp16
+    counted = {"fp32": fp32, "tf32": total["tensor_tf32"], "fp16": fp16}[unit]
     whole = [
         ["predicted", f"{flops / 1e9:,.1f}", f"{traffic / 1e6:,.0f}", ""],
         ["counted", f"{counted / 1e9:,.1f}"]
@@ -137,12 +144,12 @@ def tables(subject: dict[str, Any], style: str = "simple") -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Profile one call of each rung.")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--only", choices=SUBJECTS, help="in place of all")
+    add("--only", action="append", choices=SUBJECTS, help="in place of all")
     add("--program", action="append", default=[], metavar="FILE.py", help="a file of your own")
     parser.add_argument("--unprofiled", action="store_true", help="just make the calls")
     parser.add_argument("file", type=Path, nargs="?", help="where to keep the figures")
     args = parser.parse_args()
-    names, only = ([args.only], ["--only", args.only]) if args.only else ([*SUBJECTS], [])
+    names, only = args.only or [*SUBJECTS], [f"--only={name}" for name in args.only or ()]
     if args.program:
         names = [os.path.join(".", it) if it in SUBJECTS else it for it in args.program]
         only = [f"--program={name}" for name in names]

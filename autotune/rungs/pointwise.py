@@ -71,6 +71,7 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     packs = config.kwargs["PACKED"] and (fp32 or not (last or problem.taps == channels))
     # Words that one load takes: along the channels of a channels-last input, or else the pixels.
     together = math.gcd(channels, 16 // problem.dtype.itemsize) if last else pixel_run(problem)
+    scattered = is_stored_in_rows(problem) and pixel_run(problem) == 1
     return {
         **finishing_counts(problem, gpu, shares),
         "call": 1,
@@ -85,10 +86,7 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "weight byte": depth * k * parts * problem.dtype.itemsize,
         "weight split in the loop": depth * k * parts * (fp32 and not packs),
         "output": load * pixels * k,
-        "scattered output": load
-        * pixels
-        * k
-        * (is_stored_in_rows(problem) and pixel_run(problem) == 1),
+        "scattered output": load * pixels * k * scattered,
         "wave": waves,
         "step of a wave": waves * steps,
     }

@@ -9,7 +9,6 @@ from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.model import finishing_counts, is_stored_in_rows, with_shares
 from triton_conv.autotune.rung import Counts, Rung, Space
 from triton_conv.autotune.rungs import tensor_core
-from triton_conv.kernels.common.finish import count_shares
 from triton_conv.kernels.common.folding import folded
 from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts
 from triton_conv.kernels.tensor_core.launch import split_weight
@@ -24,6 +23,7 @@ from triton_conv.kernels.tma.launch import (
     count_steps,
     is_flattened,
     programs_at_once,
+    shares_for,
     stage_bytes,
 )
 from triton_conv.problem import Problem, cdiv
@@ -104,7 +104,7 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
     problem = folded(layer, config)
     pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
     parts, scaled = 1 + has_two_parts(problem), problem.dtype == torch.float32
-    shares = count_shares(count_steps(problem, config), problem, config)
+    shares = shares_for(problem, config)
     steps, channels = count_steps(problem, config) // shares, channels_a_step(problem, config)
     load = cdiv(count_tiles(problem, config) * shares, gpu.multiprocessors)
     waves = cdiv(load, programs_at_once(problem, config))

@@ -135,3 +135,8 @@ def only_flagged_images(
     sizes = varying(len(flags), image_size)
     flag = packed(meets_a_flagged_image, flags, *sizes, block, programs_a_block)
     return OnlyIf(flag, kernel, meets_a_flagged_image)
+
+
+def may_spoil(problem: Problem) -> bool:
+    """An inf cannot be split, and a zero that a lowering added turns it into a NaN."""
+    return problem.dtype == torch.float32 or problem.filled or problem.phases is not None

@@ -66,9 +66,9 @@ def empty_sums(y: Tensor, problem: Problem, shares: int, dtype: torch.dtype) -> 
     return y.new_empty((shares * N, K, *size), dtype=dtype)
 
 
-def count_shares(steps: int, problem: Problem, config: triton.Config) -> int:
-    """As many as the config allows, if they are of equal length and fit half the workspace."""
-    room = problem.workspace_bytes // 2 // max(4 * problem.pixels * problem.K, 1)
+def count_shares(steps: int, problem: Problem, config: triton.Config, taken: int = 0) -> int:
+    """As many as the config allows, if they are of equal length and fit the free workspace."""
+    room = (problem.workspace_bytes - taken) // max(4 * problem.pixels * problem.K, 1)
     most = max(min(config.kwargs["SHARES"], room, steps), 1)
     return max(shares for shares in range(1, most + 1) if steps % shares == 0)
 

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from triton_conv.kernels.common.activations import in_triton
 from triton_conv.kernels.common.epilogue import add_and_activate, add_bias
-from triton_conv.kernels.common.fallback import is_spoiled, originals_of, sum_directly
+from triton_conv.kernels.common.fallback import is_spoiled, may_spoil, originals_of, sum_directly
 from triton_conv.kernels.common.indices import divide, offset_of, times, unravel, within
 from triton_conv.kernels.common.launching import constants, in_units, varying
 from triton_conv.kernels.common.layout import FIRST_AXIS_WINS
@@ -59,8 +59,8 @@ def output_of(
 
 
 def originals_if_needed(x: Tensor, w: Tensor, problem: Problem) -> Any:
-    """An inf cannot be split, and a zero that a lowering added turns it into a NaN."""
-    return originals_of(x, w, problem) if x.dtype == torch.float32 or problem.filled else None
+    """What `finish_tile` needs in order to sum a tile directly."""
+    return originals_of(x, w, problem) if may_spoil(problem) else None
 
 
 @triton.jit

@@ -14,6 +14,7 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triton_conv.geometry import Sizes
+from triton_conv.kernels.common.fallback import may_spoil
 from triton_conv.kernels.common.finish import count_shares, in_shares
 from triton_conv.kernels.common.launching import (
     constants,
@@ -23,7 +24,7 @@ from triton_conv.kernels.common.launching import (
 )
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.common.windows import extents_of, layer_of
-from triton_conv.kernels.tensor_core.launch import piece_by_piece
+from triton_conv.kernels.tensor_core.launch import piece_by_piece, row_bytes
 from triton_conv.kernels.tensor_core.split import run_length, split, stored_channels
 from triton_conv.kernels.tma.product import tma_kernel
 from triton_conv.problem import Problem, cdiv, next_power_of_2
@@ -92,8 +93,14 @@ def programs_at_once(problem: Problem, config: triton.Config) -> int:
 
 
 def is_flattened(problem: Problem, shares: int) -> bool:
-    """A flattened loop has no room for the direct sum that fp32 and filled layers may need."""
-    return problem.dtype != torch.float32 and not problem.filled and shares == 1
+    """A flattened loop has no room for the direct sum that some layers fall back on."""
+    return not may_spoil(problem) and shares == 1
+
+
+def shares_for(problem: Problem, config: triton.Config) -> int:
+    """The partial sums get the workspace that the split input leaves."""
+    taken = problem.N * problem.input_shape[2] * row_bytes(problem, config)
+    return count_shares(count_steps(problem, config), problem, config, taken)
 
 
 def conv2d_tma(
@@ -105,6 +112,13 @@ def conv2d_tma(
     piece_by_piece(multiply_boxes, x, w, bias, y, problem, config, prepared, residual)
 
 
+def aligned(parts: torch.Tensor) -> torch.Tensor:
+    """TMA reads only from a multiple of 16 bytes, and a slice of a 16-bit operand may miss that."""
+    if parts.data_ptr() % 16 == 0:
+        return parts
+    return parts.new_empty_strided(parts.shape, parts.stride()).copy_(parts)
+
+
 def multiply_boxes(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     residual: torch.Tensor | None, problem: Problem, config: triton.Config,
@@ -113,6 +127,7 @@ def multiply_boxes(
     (x_parts, x_scales), *w_split = split(x, None if prepared else w, problem, config)
     w_parts, w_scales = prepared or w_split[0]
     assert w_parts is not None
+    x_parts, w_parts = aligned(x_parts), aligned(w_parts)
     layer, scaled = layer_of(problem, stored_channels(problem, config)), x_scales is not None
     block_pixels, block_k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
     block_c, box = channels_a_step(problem, config), choose_box(problem, block_pixels)
@@ -127,13 +142,13 @@ def multiply_boxes(
     w_desc = TensorDescriptor(w_parts, shape, [layer.C, layer.taps, 1], [1, block_k, block_c])
 
     steps, boxes = count_steps(problem, config), count_boxes(problem, box)
-    shares, stages = count_shares(steps, problem, config), count_stages(problem, config)
+    shares, stages = shares_for(problem, config), count_stages(problem, config)
     tiles = math.prod(boxes) * shares * layer.groups * cdiv(layer.K, block_k)
     flatten = is_flattened(problem, shares)
     if flatten and (y.stride(1) != 1 or layer.K % 8):
         # The stages stay in use while a tile is stored, and this store may need room for all of it.
         room = SHARED_BYTES - block_pixels * block_k * (2 if residual is None else 4)
-        stages = min(stages, room // stage_bytes(problem, config))
+        stages = min(stages, max(room // stage_bytes(problem, config), 1))
     slots = count_multiprocessors(x.device) * programs_at_once(problem, config)
     product = functools.partial(
         tma_kernel[(min(tiles, slots) if flatten else tiles,)],

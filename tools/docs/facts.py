@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from tools.docs import programs, studies
+from tools.docs import programs, studies, suites
 from tools.docs.studies import markdown, shape_name
 from triton_conv.autotune import configs
 from triton_conv.bench import results, table
@@ -107,7 +107,7 @@ def names() -> dict[str, Any]:
     assert ceilings and fft_config
 
     def compare(*contenders: str, run: results.Results = board) -> str:
-        """On the ranked shape, which is the last of the runs that have it."""
+        """On a run's last shape, which is the ranked one unless another run is given."""
         return table.format_rows([*map(run.shapes[-1].row, contenders)], BRIEF, "pipe")
 
     def ladder(lessons: str) -> str:
@@ -119,7 +119,7 @@ def names() -> dict[str, Any]:
                 *(table.COLUMNS[column](ranked.row(rung.name)) for column in columns),
             ]
             for rung in RUNGS.values()
-            if not rung.refusal(RANKED)
+            if any(row.name == rung.name and row.ms for row in ranked.rows)
         ]
         return markdown(rows, "rung", "idea", "ms", "vs one cuDNN call", "vs best cuDNN", "error")
 
@@ -130,6 +130,7 @@ def names() -> dict[str, Any]:
         "models": studies.models(RESULTS),
         "host": studies.host(RESULTS),
         **studies.profiles(RESULTS),
+        **suites.names(measured),
         **programs.names(RESULTS, measured),
         "speedups": speedups,
         "mean_speedup": mean_speedup,

@@ -22,7 +22,7 @@ def markdown(rows: list[list[str]], *headers: str) -> str:
 
 def shape_name(key: str) -> str:
     """Less what a table's heading says."""
-    return "`{}`".format(re.sub(r"( backward)? (fp32|fp16|tf32) \w+$", "", key))
+    return "`{}`".format(re.sub(r"( backward)? (fp32|fp16|bf16|tf32) \w+$", "", key))
 
 
 def repair(folder: Path) -> SimpleNamespace:
@@ -149,15 +149,18 @@ def models(folder: Path) -> SimpleNamespace:
     found = json.loads((folder / "models.json").read_bytes())
     speeds = [[name, f"{it['torch_ms'] / it['ms']:.2f}x"] for name, it in found["models"].items()]
     rows = [
-        [name, f"{it['ms']:.2f}", f"{it['torch_ms']:.2f}", speed, str(it["kernels"])]
+        [name, f"{it['ms']:.2f}", f"{it['torch_ms']:.2f}", speed]
+        + [f"{it['torch_graph_ms'] / it['graph_ms']:.2f}x" if "graph_ms" in it else ""]
+        + [str(it["kernels"])]
         + [f"{it['warm_up_seconds']:.1f}" if "warm_up_seconds" in it else ""]
         for (name, speed), it in zip(speeds, found["models"].values(), strict=True)
     ]
+    headings = "model", "ms", "torch, ms", "speed", "as graphs", "kernels", "`warm_up`, s"
     return SimpleNamespace(
         gpu=found["gpu"],
         cores=found["cores"],
         speeds=markdown(speeds, "model", "speed"),
-        table=markdown(rows, "model", "ms", "torch, ms", "speed", "kernels", "`warm_up`, s"),
+        table=markdown(rows, *headings),
     )
 
 

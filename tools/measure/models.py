@@ -19,6 +19,7 @@ from torch import Tensor, nn
 import triton_conv as tc
 from tools.measure import report
 from tools.measure.host import side_by_side
+from triton_conv.bench.timing import as_graph_replay
 
 IMAGE_SIZES = (
     (333, 500), (375, 500), (427, 640), (480, 640),
@@ -34,6 +35,7 @@ class Workload(NamedTuple):
     trains: bool = False
     dtype: torch.dtype = torch.float32  # bf16 stands for autocast, on channels-last tensors
     cold: bool = True  # whether to time `warm_up`, from an empty cache
+    precision: str = "fp32"
 
 
 def from_torchvision(name: str, **options: float) -> nn.Module:
@@ -68,6 +70,12 @@ convnext = functools.partial(from_torchvision, "convnext_tiny", stochastic_depth
 WORKLOADS = {
     "ResNet-18 inference, batch 1": Workload(resnet18, images(1)),
     "ResNet-18 inference, batch 32": Workload(resnet18, images(32)),
+    **{
+        f"ResNet-18 inference in TF32, batch {n}": Workload(
+            resnet18, images(n), cold=False, precision="torch"
+        )
+        for n in (1, 32)
+    },
     "Four layers, 8 image sizes": Workload(four_layers, [(1, 3, *it) for it in IMAGE_SIZES]),
     "Whisper's two layers, fp16, 10 lengths": Workload(
         whisper_layers, [(4, 80, length) for length in SOUND_LENGTHS], dtype=torch.float16
@@ -90,7 +98,7 @@ def study(name: str) -> dict[str, float]:
     form: Any = {"memory_format": torch.channels_last} if mixed else {"dtype": work.dtype}
     original = work.build().cuda().to(**form).train(work.trains)
     inputs = [torch.randn(shape, device="cuda").to(**form) for shape in work.shapes]
-    converted = tc.convert(copy.deepcopy(original))
+    converted = tc.convert(copy.deepcopy(original), precision=work.precision)
     autocast = functools.partial(torch.autocast, "cuda", torch.bfloat16, mixed)
     torch.set_grad_enabled(work.trains)
 
@@ -121,6 +129,16 @@ def study(name: str) -> dict[str, float]:
             raise RuntimeError(f"{name}: the converted model computes something else")
     runs = [runner(model.train(work.trains)) for model in (converted, original)]
 
+    found = dict(zip(("ms", "torch_ms"), in_turns(runs, 5 if work.trains else 31), strict=True))
+    if not work.trains:
+        replays = in_turns([*map(as_graph_replay, runs)], 31)
+        found |= zip(("graph_ms", "torch_graph_ms"), replays, strict=True)
+    return found | {"kernels": len(compiled)} | warming
+
+
+def in_turns(runs: Sequence[Callable[[], Tensor]], turns: int) -> list[float]:
+    """The median milliseconds of each."""
+
     def waited_for(run: Callable[[], Tensor]) -> None:
         for _ in range(5):
             run()
@@ -128,10 +146,7 @@ def study(name: str) -> dict[str, float]:
 
     calls = [functools.partial(waited_for, run) for run in runs]
     side_by_side(*calls, burst=1, bursts=1)
-    ms, torch_ms = (
-        us / 5e3 for us in side_by_side(*calls, burst=1, bursts=5 if work.trains else 31)
-    )
-    return {"ms": ms, "torch_ms": torch_ms, "kernels": len(compiled)} | warming
+    return [us / 5e3 for us in side_by_side(*calls, burst=1, bursts=turns)]
 
 
 def from_cold(name: str) -> dict[str, float]:

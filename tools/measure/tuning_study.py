@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -28,10 +29,12 @@ from triton_conv.autotune.rungs.tensor_core import tensor_core_config
 from triton_conv.bench import timing
 from triton_conv.bench.case import Case
 from triton_conv.bench.suites import SUITES
+from triton_conv.bench.zoo import ZOO
 from triton_conv.files import write_atomically
+from triton_conv.lowering.passes import core_of
 from triton_conv.problem import Problem, describe
 from triton_conv.registry import AUTO, RUNGS, Rung
-from triton_conv.tuning.session import Session
+from triton_conv.tuning.session import Session, searches
 
 FILTERS = (1, 3, 5, 7, 31, 3, 9, 11, 15, 21)
 CHANNELS = (3, 16, 24, 32, 48, 64, 96, 128, 160, 256, 384, 512)
@@ -55,9 +58,28 @@ def seeded_shapes(seed: int, count: int) -> list[Problem]:
     return problems
 
 
+def resnet18_layers(N: int) -> Iterator[Problem]:
+    yield describe((N, 3, 224, 224), (64, 3, 7, 7), 2, 3)
+    for C, size in ((64, 56), (128, 28), (256, 14), (512, 7)):
+        yield describe((N, C, size, size), (C, C, 3, 3), 1, 1)
+        for R in (1, 3) if C > 64 else ():
+            yield describe((N, C // 2, 2 * size, 2 * size), (C, C // 2, R, R), 2, R // 2)
+
+
+FORMATS: tuple[dict[str, Any], ...] = (
+    {},
+    {"precision": "tf32"},
+    {"dtype": torch.bfloat16, "layout": "channels_last"},
+)
 UNSEEN = seeded_shapes(0, 20)  # the cost model is judged on these, and never fitted to them
 FIT = seeded_shapes(1, 30)
 FIT += [dataclasses.replace(p, dtype=torch.float16, layout="channels_last") for p in FIT[:8]]
+FIT += [
+    dataclasses.replace(layer, **number_format)
+    for layer in (*ZOO.values(), *resnet18_layers(1), *resnet18_layers(32))
+    for number_format in FORMATS
+    if not (core_of(layer).phases or core_of(layer).filled)  # a table's key does not show those
+]
 
 WARPS_AND_STAGES = dataclasses.replace(
     RUNGS["tensor_core"],
@@ -87,7 +109,8 @@ def landscapes(session: Session, problems: Sequence[Problem], rungs: Sequence[Ru
     assert session.gpu
     with _empty_folder_as("TRITON_CONV_CACHE"):
         for problem in problems:
-            ranking = session.tune(problem, rungs)
+            # Those that take only images would meet a volume as a problem of their own.
+            ranking = session.tune(problem, searches(problem, rungs, session.gpu)[problem])
             print(str(ranking).partition("\n")[0], flush=True)
         return store.user_table(session.gpu)[0].read_bytes()
 

@@ -39,6 +39,13 @@ def _descriptor_at(descriptor: Descriptor, address: int) -> Any:
     return descriptor.over(SimpleNamespace(dtype=descriptor.dtype, data_ptr=lambda: address))
 
 
+def _moved(tensor: torch.Tensor) -> torch.Tensor:
+    """The same strides over a copy of its memory. That works for an expanded tensor too."""
+    shape, strides = tensor.shape, tensor.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(shape, strides)
+
+
 class Replay:
     """Call `run` with the operands, while their device is current. It keeps none of them."""
 
@@ -54,9 +61,7 @@ class Replay:
         steps = self._program.steps
         described = {it.buffer for step in steps for it in leaves(step.args, Descriptor)}
         return [
-            it.new_empty_strided(it.shape, it.stride()).copy_(it)
-            if it is not None and i in described and it.data_ptr() % WIDEST_LOAD
-            else it
+            _moved(it) if it is not None and i in described and it.data_ptr() % WIDEST_LOAD else it
             for i, it in enumerate(operands)
         ]
 
