@@ -74,6 +74,7 @@ zoo: $(SETUP)
 	$(call MEASURE,zoo_fp32) $(ZOO) --baseline cudnn_benchmark
 	$(call MEASURE,fused) --suite vae $(BF16) --residual --activation silu --kernel auto --baseline cudnn_benchmark,torch_compile --cuda-graph
 	$(call MEASURE,boxes) --input 2x128x512x512 --weight 128x128x3x3 $(LESSON_12)
+	$(call MEASURE,ranked_split) --suite ranked --kernel tensor_core,tma,pointwise --baseline none
 	$(call MEASURE,split_k) --input 1x512x7x7 --weight 512x512x3x3 $(LESSON_12)
 	$(call MEASURE,one_by_one) --input 64x256x56x56 --weight 64x256x1x1 --kernel implicit_gemm,tensor_core,pointwise --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
 

@@ -7,6 +7,7 @@ to measured timings.
 
 import functools
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import triton
@@ -43,6 +44,10 @@ def with_shares(config: triton.Config, *shares: int) -> list[triton.Config]:
     """The config, and the same with split-K."""
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
     return [triton.Config(config.kwargs | {"SHARES": it}, **options) for it in (1, *shares)]
+
+
+def all_of(by_format: Mapping[str, Sequence[triton.Config]]) -> tuple[triton.Config, ...]:
+    return tuple(dict.fromkeys(config for suited in by_format.values() for config in suited))
 
 
 def is_stored_in_rows(problem: Problem) -> bool:

@@ -1,7 +1,7 @@
 """What is known of a rung apart from its kernel. Each file in rungs/ fills this in for one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,13 +26,16 @@ class Space:
     # For the cost model, if the rung has one: what a config does, and its bytes of shared memory.
     counts: Callable[[triton.Config, Problem, Gpu], Counts] | None = None
     shared: Callable[[triton.Config, Problem], int] = lambda config, problem: 0
+    # Those that are worth trying in each number format, if not all are.
+    by_format: Mapping[str, Sequence[triton.Config]] | None = None
 
     @classmethod
     def of_one(cls, config: triton.Config) -> "Space":
         return cls((config,), lambda problem, gpu: config)
 
     def fitting(self, problem: Problem) -> list[triton.Config]:
-        return [config for config in self.configs if not self.misfit(config, problem)]
+        suited = self.by_format[problem.number_format] if self.by_format else self.configs
+        return [config for config in suited if not self.misfit(config, problem)]
 
 
 def scalar_cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:

@@ -110,12 +110,13 @@ def test_an_explicit_config_comes_before_any_table(some_gpu):
 def test_the_cost_model_picks_the_obvious_rung(gpu):
     for problem, expected in (
         (leaderboard.task(200, 31, 96, 3), "fft"),
-        (describe((64, 192, 40, 40), (192, 192, 3, 3)), "tensor_core"),
-        (describe((1, 3, 8, 8), (4, 3, 3, 3)), "implicit_gemm"),
+        (describe((64, 192, 40, 40), (192, 192, 3, 3), 2), "tensor_core"),
+        (describe((1, 3, 8, 8), (4, 3, 3, 3)), "pointwise"),
+        (describe((48, 192, 60, 60), (48, 192, 1, 1)), "pointwise"),
         (describe((8, 200, 30, 30), (200, 1, 5, 5), groups=200), "depthwise"),
-        (describe((1, 3, 8, 8), (4, 3, 3, 3), dtype=torch.bfloat16), "tensor_core"),
+        (describe((1, 3, 8, 8), (4, 3, 3, 3), dtype=torch.bfloat16), "pointwise"),
         (describe((3, 1, 32768, 32768), (1, 1, 1, 1), 4096), "implicit_gemm"),
-        (describe((0, 3, 8, 8), (4, 3, 3, 3)), "implicit_gemm"),
+        (describe((0, 3, 8, 8), (4, 3, 3, 3)), "pointwise"),
     ):
         assert sketch(problem, gpu).rung.name == expected, problem.key
 
@@ -123,7 +124,7 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
 def test_a_fit_recovers_the_prices_that_made_the_times():
     entries, last = {}, dataclasses.replace(SUITES["cnn"][-1], layout="channels_last")
     for rung, problem in itertools.product(registry.AUTO, [*FIT, *SUITES["depthwise"], last]):
-        if rung.refusal(problem):
+        if problem.rank != 2 or problem.transposed or rung.refusal(problem):
             continue
         trials = {
             configs.label(c): model.milliseconds(rung.name, rung.space.counts(c, problem, H100))

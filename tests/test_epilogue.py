@@ -13,6 +13,7 @@ from tests.helpers import DEVICE, VIEWS, auto_takes, check, random_case, with_da
 from triton_conv import fusion
 from triton_conv.autotune.rungs.pointwise import pointwise_config
 from triton_conv.kernels.common.activations import ACTIVATIONS
+from triton_conv.registry import RUNGS
 
 IN_TORCH = {
     "relu": torch.relu,
@@ -56,7 +57,7 @@ def test_the_epilogue_adds_no_launch(kernel, plans_run):
     groups = 16 if kernel == "depthwise" else 1
     plain = random_case((2, 16, 5, 6), (48, 16 // groups, 2, 2), groups=groups, bias=True)
     for case in (plain, plain.with_epilogue("silu", True)):
-        check(case, kernel)
+        check(case, kernel, config=RUNGS[kernel].space.default(case.problem, None))
     assert plans_run[0].launches == plans_run[1].launches
 
 

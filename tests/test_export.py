@@ -131,6 +131,8 @@ def test_a_comprehensions_variables_are_not_definitions():
 def test_rungs_are_said_to_pass_as_the_benchmark_found():
     board = results.load(ROOT / "docs/results/board.json")
     assert board.environment["gpu"] == leaderboard.GPUS[leaderboard.MEASURED_ON].name
+    shapes = board.shapes + results.load(ROOT / "docs/results/ranked_split.json").shapes
     for rung in registry.RUNGS.values():
-        passed = all(shape.row(rung.name).rejected == 0 for shape in board.shapes)
+        found = [row for shape in shapes for row in shape.rows if row.name == rung.name]
+        passed = all(row.rejected == 0 for row in found)
         assert rung.passes_leaderboard == passed, rung.name

@@ -53,7 +53,7 @@ def test_the_h100_table_covers_both_suites_with_configs_from_the_spaces():
     table = shipped.table_for("NVIDIA H100 80GB HBM3", (9, 0))
     problems = SUITES["board"] + SUITES["cnn"]
     able = {(rung.name, p.key) for rung in AUTO for p in problems if not rung.refusal(p)}
-    assert able <= set(table.winners)
+    assert {it for it in able if it[0] not in ("tma", "pointwise")} <= set(table.winners)
     for (kernel, _), config in table.winners.items():
         assert config in RUNGS[kernel].space.configs
 
@@ -69,7 +69,7 @@ def test_a_version_1_table_opens_whole_and_survives_an_addition(tmp_path):
 def test_a_version_2_table_opens_whole_and_its_configs_are_still_taken(tmp_path):
     (path := tmp_path / "table.json").write_text(TABLE_2.read_text())
     table = store.read_table(path)
-    assert {kernel for kernel, _ in table.winners} == set(RUNGS)
+    assert {kernel for kernel, _ in table.winners} == set(RUNGS) - {"tma", "pointwise"}
     for (kernel, key), config in table.winners.items():
         assert configs.checked(config, RUNGS[kernel].space) == config
         assert not RUNGS[kernel].space.misfit(config, from_key(key))

@@ -1,8 +1,8 @@
 """The lessons' short programs stand alone, and each can start a submission."""
 
-import ast
 import importlib.util
 import json
+import re
 import sys
 
 import pytest
@@ -20,8 +20,7 @@ STEPS = sorted(ROOT.glob("tutorials/programs/gemm_steps/*.py"))
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
 def test_a_program_needs_only_torch_and_triton_and_starts_a_submission(path, tmp_path):
     """Its lesson runs it as a script: see test_snippets.py."""
-    imports = [it for it in ast.walk(ast.parse(path.read_text())) if isinstance(it, ast.alias)]
-    packages = {it.name.partition(".")[0] for it in imports}
+    packages = set(re.findall(r"^ *(?:import|from) (\w+)", path.read_text(), re.MULTILINE))
     assert packages - sys.stdlib_module_names == {"torch", "triton"}
 
     file = tmp_path / "mine.py"

@@ -28,7 +28,8 @@ from tests.helpers import (
 from triton_conv import registry
 from triton_conv.autotune.hardware import KNOWN
 from triton_conv.bench.suites import SUITES
-from triton_conv.runtime import cache, tensors, workspace
+from triton_conv.lowering.passes import core_of
+from triton_conv.runtime import cache, choice, tensors, workspace
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
 from triton_conv.runtime.program import Launch, Pointer
@@ -77,7 +78,7 @@ def test_a_replay_does_what_the_launcher_would_on_new_tensors():
         lambda a, out: out.copy_(a + 1),
         lambda a, out: out.copy_(torch.relu(a)),
         lambda a, out: out.copy_(a[[0, 2, 1, 3]]),
-        lambda a, out: a.data_ptr(),
+        lambda a, out: a.data_ptr() + 4,
         lambda a, out: add_kernel[(1,)](a, torch.ones(4, device=a.device), out, SIZE=4),
         lambda a, out: unknown_kernel[(1,)](a, a, out, SIZE=4),
     ],
@@ -105,7 +106,7 @@ def test_a_launcher_runs_once_or_if_it_cannot_be_recorded_each_time(recordable, 
 def test_every_pass_of_every_rung_is_recorded_whole(kernel):
     rung, plans = registry.RUNGS.get(kernel), []
     for problem in SUITES["cnn"] + SUITES["layers"]:
-        if not (rung and rung.refusal(problem)):
+        if not (rung and choice.refusal(rung, core_of(problem), None)):
             plans.append(plan := sketch(problem, KNOWN["H100"], kernel, bias=True))
             plans += gradient_plans(plan, (True, True, True))
     assert plans and [plan.problem.key for plan in plans if plan.program is None] == []

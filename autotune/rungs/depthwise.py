@@ -109,6 +109,8 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "load": columns * ((column + problem.R) * problem.S * problem.L + rows) / together,
         # The more registers a thread holds, the fewer warps there are to hide its waiting.
         "crowded multiply-add": columns * rows * problem.taps * each * (column + rows) / 256,
+        "program": columns / lanes,
+        "crowded byte": problem.least_bytes / gpu.multiprocessors * each * (column + rows) / 256,
         "step of a thread": each * rows * problem.taps,  # what a lone program cannot overlap
     }
 

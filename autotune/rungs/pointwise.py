@@ -6,13 +6,27 @@ import torch
 import triton
 
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import finishing_counts, is_stored_in_rows, schedule, with_shares
+from triton_conv.autotune.model import (
+    all_of,
+    finishing_counts,
+    is_stored_in_rows,
+    schedule,
+    with_shares,
+)
 from triton_conv.autotune.rung import Counts, Rung, Space, needs_tf32
 from triton_conv.autotune.rungs import tensor_core
 from triton_conv.kernels.common.finish import count_shares
 from triton_conv.kernels.common.split import has_two_parts
-from triton_conv.kernels.pointwise.launch import conv2d_pointwise, pack_taps, pixel_run, tile_for
+from triton_conv.kernels.pointwise.launch import (
+    MOST_UNROLLED_STEPS,
+    conv2d_pointwise,
+    pack_taps,
+    pixel_run,
+    tile_for,
+)
 from triton_conv.problem import Cost, Problem, cdiv
+
+SECTOR_BYTES = 32
 
 
 def pointwise_config(
@@ -23,20 +37,28 @@ def pointwise_config(
     return triton.Config(kwargs, num_warps=warps, num_stages=stages)
 
 
-CONFIGS = (
+ANY_FORMAT = (
     pointwise_config(128, 64, 32, warps=4, stages=3),
-    pointwise_config(128, 64, 16, warps=4, stages=4),
-    pointwise_config(64, 64, 32, warps=4, stages=2),
-    pointwise_config(64, 128, 32, warps=4, stages=3),
-    pointwise_config(128, 128, 32, warps=8, stages=3),
-    pointwise_config(128, 128, 64, warps=8, stages=3),
     pointwise_config(128, 64, 32, warps=4, stages=3, packed=False),
     *with_shares(pointwise_config(64, 64, 32, warps=4, stages=3, packed=False), 4, 9, 18),
 )
+FULL_WORDS = (
+    *ANY_FORMAT,
+    pointwise_config(128, 64, 16, warps=4, stages=4),
+    pointwise_config(64, 64, 32, warps=4, stages=2),
+    pointwise_config(64, 128, 32, warps=4, stages=3),
+)
+HALVES = (*ANY_FORMAT, pointwise_config(128, 128, 64, warps=8, stages=3))
+BY_FORMAT = {
+    "fp32": FULL_WORDS,
+    "tf32": (*FULL_WORDS, pointwise_config(128, 128, 32, warps=8, stages=3)),
+    "fp16": HALVES,
+    "bf16": HALVES,
+}
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    return CONFIGS[0]
+    return ANY_FORMAT[0]
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
@@ -64,14 +86,17 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     parts, fp32 = 1 + has_two_parts(problem), problem.dtype == torch.float32
     shares = count_shares(cdiv(problem.taps, taps), problem, config)
     steps, channels = cdiv(problem.taps, taps) // shares, problem.C // problem.groups
-    registers = 80 + parts * pixels * k // (32 * config.num_warps)
+    scattered = is_stored_in_rows(problem) and pixel_run(problem) == 1
+    sums = parts * pixels * k // (32 * config.num_warps)
+    registers = sums + (88 if scattered else 56)
     programs = count_tiles(problem, config) * shares
     load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
     depth, last = load * steps * taps, problem.layout == "channels_last"
     packs = config.kwargs["PACKED"] and (fp32 or not (last or problem.taps == channels))
     # Words that one load takes: along the channels of a channels-last input, or else the pixels.
     together = math.gcd(channels, 16 // problem.dtype.itemsize) if last else pixel_run(problem)
-    scattered = is_stored_in_rows(problem) and pixel_run(problem) == 1
+    ragged = channels % taps > 0 and channels < problem.taps  # a step spans several places
+    apart = problem.stride[-1] * (problem.C if last else 1) * problem.dtype.itemsize  # two pixels
     return {
         **finishing_counts(problem, gpu, shares),
         "call": 1,
@@ -79,15 +104,15 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "packed weight": problem.K * problem.taps * packs / gpu.multiprocessors,
         "byte": problem.least_bytes / gpu.multiprocessors,
         "multiply-add": depth * pixels * k * (2 * parts - 1) * (1 + fp32),
-        "input byte": depth * pixels * problem.dtype.itemsize,
         "load": depth * pixels / together,
-        "strided load": depth * pixels * (not last) * (min(problem.stride[-1], 8) - 1),
-        "unpipelined load": depth * pixels * (not fp32 and together == 1),
-        "weight byte": depth * k * parts * problem.dtype.itemsize,
+        "byte between loads": depth * pixels * (together == 1) * min(apart, SECTOR_BYTES),
+        "lone output": load * pixels * k * (load == waves),
+        "decoded tap": depth * pixels * (ragged and steps > MOST_UNROLLED_STEPS),
+        "weight load": depth * k * parts / math.gcd(problem.taps, 16 // problem.dtype.itemsize),
+        "step of a warp": load * steps * config.num_warps,
         "weight split in the loop": depth * k * parts * (fp32 and not packs),
         "output": load * pixels * k,
         "scattered output": load * pixels * k * scattered,
-        "wave": waves,
         "step of a wave": waves * steps,
     }
 
@@ -97,7 +122,7 @@ RUNG = Rung(
     "a layer that is bound by memory: split in registers, touch each byte once",
     "13_memory_bound.md",
     conv2d_pointwise,
-    Space(CONFIGS, default, counts=counts, shared=shared),
+    Space(all_of(BY_FORMAT), default, counts=counts, shared=shared, by_format=BY_FORMAT),
     (needs_tf32,),
     cost,
     steps,

@@ -49,6 +49,7 @@ CONFIGS = (
     tensor_core_config(256, 128, 64, warps=8, stages=4),
     tensor_core_config(128, 128, 128, warps=8, stages=3),
 )
+MOST_LIVE_WORDS = 160  # of a thread: its sums, and its share of a block of the input
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
@@ -131,21 +132,22 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
     parts, scaled = 1 + has_two_parts(problem), problem.dtype == torch.float32
     sums = (1 + scaled) * pixels * k // (32 * config.num_warps)
     programs = count_programs(problem, pixels, k)
-    load, waves = schedule(programs, config, 64 + sums, shared(config, problem), gpu)
+    load, waves = schedule(programs, config, 96 + sums, shared(config, problem), gpu)
     channels = stored_channels(problem, config)
     steps = cdiv(channels * math.prod(problem.weight_shape[2:]), taps)
     depth = load * steps * taps
+    spills = parts > 1 and sums + pixels * taps // (32 * config.num_warps) > MOST_LIVE_WORDS
     return splitting_counts(config, layer, gpu) | {
-        "multiply-add": depth * pixels * k * (2 * parts - 1),
+        f"multiply-add, parts={parts}": depth * pixels * k,
+        "multiply-add that spills": depth * pixels * k * spills,
         "input word": depth * pixels * parts,
         "word split in the loop": depth * pixels * is_narrow(problem, config),
         "masked word": depth * pixels * problem.padded,
         "broken run": depth * pixels * parts / math.gcd(channels, taps),
         "weight word": depth * k * parts,
         "scaled sum": load * steps * pixels * k * scaled,
-        "output": load * pixels * k,
         "scattered output": load * pixels * k * is_stored_in_rows(problem),
-        "wave": waves,
+        "lone output": load * pixels * k * (load == waves),  # with no other program to overlap it
         "step of a wave": waves * steps,
     }
 

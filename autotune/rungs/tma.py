@@ -6,7 +6,7 @@ import torch
 import triton
 
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import finishing_counts, is_stored_in_rows, with_shares
+from triton_conv.autotune.model import all_of, finishing_counts, is_stored_in_rows, with_shares
 from triton_conv.autotune.rung import Counts, Rung, Space
 from triton_conv.autotune.rungs import tensor_core
 from triton_conv.kernels.common.folding import folded
@@ -40,21 +40,34 @@ def tma_config(
     return triton.Config(kwargs, num_warps=warps, num_stages=stages, maxnreg=maxnreg)
 
 
-CONFIGS = (
-    *with_shares(tma_config(64, 64, 64, warps=4, stages=4), 3, 9),
-    *with_shares(tma_config(128, 128, 64, warps=8, stages=3), 2, 3),
-    tma_config(128, 64, 32, warps=4, stages=5),
-    # For operands in one part.
-    *with_shares(tma_config(256, 128, 64, warps=8, stages=4), 2, 3, 4),
-    *with_shares(tma_config(128, 128, 64, warps=4, stages=3), 3),
-    tma_config(256, 64, 64, warps=4, stages=2),
-    tma_config(256, 64, 64, warps=8, stages=3, maxnreg=128),
-    tma_config(128, 64, 64, warps=4, stages=4),
-)
+SMALL = with_shares(tma_config(64, 64, 64, warps=4, stages=4), 3, 9)
+TWO_AT_ONCE = with_shares(tma_config(128, 128, 64, warps=4, stages=3), 3)
+BY_FORMAT = {
+    "fp32": (
+        *SMALL,
+        tma_config(128, 128, 64, warps=8, stages=3),
+        tma_config(128, 64, 32, warps=4, stages=5),
+    ),
+    "tf32": (
+        *SMALL,
+        *TWO_AT_ONCE,
+        tma_config(256, 64, 64, warps=8, stages=3, maxnreg=128),
+        tma_config(128, 64, 64, warps=4, stages=4),
+    ),
+    **dict.fromkeys(
+        ("fp16", "bf16"),
+        (
+            *SMALL,
+            *TWO_AT_ONCE,
+            *with_shares(tma_config(256, 128, 64, warps=8, stages=4), 2, 3, 4),
+            tma_config(256, 64, 64, warps=4, stages=2),
+        ),
+    ),
+}
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    return CONFIGS[0]
+    return SMALL[0]
 
 
 def misfit(config: triton.Config, problem: Problem) -> str | None:
@@ -111,14 +124,15 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
     return {
         **tensor_core.splitting_counts(config, layer, gpu),
         **finishing_counts(problem, gpu, shares),
-        "multiply-add": load * steps * channels * pixels * k * (2 * parts - 1),
+        f"multiply-add, parts={parts}": load * steps * channels * pixels * k,
         "row of a box": load * steps * (pixels + k) * parts,
         "fetched word": load * steps * (pixels + k) * parts * channels,
         "scaled sum": load * steps * pixels * k * scaled,
-        "output": load * pixels * k,
         "scattered output": load * pixels * k * is_stored_in_rows(problem),
         "wave": waves * (not is_flattened(problem, shares)),
-        "step of a wave": waves * steps,
+        "lone output": load * pixels * k * (load == waves),
+        "step": load * steps,
+        "short row": load * steps * pixels * parts * (channels < 32),
         "scaled step of a wave": waves * steps * scaled,
     }
 
@@ -128,7 +142,7 @@ RUNG = Rung(
     "let Hopper's copy engine fetch boxes of pixels, padding included",
     "12_tma.md",
     conv2d_tma,
-    Space(CONFIGS, default, misfit, counts, shared),
+    Space(all_of(BY_FORMAT), default, misfit, counts, shared, BY_FORMAT),
     (needs_hopper, fits_a_box),
     tensor_core.cost,
     steps,

@@ -20,7 +20,6 @@ from triton_conv.kernels.common.layout import gather
 from triton_conv.kernels.common.output import finish_tile, originals_if_needed, output_of
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-Tensor = torch.Tensor
 TILE_SUMS = 1024
 
 
@@ -46,7 +45,7 @@ def finish_kernel(
     finish_tile(acc, (n, places, n < N), 0, first_k, K, BLOCK_K, output, STORE, ACTIVATION)
 
 
-def finish(sums: Tensor, shares: int, output: dict[str, Any]) -> None:
+def finish(sums: torch.Tensor, shares: int, output: dict[str, Any]) -> None:
     (N, K, *size), (units, multiples) = sums.shape, in_units(sums)
     pixels, block_k = N // shares * math.prod(size), 64 if sums.stride(1) == 1 else 8
     block_k = min(block_k, next_power_of_2(K))
@@ -58,7 +57,7 @@ def finish(sums: Tensor, shares: int, output: dict[str, Any]) -> None:
     )  # fmt: skip
 
 
-def empty_sums(y: Tensor, problem: Problem, shares: int, dtype: torch.dtype) -> Tensor:
+def empty_sums(y: torch.Tensor, problem: Problem, shares: int, dtype: torch.dtype) -> torch.Tensor:
     """Laid out as y is, so that finishing them reads and writes along the same axis."""
     N, K, *size = problem.output_shape
     if y.stride(1) == 1:
@@ -75,8 +74,8 @@ def count_shares(steps: int, problem: Problem, config: triton.Config, taken: int
 
 def in_shares(
     product: Callable[..., None], shares: int,
-    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, residual: Tensor | None,
-    problem: Problem, run: int = 1,
+    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
+    residual: torch.Tensor | None, problem: Problem, run: int = 1,
 ) -> None:  # fmt: skip
     """`product` takes the keywords of `output_of`, and stores share s of image n as s * N + n."""
     output = output_of(y, bias, residual, problem, originals_if_needed(x, w, problem), run)
@@ -89,8 +88,8 @@ def in_shares(
 
 def then_finish(
     launch: Callable[..., None],
-    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor,
-    problem: Problem, residual: Tensor | None,
+    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
+    problem: Problem, residual: torch.Tensor | None,
 ) -> None:  # fmt: skip
     """For a `launch(x, w, bias, y, problem)` that knows no epilogue but the bias, and no phases."""
     plain = dataclasses.replace(problem, activation=None, phases=None)

@@ -33,7 +33,7 @@ PLACES = tl.constexpr(MOST_KEPT * MOST_KEPT)  # of a tile's outputs
 RARELY = tl.constexpr(2.0**-17)  # of the level: two outputs of a plane seldom cancel so by chance
 STILL_SMALL = tl.constexpr(2.0**-15)  # the same for later looks, which ordinary data does not take
 MOST_LOOKS = tl.constexpr(6)
-MOST_BLOCKS = tl.constexpr(12)  # of one output's terms. If they look unsafe, it counts as unsafe
+SAMPLES = tl.constexpr(12)  # blocks of an output's terms that are read in one round
 
 
 @triton.jit
@@ -91,19 +91,23 @@ def examine(
     # In units of the level. A sum is exact under 2**24 times the lowest bit of any of its terms.
     squares, exact_below = size_of(least) / level * (size_of(least) / level), float("inf")
     first, unsafe, terms = 0, True, tl.zeros((BLOCK,), tl.float32)
-    step = tl.cdiv(taps, BLOCK * MOST_BLOCKS) * BLOCK
-    while unsafe & (first < taps):
+    done, rounds = tl.zeros((), tl.int32), tl.cdiv(taps, BLOCK * SAMPLES)  # each spans all the taps
+    while unsafe & (done < rounds * SAMPLES):
+        first = (done % SAMPLES * rounds + done // SAMPLES) * BLOCK
         terms = load_terms(originals, n, k, places, tl.arange(0, BLOCK) + first, True)
         squares += tl.sum((terms / level) * (terms / level))
         exact_below = tl.minimum(exact_below, tl.min(lowest_bit(terms)) / level * 2.0**24)
-        unsafe = tl.sqrt(squares) < tl.maximum(quiet, exact_below)
+        limit = tl.maximum(quiet, exact_below)
+        unsafe, done = tl.sqrt(squares) < limit, done + 1
         # If the image is flagged already, stop. An atomic read gives all threads the same answer.
-        if unsafe & (first == 0):  # noqa: SIM102
+        if unsafe & (done == 1):  # noqa: SIM102
             if tl.atomic_add(flag_ptr, 0) != 0:
-                first = taps
-        first += step
+                done = rounds * SAMPLES
+        # Stop too if all the rounds would stay far below the limit, judging by the first.
+        if (done == SAMPLES) & (tl.sqrt(squares * rounds) < limit / 8):
+            done = rounds * SAMPLES
     largest = tl.max(magnitude(terms) & -BLOCK | tl.arange(0, BLOCK)) % BLOCK
-    return unsafe, largest + first - step
+    return unsafe, largest + first
 
 
 @triton.jit

@@ -12,7 +12,8 @@ from tabulate import tabulate
 from tools.measure.repair_risk import failure_rate
 from triton_conv.autotune import choice, configs, hardware, store
 from triton_conv.problem import from_key
-from triton_conv.runtime.plan import sketch
+from triton_conv.registry import RUNGS
+from triton_conv.runtime.choice import LEAST_GAIN
 from tutorials import counters
 
 
@@ -63,22 +64,29 @@ def repair(folder: Path) -> SimpleNamespace:
     )
 
 
+def _untuned(entry: store.Entry, gpu: hardware.Gpu) -> tuple[float, str, float]:
+    """The time that `auto` weighs, the rung, and the measured time of its config."""
+    rung = RUNGS[entry.kernel]
+    times = {label: ms for label, ms in entry.trials.items() if not isinstance(ms, str)}
+    timed = [configs.from_label(label, rung.space) for label in times]
+    guess, config = choice.predict(rung, from_key(entry.problem), gpu, timed)
+    return guess * (LEAST_GAIN if rung.guarded else 1), rung.name, times[configs.label(config)]
+
+
 def untuned_against_tuned(table: store.Table) -> list[tuple[str, str, float, str, float]]:
     """For each problem: what untuned `auto` runs and its measured time, then the fastest of all."""
     gpu, rows = hardware.gpu_named(table.gpu), []
     for key in dict.fromkeys(key for _, key in table.entries):
-        problem = from_key(key)
-        rung = sketch(problem, gpu).rung
-        label = configs.label(choice.predict(rung, problem, gpu)[1])
-        best = min((e for e in table.entries.values() if e.problem == key), key=lambda e: e.ms)
-        ms = float(table.entries[rung.name, key].trials[label])
-        rows.append((key, rung.name, ms, best.kernel, best.ms))
+        entries = [entry for entry in table.entries.values() if entry.problem == key]
+        _, rung, ms = min(_untuned(entry, gpu) for entry in entries)
+        best = min(entries, key=lambda entry: entry.ms)
+        rows.append((key, rung, ms, best.kernel, best.ms))
     return sorted(rows, key=lambda row: from_key(row[0]).R)
 
 
 def tuning(folder: Path) -> SimpleNamespace:
     study = json.loads((folder / "tuning/study.json").read_bytes())
-    unseen = untuned_against_tuned(store.read_table(folder / "tuning/unseen.json"))
+    unseen = untuned_against_tuned(table := store.read_table(folder / "tuning/unseen.json"))
     ratios = [best / ms for _, _, ms, _, best in unseen]
     rows = [
         [shape_name(key), rung, f"{ms:.3f}", winner, f"{best:.3f}", f"{best / ms:.0%}"]
@@ -97,6 +105,7 @@ def tuning(folder: Path) -> SimpleNamespace:
         cores=study["cores"],
         **study["seconds"],
         count=len(ratios),
+        rungs=", ".join(f"`{name}`" for name in dict.fromkeys(name for name, _ in table.entries)),
         mean=statistics.geometric_mean(ratios),
         worst=min(ratios),
         unseen=markdown(rows, "input * weight", "untuned", "ms", "tuned", "ms", "speed"),

@@ -15,6 +15,9 @@ from triton_conv.files import write_atomically
 from triton_conv.problem import from_key
 from triton_conv.registry import AUTO
 
+# No kernel escapes these, but a rung's trials may all be too large to show them.
+LEAST_PRICES = {"call": 5000, "byte": 0.02}
+
 
 def _non_negative_solution(matrix: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Least squares; a count whose price comes out negative is left out, the worst first."""
@@ -44,7 +47,9 @@ def fit(tables: Sequence[store.Table]) -> dict[str, dict[str, float]]:
                         weights.append(entry.ms / ms)  # an error matters most near the winner
         names = sorted({name for row in rows for name in row})
         matrix = np.array([[row.get(name, 0) for name in names] for row in rows])
-        solution = _non_negative_solution(matrix * np.array(weights)[:, None], np.array(weights))
+        least, weight = np.array([LEAST_PRICES.get(name, 0) for name in names]), np.array(weights)
+        rest = _non_negative_solution(matrix * weight[:, None], (1 - matrix @ least) * weight)
+        solution = least + rest
         prices[rung.name] = {n: float(f"{p:.3g}") for n, p in zip(names, solution, strict=True)}
     return prices
 

@@ -20,6 +20,7 @@ from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE, Baseli
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.flags import Flags
 from triton_conv.bench.results import Ceilings, Row, ShapeResult
+from triton_conv.lowering.passes import core_of
 from triton_conv.runtime.choice import Refusal
 from triton_conv.runtime.plan import Plan, heard_by
 from triton_conv.user_code import imitation
@@ -117,9 +118,9 @@ class Runner:
         case, problem, gpu = self.case, self.case.problem, gpu_of(self.case.x.device)
         rung, row = rung_for(name, problem, gpu), Row(name, "rung", case.direct_cost)
         with self._attempt(row):
-            if reason := rung.refusal(problem, gpu):
+            if reason := rung.refusal(core := core_of(problem), gpu):
                 raise Unavailable(reason)
-            choice = config_for(rung, problem, gpu)
+            choice = config_for(rung, core, gpu)
             if searched := self.autotune and name != "auto":
                 choice = Choice(search.fastest_config(rung, case, self.reference), "autotune")
             row.config, row.note = configs.to_json(choice.config), choice.source

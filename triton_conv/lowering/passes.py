@@ -70,8 +70,12 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
         residual = prepared.pop() if problem.has_residual else None
         if residual is not None and not _lie_alike(residual, y):
             residual = y.new_empty_strided(y.shape, y.stride()).copy_(residual)
-        given: dict[str, Any] = {"config": config} | ({"prepared": prepared} if prepared else {})
-        launch = functools.partial(_launch_forward, rung, functools.partial(rung.launch, **given))
+        held = {"prepared": prepared} if prepared else {}
+
+        def on_rung(*operands: Any, **keywords: Any) -> None:
+            rung.launch(*operands, config, **held, **keywords)
+
+        launch = functools.partial(_launch_forward, rung, on_rung)
         convolve(launch, x, w, None if bias is None else bias.contiguous(), y, problem, residual)
 
     return forward

@@ -29,6 +29,16 @@ class Listener(Protocol):
     def note_call(self, function: Callable[..., Any], args: Any, keywords: Any) -> None: ...
 
 
+class Alignment:
+    """A stand-in has no address. All that TMA's launchers ask of one is its remainder."""
+
+    def __init__(self, offset: int) -> None:
+        self._offset = offset
+
+    def __mod__(self, divisor: int) -> int:
+        return self._offset % divisor
+
+
 class StandIn:
     """It knows its shape and its place, and has no data. Its methods do what a tensor's do.
 
@@ -53,9 +63,8 @@ class StandIn:
             return functools.partial(self._reshaped, name)
         raise Unrecordable(f"Tensor.{name}")
 
-    def data_ptr(self) -> int:
-        """It has no address. This is as aligned as the real one will be, which TMA asks about."""
-        return self.pointer.offset
+    def data_ptr(self) -> "Alignment":
+        return Alignment(self.pointer.offset)
 
     def __len__(self) -> int:
         return len(self.outline)
