@@ -28,6 +28,7 @@ from triton_conv.runtime.program import replaced
 
 H100, STREAM = hardware.KNOWN["H100"], 77
 launches, compiled = [], {}  # (kernel, grid, stream, hook, arguments); the thread, by kernel's hash
+loaders = set()  # the threads that loaded a kernel
 
 
 class Launcher:
@@ -47,6 +48,7 @@ class Launcher:
 
 def install():
     def load(kernel):
+        loaders.add(threading.get_ident())
         kernel.function, kernel._run = kernel.hash, Launcher(kernel)
 
     def note(metadata, **_):
@@ -153,7 +155,7 @@ def warm_up_leaves_nothing_to_compile():
     tc.warm_up(model, x)
     count = len(compiled)
     assert 0 < for_inference < count and not launches
-    assert threading.get_ident() not in compiled.values()
+    assert threading.get_ident() not in compiled.values() and loaders == {threading.get_ident()}
     assert len(set(compiled.values())) > 1 or len(os.sched_getaffinity(0)) == 1
     model(x).sum().backward()
     assert launches and len(compiled) == count

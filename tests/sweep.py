@@ -91,7 +91,7 @@ def problem(seed):
     KINDS[kind := own.choice([*KINDS] if free else ["gaussian", "relu"])](case)
     if layer.precision == "tf32" and kind != "gaussian":
         # Where terms cancel, TF32 cannot hold its own rounding of the operands to any limit.
-        for tensor in (case.x, case.w):
+        for tensor in (case.x, case.w, case.dy)[: 2 + backward]:
             tensor.view(torch.int32).bitwise_and_(TF32_BITS)
     views = [lambda tensor: tensor] * 6 + [VIEWS["channels_last"]] * 3 + [*VIEWS.values()]
     data = {

@@ -14,10 +14,10 @@ from triton_conv.autotune import configs
 from triton_conv.eager import track
 from triton_conv.fusion import activated
 from triton_conv.geometry import Geometry, Sizes, check_ranks, read_geometry, result_shape
-from triton_conv.problem import format_name, settled
+from triton_conv.problem import format_name
 from triton_conv.runtime import internals, tensors
 from triton_conv.runtime.cache import key_of, plans, remember
-from triton_conv.runtime.internals import any_autocast, is_traced
+from triton_conv.runtime.internals import any_autocast, is_traced, tf32_flags
 from triton_conv.runtime.plan import Plan, given_config
 
 Tensor = torch.Tensor
@@ -34,37 +34,41 @@ def call(
         fp32 = kernel not in AUTOCAST_KERNELS
         input, weight, bias = _autocast(input, fp32), _autocast(weight, fp32), _autocast(bias, fp32)
         residual = _autocast(residual, fp32)
-    how = options, kernel, precision, config
     if is_traced(input, weight, bias) or (
         residual is not None and is_traced(residual, weight, None)
     ):
+        how = options, kernel, precision, config
         return _through_operator(rank, input, weight, bias, *how, out, activation, residual)
     if out is not None:
         check_out(out, input, weight, bias, residual)
     if input.dim() == rank + 1:  # no batch axis
-        batch = None if out is None else out[None]
+        batch, how = None if out is None else out[None], (options, kernel, precision, config)
         y = call(rank, input[None], weight, bias, *how, batch, activation, residual)
         return y[0] if out is None else out
     if input.is_neg() or weight.is_neg() or (bias is not None and bias.is_neg()):
         input, weight, bias = map(tensors.resolved, (input, weight, bias))
-    added = () if residual is None else (residual.resolve_neg(),)
     tracked = needs_gradients(input, weight, bias, residual)
     if tracked and activation is not None:
         operators.check_epilogue(activation, None, ())
-        return activated(call(rank, input, weight, bias, *how, None, None, residual), activation)
+        z = call(
+            rank, input, weight, bias, options, kernel, precision, config, None, None, residual
+        )
+        return activated(z, activation)
 
-    precision = settled(precision, weight.shape) if precision == "torch" else precision
     # repr tells 1 from 1.0 and True, which are equal as keys but are not valid strides.
     spelling = repr(options if config is None else (options, getattr(config, "__dict__", config)))
+    settings = rank, spelling, kernel, precision, precision == "torch" and tf32_flags(), activation
     try:
-        settings = rank, spelling, kernel, precision, activation
-        plan = plans.get(key := key_of(input, weight, bias, out, settings, *added))
+        plan = plans.get(key := key_of(input, weight, bias, out, settings, residual))
     except TypeError:  # a name is not even hashable, as planning will say
         key = plan = None
     if plan is None:
         how = options, kernel, precision, config
-        plan = remember(key, plan_call(rank, input, weight, bias, *how, out, activation, *added))
+        plan = remember(key, plan_call(rank, input, weight, bias, *how, out, activation, residual))
 
+    if residual is None and out is None:  # the usual call, in which every microsecond shows
+        return track(input, weight, bias, plan) if tracked else plan.run(input, weight, bias)
+    added = () if residual is None else (residual.resolve_neg(),)
     if out is not None:
         torch.autograd.graph.increment_version(plan.run(input, weight, bias, *added, out=out))
         return out

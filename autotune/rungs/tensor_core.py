@@ -149,6 +149,7 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
         "scattered output": load * pixels * k * is_stored_in_rows(problem),
         "lone output": load * pixels * k * (load == waves),  # with no other program to overlap it
         "step of a wave": waves * steps,
+        "step with two stages": waves * steps * (config.num_stages == 2),
     }
 
 

@@ -44,7 +44,7 @@ def fit(tables: Sequence[store.Table]) -> dict[str, dict[str, float]]:
                     if label in by_label and not isinstance(ms, str):
                         counts = rung.space.counts(by_label[label], from_key(entry.problem), gpu)
                         rows.append({name: count / ms / 1e6 for name, count in counts.items()})
-                        weights.append(entry.ms / ms)  # an error matters most near the winner
+                        weights.append((entry.ms / ms) ** 4)  # errors matter most near the winner
         names = sorted({name for row in rows for name in row})
         matrix = np.array([[row.get(name, 0) for name in names] for row in rows])
         least, weight = np.array([LEAST_PRICES.get(name, 0) for name in names]), np.array(weights)

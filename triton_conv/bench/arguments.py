@@ -125,7 +125,9 @@ def _shape(args: argparse.Namespace) -> Problem | None:
 def _with_format(problem: Problem, args: argparse.Namespace) -> Problem:
     if args.precision == "tf32" and args.dtype != "fp32":
         raise UsageError("--precision tf32 needs --dtype fp32")
-    layout: Any = "channels_last" if args.channels_last else "nchw"
+    # torch has no channels-last format for signals, so a model's 1-D layers are contiguous.
+    stays = problem.rank == 1 and getattr(args, "suite", None) and zoo.name_of(problem)
+    layout: Any = "channels_last" if args.channels_last and not stays else "nchw"
     try:
         workspace = workspace_limit()
     except ValueError as error:

@@ -41,6 +41,9 @@ def gpu_times(problem: Problem, gpu: Gpu | None) -> tuple[str, dict[str, float]]
         if images.rank < problem.rank and images.N:  # each chunk of images is copied out first
             copies = images.least_bytes * 2 / COPIED_BYTES_PER_MS
             times[rung.name] = (times[rung.name] + copies) * problem.pixels / images.pixels
+        if not rung.takes_any_layer and (problem.phases or problem.activation):  # one more pass
+            output_bytes = problem.pixels * problem.K * problem.dtype.itemsize
+            times[rung.name] += 2 * output_bytes / COPIED_BYTES_PER_MS
     return source, times
 
 

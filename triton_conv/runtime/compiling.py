@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import as_completed
 from typing import Any
@@ -17,6 +18,9 @@ from triton_conv.runtime.threads import Threads
 
 MOST_THREADS = 16
 WIDEST_LOAD = 16  # bytes. Triton specialises on addresses and integers that are multiples of it
+# Triton 3.6 loads every kernel's launcher as a C module of one name, and Python reuses that module
+# object. Two threads that load at once can each get the other's launcher.
+_one_at_a_time = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,18 +88,22 @@ def compile_all(
     report: Callable[[int, int, str], None] = lambda done, total, name: None,
 ) -> dict[str, Any]:
     """Loaded kernels, by key. Threads are enough: most of the compiler runs outside Python."""
+    index = device.index if device.type == "cuda" else -1
 
     def build(variant: Variant) -> Any:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            internals.load_kernel(compiled := variant.compile())
+        with torch.cuda.device(index):
+            internals.build_launcher(compiled := variant.compile())
         return compiled
 
     distinct = {variant.key: variant for variant in variants}
     threads = Threads(min(len(os.sched_getaffinity(0)), MOST_THREADS))
-    try:
-        jobs = {key: threads.submit(build, variant) for key, variant in distinct.items()}
-        for done, job in enumerate(as_completed(jobs.values()), 1):
-            report(done, len(jobs), job.result().name)
-    finally:
-        threads.shutdown(cancel_futures=True)
+    with _one_at_a_time, torch.cuda.device(index):
+        try:
+            jobs = {key: threads.submit(build, variant) for key, variant in distinct.items()}
+            for done, job in enumerate(as_completed(jobs.values()), 1):
+                report(done, len(jobs), job.result().name)
+        finally:
+            threads.shutdown(cancel_futures=True)
+        for job in jobs.values():
+            internals.load_kernel(job.result())
     return {key: job.result() for key, job in jobs.items()}

@@ -56,6 +56,11 @@ is_profiling = torch._C._autograd._profiler_enabled
 spin = torch.cuda._sleep  # launches a kernel that waits for so many cycles
 
 
+def tf32_flags() -> tuple[str, bool]:
+    """All that `precision="torch"` depends on: cuDNN's precision, and whether cuDNN is enabled."""
+    return torch._C._get_fp32_precision_getter("cuda", "conv"), torch._C._get_cudnn_enabled()
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
