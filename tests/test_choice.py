@@ -116,9 +116,9 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
         (describe((8, 200, 30, 30), (200, 1, 5, 5), groups=200), "depthwise"),
         (describe((1, 3, 8, 8), (4, 3, 3, 3), dtype=torch.bfloat16), "pointwise"),
         (describe((3, 1, 32768, 32768), (1, 1, 1, 1), 4096), "implicit_gemm"),
-        (describe((0, 3, 8, 8), (4, 3, 3, 3)), "pointwise"),
     ):
         assert sketch(problem, gpu).rung.name == expected, problem.key
+    assert sketch(describe((0, 3, 8, 8), (4, 3, 3, 3)), gpu).launches == 0
 
 
 def test_a_fit_recovers_the_prices_that_made_the_times():

@@ -12,6 +12,7 @@ from triton_conv.bench.suites import LEADERBOARD_TESTS, SUITES
 from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.gpu
+ONE_CHANNEL = [name for name in RUNGS if name != "tma"]  # the rungs that take such a layer
 
 
 @pytest.mark.parametrize("problem", LEADERBOARD_TESTS + SUITES["board"], ids=lambda p: p.key)
@@ -24,7 +25,7 @@ def test_implicit_gemm_equals_deterministic_cudnn_bit_for_bit(problem):
     assert torch.equal(y.view(torch.int32), expected.view(torch.int32))
 
 
-@pytest.mark.parametrize("kernel", RUNGS)
+@pytest.mark.parametrize("kernel", ONE_CHANNEL)
 def test_offsets_past_two_to_the_31(kernel):
     need_gigabytes(14)
     x = torch.empty(3, 1, 32768, 32768, device="cuda").normal_()
@@ -32,7 +33,7 @@ def test_offsets_past_two_to_the_31(kernel):
     torch.testing.assert_close(y, 2 * x[:, :, ::4096, ::4096])
 
 
-@pytest.mark.parametrize("kernel", [name for name in RUNGS if name != "fft_repair"])  # it refuses
+@pytest.mark.parametrize("kernel", [it for it in ONE_CHANNEL if it != "fft_repair"])  # it refuses
 def test_output_past_two_to_the_31(kernel):
     need_gigabytes(10)
     x = torch.randn(1, 1, 4096, 4096, device="cuda")
@@ -42,7 +43,7 @@ def test_output_past_two_to_the_31(kernel):
         torch.testing.assert_close(y[0, k], w[k, 0] * x[0, 0])
 
 
-@pytest.mark.parametrize("kernel", RUNGS)
+@pytest.mark.parametrize("kernel", ONE_CHANNEL)
 @pytest.mark.parametrize("shape", [(1, 1, 2056, 2056), (70_000, 1, 4, 4)], ids=str)
 def test_more_programs_than_a_short_grid_axis_holds(kernel, shape):
     check(random_case(shape, (1, 1, 3, 3)), kernel)
