@@ -50,6 +50,8 @@ def load_terms(
     """Products of y[n, k, *places]. The arguments broadcast. Past the last tap are zeros."""
     x_ptr, w_ptr, x_strides, w_strides, size, C = originals[:6]
     filter_size, stride, padding, dilation, _, filters, filled, transposed = originals[6:]
+    if IN_INTERPRETER:  # that of Triton 3.9 cannot use a comparison of two scalars in a mask
+        tap += tl.zeros((1,), tl.int32)
     c, indices = unravel(tap, filter_size)
     inputs, inside = (), mask & (c < C)
     for axis in tl.static_range(len(places)):

@@ -1,7 +1,7 @@
 """Rung 9: let Hopper's copy engine fetch boxes of pixels, padding included.
 
-The operands are those of `tensor_core`: channels-last, and in fp16 parts if they are fp32. A 16-bit
-layer whose tensors are channels-last already is one launch.
+The operands are those of `tensor_core`: channels-last, and in fp16 parts if they are fp32. 16-bit
+tensors that are channels-last already are read where they lie.
 """
 
 import functools
