@@ -30,7 +30,7 @@ def small(**keywords):
     return layer_case((2, 1, 11, 6), (2, 1, 3, 2), 1, 1, **keywords)
 
 
-@pytest.mark.parametrize("kernel", RUNGS)
+@pytest.mark.parametrize("kernel", [name for name in RUNGS if name != "tma"])  # see test_tma.py
 def test_every_rung_trains(kernel):
     check_layer(small(), kernel)
 
