@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from triton_conv.kernels.common.activations import ACTIVATIONS
+from triton_conv.kernels.common.activations import activated
 from triton_conv.problem import Problem, torch_call
 
 Tensor = torch.Tensor
@@ -107,11 +107,7 @@ class Reference(Judge):
 
     @functools.cached_property
     def exact(self) -> Tensor:
-        return self._activated(self._float64(torch.positive))
-
-    def _activated(self, z: Tensor) -> Tensor:
-        name = self.problem.activation
-        return z if name is None else ACTIVATIONS[name].in_torch(z)
+        return activated(self._float64(torch.positive), self.problem.activation)
 
     def _float64(self, change: Change) -> Tensor:
         x, w = _widened(self.x, change), _widened(self.w, change)
@@ -140,7 +136,7 @@ class Reference(Judge):
         for c, *tap in itertools.product(*map(range, w.shape[2:])):
             y.addcmul_(windows[:, :, :, c, ..., *tap], w[:, :, c, *tap, *[None] * rank])
         y = y.flatten(1, 2) if self.bias is None else _plus_bias(y.flatten(1, 2), self.bias)
-        return self._activated(y if self.residual is None else y + self.residual)
+        return activated(y if self.residual is None else y + self.residual, problem.activation)
 
 
 @dataclass

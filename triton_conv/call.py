@@ -9,11 +9,11 @@ import torch
 import triton
 from torch.autograd import forward_ad
 
-from triton_conv import operators, registry
+from triton_conv import fusion, operators, registry  # noqa: F401  (fusion registers its operator)
 from triton_conv.autotune import configs
 from triton_conv.eager import track
-from triton_conv.fusion import activated
 from triton_conv.geometry import Geometry, Sizes, check_ranks, read_geometry, result_shape
+from triton_conv.kernels.common.activations import activated
 from triton_conv.problem import format_name
 from triton_conv.runtime import internals, tensors
 from triton_conv.runtime.cache import key_of, plans, remember

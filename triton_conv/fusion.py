@@ -9,7 +9,7 @@ from torch.library import custom_op
 from torch.utils import flop_counter
 
 from triton_conv import operators
-from triton_conv.kernels.common.activations import ACTIVATIONS, Activation
+from triton_conv.kernels.common.activations import ACTIVATIONS, Activation, activated
 from triton_conv.runtime import internals, tensors
 from triton_conv.runtime.cache import plans
 
@@ -31,11 +31,6 @@ def add_activation(name: str, in_triton: Any, in_torch: Callable[[Tensor], Tenso
         raise TypeError(f"in_torch must be a function, got {type(in_torch).__name__}")
     ACTIVATIONS[name] = Activation(in_triton, in_torch)
     plans.clear()  # some may have been made for an earlier function of this name
-
-
-def activated(z: Tensor, activation: str | None) -> Tensor:
-    """As a step of its own, which autograd can differentiate. It needs `z` in memory anyway."""
-    return z if activation is None else ACTIVATIONS[activation].in_torch(z)
 
 
 @custom_op("triton_conv::fused_convolution", mutates_args=())

@@ -255,13 +255,17 @@ def derived(
     return dataclasses.replace(described, **carried)
 
 
+def without_epilogue(problem: Problem) -> Problem:
+    return dataclasses.replace(problem, activation=None, has_residual=False)
+
+
 def adjoint(problem: Problem) -> Problem:
     """The problem that takes the output's gradient to the input's."""
     ends = problem.input_shape, problem.output_shape
     large, small = reversed(ends) if problem.transposed else ends
     geometry = problem.geometry.exact(large, problem.weight_shape, small)
     pass_ = "forward" if problem.transposed else "transposed"
-    linear = dataclasses.replace(problem, activation=None, has_residual=False)
+    linear = without_epilogue(problem)
     return derived(linear, problem.output_shape, problem.weight_shape, geometry, pass_=pass_)
 
 

@@ -17,6 +17,7 @@ from triton_conv.autotune.rung import Counts, Rung, Space, needs_tf32
 from triton_conv.autotune.rungs import tensor_core
 from triton_conv.kernels.common.finish import count_shares
 from triton_conv.kernels.common.split import has_two_parts
+from triton_conv.kernels.implicit_gemm import count_programs
 from triton_conv.kernels.pointwise.launch import (
     MOST_UNROLLED_STEPS,
     conv2d_pointwise,
@@ -74,7 +75,7 @@ def shared(config: triton.Config, problem: Problem) -> int:
 
 def count_tiles(problem: Problem, config: triton.Config) -> int:
     pixels, k, _ = tile_for(problem, config)
-    return cdiv(problem.pixels, pixels) * problem.groups * cdiv(problem.K // problem.groups, k)
+    return count_programs(problem, pixels, k)
 
 
 def steps(problem: Problem, config: triton.Config) -> int:

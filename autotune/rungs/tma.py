@@ -14,17 +14,15 @@ from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts
 from triton_conv.kernels.tensor_core.launch import split_weight
 from triton_conv.kernels.tensor_core.split import SHORTEST_RUN
 from triton_conv.kernels.tma.launch import (
-    STORE_BYTES,
     channels_a_step,
     choose_box,
     conv2d_tma,
     count_boxes,
-    count_stages,
     count_steps,
     is_flattened,
     programs_at_once,
+    shared_bytes,
     shares_for,
-    stage_bytes,
 )
 from triton_conv.problem import Problem, cdiv
 
@@ -99,7 +97,7 @@ def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    return count_stages(problem, config) * stage_bytes(problem, config) + STORE_BYTES
+    return shared_bytes(problem, config)
 
 
 def count_tiles(problem: Problem, config: triton.Config) -> int:

@@ -64,3 +64,8 @@ ACTIVATIONS = {
 def in_triton(name: str | None) -> Any:
     """A kernel's ACTIVATION argument."""
     return None if name is None else ACTIVATIONS[name].in_triton
+
+
+def activated(z: torch.Tensor, name: str | None) -> torch.Tensor:
+    """In torch, as a step of its own, which autograd can differentiate."""
+    return z if name is None else ACTIVATIONS[name].in_torch(z)

@@ -85,10 +85,14 @@ def stage_bytes(problem: Problem, config: triton.Config) -> int:
     return rows * channels_a_step(problem, config) * (4 if has_two_parts(problem) else 2)
 
 
+def shared_bytes(problem: Problem, config: triton.Config) -> int:
+    return count_stages(problem, config) * stage_bytes(problem, config) + STORE_BYTES
+
+
 def programs_at_once(problem: Problem, config: triton.Config) -> int:
     """About how many fit a multiprocessor, by shared memory and by registers."""
     sums = config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] * (1 + has_two_parts(problem))
-    shared = count_stages(problem, config) * stage_bytes(problem, config) + STORE_BYTES
+    shared = shared_bytes(problem, config)
     return max(min(SHARED_BYTES // shared, REGISTERS // (sums + 96 * 32 * config.num_warps)), 1)
 
 

@@ -19,18 +19,17 @@ def ms(shape: results.ShapeResult, name: str) -> float:
 
 
 def zoo(runs: Runs) -> SimpleNamespace:
-    rows, summary, means = [[f"`{name}`"] for name in ZOO], [], {}
+    rows, summary = [[f"`{name}`"] for name in ZOO], []
     for name, title in FORMATS.items():
         found = [shape.row("auto") for shape in runs[f"zoo_{name}"].shapes]
         ratios = [it.speedups["best"] for it in found]
         for row, it, ratio in zip(rows, found, ratios, strict=True):
             row += [it.note.partition(",")[0], f"{it.ms:.3f}", f"{ratio:.2f}x"]
-        means[name] = statistics.geometric_mean(ratios)
+        mean = statistics.geometric_mean(ratios)
         losses = sum(round(ratio, 2) < 1 for ratio in ratios)
-        summary.append([title, f"{means[name]:.2f}x", f"{min(ratios):.2f}x", str(losses)])
+        summary.append([title, f"{mean:.2f}x", f"{min(ratios):.2f}x", str(losses)])
     headings = [it for name in FORMATS for it in (name, "ms", "speed-up")]
     return SimpleNamespace(
-        **means,
         summary=markdown(summary, "format", "geometric mean", "worst layer", "layers under 1x"),
         layers=markdown(rows, "layer", *headings),
     )

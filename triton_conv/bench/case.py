@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import triton_conv
 from triton_conv.accuracy import BiasGradient, Judge, Reference, WeightGradient
-from triton_conv.fusion import activated
+from triton_conv.kernels.common.activations import activated
 from triton_conv.problem import Cost, Problem, adjoint, torch_call
 
 Tensor = torch.Tensor

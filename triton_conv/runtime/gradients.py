@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from triton_conv.problem import Problem, adjoint, describe
+from triton_conv.problem import Problem, adjoint, describe, without_epilogue
 from triton_conv.runtime import tensors
 from triton_conv.runtime.plan import Plan, make_plan
 
@@ -22,7 +22,7 @@ def gradient_plans(plan: Plan, needed: Sequence[bool]) -> list[Plan | None]:
     They are run on `(dy, w, None)`, on `(x, dy)` or if transposed `(dy, x)`, and on `dy`.
     """
     (x, w, *_, dy), last = plan.operands, plan.channels_last
-    problem = dataclasses.replace(plan.problem, activation=None, has_residual=False)
+    problem = without_epilogue(plan.problem)
     assert x is not None and w is not None and dy is not None
     backward = dataclasses.replace(adjoint(problem), layout=tensors.layout_of(dy))
 

@@ -1,7 +1,6 @@
 """Tuning one problem after another: what is left to try, progress, and keeping the winners."""
 
 import contextlib
-import dataclasses
 import math
 import sys
 import time
@@ -15,7 +14,7 @@ from tabulate import tabulate
 from triton_conv.autotune import choice, configs, hardware, store, tuner
 from triton_conv.autotune.tuner import Trial
 from triton_conv.lowering.passes import as_run_by, core_of
-from triton_conv.problem import Problem
+from triton_conv.problem import Problem, without_epilogue
 from triton_conv.registry import INTERPRETED, Rung
 from triton_conv.runtime import cache
 from triton_conv.runtime.choice import refusal
@@ -60,7 +59,7 @@ def searches(problem: Problem, rungs: Iterable[Rung], gpu: hardware.Gpu | None) 
     for rung in rungs:
         if core.N and not refusal(rung, core, gpu):
             own = as_run_by(rung, core)
-            whole = dataclasses.replace(problem, activation=None, has_residual=False)
+            whole = without_epilogue(problem)
             found.setdefault(own if own.rank < core.rank else whole, []).append(rung)
     return found
 
