@@ -59,7 +59,7 @@ class Rung:
     idea: str
     lesson: str  # a file in tutorials/
     # The forward pass takes (x, w, bias, y, problem, config), the weight's gradient
-    # (x, dy, dw, problem, config) and the bias's (dy, db, problem, config).
+    # (x, dy, dw, problem, config) and the bias's (dy, db).
     launch: Callable[..., None]
     space: Space
     limits: tuple[Limit, ...] = ()
@@ -69,7 +69,9 @@ class Rung:
     takes_strides: bool = True  # if not, it is handed a contiguous input and output
     # Volumes, a transposed layer's phases, an activation and `residual=`. For a rung that takes
     # none of them, the lowering makes images of a volume, and finishes the output in a second pass.
+    # Of a weight's gradient: volumes, and the bias's gradient as `db=`.
     takes_any_layer: bool = False
+    reads_channels_last: bool = False  # it copies a 16-bit operand that lies any other way
     packs_weight: bool = False  # it starts with `pack_weight`
     # Its own work on the weight, whose result the launcher takes as `prepared=`.
     prepare: Callable[[torch.Tensor, Problem, triton.Config], Sequence] | None = None
@@ -100,6 +102,24 @@ def fp32_only(problem: Problem, gpu: Gpu | None) -> str | None:
 def needs_tf32(problem: Problem, gpu: Gpu | None) -> str | None:
     if gpu and not gpu.has_tf32:  # without them, its products would take many minutes to compile
         return f"needs the tensor cores of NVIDIA's Ampere or later, which the {gpu.name} lacks"
+    return None
+
+
+def needs_hopper(problem: Problem, gpu: Gpu | None) -> str | None:
+    if gpu and (gpu.amd or gpu.capability < (9, 0)):
+        return f"needs the copy engine of NVIDIA's Hopper or later, which the {gpu.name} lacks"
+    return None
+
+
+def no_split_on_amd(problem: Problem, gpu: Gpu | None) -> str | None:
+    if gpu and gpu.amd and problem.number_format == "fp32":
+        return "takes fp32 only on NVIDIA's GPUs, since its product has an instruction in PTX"
+    return None
+
+
+def stride_divides_row(problem: Problem, gpu: Gpu | None) -> str | None:
+    if problem.W % problem.stride[-1]:
+        return f"takes a stride along a row only if it divides the row's {problem.W} pixels"
     return None
 
 

@@ -8,7 +8,7 @@ import torch
 from triton_conv import operators
 from triton_conv.registry import INTERPRETED
 from triton_conv.runtime.compiling import compile_all, variants_of
-from triton_conv.runtime.gradients import gradient_plans
+from triton_conv.runtime.gradients import GradientPlans, gradient_plans
 from triton_conv.runtime.internals import bare_apply, is_traced
 from triton_conv.runtime.plan import Plan
 
@@ -65,13 +65,16 @@ def run_gradients(
     if dy.stride() != y_like.stride() or dy.is_neg():
         dy = dy.new_empty_strided(y_like.shape, y_like.stride()).copy_(dy)
     for_input, for_weight, for_bias = linked_plans(plan, needed)
-    return (
-        for_input.run(dy, w, None) if for_input else None,
-        (for_weight.run(dy, x) if plan.problem.transposed else for_weight.run(x, dy))
-        if for_weight
-        else None,
-        for_bias.run(dy) if for_bias else None,
-    )
+    db = dy.new_empty(plan.problem.K) if needed[2] else None
+    if for_bias and len(for_bias.operands) == 3:
+        dy = for_bias.run(dy, db)
+    elif for_bias:
+        for_bias.run(dy, out=db)
+    dx, dw = for_input.run(dy, w, None) if for_input else None, None
+    if for_weight:
+        large, small = (dy, x) if plan.problem.transposed else (x, dy)
+        dw = for_weight.run(large, small, None if for_bias else db)
+    return dx, dw, db
 
 
 def _has_changed(saved: Tensor | None, like: Tensor, device: torch.device) -> bool:
@@ -84,7 +87,7 @@ def _has_changed(saved: Tensor | None, like: Tensor, device: torch.device) -> bo
     )
 
 
-def linked_plans(plan: Plan, needed: Sequence[bool]) -> list[Plan | None]:
+def linked_plans(plan: Plan, needed: Sequence[bool]) -> GradientPlans:
     """On a layer's first backward pass, plan its gradients and compile them side by side."""
     if plans := plan.gradients.get(tuple(needed)):
         return plans

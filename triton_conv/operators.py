@@ -73,10 +73,10 @@ def weight_gradient(
         tensors.check_operands(input=x, gradient=dy)
         problem = _problem(x, shape, geometry, precision, "weight_gradient")
         tensors.check_shape(dy, problem.output_shape, "gradient")
-        operands = x, dy, tensors.dense_outline(shape, x.dtype, channels_last)
+        operands = x, dy, None, tensors.dense_outline(shape, x.dtype, channels_last)
         where = x.device, hardware.gpu_of(x.device)
         plan = remember(key, make_plan(problem, operands, *where, kernel, insist=insist))
-    return plan.run(x, dy)
+    return plan.run(x, dy, None)
 
 
 @custom_op("triton_conv::bias_gradient", mutates_args=())

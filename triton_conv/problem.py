@@ -65,6 +65,7 @@ class Phases(NamedTuple):
     offsets: Sizes
     K: int
     together: int
+    full: Sizes = ()  # along each axis, the phases from this one on have a zero as their first tap
 
     def from_row(self, row: int) -> "Phases":
         """For a band of the forward problem that starts at this row."""
@@ -267,6 +268,12 @@ def adjoint(problem: Problem) -> Problem:
     pass_ = "forward" if problem.transposed else "transposed"
     linear = without_epilogue(problem)
     return derived(linear, problem.output_shape, problem.weight_shape, geometry, pass_=pass_)
+
+
+def weight_gradient_of(problem: Problem) -> Problem:
+    """For a transposed layer it is that of the plain one, with input and output exchanged."""
+    plain = adjoint(problem) if problem.transposed else without_epilogue(problem)
+    return dataclasses.replace(plain, pass_="weight_gradient")
 
 
 def torch_call(problem: Problem) -> tuple[str, dict[str, Any]]:

@@ -8,6 +8,7 @@ from triton_conv.autotune.rungs import (
     depthwise,
     fft,
     fft_repair,
+    gradients,
     im2col,
     implicit_gemm,
     naive,
@@ -16,7 +17,7 @@ from triton_conv.autotune.rungs import (
     tiled,
     tma,
 )
-from triton_conv.problem import format_name
+from triton_conv.problem import Problem, format_name
 
 __all__ = ["AUTO", "INTERPRETED", "RUNGS", "Rung", "check_name", "check_settings"]
 
@@ -27,6 +28,19 @@ RUNGS: dict[str, Rung] = {module.RUNG.name: module.RUNG for module in _LADDER}
 
 # What `auto` picks from: the rungs that can be fastest, and that aim at the true result.
 AUTO = tuple(it.RUNG for it in (implicit_gemm, tensor_core, fft, depthwise, tma, pointwise))
+AUTO_GRADIENTS = tuple(it.weight_gradient for it in AUTO if it.weight_gradient)
+EVERY_RUNG = {it.name: it for it in (*RUNGS.values(), *AUTO_GRADIENTS, gradients.WEIGHT)}
+
+
+def rung_for_pass(name: str, problem: Problem) -> Rung:
+    """What `kernel=name` stands for. A rung with no gradient of its own has the direct sum."""
+    if problem.pass_ != "weight_gradient":
+        return RUNGS[name]
+    return RUNGS[name].weight_gradient or gradients.WEIGHT
+
+
+def auto_for(problem: Problem) -> tuple[Rung, ...]:
+    return AUTO_GRADIENTS if problem.pass_ == "weight_gradient" else AUTO
 
 
 def check_settings(kernel: str, precision: str) -> None:

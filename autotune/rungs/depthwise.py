@@ -1,4 +1,4 @@
-"""The configs, limits and costs of `depthwise`, and the weight's gradient that goes with it."""
+"""The configs, limits and costs of `depthwise`."""
 
 import math
 
@@ -6,11 +6,10 @@ import triton
 
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.rung import Counts, Rung, Space, scalar_cost
-from triton_conv.autotune.rungs.gradients import programs_for, weight_gradient_rung
+from triton_conv.autotune.rungs import depthwise_gradient
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.depthwise.bands import INPUTS, OUTPUTS
 from triton_conv.kernels.depthwise.launch import (
-    MOST_REACH,
     WIDEST_BAND,
     banded_bytes,
     conv2d_depthwise,
@@ -19,7 +18,6 @@ from triton_conv.kernels.depthwise.launch import (
     strip_rows,
     takes_bands,
 )
-from triton_conv.kernels.gradients.window import MOST_SUMS, weight_gradient_depthwise
 from triton_conv.problem import Cost, Problem, cdiv
 
 
@@ -48,14 +46,6 @@ def misfit(config: triton.Config, problem: Problem) -> str | None:
         return f"bands take no stride or dilation, and at most {WIDEST_BAND} columns"
     if (size := banded_bytes(problem)) > problem.workspace_bytes:
         return f"bands need {size} bytes, more than TRITON_CONV_WORKSPACE_MB allows"
-    return None
-
-
-def one_channel_a_group(problem: Problem, gpu: Gpu | None) -> str | None:
-    if (channels := problem.C // problem.groups) > 1:
-        return f"takes one input channel a group, not {channels}"
-    if problem.reach[-2] > MOST_REACH:
-        return f"takes filters that span up to {MOST_REACH} rows, not {problem.reach[-2]}"
     return None
 
 
@@ -115,33 +105,17 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     }
 
 
-def gradient_config(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    """A program ends with a sum over its lanes for each tap, so a small filter wants few."""
-    each = 4 if problem.taps <= MOST_SUMS else 16
-    blocks = {
-        "BLOCK_ROWS": 16 if problem.P > 16 else 8,
-        "PROGRAMS": programs_for(gpu, each),
-    }
-    return triton.Config(blocks, num_warps=4, num_stages=1)
-
-
 RUNG = Rung(
     "depthwise",
     "one channel a group: slide a window, or make the filter a banded matrix",
     "09_depthwise.md",
     conv2d_depthwise,
     Space(CONFIGS, lambda problem, gpu: depthwise_config(16, 256), misfit, counts, shared),
-    (one_channel_a_group,),
+    (depthwise_gradient.one_channel_a_group,),
     cost,
     steps,
     takes_any_layer=True,
-    weight_gradient=weight_gradient_rung(
-        "depthwise",
-        "the sliding window, with a sum for each tap",
-        weight_gradient_depthwise,
-        gradient_config,
-        one_channel_a_group,
-    ),
+    weight_gradient=depthwise_gradient.RUNG,
     accuracy="a direct sum; where a huge value costs the bands bits, the image is summed again",
     passes_leaderboard=False,
 )

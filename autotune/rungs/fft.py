@@ -154,25 +154,44 @@ def guarded(problem: Problem, gpu: Gpu | None) -> Callable[..., None]:
     return functools.partial(conv2d_fft_guarded, redo=functools.partial(redo, config=config))
 
 
-def swapped_problem(problem: Problem, gpu: Gpu | None) -> tuple[Problem, int]:
-    """The weight's gradient of one chunk of images as a forward problem, and its tile size."""
-    forward = dataclasses.replace(problem, pass_="forward")
-    T = choice.config_for(RUNG, forward, gpu).config.kwargs["T"]
+def swapped_problem(problem: Problem, T: int) -> Problem:
+    """The weight's gradient of one chunk of images, as a forward problem."""
     chunk = dataclasses.replace(problem, N=spectral.images_whose_tiles_fit(problem, T))
-    return spectral.swapped(chunk, T), T
+    return spectral.swapped(chunk, T)
+
+
+def gradient_misfit(config: triton.Config, problem: Problem) -> str | None:
+    if reason := misfit(config, problem):
+        return reason
+    inner = swapped_problem(problem, config.kwargs["T"])
+    return misfit(config, inner) if inner.C else "has no room for one image's tiles"
+
+
+def gradient_default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    """The smallest tile that keeps half of its pixels, or else the largest that fits."""
+    sizes = [it.kwargs["T"] for it in CONFIGS if not gradient_misfit(it, problem)]
+    T = next((T for T in sizes if T >= 2 * max(problem.reach)), sizes[-1])
+    return config_for_tile(swapped_problem(problem, T), T)
 
 
 def gradient_fits(problem: Problem, gpu: Gpu | None) -> str | None:
-    inner, T = swapped_problem(problem, gpu)
-    return tile_misfit(T, inner) if inner.C else "has no room for one image's tiles"
+    fits = any(not gradient_misfit(it, problem) for it in CONFIGS)
+    return None if fits else "has no room for one image's tiles"
 
 
-def gradient_config(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    """The best of the configs with the forward pass's tile size."""
-    inner, T = swapped_problem(problem, gpu)
-    if not gpu:
-        return config_for_tile(inner, T)
-    return choice.predict(RUNG, inner, gpu, [it for it in CONFIGS if it.kwargs["T"] == T])[1]
+def gradient_cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    """The forward pass's, and each operand is written and read twice to be cut into tiles."""
+    inner = spectral.swapped(problem, config.kwargs["T"])
+    flops, traffic, unit = cost(inner, config, False)
+    return Cost(flops, traffic + 4 * inner.least_bytes, unit)
+
+
+def gradient_counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    T, images = config.kwargs["T"], spectral.images_whose_tiles_fit(problem, config.kwargs["T"])
+    inner, chunks = swapped_problem(problem, T), cdiv(problem.N, images)
+    each = {name: it for name, it in counts(config, inner, gpu).items() if "byte" not in name}
+    each[f"spectrum byte, T={T}"] = sum(tiling.spectrum_bytes(inner, T)) / gpu.multiprocessors
+    return {name: chunks * count for name, count in each.items()}
 
 
 RUNG: Rung = Rung(
@@ -189,10 +208,13 @@ RUNG: Rung = Rung(
         "fft",
         "a convolution with the output's gradient as its filter",
         spectral.weight_gradient_fft,
-        gradient_config,
+        Space(CONFIGS, gradient_default, gradient_misfit, gradient_counts, shared),
         fp32_only,
         one_tile_fits,
         gradient_fits,
+        cost=gradient_cost,
+        takes_any_layer=False,
+        accuracy="not guarded. Errors are relative to a whole tile",
         guarded=lambda problem, gpu: weight_gradient_fft_guarded,
     ),
     accuracy="not guarded. Errors are relative to a whole tile, so zeros and integers are inexact",

@@ -14,7 +14,7 @@ from triton_conv.autotune.model import (
     with_shares,
 )
 from triton_conv.autotune.rung import Counts, Rung, Space, needs_tf32
-from triton_conv.autotune.rungs import tensor_core
+from triton_conv.autotune.rungs import pointwise_gradient
 from triton_conv.kernels.common.finish import count_shares
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.implicit_gemm import count_programs
@@ -25,7 +25,7 @@ from triton_conv.kernels.pointwise.launch import (
     pixel_run,
     tile_for,
 )
-from triton_conv.problem import Cost, Problem, cdiv
+from triton_conv.problem import Problem, cdiv
 
 SECTOR_BYTES = 32
 
@@ -60,11 +60,6 @@ BY_FORMAT = {
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
     return ANY_FORMAT[0]
-
-
-def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
-    unit = "tf32" if problem.dtype == torch.float32 else "fp16"
-    return Cost(problem.flops * (3 if has_two_parts(problem) else 1), problem.least_bytes, unit)
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
@@ -125,11 +120,11 @@ RUNG = Rung(
     conv2d_pointwise,
     Space(all_of(BY_FORMAT), default, counts=counts, shared=shared, by_format=BY_FORMAT),
     (needs_tf32,),
-    cost,
+    pointwise_gradient.cost,
     steps,
     takes_any_layer=True,
     prepare=pack_taps,
-    weight_gradient=tensor_core.RUNG.weight_gradient,
+    weight_gradient=pointwise_gradient.RUNG,
     accuracy="a direct sum; in fp32 each operand has 22 bits, at any magnitude",
     passes_leaderboard=False,
 )

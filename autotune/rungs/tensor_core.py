@@ -1,4 +1,4 @@
-"""The configs, limits and costs of `tensor_core`, and the weight's gradient that goes with it."""
+"""The configs, limits and costs of `tensor_core`."""
 
 import math
 
@@ -7,11 +7,10 @@ import triton
 
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.model import is_stored_in_rows, schedule
-from triton_conv.autotune.rung import Counts, Rung, Space, over_workspace
-from triton_conv.autotune.rungs.gradients import programs_for, weight_gradient_rung
+from triton_conv.autotune.rung import Counts, Rung, Space, no_split_on_amd, over_workspace
+from triton_conv.autotune.rungs import tensor_core_gradient
 from triton_conv.kernels.common.folding import folded
 from triton_conv.kernels.common.split import has_two_parts
-from triton_conv.kernels.gradients.product import images_that_fit, weight_gradient_tensor_core
 from triton_conv.kernels.implicit_gemm import count_programs
 from triton_conv.kernels.tensor_core.launch import (
     MOST_SCALED_SUMS,
@@ -22,7 +21,7 @@ from triton_conv.kernels.tensor_core.launch import (
     split_weight,
 )
 from triton_conv.kernels.tensor_core.split import run_length, stored_channels
-from triton_conv.problem import Cost, Problem, cdiv, next_power_of_2
+from triton_conv.problem import Cost, Problem, cdiv
 
 
 def tensor_core_config(pixels: int, k: int, taps: int, *, warps: int, stages: int) -> triton.Config:
@@ -79,12 +78,6 @@ def row_misfit(config: triton.Config, problem: Problem) -> str | None:
 
 def one_row_fits(problem: Problem, gpu: Gpu | None) -> str | None:
     return row_misfit(default(problem, gpu), problem)
-
-
-def no_split_on_amd(problem: Problem, gpu: Gpu | None) -> str | None:
-    if gpu and gpu.amd and has_two_parts(problem):
-        return "takes fp32 only on NVIDIA's GPUs, since its product has an instruction in PTX"
-    return None
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
@@ -153,27 +146,6 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
     }
 
 
-def gradient_config(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    """Each takes at most 96 KiB of shared memory, so two fit a multiprocessor of the H100."""
-    if gpu and not gpu.has_tf32:
-        blocks = {"BLOCK_PIXELS": 16, "BLOCK_K": 32, "BLOCK_TAPS": 64}
-        return triton.Config(blocks | {"PROGRAMS": programs_for(gpu, each=4)}, num_stages=2)
-    K, two_parts = problem.K // problem.groups, has_two_parts(problem)
-    block_k = min(max(next_power_of_2(K), 16), 64 if two_parts else 128)
-    blocks = {
-        "BLOCK_PIXELS": 32 if two_parts else 64,
-        "BLOCK_K": block_k,
-        "BLOCK_TAPS": 128 if problem.taps > 64 else 64,
-        "PROGRAMS": programs_for(gpu, each=2),
-    }
-    return triton.Config(blocks, num_warps=4, num_stages=3 if block_k == 128 else 4)
-
-
-def one_image_fits(problem: Problem, gpu: Gpu | None) -> str | None:
-    fits = images_that_fit(problem, gradient_config(problem, gpu)) > 0
-    return None if fits else "has no room for one image's split operands"
-
-
 RUNG = Rung(
     "tensor_core",
     "split fp32 into fp16 parts, for tensor cores at fp32 accuracy",
@@ -184,13 +156,8 @@ RUNG = Rung(
     cost,
     takes_any_layer=True,
     prepare=split_weight,
-    weight_gradient=weight_gradient_rung(
-        "tensor_core",
-        "split operands",
-        weight_gradient_tensor_core,
-        gradient_config,
-        one_image_fits,
-    ),
+    reads_channels_last=True,
+    weight_gradient=tensor_core_gradient.RUNG,
     accuracy="a direct sum; in fp32, one pixel's channels or one filter may span a factor of 2**27",
     passes_leaderboard=False,
 )

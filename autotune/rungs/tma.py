@@ -7,8 +7,8 @@ import triton
 
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.model import all_of, finishing_counts, is_stored_in_rows, with_shares
-from triton_conv.autotune.rung import Counts, Rung, Space
-from triton_conv.autotune.rungs import tensor_core
+from triton_conv.autotune.rung import Counts, Rung, Space, needs_hopper, stride_divides_row
+from triton_conv.autotune.rungs import tensor_core, tma_gradient
 from triton_conv.kernels.common.folding import folded
 from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts
 from triton_conv.kernels.tensor_core.launch import split_weight
@@ -34,7 +34,13 @@ def tma_config(
     pixels: int, k: int, taps: int, *,
     warps: int, stages: int, shares: int = 1, maxnreg: int | None = None,
 ) -> triton.Config:  # fmt: skip
-    kwargs = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps, "SHARES": shares}
+    kwargs = {
+        "BLOCK_PIXELS": pixels,
+        "BLOCK_K": k,
+        "BLOCK_TAPS": taps,
+        "SHARES": shares,
+        "STORE": False,
+    }
     return triton.Config(kwargs, num_warps=warps, num_stages=stages, maxnreg=maxnreg)
 
 
@@ -78,15 +84,7 @@ def misfit(config: triton.Config, problem: Problem) -> str | None:
     return tensor_core.row_misfit(config, problem)
 
 
-def needs_hopper(problem: Problem, gpu: Gpu | None) -> str | None:
-    if gpu and (gpu.amd or gpu.capability < (9, 0)):
-        return f"needs the copy engine of NVIDIA's Hopper or later, which the {gpu.name} lacks"
-    return None
-
-
 def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
-    if problem.stride[-1] > 1:
-        return "takes no stride along a row, since a box holds adjacent pixels"
     if 2 * (channels := problem.C // problem.groups) <= SHORTEST_RUN:
         return f"takes more than {SHORTEST_RUN // 2} input channels a group, not {channels}"
     if channels_a_step(problem, default(problem, gpu)) < SHORTEST_RUN:
@@ -141,12 +139,13 @@ RUNG = Rung(
     "12_tma.md",
     conv2d_tma,
     Space(all_of(BY_FORMAT), default, misfit, counts, shared, BY_FORMAT),
-    (needs_hopper, fits_a_box),
+    (needs_hopper, stride_divides_row, fits_a_box),
     tensor_core.cost,
     steps,
     takes_any_layer=True,
     prepare=split_weight,
-    weight_gradient=tensor_core.RUNG.weight_gradient,
+    reads_channels_last=True,
+    weight_gradient=tma_gradient.RUNG,
     accuracy=tensor_core.RUNG.accuracy,
     passes_leaderboard=False,
 )

@@ -90,11 +90,11 @@ def is_raised(flag_ptr: tl.tensor) -> tl.tensor:
 def only_if_kernel(
     flag: tl.tuple, TEST: tl.constexpr, KERNEL: tl.constexpr, arguments: tl.tuple
 ) -> None:
-    if TEST(*flag):
-        if IN_INTERPRETER:  # there a constant in a tuple keeps its wrapper, and acts as no int does
+    if IN_INTERPRETER:  # there a constant in a tuple keeps its wrapper, and acts as no int does
+        if TEST(*[it.value if isinstance(it, tl.constexpr) else it for it in flag]):
             KERNEL(*[it.value if isinstance(it, tl.constexpr) else it for it in arguments])
-        else:
-            KERNEL(*arguments)
+    elif TEST(*flag):
+        KERNEL(*arguments)
 
 
 class OnlyIf:

@@ -18,9 +18,9 @@ from triton_conv.kernels.common.fallback import OnlyIf
 from triton_conv.kernels.common.launching import Varying
 from triton_conv.kernels.fft.launch import conv2d_fft
 from triton_conv.kernels.fft.tiling import cut_tiles
-from triton_conv.kernels.gradients.product import DIRECT, sum_shares, weight_gradient_kernel
-from triton_conv.kernels.gradients.split import Operand
-from triton_conv.kernels.gradients.sums import add_shares, in_chunks
+from triton_conv.kernels.gradients.launch_one_pass import DIRECT, sum_shares
+from triton_conv.kernels.gradients.one_pass import one_pass_kernel
+from triton_conv.kernels.gradients.shares import add_shares, in_chunks
 from triton_conv.problem import Pair, Problem
 
 
@@ -83,6 +83,5 @@ def correlate_tiles(
     # flag is the sum of every value times zero, which is zero only if all are finite.
     vanished = torch.mul(share.flatten(), 0, out=share.new_empty(share.numel()))
     flag = torch.sum(vanished, 0, keepdim=True, out=share.new_empty(1))
-    again = OnlyIf(flag, weight_gradient_kernel)
-    sum_shares(Operand(x), Operand(dy), share, problem, DIRECT, is_split=False, kernel=again)
+    sum_shares(x, dy, share, None, 1, problem, DIRECT, kernel=OnlyIf(flag, one_pass_kernel))
     add_shares(share, dw)

@@ -1,158 +1,196 @@
-"""Splitting the operands of the weight's gradient.
+"""The passes over the operands before the weight's gradient multiplies them.
 
 That sum runs over all pixels of the batch, so a scale cannot belong to a pixel. It belongs to a
 channel, and one launch must find each channel's peak before another can write the parts. Each
-launch serves both operands.
-
-Values far below their channel's peak lose bits. That does no harm if the channel takes part in a
-large sum, which hides their errors. If it takes part in none, the direct sum must follow.
+launch serves both operands. The second has every value of `dy` in registers, so it also adds them
+up, which is the bias's gradient.
 """
 
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.floats import INFINITY, magnitude
-from triton_conv.kernels.common.launching import packed, strides_of, varying
+from triton_conv.kernels.common.floats import magnitude
+from triton_conv.kernels.common.indices import count, divide, offset_of, times, unravel
+from triton_conv.kernels.common.launching import Varying, in_units, packed, varying
+from triton_conv.kernels.common.layout import gather
 from triton_conv.kernels.common.split import (
     BLOCK_ELEMENTS,
     has_two_parts,
-    is_faint,
     lies_ready,
-    load_pixels,
     padded_channels,
     shrunk,
     store_parts,
 )
+from triton_conv.kernels.gradients.jobs import Job, launch_both
+from triton_conv.kernels.gradients.notes import ALL_BITS
+from triton_conv.kernels.gradients.shares import add_shares
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-MOST_SPLIT_PIXELS = 2**30  # of one launch, which counts them in 32 bits
-ALL_BITS = tl.constexpr(0x7FFFFFFF)  # flipping them makes the least `magnitude` the greatest
+Tensor = torch.Tensor
+PROGRAMS = 2048  # of one job. Each takes a block of channels, and every so many blocks of pixels
 
 
-class Operand(NamedTuple):
-    """Of an fp32 tensor, three words are noted for each channel. All start as zeros."""
-
-    values: torch.Tensor
-    peaks: torch.Tensor | None = None
-    troughs: torch.Tensor | None = None  # the least `magnitude` above zero, XOR ALL_BITS
-    hidden: torch.Tensor | None = None  # the product sets it when it finds a large sum
-
-
-class Job(NamedTuple):
-    """One operand's part of a launch."""
-
-    programs: int = 0
-    arguments: tuple[Any, ...] | None = None  # the function's, from its second on
+def source_of(x: Tensor) -> tuple[Any, ...]:
+    """A tensor as `read_source` takes it. A dense one is seen as rows of whole images."""
+    run = 1
+    if x.is_contiguous() or lies_ready(x, x.shape[1]):
+        x = x.flatten(2)
+        run = math.gcd(x.shape[2], 16 // x.dtype.itemsize) if x.stride(2) == 1 else 1
+        run = run if run >= 4 else 1  # pixels that one load takes
+    (N, _, *rows, row), (units, multiples) = x.shape, in_units(x, run)
+    constants = (tuple(map(tl.constexpr, it)) for it in (multiples, (*[1] * len(rows), run)))
+    is_huge = x.numel() // x.shape[1] >= 2**30
+    return x, units, Varying(N), varying(*rows, row // run), *constants, tl.constexpr(is_huge)
 
 
-@triton.jit(do_not_specialize=["x_programs"])
-def both_kernel(
-    FUNCTION: tl.constexpr, for_x: tl.tuple, for_dy: tl.tuple, x_programs: tl.tensor,
-    HAS_X: tl.constexpr, HAS_DY: tl.constexpr,  # Triton 3.6 cannot test a tuple that holds a None
-) -> None:  # fmt: skip
-    """The first programs work on the input, and the rest on the output's gradient."""
-    program = tl.program_id(0)
-    if HAS_X and program < x_programs:
-        FUNCTION(program, *for_x)
-    if HAS_DY and program >= x_programs:
-        FUNCTION(program - x_programs, *for_dy)
+@triton.jit
+def read_source(source: tl.tuple) -> tl.tuple:
+    """Its pointer, its strides, the size of an image, and the pixels of all images."""
+    x_ptr, units, N, size_units, multiples, runs = source[:6]
+    IS_HUGE: tl.constexpr = source[6]
+    size = times(size_units, runs)
+    pixels = count(N, size).to(tl.int64 if IS_HUGE else tl.int32)
+    return x_ptr, times(units, multiples), size, pixels
+
+
+@triton.jit
+def load_block(
+    x_ptr: tl.tensor, strides: tl.tuple, size: tl.tuple,
+    pixel: tl.tensor, channel: tl.tensor, mask: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    n, places = unravel(pixel, size)
+    x_ptr += n.to(tl.int64) * strides[0] + offset_of(places, strides)
+    return gather(x_ptr, channel.to(tl.int64) * strides[1], mask, True)  # [PIXELS, C]
 
 
 @triton.jit
 def find_peaks(
-    program: tl.tensor, x_ptr: tl.tensor, peaks_ptr: tl.tensor, troughs_ptr: tl.tensor,
-    strides: tl.tuple, sizes: tl.tuple,
-    CHANNELS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
+    program: tl.tensor, source: tl.tuple, peaks_ptr: tl.tensor, troughs_ptr: tl.tensor,
+    shares: tl.tensor, CHANNELS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    c_blocks = tl.cdiv(CHANNELS, BLOCK_C)
-    c = program % c_blocks * BLOCK_C + tl.arange(0, BLOCK_C)
-    pixel = program // c_blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
-    block = magnitude(load_pixels(x_ptr, strides, sizes, pixel, c, c < CHANNELS))  # [PIXELS, C]
-    trough = tl.max(tl.where(block == 0, 0, block ^ ALL_BITS), 0)
-    tl.atomic_max(peaks_ptr + c, tl.max(block, 0), mask=c < CHANNELS, sem="relaxed")
-    tl.atomic_max(troughs_ptr + c, trough, mask=c < CHANNELS, sem="relaxed")
+    x_ptr, strides, size, PIXELS = read_source(source)
+    share, c_block = divide(program, tl.cdiv(CHANNELS, BLOCK_C))
+    c, block = c_block * BLOCK_C + tl.arange(0, BLOCK_C), share.to(PIXELS.dtype)
+    peaks = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.int32)
+    troughs = tl.zeros_like(peaks)
+    while block * BLOCK_PIXELS < PIXELS:
+        pixel = block * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+        mask = (pixel < PIXELS)[:, None] & (c < CHANNELS)[None, :]
+        bits = magnitude(load_block(x_ptr, strides, size, pixel, c, mask))
+        peaks = tl.maximum(peaks, bits)
+        troughs = tl.maximum(troughs, tl.where(bits == 0, 0, bits ^ ALL_BITS))
+        block += shares
+    tl.atomic_max(peaks_ptr + c, tl.max(peaks, 0), mask=c < CHANNELS, sem="relaxed")
+    tl.atomic_max(troughs_ptr + c, tl.max(troughs, 0), mask=c < CHANNELS, sem="relaxed")
 
 
 @triton.jit
 def write_parts(
-    program: tl.tensor, x_ptr: tl.tensor, peaks_ptr: tl.tensor, parts_ptr: tl.tensor,
-    strides: tl.tuple, sizes: tl.tuple,
-    GROUPS: tl.constexpr, C: tl.constexpr, PADDED_C: tl.constexpr, TWO_PARTS: tl.constexpr,
-    BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
+    program: tl.tensor, source: tl.tuple, peaks_ptr: tl.tensor,
+    parts_ptr: tl.tensor, sums_ptr: tl.tensor,  # either may be None
+    shares: tl.tensor, GROUPS: tl.constexpr, C: tl.constexpr, PADDED_C: tl.constexpr,
+    TWO_PARTS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    c_blocks, PIXELS = tl.cdiv(PADDED_C, BLOCK_C), sizes[0]
-    c, group = program % c_blocks * BLOCK_C + tl.arange(0, BLOCK_C), program // c_blocks % GROUPS
-    pixel = program // c_blocks // GROUPS * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
-    block = load_pixels(x_ptr, strides, sizes, pixel, group * C + c, c < C)  # [PIXELS, C]
+    x_ptr, strides, size, PIXELS = read_source(source)
+    rest, c_block = divide(program, tl.cdiv(PADDED_C, BLOCK_C))
+    share, group = divide(rest, GROUPS)
+    c, block = c_block * BLOCK_C + tl.arange(0, BLOCK_C), share.to(PIXELS.dtype)
     if peaks_ptr is not None:
-        block = shrunk(block, tl.load(peaks_ptr + group * C + c, mask=c < C, other=0)[None, :])
-    parts_ptr += (pixel.to(tl.int64)[:, None] * GROUPS + group) * PADDED_C + c[None, :]
-    low_offset = tl.cast(PIXELS, tl.int64) * (GROUPS * PADDED_C) if TWO_PARTS else None
-    store_parts(parts_ptr, low_offset, block, (pixel < PIXELS)[:, None] & (c < PADDED_C)[None, :])
+        peaks = tl.load(peaks_ptr + group * C + c, mask=c < C, other=0)[None, :]
+    sums = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
+    while block * BLOCK_PIXELS < PIXELS:
+        pixel = block * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+        exists = (pixel < PIXELS)[:, None]
+        values = load_block(x_ptr, strides, size, pixel, group * C + c, exists & (c < C)[None, :])
+        sums += values
+        if peaks_ptr is not None:
+            values = shrunk(values, peaks)
+        if parts_ptr is not None:
+            offsets = (pixel.to(tl.int64)[:, None] * GROUPS + group) * PADDED_C + c[None, :]
+            low_offset = PIXELS.to(tl.int64) * (GROUPS * PADDED_C) if TWO_PARTS else None
+            store_parts(parts_ptr + offsets, low_offset, values, exists & (c < PADDED_C)[None, :])
+        block += shares
+    if sums_ptr is not None:
+        tl.store(sums_ptr + (share * GROUPS + group) * C + c, tl.sum(sums, 0), mask=c < C)
 
 
-def launch_both(function: triton.JITFunction, for_x: Job, for_dy: Job) -> None:
-    if programs := for_x.programs + for_dy.programs:
-        both_kernel[(programs,)](
-            FUNCTION=function, for_x=for_x.arguments, for_dy=for_dy.arguments,
-            x_programs=for_x.programs, HAS_X=for_x.programs > 0, HAS_DY=for_dy.programs > 0,
-        )  # fmt: skip
+def count_readers(x: Tensor, block_pixels: int, channel_blocks: int) -> int:
+    """The programs for each block of channels. All get the same number of blocks, or one fewer."""
+    blocks = cdiv(x.numel() // x.shape[1], block_pixels)
+    return cdiv(blocks, cdiv(blocks, cdiv(PROGRAMS, channel_blocks)))
 
 
-def peaks_job(operand: Operand) -> Job:
-    x, peaks, troughs, _ = operand
-    N, channels, H, W = x.shape
-    # Each block costs an atomic for each of its channels, so it takes few where memory allows.
-    block_c = min(next_power_of_2(channels), 32 if x.stride(1) == 1 else 8)
-    pixels, block_pixels = N * H * W, BLOCK_ELEMENTS // block_c
+def peaks_job(x: Tensor, notes: Tensor) -> Job:
+    # Each program costs an atomic for each of its channels, so it takes few where memory allows.
+    block_c = min(next_power_of_2(x.shape[1]), 32 if x.stride(1) == 1 else 8)
+    block_pixels, c_blocks = BLOCK_ELEMENTS // 2 // block_c, cdiv(x.shape[1], block_c)
+    shares = count_readers(x, block_pixels, c_blocks)
     arguments = packed(
-        find_peaks, None, x, peaks, troughs, strides_of(x), varying(pixels, H, W),
-        CHANNELS=channels, BLOCK_PIXELS=block_pixels, BLOCK_C=block_c,
+        find_peaks, None, source_of(x), notes[0], notes[1], Varying(shares),
+        CHANNELS=x.shape[1], BLOCK_PIXELS=block_pixels, BLOCK_C=block_c,
     )  # fmt: skip
-    return Job(cdiv(pixels, block_pixels) * cdiv(channels, block_c), arguments[1:])
+    return Job(shares * c_blocks, arguments[1:])
 
 
-def parts_job(operand: Operand, problem: Problem) -> tuple[Operand, Job]:
-    """The same with room for its parts as its values, and the job that fills that room."""
-    x, peaks = operand.values, operand.peaks
-    (N, channels, H, W), groups, two_parts = x.shape, problem.groups, has_two_parts(problem)
-    padded, pixels = padded_channels(channels // groups), N * H * W
-    if peaks is None and lies_ready(x, groups * padded):
-        return operand, Job()
-    dtype = x.dtype if peaks is None else torch.float16
-    parts = x.new_empty((1 + two_parts, N, H, W, groups, padded), dtype=dtype)
-    block_c = min(next_power_of_2(padded), 64)
-    block_pixels = min(BLOCK_ELEMENTS // block_c, 256)
+def parts_job(
+    x: Tensor, peaks: Tensor | None, parts: Tensor | None, groups: int, summed: bool
+) -> tuple[Job, Tensor | None]:
+    """The job that fills `parts`; and if `summed`, the shares of each channel's sum."""
+    if parts is None and not summed:
+        return Job(), None
+    C = x.shape[1] // groups
+    padded = C if parts is None else padded_channels(C)
+    block_c = min(next_power_of_2(padded), 8 if parts is None and x.stride(1) > 1 else 64)
+    block_pixels, c_blocks = min(BLOCK_ELEMENTS // block_c, 512), groups * cdiv(padded, block_c)
+    shares = count_readers(x, block_pixels, c_blocks * (2 if summed else 1))
+    sums = x.new_empty((shares, x.shape[1]), dtype=torch.float32) if summed else None
     arguments = packed(
-        write_parts, None, x, peaks, parts, strides_of(x), varying(pixels, H, W),
-        GROUPS=groups, C=channels // groups, PADDED_C=padded, TWO_PARTS=two_parts,
+        write_parts, None, source_of(x), peaks, parts, sums, Varying(shares),
+        GROUPS=groups, C=C, PADDED_C=padded, TWO_PARTS=parts is not None and len(parts) == 2,
         BLOCK_PIXELS=block_pixels, BLOCK_C=block_c,
     )  # fmt: skip
-    programs = cdiv(pixels, block_pixels) * groups * cdiv(padded, block_c)
-    return operand._replace(values=parts), Job(programs, arguments[1:])
+    return Job(shares * c_blocks, arguments[1:]), sums
 
 
-def split_by_channel(x: Operand, dy: Operand, problem: Problem) -> tuple[Operand, Operand]:
-    """Both with their parts, channels-last, in place of their values."""
-    if x.peaks is not None and dy.peaks is not None:
-        launch_both(find_peaks, peaks_job(x), peaks_job(dy))
-    (x, for_x), (dy, for_dy) = parts_job(x, problem), parts_job(dy, problem)
-    launch_both(write_parts, for_x, for_dy)
-    return x, dy
+def split_by_channel(
+    x: Tensor, dy: Tensor, notes: Tensor | None, problem: Problem, summed: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each operand as [parts, N, *size, channels]; and if `summed`, the shares of the bias.
+
+    fp32 operands come with `notes`. A 16-bit one that is channels-last is read where it lies.
+    """
+    groups, peaks = problem.groups, (None, None)
+    if notes is not None:
+        of_x, of_dy = notes.split((problem.C, problem.K), 1)
+        launch_both(find_peaks, peaks_job(x, of_x), peaks_job(dy, of_dy))
+        peaks = of_x[0], of_dy[0]
+
+    def room_for(it: Tensor) -> Tensor | None:
+        channels = groups * padded_channels(it.shape[1] // groups)
+        if notes is None and lies_ready(it, channels):
+            return None
+        shape = 1 + has_two_parts(problem), len(it), *it.shape[2:], channels
+        return it.new_empty(shape, dtype=it.dtype if notes is None else torch.float16)
+
+    x_parts, dy_parts = room_for(x), room_for(dy)
+    for_x, _ = parts_job(x, peaks[0], x_parts, groups, summed=False)
+    for_dy, bias_shares = parts_job(dy, peaks[1], dy_parts, groups, summed)
+    launch_both(write_parts, for_dy, for_x)  # first what the L2 cache may still hold
+    x_parts = x.movedim(1, -1)[None] if x_parts is None else x_parts
+    return x_parts, dy.movedim(1, -1)[None] if dy_parts is None else dy_parts, bias_shares
 
 
-@triton.jit
-def needs_direct_sum(
-    peaks_ptr: tl.tensor, troughs_ptr: tl.tensor, hidden_ptr: tl.tensor, CHANNELS: tl.constexpr
-) -> tl.tensor:
-    """Whether a channel lost bits that nothing hides, or holds an inf or a NaN."""
-    found = tl.zeros((512,), tl.int1)
-    for first in range(0, CHANNELS, 512):
-        c = tl.minimum(first + tl.arange(0, 512), CHANNELS - 1)
-        peak, trough = tl.load(peaks_ptr + c), tl.load(troughs_ptr + c) ^ ALL_BITS
-        lost = is_faint(trough.to(tl.float32, bitcast=True), peak) & (tl.load(hidden_ptr + c) == 0)
-        found |= lost | (peak >= INFINITY)
-    return tl.max(found) != 0
+def bias_gradient(dy: Tensor, db: Tensor | None, copy: Tensor | None = None) -> None:
+    """Write the sum of [N, K, ...] over all axes but the channels into `db`.
+
+    `copy` is a channels-last tensor that receives `dy` in the same pass.
+    """
+    if not dy.numel():
+        return None if db is None else db.zero_()
+    job, shares = parts_job(dy, None, None if copy is None else copy[None], 1, db is not None)
+    launch_both(write_parts, job, Job())
+    add_shares(None, None, shares, db)

@@ -13,7 +13,7 @@ from triton_conv.kernels.common.launching import Varying
 from triton_conv.kernels.fft.inverse import write_output
 from triton_conv.kernels.fft.launch import conv2d_fft
 from triton_conv.kernels.fft.product import multiply, product_kernel
-from triton_conv.kernels.gradients.product import DIRECT, weight_gradient_direct
+from triton_conv.kernels.gradients.launch_one_pass import DIRECT, weight_gradient_direct
 from triton_conv.kernels.gradients.spectral import weight_gradient_fft
 from triton_conv.kernels.guard.verdict import QUIET, judge_tiles
 from triton_conv.problem import Problem
@@ -67,4 +67,4 @@ def weight_gradient_fft_guarded(
     """The input's channels are this convolution's images. If one is unsafe, all are redone."""
     flags = x.new_empty(1 + problem.C, dtype=torch.int32)
     weight_gradient_fft(x, dy, dw, problem, config, watched_fft(flags, QUIET_GRADIENT))
-    weight_gradient_direct(x, dy, dw, problem, DIRECT, flags)
+    weight_gradient_direct(x, dy, dw, problem, DIRECT, flag=flags)

@@ -22,7 +22,7 @@ from triton_conv.kernels.common.launching import (
     options_of,
     varying,
 )
-from triton_conv.kernels.common.split import has_two_parts
+from triton_conv.kernels.common.split import has_two_parts, lies_ready
 from triton_conv.kernels.common.windows import extents_of, layer_of
 from triton_conv.kernels.tensor_core.launch import piece_by_piece, row_bytes
 from triton_conv.kernels.tensor_core.split import run_length, split, stored_channels
@@ -60,14 +60,14 @@ def choose_box(problem: Problem, pixels: int) -> tuple[int, ...]:
 
     Each box is a kernel to compile, so a later one must save 8% to be taken. An output that is
     stored row by row wants at least 8 pixels of a row, which fill a 32-byte sector. A box holds
-    adjacent inputs, so it is flat along an axis that has a stride.
+    adjacent rows, so it is flat along an outer axis that has a stride.
     """
     size = problem.N, *problem.output_shape[2:]
-    return _choose_box(size, problem.stride, pixels, problem.layout)
+    return best_box(size, problem.stride, pixels, problem.layout)
 
 
 @functools.lru_cache(4096)
-def _choose_box(size: Sizes, stride: Sizes, pixels: int, layout: str) -> tuple[int, ...]:
+def best_box(size: Sizes, stride: Sizes, pixels: int, layout: str) -> tuple[int, ...]:
     narrowest = 1 if layout == "channels_last" else min(next_power_of_2(size[-1]), 8)
     widths = [it for it in (32, 16, 8, 64, 128, 256, 4, 2, 1) if narrowest <= it <= pixels]
     sides = ([2**i for i in range(8, -1, -1)] if step == 1 else [1] for step in stride[-2::-1])
@@ -107,6 +107,20 @@ def shares_for(problem: Problem, config: triton.Config) -> int:
     return count_shares(count_steps(problem, config), problem, config, taken)
 
 
+def stores_boxes(problem: Problem, config: triton.Config) -> bool:
+    """Whether TMA can store the tiles, if the output is channels-last."""
+    whole = problem.K // problem.groups % config.kwargs["BLOCK_K"] == 0
+    return whole and is_flattened(problem, shares_for(problem, config)) and config.kwargs["STORE"]
+
+
+def full_phases(problem: Problem, config: triton.Config) -> Sizes | None:
+    """`Phases.full`, if there are zeros to skip and each tile lies within one phase."""
+    phases = problem.phases
+    if not phases or phases.full in ((), phases.counts) or shares_for(problem, config) > 1:
+        return None
+    return None if phases.K * phases.together % config.kwargs["BLOCK_K"] else phases.full
+
+
 def conv2d_tma(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     problem: Problem, config: triton.Config,
@@ -123,6 +137,15 @@ def aligned(parts: torch.Tensor) -> torch.Tensor:
     return parts.new_empty_strided(parts.shape, parts.stride()).copy_(parts)
 
 
+def descriptor_of(
+    tensor: torch.Tensor, size: Sizes, block: Sequence[int], stride: int = 1
+) -> TensorDescriptor:
+    """Of a dense channels-last tensor with this (N, *size). `stride` pixels count as one."""
+    shape = [*size[:-1], size[-1] // stride, tensor.numel() // math.prod(size) * stride]
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return TensorDescriptor(aligned(tensor), shape, strides, [*block])
+
+
 def multiply_boxes(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     residual: torch.Tensor | None, problem: Problem, config: triton.Config,
@@ -131,16 +154,13 @@ def multiply_boxes(
     (x_parts, x_scales), *w_split = split(x, None if prepared else w, problem, config)
     w_parts, w_scales = prepared or w_split[0]
     assert w_parts is not None
-    x_parts, w_parts = aligned(x_parts), aligned(w_parts)
+    w_parts = aligned(w_parts)
     layer, scaled = layer_of(problem, stored_channels(problem, config)), x_scales is not None
     block_pixels, block_k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
     block_c, box = channels_a_step(problem, config), choose_box(problem, block_pixels)
 
-    shape = [*x.shape[2:], layer.groups * layer.C]
-    strides = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
-    x_desc = TensorDescriptor(
-        x_parts, [x_parts.numel() // strides[0], *shape], strides, [*box, block_c]
-    )
+    images = problem.N * (1 + has_two_parts(problem))  # the low parts follow the high ones
+    x_desc = descriptor_of(x_parts, (images, *x.shape[2:]), (*box, block_c), problem.stride[-1])
     # With the axis of length 1 first, the tensor cores can read a block where TMA has put it.
     shape = [layer.taps // layer.C, w_parts.numel() // layer.taps, layer.C]
     w_desc = TensorDescriptor(w_parts, shape, [layer.C, layer.taps, 1], [1, block_k, block_c])
@@ -149,14 +169,19 @@ def multiply_boxes(
     shares, stages = shares_for(problem, config), count_stages(problem, config)
     tiles = math.prod(boxes) * shares * layer.groups * cdiv(layer.K, block_k)
     flatten = is_flattened(problem, shares)
-    if flatten and (y.stride(1) != 1 or layer.K % 8):
+    y_desc = None
+    if stores_boxes(problem, config) and lies_ready(y, problem.K) and residual is None:
+        if y.data_ptr() % 16 == 0:
+            y_desc = descriptor_of(y, (problem.N, *y.shape[2:]), (*box, block_k))
+    if flatten and (y_desc or y.stride(1) != 1 or layer.K % 8):
         # The stages stay in use while a tile is stored, and this store may need room for all of it.
         room = SHARED_BYTES - block_pixels * block_k * (2 if residual is None else 4)
         stages = min(stages, max(room // stage_bytes(problem, config), 1))
     slots = count_multiprocessors(x.device) * programs_at_once(problem, config)
     product = functools.partial(
         tma_kernel[(min(tiles, slots) if flatten else tiles,)],
-        x_desc, x_scales, w_desc, w_scales, extents_of(problem), varying(*boxes[1:]), tiles,
+        x_desc, x_scales, w_desc, w_scales, y_desc,
+        extents_of(problem), varying(*boxes[1:]), tiles, FULL=full_phases(problem, config),
         LAYER=layer, TWO_PARTS=has_two_parts(problem),
         WEIGHTS_FIRST=not scaled and block_k >= 64, FLATTEN=flatten,
         SHARES=shares, STEPS=steps // shares, STAGES=None if flatten else stages,

@@ -8,6 +8,7 @@ outside the tensor with zeros, which is the padding. No thread computes an addre
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.epilogue import add_and_activate, add_bias
 from triton_conv.kernels.common.indices import count, divide, ravel, unravel
 from triton_conv.kernels.common.launching import as_bound
 from triton_conv.kernels.common.output import finish_tile
@@ -18,12 +19,51 @@ from triton_conv.kernels.tensor_core.product import add_split_product, fma_here
 @triton.jit
 def load_box(
     x_desc: tl.tensor_descriptor, n: tl.tensor, starts: tl.tuple, shifts: tl.tuple, c: tl.tensor,
-    BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
+    LAYER: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    corner = (n,)
-    for axis in tl.static_range(len(starts)):
+    """With a stride along the row, so many pixels count as one, with all of their channels."""
+    LAST: tl.constexpr = len(starts) - 1
+    corner, column = (n,), starts[LAST] + shifts[LAST]
+    for axis in tl.static_range(LAST):
         corner += (starts[axis] + shifts[axis],)
-    return x_desc.load(corner + (c,)).reshape(BLOCK_PIXELS, BLOCK_C)
+    if LAYER.stride[LAST] > 1:
+        column, pixel = divide(
+            column + LAYER.padding[LAST] * LAYER.stride[LAST], LAYER.stride[LAST]
+        )
+        column, c = column - LAYER.padding[LAST], c + pixel * (LAYER.groups * LAYER.C)
+    return x_desc.load(corner + (column, c)).reshape(BLOCK_PIXELS, BLOCK_C)
+
+
+@triton.jit
+def corner_of(box: tl.tuple, BOX: tl.constexpr) -> tl.tuple:
+    corner = ()
+    for axis in tl.static_range(len(box)):
+        corner += (box[axis] * BOX[axis],)
+    return corner
+
+
+@triton.jit
+def real_places(
+    channel: tl.tensor, LAYER: tl.constexpr, STORE: tl.constexpr, FULL: tl.constexpr
+) -> tl.tuple:
+    """The size of this channel's filter without its zeros, and its number of places.
+
+    Along each axis, the phases of a transposed layer from FULL on start with a zero.
+    """
+    phases, size, places = unravel(channel // (STORE.K * STORE.together), STORE.phases)[1], (), 1
+    for axis in tl.static_range(len(phases)):
+        size += (LAYER.filter[axis] - (phases[axis] >= FULL[axis]).to(tl.int32),)
+        places *= size[axis]
+    return size, places
+
+
+@triton.jit
+def past_the_zeros(place: tl.tensor, size: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
+    """Where a place of the filter without its zeros lies in the whole filter."""
+    indices, whole = unravel(place, size)[1], 0
+    for axis in tl.static_range(len(size)):
+        whole = (whole + 1) * LAYER.filter[axis] - size[axis] + indices[axis]
+    return whole
 
 
 @triton.jit
@@ -56,11 +96,12 @@ def add_in_one_part(sums: tl.tuple, x: tl.tensor, w: tl.tensor, scale: tl.tensor
 def tma_kernel(
     x_desc: tl.tensor_descriptor, x_scales_ptr: tl.tensor,  # [parts * N, *size, groups * C]
     w_desc: tl.tensor_descriptor, w_scales_ptr: tl.tensor,  # [places, parts * groups * K, C]
+    y_desc: tl.tensor_descriptor,  # if TMA can store the output
     extents: tl.tuple, boxes: tl.tuple, tiles: tl.tensor, output: tl.tuple,
     LAYER: tl.constexpr, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
     TWO_PARTS: tl.constexpr, WEIGHTS_FIRST: tl.constexpr, FLATTEN: tl.constexpr,
     SHARES: tl.constexpr, STEPS: tl.constexpr,  # of each share
-    STAGES: tl.constexpr, BOX: tl.constexpr,  # without its images
+    FULL: tl.constexpr, STAGES: tl.constexpr, BOX: tl.constexpr,  # without its images
     BLOCK_N: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     K: tl.constexpr = LAYER.K
@@ -75,9 +116,7 @@ def tma_kernel(
         rest, group = divide(rest, LAYER.groups)
         rest, share = divide(rest, SHARES)
         n_block, box = unravel(rest, boxes)
-        first_n, first_k, corner = n_block * BLOCK_N, k_block * BLOCK_K, ()
-        for axis in tl.static_range(len(box)):
-            corner += (box[axis] * BOX[axis],)
+        first_n, first_k, corner = n_block * BLOCK_N, k_block * BLOCK_K, corner_of(box, BOX)
         box_starts, filters = window_starts(corner, LAYER), group * K + first_k
         n, places, exists = pixels_of_box(first_n, corner, N, output_size, BOX, BLOCK_PIXELS)
 
@@ -92,10 +131,19 @@ def tma_kernel(
             if not TWO_PARTS:
                 sums = acc, tl.full((BLOCK_PIXELS, 1), 1, tl.float32)
 
-        for step in tl.range(STEPS, num_stages=STAGES):
+        if FULL is not None:
+            real_size, real = real_places(filters, LAYER, STORE, FULL)
+            tl.assume(real > 0)
+        for step in tl.range(
+            STEPS if FULL is None else as_bound(real * (C // BLOCK_C)), num_stages=STAGES
+        ):
             place, c_block = divide(share * STEPS + step, C // BLOCK_C)
+            if FULL is not None:
+                place = past_the_zeros(place, real_size, LAYER)
             shifts, c = shifts_of(place, LAYER), c_block * BLOCK_C
-            x = load_box(x_desc, first_n, box_starts, shifts, group * C + c, BLOCK_PIXELS, BLOCK_C)
+            x = load_box(
+                x_desc, first_n, box_starts, shifts, group * C + c, LAYER, BLOCK_PIXELS, BLOCK_C
+            )
             w = w_desc.load([place, filters, c]).reshape(BLOCK_K, BLOCK_C)
             if WEIGHTS_FIRST:  # then one instruction can span 256 pixels
                 acc = tl.dot(w, x.T, acc)
@@ -108,7 +156,7 @@ def tma_kernel(
                 if TWO_PARTS:
                     x_low = load_box(
                         x_desc, N + first_n, box_starts, shifts, group * C + c,
-                        BLOCK_PIXELS, BLOCK_C,
+                        LAYER, BLOCK_PIXELS, BLOCK_C,
                     )  # fmt: skip
                     w_low = w_desc.load([place, filters + LAYER.groups * K, c]).reshape(w.shape)
                     sums = add_split_product(sums, x, x_low, w.T, w_low.T, scale)
@@ -123,5 +171,10 @@ def tma_kernel(
             total = fma_here(sums[1], sums[2], sums[0]) if TWO_PARTS else sums[0] * sums[1]
             k = tl.arange(0, BLOCK_K)
             total *= tl.load(w_scales_ptr + filters + k, first_k + k < K, 0.0)[None, :]
-        pixels = share * N + n, places, exists
-        finish_tile(total, pixels, group, first_k, K, BLOCK_K, output, STORE, ACTIVATION)
+        if y_desc is None:
+            pixels = share * N + n, places, exists
+            finish_tile(total, pixels, group, first_k, K, BLOCK_K, output, STORE, ACTIVATION)
+        else:  # the copy engine stores it too, while the threads go on to the next tile
+            total = add_bias(total, output[1], filters + tl.arange(0, BLOCK_K)[None, :], None)
+            total = add_and_activate(total, None, None, None, ACTIVATION).to(y_desc.dtype)
+            y_desc.store((first_n,) + corner + (filters,), total.reshape(y_desc.block_shape))

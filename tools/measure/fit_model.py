@@ -13,7 +13,7 @@ import numpy as np
 from triton_conv.autotune import configs, hardware, model, store
 from triton_conv.files import write_atomically
 from triton_conv.problem import from_key
-from triton_conv.registry import AUTO
+from triton_conv.registry import AUTO, AUTO_GRADIENTS
 
 # No kernel escapes these, but a rung's trials may all be too large to show them.
 LEAST_PRICES = {"call": 5000, "byte": 0.02}
@@ -33,7 +33,7 @@ def _non_negative_solution(matrix: np.ndarray, target: np.ndarray) -> np.ndarray
 
 def fit(tables: Sequence[store.Table]) -> dict[str, dict[str, float]]:
     prices = {}
-    for rung in AUTO:
+    for rung in (*AUTO, *AUTO_GRADIENTS):
         assert rung.space.counts
         by_label = {configs.label(config): config for config in rung.space.configs}
         rows, weights = [], []

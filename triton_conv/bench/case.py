@@ -10,8 +10,10 @@ import torch.nn.functional as F
 
 import triton_conv
 from triton_conv.accuracy import BiasGradient, Judge, Reference, WeightGradient
+from triton_conv.autotune import hardware
 from triton_conv.kernels.common.activations import activated
 from triton_conv.problem import Cost, Problem, adjoint, torch_call
+from triton_conv.runtime.plan import given_config, make_plan
 
 Tensor = torch.Tensor
 Call = Callable[..., Any]  # one whole convolution, ready to be timed; gives a tensor or several
@@ -51,9 +53,10 @@ class Case:
             torch.randn, generator=generator, device=device, dtype=problem.dtype
         )
         x, w, b = draw(problem.input_shape), draw(problem.weight_shape), draw(problem.K)
-        case = cls(
-            x, w, b if bias else None, problem, draw(problem.output_shape) if backward else None
-        )
+        dy = draw(problem.output_shape) if backward or problem.pass_ == "weight_gradient" else None
+        case = cls(x, w, b if bias else None, problem, dy)
+        if problem.pass_ == "weight_gradient":
+            case = WeightGradientCase(**vars(case))
         return case.channels_last() if problem.layout == "channels_last" else case
 
     def channels_last(self) -> "Case":
@@ -148,14 +151,19 @@ class Case:
         output = Reference(self.x, self.w, self.bias, self.problem, self.residual)
         if self.dy is None:
             return output
+        of_input = Reference(self.dy, self.w, None, adjoint(self.problem))
+        return Judges(
+            {"output": output, "input's gradient": of_input} | self._judges_of_parameters()
+        )
+
+    def _judges_of_parameters(self) -> dict[str, Any]:
+        assert self.dy is not None
         judges: dict[str, Judge] = {
-            "output": output,
-            "input's gradient": Reference(self.dy, self.w, None, adjoint(self.problem)),
-            "weight's gradient": WeightGradient(self.x, self.dy, self.problem),
+            "weight's gradient": WeightGradient(self.x, self.dy, self.problem)
         }
         if self.bias is not None:
             judges["bias's gradient"] = BiasGradient(self.dy, self.problem)
-        return Judges(judges)
+        return judges
 
     def poisoned_output(self) -> Tensor:
         """All NaN, so that an element which a kernel skips cannot pass for a result."""
@@ -164,6 +172,41 @@ class Case:
 
     def add_bias(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y.add_(self.bias[:, None, None])
+
+
+class WeightGradientCase(Case):
+    """That pass alone. Its calls return the weight's gradient, and the bias's if there is one."""
+
+    dy: Tensor
+    backward = is_plain = False
+
+    def in_torch(self, wrap: Callable[[Any], Any] = lambda function: function) -> Call:
+        p, needed = self.problem, (False, True, self.bias is not None)
+        if p.padding != self.options["padding"]:
+            raise Unavailable("takes no uneven padding in this pass")
+        options = p.stride, p.padding, p.dilation, False, [0] * p.rank, p.groups
+        backward = wrap(torch.ops.aten.convolution_backward)
+        return lambda: backward(self.dy, self.x, self.w, [p.K], *options, needed)[
+            1 : 1 + sum(needed)
+        ]
+
+    def on_triton(self, kernel: str = "auto", **keywords: Any) -> Call:
+        x, problem, given = self.x, self.problem, keywords.get("config")
+        where, given = (x.device, hardware.gpu_of(x.device)), given_config(kernel, given, problem)
+        plan = make_plan(problem, (x, self.dy, self.bias, self.w), *where, kernel, given)
+
+        def call() -> tuple[Tensor, ...]:
+            db = None if self.bias is None else torch.empty_like(self.bias)
+            dw = plan.run(x, self.dy, db, out=keywords.get("out"))
+            return (dw,) if db is None else (dw, db)
+
+        return call
+
+    def reference(self) -> Any:
+        return Judges(self._judges_of_parameters())
+
+    def poisoned_output(self) -> Tensor:
+        return torch.full_like(self.w, torch.nan)
 
 
 @dataclasses.dataclass

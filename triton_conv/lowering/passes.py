@@ -21,17 +21,17 @@ Tensor = torch.Tensor
 
 
 def core_of(problem: Problem) -> Problem:
-    """The problem that a rung is chosen for: on images, or for a forward pass also on volumes."""
+    """The problem that a rung is chosen for: on images or on volumes."""
     if problem.pass_ == "bias_gradient":
         return problem
     if problem.pass_ == "weight_gradient":
-        return _on_images(views.as_row(views.cropped(problem)))
+        return views.as_row(views.cropped(problem))
     return views.as_row(views.cropped(without_one_phase(plain_of(problem)[0])[0]))
 
 
 def as_run_by(rung: Rung, core: Problem) -> Problem:
     """What this rung's launcher gets. If there are chunks, it is the first one's problem."""
-    if rung.takes_any_layer or core.pass_ != "forward":
+    if rung.takes_any_layer or core.pass_ == "bias_gradient":
         return core
     return _on_images(dataclasses.replace(core, activation=None, phases=None))
 
@@ -57,13 +57,13 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
     """A function of the pass's tensors, the result last.
 
     A forward pass takes (x, w, bias, y). Before y comes the residual, if the problem has one, or
-    else whatever `Rung.prepare` made of the weight.
+    else whatever `Rung.prepare` made of the weight. The weight's gradient takes (x, dy, db, dw).
     """
     if problem.pass_ == "bias_gradient":
-        return lambda dy, db: rung.launch(dy, db, problem, config) if dy.numel() else db.zero_()
+        return rung.launch
     if problem.pass_ == "weight_gradient":
         launch = functools.partial(rung.launch, config=config)
-        return functools.partial(weight_gradient, launch, problem=problem)
+        return functools.partial(weight_gradient, launch, rung.takes_any_layer, problem=problem)
 
     def forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Tensor) -> None:
         *prepared, y = rest

@@ -29,6 +29,7 @@ class Axis(NamedTuple):
     offset: int  # where in the output the first phase's first element lands
     complete: bool  # whether the phases reach every output
     apart: int  # from one phase's output to the next one's
+    full: int  # phases that need no zero
 
 
 def split_axis(inputs: int, outputs: int, R: int, stride: int, padding: int, dilation: int) -> Axis:
@@ -43,7 +44,7 @@ def split_axis(inputs: int, outputs: int, R: int, stride: int, padding: int, dil
     start, end = min(starts), max(ends)
     return Axis(
         phases, cdiv(R, phases), spacing, span - start, end - inputs, end - start,
-        start * stride - padding, reached == outputs, dilation,
+        start * stride - padding, reached == outputs, dilation, (R - 1) % phases + 1,
     )  # fmt: skip
 
 
@@ -67,7 +68,7 @@ def as_forward(problem: Problem) -> tuple[Problem, bool]:
     """The forward convolution, and whether its phases reach every output."""
     in_rows = problem.rank == 1 or problem.layout != "channels_last"  # as the output lies in memory
     fields = zip(*split_axes(problem, in_rows), strict=True)
-    counts, taps, spacing, before, after, lengths, offsets, complete, apart = fields
+    counts, taps, spacing, before, after, lengths, offsets, complete, apart, full = fields
     if min(lengths) < 1:  # the padding cuts off all that the input reaches
         before = after = tuple(n * step for n, step in zip(taps, spacing, strict=True))
     geometry = Geometry((1,) * problem.rank, Padding(before, after), spacing, problem.groups)
@@ -75,7 +76,9 @@ def as_forward(problem: Problem) -> tuple[Problem, bool]:
     plain = derived(problem, problem.input_shape, weight_shape, geometry, pass_="forward")
     filled = math.prod(counts) * math.prod(taps) > math.prod(problem.weight_shape[2:])
     together = math.gcd(counts[-1], MOST_TOGETHER) if in_rows else 1
-    phases = Phases(counts, problem.stride, apart, offsets, problem.K // problem.groups, together)
+    full = full if together == 1 else (*full[:-1], counts[-1])  # neighbours share their taps
+    K = problem.K // problem.groups
+    phases = Phases(counts, problem.stride, apart, offsets, K, together, full)
     plain = dataclasses.replace(plain, filled=filled, phases=phases)
     return plain if min(lengths) >= 1 else with_no_images(plain), all(complete)
 

@@ -21,7 +21,7 @@ def as_row(problem: Problem) -> Problem:
     x, w = ((*shape[:2], 1, shape[2]) for shape in (problem.input_shape, problem.weight_shape))
     if phases := problem.phases:
         axes = (1, *phases.counts), (1, *phases.stride), (1, *phases.dilation), (0, *phases.offsets)
-        phases = Phases(*axes, phases.K, phases.together)
+        phases = Phases(*axes, phases.K, phases.together, (1, *phases.full))
     return dataclasses.replace(derived(problem, x, w, row), phases=phases)
 
 

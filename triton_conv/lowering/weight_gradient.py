@@ -1,8 +1,9 @@
-"""The weight's gradient of any rank as 2-D ones."""
+"""The weight's gradient of any rank, as the problem that a rung runs."""
 
 import torch
 
-from triton_conv.kernels.gradients.sums import added_up
+from triton_conv.kernels.gradients.shares import added_up
+from triton_conv.kernels.gradients.split import bias_gradient
 from triton_conv.lowering import depth, views
 from triton_conv.lowering.forward import Launch
 from triton_conv.problem import Problem
@@ -10,18 +11,24 @@ from triton_conv.problem import Problem
 Tensor = torch.Tensor
 
 
-def weight_gradient(launch: Launch, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem) -> None:
-    """Write into `dw` the gradient of the convolution that takes `x` to the shape of `dy`."""
+def weight_gradient(
+    launch: Launch, takes_any_layer: bool,
+    x: Tensor, dy: Tensor, db: Tensor | None, dw: Tensor, problem: Problem,
+) -> None:  # fmt: skip
+    """Write the gradients of the convolution that takes `x` to the shape of `dy`."""
     x, problem = views.crop(x, problem), views.cropped(problem)
+    if problem.N and takes_any_layer:
+        return launch(*map(views.as_image, (x, dy, dw)), views.as_row(problem), db=db)
     if not problem.N:
         dw.zero_()
     elif problem.rank < 3:
         launch(*map(views.as_image, (x, dy, dw)), views.as_row(problem))
     else:
-        _of_volumes(launch, x, dy, dw, problem)
+        _layer_by_layer(launch, x, dy, dw, problem)
+    bias_gradient(dy, db)
 
 
-def _of_volumes(launch: Launch, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem) -> None:
+def _layer_by_layer(launch: Launch, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem) -> None:
     def compute(chunk: tuple[slice, slice], part: Tensor) -> None:
         images, layers = chunk
         stacked = depth.stack(x[images], layers, problem)

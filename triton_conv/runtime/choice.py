@@ -1,5 +1,6 @@
 """Which rung runs a problem's core: the one that was named, or the one that `auto` stands for."""
 
+import dataclasses
 from collections.abc import Callable
 
 from triton_conv import registry
@@ -13,7 +14,6 @@ from triton_conv.registry import Rung
 HOST_MS_PER_LAUNCH = 0.006
 COPIED_BYTES_PER_MS = 1.5e9
 LEAST_GAIN = 1.5  # of a transform: on unsafe data its time is wasted, and a direct sum follows it
-LEAST_FLOPS = 2e8  # under this, splitting a gradient's operands takes longer than its direct sum
 
 Launches = Callable[[Rung], int]  # how many the whole call makes on a rung
 
@@ -32,10 +32,11 @@ def refusal(rung: Rung, core: Problem, gpu: Gpu | None) -> str | None:
 
 
 def gpu_times(problem: Problem, gpu: Gpu | None) -> tuple[str, dict[str, float]]:
-    """The milliseconds of each rung of `AUTO` that takes the problem, and first their source."""
+    """The milliseconds of each rung of `auto` that takes the problem, and first their source."""
     if not (gpu and gpu.has_tf32):
         return "", {}
-    own = {it: as_run_by(it, problem) for it in registry.AUTO if not refusal(it, problem, gpu)}
+    rungs = registry.auto_for(problem)
+    own = {it: as_run_by(it, problem) for it in rungs if not refusal(it, problem, gpu)}
     source, times = times_for(own, gpu)
     for rung, images in own.items():
         if images.rank < problem.rank and images.N:  # each chunk of images is copied out first
@@ -54,14 +55,17 @@ def fastest(problem: Problem, gpu: Gpu | None, launches: Launches) -> Rung:
         if ms >= best_pace:
             break
         # Launching overlaps the GPU's work, so a run of calls goes at the pace of the slower.
-        rung = registry.RUNGS[name]
+        rung = registry.EVERY_RUNG[name]
         pace = max(ms * (LEAST_GAIN if rung.guarded else 1), launches(rung) * HOST_MS_PER_LAUNCH)
         if pace < best_pace:
             best, best_pace = name, pace
-    if not best and problem.groups > 1 and not refusal(registry.RUNGS["depthwise"], problem, gpu):
-        best = "depthwise"
-    plain = "implicit_gemm" if problem.number_format.endswith("32") else "tensor_core"
-    return registry.RUNGS[best or plain]
+    if best:
+        return registry.EVERY_RUNG[best]
+    depthwise = registry.rung_for_pass("depthwise", problem)
+    if problem.groups > 1 and not refusal(depthwise, problem, gpu):
+        return depthwise
+    halves = problem.pass_ == "forward" and not problem.number_format.endswith("32")
+    return registry.rung_for_pass("tensor_core" if halves else "implicit_gemm", problem)
 
 
 def forward_rung(
@@ -79,15 +83,17 @@ def forward_rung(
     return rung
 
 
-def weight_gradient_rung(problem: Problem, gpu: Gpu | None, forward: Rung, named: bool) -> Rung:
-    """The first that takes it, of those that go with the forward pass's rung or with `auto`'s."""
-    leaders = [forward]
-    if not named and problem.groups > 1:
-        leaders.insert(0, registry.RUNGS["depthwise"])
-    if not named and gpu and gpu.has_tf32 and problem.flops > LEAST_FLOPS:
-        leaders.append(registry.RUNGS["tensor_core"])
-    rungs = (leader.weight_gradient for leader in leaders)
-    return next((it for it in rungs if it and not it.refusal(problem, gpu)), gradients.WEIGHT)
+def weight_gradient_rung(
+    problem: Problem, gpu: Gpu | None, kernel: str, insist: bool, launches: Launches
+) -> Rung:
+    """The one that goes with the named rung, if both take the layer. Otherwise `auto`'s."""
+    if kernel != "auto":
+        forward = dataclasses.replace(problem, pass_="forward")
+        leader = forward_rung(forward, gpu, kernel, insist, lambda rung: 0)
+        rung = registry.rung_for_pass(kernel, problem)
+        if leader.name == kernel and not refusal(rung, problem, gpu):
+            return rung
+    return fastest(problem, gpu, launches)
 
 
 def bias_gradient_rung(problem: Problem, gpu: Gpu | None) -> Rung:

@@ -51,7 +51,7 @@ class Plan:
         launcher = whole_call(self.problem, rung, self.config)
         assert result is not None
         self.program: Program | None = record(launcher, self.operands, self.device)
-        self.gradients: dict[tuple[bool, ...], list[Plan | None]] = {}  # by which are needed
+        self.gradients: dict[tuple[bool, ...], Any] = {}  # `GradientPlans`, by which are needed
         self.channels_last: bool | None = None  # of the gradients, if the caller dictates it
         self._replay: Any = (
             Replay(self.program, self.device) if self.program else SimpleNamespace(run=launcher)
@@ -145,9 +145,9 @@ def make_plan(
     operands = [None if tensor is None else tensors.outline(tensor) for tensor in operands]
     plans: dict[str, Plan] = {}
 
-    def plan_on(it: Rung, follows_named: bool = False) -> Plan:
+    def plan_on(it: Rung) -> Plan:
         if it.name not in plans:
-            named = follows_named or it.name == kernel
+            named = kernel != "auto" and it is registry.rung_for_pass(kernel, core)
             own = as_run_by(it, core)
             config, source = given if given and (named or rung) else config_for(it, own, gpu)
             if source == "argument" and (reason := it.space.misfit(config, own)):
@@ -161,20 +161,23 @@ def make_plan(
 
     if problem.pass_ == "bias_gradient":
         return plan_on(choice.bias_gradient_rung(core, gpu))
-    if problem.pass_ == "weight_gradient":
-        forward = sketch(dataclasses.replace(core, pass_="forward"), gpu, kernel, insist=insist)
-        chosen = choice.weight_gradient_rung(core, gpu, forward.rung, forward.named)
-        return plan_on(chosen, forward.named)
+    if problem.pass_ == "weight_gradient" and rung:
+        return plan_on(rung)
+    choose = (
+        choice.weight_gradient_rung if problem.pass_ == "weight_gradient" else choice.forward_rung
+    )
     asked = rung.name if rung else kernel
-    return plan_on(choice.forward_rung(core, gpu, asked, insist, lambda it: plan_on(it).launches))
+    return plan_on(choose(core, gpu, asked, insist, lambda it: plan_on(it).launches))
 
 
 def dense_operands(problem: Problem, bias: bool) -> Operands:
-    """Meta tensors for a forward or transposed problem, all in its layout."""
+    """Meta tensors for any pass but the bias's gradient, all in its layout."""
     last = problem.layout == "channels_last"
     like = functools.partial(tensors.dense_outline, dtype=problem.dtype, channels_last=last)
     biases = tensors.dense_outline((problem.K,), problem.dtype, False) if bias else None
     y = like(problem.output_shape, channels_last=last and problem.rank > 1)  # as in torch
+    if problem.pass_ == "weight_gradient":
+        return like(problem.input_shape), y, biases, like(problem.weight_shape)
     added = [y] * problem.has_residual
     return like(problem.input_shape), like(problem.weight_shape), biases, *added, y
 
@@ -184,15 +187,18 @@ def sketch(
     config: triton.Config | None = None, bias: bool = False, insist: bool = True,
 ) -> Plan:  # fmt: skip
     """A plan to look at and not to run: it needs no tensors, and the GPU need not be present."""
-    operands, given = dense_operands(problem, bias), given_config(kernel, config)
+    operands, given = dense_operands(problem, bias), given_config(kernel, config, problem)
     return make_plan(problem, operands, torch.device("meta"), gpu, kernel, given, insist)
 
 
-def given_config(kernel: str, config: triton.Config | None) -> Choice | None:
-    """A caller's `config` argument, checked and copied."""
+def given_config(
+    kernel: str, config: triton.Config | None, problem: Problem | None = None
+) -> Choice | None:
+    """A caller's `config` argument, checked and copied. With no problem, for a forward pass."""
     if config is None:
         return None
     registry.check_name(kernel)
     if kernel == "auto":
         raise ValueError("config belongs to one rung: name it with kernel=")
-    return Choice(configs.checked(config, registry.RUNGS[kernel].space), "argument")
+    rung = registry.rung_for_pass(kernel, problem) if problem else registry.RUNGS[kernel]
+    return Choice(configs.checked(config, rung.space), "argument")

@@ -1,0 +1,104 @@
+"""The configs, limits and costs of the weight's gradient with TMA."""
+
+import math
+
+import triton
+
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.model import all_of
+from triton_conv.autotune.rung import Counts, Space, needs_hopper, stride_divides_row
+from triton_conv.autotune.rungs import tensor_core_gradient
+from triton_conv.autotune.rungs.gradients import weight_gradient_rung, with_programs, work_of
+from triton_conv.kernels.common.split import has_two_parts
+from triton_conv.kernels.gradients.launch_split import (
+    box_for,
+    boxes_for,
+    count_box_tiles,
+    merged,
+    weight_gradient_tma,
+)
+from triton_conv.kernels.tma.launch import count_boxes
+from triton_conv.problem import Problem
+
+CHANNEL_MULTIPLE, MOST_SUMS = 64, 192
+
+
+def box_configs(
+    pixels: int, k: int, c: int, *programs: int, warps: int, stages: int, whole_row: bool = False
+) -> list[triton.Config]:
+    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_C": c, "WHOLE_ROW": whole_row}
+    return with_programs(blocks, *programs, num_warps=warps, num_stages=stages)
+
+
+SMALL = box_configs(64, 64, 64, 2, 4, warps=4, stages=3)
+ONE_PART = (
+    *SMALL,
+    *box_configs(64, 128, 128, 2, 1, 4, warps=4, stages=3),
+    *box_configs(64, 128, 128, 1, 2, warps=8, stages=6),
+    *box_configs(64, 128, 256, 1, 2, 4, warps=8, stages=4),
+    *box_configs(64, 64, 128, 1, 2, warps=4, stages=4),
+    *box_configs(64, 64, 64, 2, 1, 4, warps=4, stages=3, whole_row=True),
+    *box_configs(64, 128, 64, 1, 2, 4, warps=8, stages=5, whole_row=True),
+    *box_configs(64, 128, 128, 1, 2, 4, warps=8, stages=3, whole_row=True),
+)
+BY_FORMAT = {
+    "fp32": (
+        *SMALL,
+        *box_configs(64, 128, 128, 1, 2, 4, warps=8, stages=3),
+        *box_configs(32, 64, 128, 2, 4, warps=4, stages=4),
+    ),
+    **dict.fromkeys(("tf32", "fp16", "bf16"), ONE_PART),
+}
+
+
+def misfit(config: triton.Config, problem: Problem) -> str | None:
+    places, k, c = boxes_for(merged(problem), config)
+    if config.kwargs["WHOLE_ROW"] and (has_two_parts(problem) or not 1 < places <= 4):
+        return "a whole row is for operands in one part, and filters of 2 to 4 columns"
+    sums = places * k * c * (3 if has_two_parts(problem) else 1) // (32 * config.num_warps)
+    return f"{sums} sums do not fit a thread's registers" if sums > MOST_SUMS else None
+
+
+def whole_boxes(problem: Problem, gpu: Gpu | None) -> str | None:
+    if math.gcd(problem.C, problem.K) // merged(problem).groups % CHANNEL_MULTIPLE:
+        return f"takes channels only in multiples of {CHANNEL_MULTIPLE}"
+    return None
+
+
+def shared(config: triton.Config, problem: Problem) -> int:
+    places, k, c = boxes_for(merged(problem), config)
+    words = config.num_stages * config.kwargs["BLOCK_PIXELS"] * (k + places * c)
+    return words * (4 if has_two_parts(problem) else 2)
+
+
+def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    wide, parts = merged(problem), 1 + has_two_parts(problem)
+    (places, k, c), (seen, box) = boxes_for(wide, config), box_for(wide, config)
+    registers = min((2 * parts - 1) * places * k * c // (32 * config.num_warps) + 56, 255)
+    at_once = gpu.architecture.resident_programs(
+        config.num_warps, registers, shared(config, problem)
+    )
+    tiles, steps = count_box_tiles(wide, config), math.prod(count_boxes(seen, box))
+    work = work_of(problem, config, gpu, tiles, steps, places * k * c, at_once)
+    depth = work.load * work.steps * math.prod(box)
+    return work.counts | tensor_core_gradient.splitting_counts(problem, gpu) | {
+        f"multiply-add, parts={parts}": depth * places * k * c,
+        "fetched word": depth * (k + places * c) * parts,
+        "word through registers": depth * k * parts * (box[-1] < math.prod(box)),
+        "step": work.load * work.steps,
+    }  # fmt: skip
+
+
+RUNG = weight_gradient_rung(
+    "tma",
+    "split operands, fetched as boxes",
+    weight_gradient_tma,
+    Space(all_of(BY_FORMAT), lambda *_: SMALL[0], misfit, counts, shared, BY_FORMAT),
+    needs_hopper,
+    stride_divides_row,
+    whole_boxes,
+    tensor_core_gradient.one_image_fits,
+    cost=tensor_core_gradient.cost,
+    reads_channels_last=True,
+    accuracy=tensor_core_gradient.RUNG.accuracy,
+)

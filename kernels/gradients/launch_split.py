@@ -1,0 +1,189 @@
+"""The launchers on split operands: split, multiply, redo what was unsafe, and add the shares."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.common.launching import (
+    constants,
+    count_multiprocessors,
+    loop_bound,
+    options_of,
+    varying,
+)
+from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts, padded_channels
+from triton_conv.kernels.common.windows import extents_of, layer_of
+from triton_conv.kernels.gradients import shares as sums
+from triton_conv.kernels.gradients.boxes import boxes_kernel
+from triton_conv.kernels.gradients.launch_one_pass import redo_unsafe_channels
+from triton_conv.kernels.gradients.product import Weight, split_product_kernel
+from triton_conv.kernels.gradients.split import bias_gradient, split_by_channel
+from triton_conv.kernels.pointwise.launch import is_one_by_one
+from triton_conv.kernels.tma.launch import best_box, choose_box, count_boxes, descriptor_of
+from triton_conv.problem import Problem, cdiv, next_power_of_2
+
+Tensor = torch.Tensor
+MOST_SPLIT_PIXELS = 2**30  # of one launch, which counts them in 32 bits
+MERGED_CHANNELS = 64
+
+
+class Product(NamedTuple):
+    """A way to multiply split operands. Its functions take the problem with merged groups."""
+
+    count_tiles: Callable[[Problem, triton.Config], int]
+    multiply: Callable[..., None]
+
+
+def merged(problem: Problem) -> Problem:
+    most = max(MERGED_CHANNELS * problem.groups // max(problem.C, problem.K), 1)
+    count = max(it for it in range(1, most + 1) if problem.groups % it == 0)
+    return dataclasses.replace(problem, groups=problem.groups // count)
+
+
+def stored_channels(problem: Problem) -> tuple[int, int]:
+    """Of one group of the input, and of the output's gradient."""
+    C, K = problem.C // problem.groups, problem.K // problem.groups
+    return padded_channels(C), padded_channels(K)
+
+
+def images_that_fit(problem: Problem) -> int:
+    """How many images' split operands fit the workspace, beside the shares and the notes."""
+    wide, size = merged(problem), sums.share_bytes(problem)
+    inputs, outputs = math.prod(problem.input_shape[2:]), math.prod(problem.output_shape[2:])
+    (C, K), part_bytes = stored_channels(wide), 4 if has_two_parts(problem) else 2
+    each = wide.groups * (inputs * C + outputs * K) * part_bytes
+    each += outputs * problem.K // 16 + outputs * size // LONGEST_SUM_INSIDE  # further shares
+    fixed = max(problem.workspace_bytes // 4, size) + 16 * (problem.C + problem.K)
+    return min((problem.workspace_bytes - fixed) // each, MOST_SPLIT_PIXELS // max(inputs, outputs))
+
+
+def on_split_operands(
+    product: Product, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem, config: triton.Config,
+    db: Tensor | None = None,
+) -> None:  # fmt: skip
+    if (images := images_that_fit(problem)) >= problem.N:
+        return split_and_sum(product, x, dy, dw, problem, config, db)
+    sums.in_chunks(functools.partial(split_and_sum, product), images, x, dy, dw, problem, config)
+    bias_gradient(dy, db)
+
+
+def split_and_sum(
+    product: Product, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem, config: triton.Config,
+    db: Tensor | None = None,
+) -> None:  # fmt: skip
+    wide, notes = merged(problem), None
+    if problem.dtype == torch.float32:
+        notes = x.new_zeros((3, problem.C + problem.K), dtype=torch.int32)
+    x_parts, dy_parts, bias_shares = split_by_channel(x, dy, notes, wide, summed=db is not None)
+
+    tiles = product.count_tiles(wide, config)
+    programs = config.kwargs["PROGRAMS"] * count_multiprocessors(x.device)
+    count = sums.count_shares(problem, tiles, programs, sums.fewest_shares(problem))
+    shares, (K, C, *places) = sums.empty_shares(dw, count), problem.weight_shape
+    weight = Weight(problem.groups, K // problem.groups, C, math.prod(places))
+    product.multiply(x_parts, dy_parts, shares, notes, count, weight, wide, config)
+    if notes is not None:
+        redo_unsafe_channels(x, dy, shares, count, notes, problem)
+    sums.add_shares(shares, dw, bias_shares, db)
+
+
+# With a pointer for each run of 8 channels.
+
+
+def tile_for(problem: Problem, config: triton.Config) -> tuple[int, int, int]:
+    """The config's blocks, but none wider than the layer."""
+    pixels, k, taps = (config.kwargs[f"BLOCK_{axis}"] for axis in ("PIXELS", "K", "TAPS"))
+    (C, K), places = stored_channels(problem), math.prod(problem.weight_shape[2:])
+    return (
+        pixels,
+        min(k, max(next_power_of_2(K), 16)),
+        min(taps, max(next_power_of_2(C * places), 64)),
+    )
+
+
+def count_gathered_tiles(problem: Problem, config: triton.Config) -> int:
+    return sums.count_tiles(problem, stored_channels(problem)[0], *tile_for(problem, config)[1:])
+
+
+def gathered_box(problem: Problem, config: triton.Config) -> tuple[int, ...]:
+    size, ones = (problem.N, *problem.output_shape[2:]), (1,) * problem.rank
+    return best_box(size, ones, config.kwargs["BLOCK_PIXELS"], "channels_last")
+
+
+def multiply_gathered(
+    x: Tensor, dy: Tensor, shares: Tensor, notes: Tensor | None, count: int,
+    weight: Weight, problem: Problem, config: triton.Config,
+) -> None:  # fmt: skip
+    (C, K), (block_pixels, block_k, block_taps) = (
+        stored_channels(problem),
+        tile_for(problem, config),
+    )
+    padded_size = problem.N * math.prod(problem.padded_size) * x.shape[-1]
+    boxes = count_boxes(problem, box := gathered_box(problem, config))
+    split_product_kernel[(count * count_gathered_tiles(problem, config),)](
+        x, dy, shares, notes, extents_of(problem),
+        varying(*box), varying(*boxes[1:]), loop_bound(cdiv(math.prod(boxes), count)),
+        LAYER=layer_of(problem, C), WEIGHT=weight, PADDED_K=K, TWO_PARTS=len(x) == 2,
+        INDEX=tl.int32 if max(padded_size, dy.numel()) < 2**30 else tl.int64,
+        BLOCK_PIXELS=block_pixels, BLOCK_K=block_k, BLOCK_TAPS=block_taps, **options_of(config),
+    )  # fmt: skip
+
+
+# With TMA.
+
+
+def boxes_for(problem: Problem, config: triton.Config) -> tuple[int, int, int]:
+    """A tile's places, and its channels of `dy` and of the input, which divide the layer's."""
+    C, K = stored_channels(problem)
+    block_k, block_c = min(K & -K, config.kwargs["BLOCK_K"]), min(C & -C, config.kwargs["BLOCK_C"])
+    return problem.S if config.kwargs["WHOLE_ROW"] else 1, block_k, block_c
+
+
+def count_box_tiles(problem: Problem, config: triton.Config) -> int:
+    places, block_k, block_c = boxes_for(problem, config)
+    return sums.count_tiles(problem, stored_channels(problem)[0], block_k, places * block_c)
+
+
+def box_for(problem: Problem, config: triton.Config) -> tuple[Problem, tuple[int, ...]]:
+    """The problem as the kernel sees it, and its box. A 1x1 layer is one long row of pixels."""
+    pixels = config.kwargs["BLOCK_PIXELS"]
+    if is_one_by_one(problem):
+        problem = dataclasses.replace(problem, N=1, D=1, H=1, W=problem.pixels)
+    elif cdiv(problem.Q, pixels) * pixels > 1.08 * problem.Q or __import__("os").environ.get("RS"):
+        return problem, choose_box(dataclasses.replace(problem, layout="channels_last"), pixels)
+    return problem, (*[1] * problem.rank, pixels)
+
+
+def multiply_boxes(
+    x: Tensor, dy: Tensor, shares: Tensor, notes: Tensor | None, count: int,
+    weight: Weight, problem: Problem, config: triton.Config,
+) -> None:  # fmt: skip
+    (places, block_k, block_c), (problem, box) = (
+        boxes_for(problem, config),
+        box_for(problem, config),
+    )
+    inputs, outputs = ((problem.N, *it[2:]) for it in (problem.input_shape, problem.output_shape))
+    x_descs = tuple(
+        descriptor_of(it, inputs, (*box, block_c), problem.stride[-1]) for it in x.unbind()
+    )
+    dy_descs = tuple(descriptor_of(it, outputs, (*box, block_k)) for it in dy.unbind())
+    boxes, overhangs = count_boxes(problem, box), any(map(int.__mod__, outputs[1:], box[1:]))
+    boxes_kernel[(count * count_box_tiles(problem, config),)](
+        x_descs, dy_descs, shares, notes, extents_of(problem), varying(*boxes[1:]),
+        loop_bound(cdiv(math.prod(boxes), count)), int(overhangs and not is_one_by_one(problem)),
+        LAYER=layer_of(problem, stored_channels(problem)[0]), WEIGHT=weight, PLACES=places,
+        BOX=constants(box[1:]), BLOCK_N=box[0], BLOCK_PIXELS=math.prod(box), BLOCK_K=block_k,
+        BLOCK_C=block_c, **options_of(config),
+    )  # fmt: skip
+
+
+GATHERED = Product(count_gathered_tiles, multiply_gathered)
+BOXES = Product(count_box_tiles, multiply_boxes)
+weight_gradient_tensor_core = functools.partial(on_split_operands, GATHERED)
+weight_gradient_tma = functools.partial(on_split_operands, BOXES)

@@ -1,0 +1,108 @@
+"""The weight's gradient on the tensors as they lie in memory, in any layout.
+
+    dw[k, tap] = sum over pixels of dy[k, pixel] * patches[pixel, tap]
+
+The result is small and the sum is long, so tiles of the result alone would leave most of the GPU
+idle. The pixels are cut into shares too. As in `pointwise`, fp32 blocks are rounded or split into
+TF32 in registers. With no TF32 products, the same kernel is the direct sum that others fall back on.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_conv.kernels.common.fallback import is_spoiled
+from triton_conv.kernels.common.floats import tf32_halves
+from triton_conv.kernels.common.indices import count, divide, offset_of, times, unravel
+from triton_conv.kernels.common.layout import gather
+from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
+from triton_conv.kernels.gradients.shares import find_tile
+from triton_conv.kernels.pointwise.product import rounded
+
+
+@triton.jit
+def load_operands(
+    pixel: tl.tensor, PIXELS: tl.tensor, input_size: tl.tuple, output_size: tl.tuple,
+    x_ptr: tl.tensor, x_strides: tl.tuple, x_taps: tl.tensor, tap_exists: tl.tensor,
+    shifts: tl.tuple, dy_ptr: tl.tensor, dy_strides: tl.tuple, dy_channels: tl.tensor,
+    k_exists: tl.tensor, LAYER: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """[K, PIXELS] of `dy`, and [PIXELS, TAPS] of the patches."""
+    n, places = unravel(pixel, output_size)
+    starts, exists = window_starts(places, LAYER), (pixel < PIXELS)[:, None]
+    x_ptr += n * x_strides[0] + offset_of(starts, x_strides, pixel.dtype)
+    dy_ptr += n * dy_strides[0] + offset_of(places, dy_strides, pixel.dtype)
+    x_mask = is_inside(exists & tap_exists[None, :], starts, shifts, input_size, LAYER)
+    dy = gather(dy_ptr, dy_channels, exists & k_exists[None, :], True)
+    return dy.T, gather(x_ptr, x_taps, x_mask, True)
+
+
+@triton.jit(do_not_specialize=["steps"])
+def one_pass_kernel(
+    x_ptr: tl.tensor, dy_ptr: tl.tensor, shares_ptr: tl.tensor, bias_shares_ptr: tl.tensor,
+    x_units: tl.tuple, dy_units: tl.tuple, extents: tl.tuple, steps: tl.tensor,  # of each share
+    X_MULTIPLES: tl.constexpr, DY_MULTIPLES: tl.constexpr, RUNS: tl.constexpr, LAYER: tl.constexpr,
+    PRODUCTS: tl.constexpr,  # on the tensor cores: 1 or 3. The direct sum has 0
+    INDEX: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+) -> None:  # fmt: skip
+    K: tl.constexpr = LAYER.K
+    C: tl.constexpr = LAYER.C
+    TAPS: tl.constexpr = LAYER.taps
+    N, input_size, output_units = extents
+    x_strides, dy_strides = times(x_units, X_MULTIPLES), times(dy_units, DY_MULTIPLES)
+    output_size = times(output_units, RUNS)
+    PIXELS = count(N, output_size).to(INDEX)
+
+    # The forward pass with the roles swapped: here the tap's part of an address is the fixed one.
+    share, group, first_k, tap_block = find_tile(LAYER, BLOCK_K, BLOCK_TAPS)
+    k = first_k + tl.arange(0, BLOCK_K)  # [K]
+    tap = tap_block * BLOCK_TAPS + tl.arange(0, BLOCK_TAPS)  # [TAPS], as (r, s, c)
+    k_exists, tap_exists = (k < K) | (K % BLOCK_K == 0), (tap < TAPS) | (TAPS % BLOCK_TAPS == 0)
+    place, c = divide(tap, C)
+    x_taps = (group * C + c).to(INDEX) * x_strides[1]
+    if TAPS > C:
+        x_taps += offset_of(shifts_of(place, LAYER), x_strides, INDEX)
+    dy_channels = (group * K + k).to(INDEX) * dy_strides[1]
+    shifts, first_step = shifts_of(place[None, :], LAYER), share.to(INDEX) * steps
+
+    acc, bias = tl.zeros((BLOCK_K, BLOCK_TAPS), tl.float32), tl.zeros((BLOCK_K,), tl.float32)
+    tl.assume(steps > 0)  # if the loop might not run, the assembler serialises its products
+    for step in range(steps):
+        dy, x = load_operands(
+            (first_step + step) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS), PIXELS,
+            input_size, output_size, x_ptr, x_strides, x_taps, tap_exists, shifts,
+            dy_ptr, dy_strides, dy_channels, k_exists, LAYER,
+        )  # fmt: skip
+        bias += tl.sum(dy.to(tl.float32), 1)
+        if PRODUCTS == 0:  # not `acc + dot`: Triton would fold that back into one long sum
+            acc = tl.fma(tl.dot(dy, x, input_precision="ieee"), 1.0, acc)
+        elif PRODUCTS == 3:
+            dy_high, dy_low = tf32_halves(dy)
+            x_high, x_low = tf32_halves(x)
+            acc += tl.dot(dy_high, x_high, tl.dot(dy_high, x_low, tl.dot(dy_low, x_high)))
+        elif x.dtype == tl.float32:
+            acc = tl.dot(rounded(dy), rounded(x), acc)
+        else:
+            acc = tl.dot(dy, x, acc)
+
+    rows = (share.to(tl.int64) * LAYER.groups + group) * K + k  # [K]
+    tile_ptr = shares_ptr + ((share.to(tl.int64) * LAYER.groups + group) * K + first_k) * TAPS
+    offsets = tl.arange(0, BLOCK_K).to(INDEX)[:, None] * TAPS + tap[None, :]
+    exists = k_exists[:, None] & tap_exists[None, :]
+    tl.store(tile_ptr + offsets, acc, mask=exists)
+    if bias_shares_ptr is not None:
+        tl.store(bias_shares_ptr + rows, bias, mask=k_exists & (tap_block == 0))
+
+    # An inf cannot be split or rounded, so it made NaN of a whole row or column. A product of the
+    # values as they are tells which of those sums are infinite instead.
+    if PRODUCTS > 0 and x_ptr.dtype.element_ty == tl.float32 and is_spoiled(acc):
+        of_rows, of_columns = tl.max(acc, 1), tl.max(acc, 0)  # NaN only if all of them are
+        acc = tl.zeros_like(acc)
+        for step in tl.range(steps, num_stages=1):
+            dy, x = load_operands(
+                (first_step + step) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS), PIXELS,
+                input_size, output_size, x_ptr, x_strides, x_taps, tap_exists, shifts,
+                dy_ptr, dy_strides, dy_channels, k_exists, LAYER,
+            )  # fmt: skip
+            acc = tl.dot(dy, x, acc)
+        lost = (of_rows != of_rows)[:, None] | (of_columns != of_columns)[None, :]
+        tl.store(tile_ptr + offsets, acc, mask=exists & lost)
