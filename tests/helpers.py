@@ -12,7 +12,7 @@ import torch
 from triton_conv.bench.case import Case, channels_last
 from triton_conv.bench.flags import Flags
 from triton_conv.problem import describe
-from triton_conv.registry import INTERPRETED, RUNGS
+from triton_conv.registry import INTERPRETED, RUNGS, rung_for_pass
 from triton_conv.runtime import choice
 from triton_conv.runtime.cache import plans
 from triton_conv.runtime.plan import given_config, make_plan
@@ -111,10 +111,11 @@ def config_with(kernel, **values):
 @contextlib.contextmanager
 def auto_takes(kernel):
     """Wherever that rung can run, as `auto` does on a large layer."""
-    fastest, rung = choice.fastest, RUNGS[kernel]
+    fastest = choice.fastest
 
     def choose(problem, gpu, launches):
-        return fastest(problem, gpu, launches) if rung.refusal(problem, gpu) else rung
+        rung = rung_for_pass(kernel, problem)
+        return fastest(problem, gpu, launches) if choice.refusal(rung, problem, gpu) else rung
 
     plans.clear()
     try:

@@ -96,13 +96,36 @@ def test_other_ranks_and_passes(flags, key, tmp_path):
     contenders = ["--kernel", "auto", "--baseline", "cudnn_benchmark,torch_fft", "--cuda-graph"]
     assert main(["bench", *flags.split(), *contenders, f"--json={tmp_path}/run.json"]) == 0
     shape = results.load(tmp_path / "run.json").shape(key)
-    assert shape.row("auto").error < 2e-6 and shape.row("auto").note in registry.RUNGS
+    assert shape.row("auto").error < 2e-6
+    assert shape.row("auto").note.partition(",")[0] in registry.EVERY_RUNG
     assert shape.row("torch_fft").status == "skipped"
     assert bool(shape.row("auto").speedups) == (DEVICE == "cuda")
 
 
+def test_each_pass_gets_a_table_of_its_own(tmp_path):
+    flags = "--input 1x2x6x7 --weight 3x2x2x2 --padding same --bias --pass all --baseline none"
+    assert main(["bench", *flags.split(), "--kernel=tensor_core", f"--json={tmp_path}/a"]) == 0
+    shapes = results.load(tmp_path / "a").shapes
+    assert [it.problem.split()[-3] for it in shapes[1:]] == ["transposed", "weight_gradient"]
+    assert [it.bias for it in shapes] == [True, False, True]
+    row = shapes[2].row("tensor_core")
+    assert row.note.startswith("tensor_core_weight_gradient") and row.config and row.error < 2e-6
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--pass backward", "choose from forward, input_gradient"),
+        ("--pass all --backward", "does not go with --pass"),
+        ("--pass weight_gradient --residual", "do not go with"),
+    ],
+)
+def test_wrong_passes(flags, message, capsys):
+    assert main(["bench", *SMALL, *flags.split()]) == 2 and message in capsys.readouterr().err
+
+
 def test_a_wrong_gradient_exits_1(monkeypatch, capsys):
-    monkeypatch.setattr("triton_conv.kernels.gradients.product.add_shares", lambda *_: None)
+    monkeypatch.setattr("triton_conv.kernels.gradients.launch_one_pass.sum_shares", lambda *_: None)
     assert main(["bench", *SMALL, "--backward", "--kernel", "auto", "--baseline", "none"]) == 1
     assert "WRONG: weight's gradient: inf or NaN" in capsys.readouterr().out
 

@@ -191,7 +191,7 @@ def test_the_profiler_shows_each_pass_by_its_rung():
     case = layer_case((1, 2, 5, 5), (3, 2, 2, 2))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         case.convolve("tensor_core")
-    rungs = "tensor_core", "tensor_core_weight_gradient", "bias_gradient"
+    rungs = "tensor_core", "tensor_core_weight_gradient"
     expected = {"TritonConv", "TritonConvBackward", *(f"triton_conv::{it}" for it in rungs)}
     assert expected <= {event.name for event in profile.events()}
 

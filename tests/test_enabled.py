@@ -77,9 +77,12 @@ def test_every_rank_and_pass_runs_here_with_torchs_layout(name, plans_run):
     with tc.enabled():
         results = case.in_torch()()
     assert_right(results, case)
-    assert passes(plans_run) == ["bias_gradient", "forward", "transposed", "weight_gradient"]
+    expected = ["bias_gradient"] * case.problem.transposed  # else it comes with the weight's
+    assert passes(plans_run) == (
+        expected := [*expected, "forward", "transposed", "weight_gradient"]
+    )
     assert [it.stride() for it in results] == [it.stride() for it in case.in_torch()()]
-    assert len(plans_run) == 4
+    assert len(plans_run) == len(expected)
 
 
 def test_a_model_that_convert_cannot_reach(plans_run):

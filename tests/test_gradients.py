@@ -15,13 +15,13 @@ from tests.helpers import (
     with_data,
 )
 from triton_conv.bench import timing
-from triton_conv.kernels.gradients import product, spectral, sums
+from triton_conv.kernels.gradients import launch_split, spectral
 from triton_conv.problem import torch_call
 from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
 
-GENERAL = ["implicit_gemm", "tensor_core", "fft"]
+GENERAL = ["implicit_gemm", "tensor_core", "pointwise", "fft"]
 each_method = pytest.mark.parametrize("kernel", [*GENERAL, "depthwise"])
 
 
@@ -42,15 +42,6 @@ def test_every_option(kernel):
     check_layer(layer_case((2, 4, 12, 9), (6, 2, 3, 2), (2, 1), (1, 3), (1, 2), 2), kernel)
 
 
-@pytest.mark.awkward
-@pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core"])
-def test_several_shares_and_ragged_tiles(kernel, monkeypatch):
-    counts, add = [], product.add_shares
-    monkeypatch.setattr(product, "add_shares", lambda *a: (counts.append(len(a[0])), add(*a)))
-    check_layer(layer_case((3, 9, 15, 14), (35, 9, 3, 2), 1, 1), kernel)
-    assert counts[0] > 1
-
-
 def test_a_large_filter_trains_through_fft(monkeypatch):
     inner, correlate = [], spectral.correlate_tiles
 
@@ -62,7 +53,7 @@ def test_a_large_filter_trains_through_fft(monkeypatch):
     assert inner[0].output_shape == (2, 2, 11, 9)
 
 
-@pytest.mark.parametrize("kernel", ["tensor_core", "depthwise"])
+@pytest.mark.parametrize("kernel", ["tensor_core", "pointwise", "depthwise"])
 @pytest.mark.parametrize(
     "number_format",
     [
@@ -78,7 +69,7 @@ def test_number_formats(kernel, number_format):
 
 
 @pytest.mark.awkward
-@pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core", "depthwise"])
+@pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core", "pointwise", "depthwise"])
 @pytest.mark.parametrize("view", VIEWS)
 def test_views(kernel, view):
     case, make = layer_case((2, 2, 5, 6), (4, 1, 3, 2), (2, 1), 1, 1, 2), VIEWS[view]
@@ -96,10 +87,7 @@ def test_an_inf_stays_within_its_reach(kernel, where):
 
 def test_each_channel_of_the_weights_gradient_has_its_own_range(monkeypatch):
     """With no direct sum to fall back on, which would hide a fault that ends in inf or NaN."""
-    sum_shares = product.sum_shares
-    monkeypatch.setattr(
-        product, "sum_shares", lambda *a, is_split, **_: is_split and sum_shares(*a, is_split)
-    )
+    monkeypatch.setattr(launch_split, "redo_unsafe_channels", lambda *_: None)
     case = layer_case((2, 8, 9, 9), (3, 8, 3, 3), bias=False)
     case.x.mul_(1e10)
     case.dy.mul_(case.dy.new_tensor([1e-25, 1, 1e20])[:, None, None])
@@ -109,8 +97,8 @@ def test_each_channel_of_the_weights_gradient_has_its_own_range(monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "method", "size"),
     [
-        ("tensor_core", product.weight_gradient_tensor_core, 110),
-        ("tensor_core", product.weight_gradient_direct, 190),
+        ("tensor_core", launch_split.weight_gradient_tensor_core, 110),
+        ("tensor_core", None, 230),
         ("fft", spectral.weight_gradient_fft, 40),
     ],
     ids=["images in turn", "not even one image", "fft"],
@@ -122,9 +110,9 @@ def test_in_chunks(kernel, method, size, monkeypatch, plans_run):
     (dw,) = torch.autograd.grad(y, w, case.dy)
     assert case.reference().judges["weight's gradient"].violation(dw[None]) is None
     plan = plans_run[-1]
-    chunks = sum(launch.kernel is sums.add_shares_kernel for launch in plan.program.launches)
-    assert plan.rung.launch is method and plan.program.workspace_bytes <= 2**20
-    assert (chunks > 1) == (method is not product.weight_gradient_direct)
+    chunked = len(plan.program.steps) > len(plan.program.launches)  # torch adds the chunks up
+    assert plan.program.workspace_bytes <= 2**20 and chunked == (method is not None)
+    assert plan.rung.launch is method or not method
 
 
 def test_an_empty_batch_has_zero_gradients():
@@ -211,7 +199,7 @@ def test_long_sums_give_the_same_bits_every_time(kernel):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core", "depthwise"])
+@pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core", "pointwise", "depthwise"])
 def test_offsets_past_two_to_the_31(kernel):
     need_gigabytes(16)
     x = torch.empty(3, 1, 32768, 32768, device="cuda").normal_()

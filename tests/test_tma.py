@@ -20,6 +20,7 @@ from triton_conv.autotune.rungs.tma import tma_config
 from triton_conv.kernels.common.folding import folded
 from triton_conv.kernels.tensor_core.launch import chunk_size
 from triton_conv.kernels.tma.launch import choose_box
+from triton_conv.lowering.forward import plain_of, plain_weight
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
 from triton_conv.runtime.plan import sketch
@@ -39,6 +40,10 @@ LAYERS = {
     "groups and dilation": (((1, 64, 7, 9), (80, 32, 2, 2)), {"groups": 2, "dilation": (2, 3)}),
     "a signal": (((2, 48, 70), (70, 48, 2)), {"padding": 2}),
     "a volume": (((1, 16, 4, 5, 3), (40, 16, 2, 1, 2)), {"padding": 1, "stride": (2, 1, 1)}),
+    "a stride along the row": (
+        ((2, 32, 5, 12), (24, 16, 2, 4)),
+        {"stride": 3, "padding": 2, "groups": 2},
+    ),
     "transposed": (((1, 16, 4, 5), (16, 6, 3, 4)), {"stride": 2, "output_padding": 1}),
 }
 
@@ -112,6 +117,22 @@ def test_a_huge_value_and_a_pixel_of_zeros_spoil_nothing(K, precision):
     assert not case.reference().spoiled(check(case, "tma", config=WIDE["tma"]), 1e-2).any()
 
 
+@pytest.mark.awkward
+@pytest.mark.parametrize("number_format", ["fp32", "fp16"])
+def test_a_transposed_layer_skips_the_zeros_of_its_short_phases(number_format):
+    """Here they are ones, so a result that is right did not multiply by them."""
+    case = random_case(
+        (1, 16, 3, 4), (16, 64, 3, 5), (2, 3), 1, output_padding=0,
+        **FORMATS[number_format] | {"layout": "channels_last"},
+    )  # fmt: skip
+    plain, _ = plain_of(case.problem)
+    w = plain_weight(case.w, case.problem)
+    assert (w == 0).sum() == 16 * 64 * (4 * 6 - 3 * 5)
+    y, config = case.poisoned_output(), tma_config(64, 64, 64, warps=4, stages=3)
+    RUNGS["tma"].launch(case.x, w.masked_fill(w == 0, 1), None, y, plain, config)
+    assert_right(y, case)
+
+
 def test_gradients():
     check_layer(layer_case((1, 16, 5, 4), (16, 16, 1, 2), padding=1), "tma")
 
@@ -119,7 +140,7 @@ def test_gradients():
 @pytest.mark.parametrize(
     ("problem", "gpu", "reason"),
     [
-        (describe((1, 16, 9, 9), (8, 16, 3, 3), 2), "H100", "no stride along a row"),
+        (describe((1, 16, 9, 9), (8, 16, 3, 3), 2), "H100", "only if it divides the row"),
         (describe((1, 3, 9, 9), (8, 3, 3, 3)), "H100", "more than 8 input channels"),
         (describe((1, 24, 9, 9), (8, 24, 3, 3), dtype=torch.float16), "H100", "multiples of 16"),
         (describe((1, 16, 9, 9), (8, 16, 3, 3)), "A100", "Hopper or later"),

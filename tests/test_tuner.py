@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import triton_conv as tc
-from tests.helpers import DEVICE, random_case, run_python
+from tests.helpers import DEVICE, layer_case, random_case, run_python
 from triton_conv import cli, registry
 from triton_conv.autotune import configs, hardware, store, tuner
 from triton_conv.autotune.rungs.implicit_gemm import gemm_config
@@ -195,6 +195,28 @@ def test_the_command_takes_other_ranks_and_transposes(capsys):
     shape = "--input", "1x2x9", "--weight", "2x2x3", "--stride", "2", "--transposed"
     assert cli.main(["tune", "--kernel", "pointwise", *shape]) == 0
     assert "1x2x9 * 2x2x3 stride=2 transposed" in capsys.readouterr().out
+
+
+def test_a_models_backward_pass_is_found_only_if_asked_for():
+    net = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.Conv2d(3, 4, 2)).to(DEVICE)
+    x = torch.randn(1, 2, 5, 5, device=DEVICE)
+    assert len(models.find_convolutions(net, x)) == 2
+    found = models.find_convolutions(net, x, backward=True)
+    passes = [problem.pass_ for problem, _ in found]  # the first layer's input needs no gradient
+    assert passes == ["forward", "weight_gradient", "forward", "transposed", "weight_gradient"]
+    assert "pointwise_weight_gradient" in [*found.values()][1][1]
+
+
+def test_a_tuned_weights_gradient_is_used_in_training(some_gpu, monkeypatch, plans_run):
+    def timer(self, kernel, config):
+        return lambda: 1.0 if config == winner else 2.0
+
+    winner = registry.RUNGS["depthwise"].weight_gradient.space.configs[3]
+    monkeypatch.setattr(Workbench, "timer", timer)
+    flags = "--input 1x2x4x4 --weight 2x1x2x2 --groups 2 --kernel depthwise --pass weight_gradient"
+    assert cli.main(["tune", *flags.split()]) == 0
+    layer_case((1, 2, 4, 4), (2, 1, 2, 2), groups=2).convolve("depthwise")
+    assert (plans_run[-1].config, plans_run[-1].source) == (winner, "user's table")
 
 
 def test_a_plain_call_never_searches(some_gpu, cache, monkeypatch):

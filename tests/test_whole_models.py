@@ -34,6 +34,20 @@ def test_explain_lists_every_convolution_and_who_runs_it(mode):
     assert str(tc.explain(torch.sin, x)).startswith("0 of 0")
 
 
+def test_explain_has_the_gradients_too():
+    model, x = network()
+    with tc.enabled(kernel="tensor_core"):
+        rows = tc.explain(model, x.detach()).gradients
+        with torch.no_grad():
+            assert not tc.explain(model, x).gradients
+    assert [row.layer for row in rows] == ["0", "2", "2", "3", "3"]
+    assert [row.kernel for row in rows[1:3]] == ["tensor_core", "tensor_core_weight_gradient"]
+    found = tc.explain(x, model[0].weight, kernel="pointwise", pass_="weight_gradient")
+    assert found.kernel == "pointwise_weight_gradient"
+    with pytest.raises(ValueError, match="pass must be one of"):
+        tc.explain(x, model[0].weight, pass_="backward")
+
+
 def test_a_reverted_model_needs_nothing_of_this_package():
     model, x = network()
     model = model[:2].append(nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 1, 1).to(DEVICE)))

@@ -155,6 +155,8 @@ def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> None:
     add("--precision", choices=["fp32", "tf32", "torch"], default="fp32", help="of fp32 products")
     add("--channels-last", action="store_true", help="store input and weight channels-last")
     add("--bias", action="store_true", help="add a bias")
+    passes = "forward (the default), input_gradient or weight_gradient" + "; or all" * suites
+    add("--pass", dest="passes", metavar="NAME[,NAME]" if suites else "NAME", help=passes)
 
     title = f"one shape, in place of {'a suite' if suites else 'the ranked shape'}"
     add = command.add_argument_group(title).add_argument

@@ -13,7 +13,9 @@ from triton_conv.autotune import configs, store
 from triton_conv.call import plan_call
 from triton_conv.geometry import nearest_rank
 from triton_conv.lowering.passes import core_of
+from triton_conv.problem import in_pass
 from triton_conv.runtime import choice, tensors
+from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import Plan, make_plan
 from triton_conv.survey import Survey, survey
 
@@ -61,10 +63,12 @@ def explain_call(
     activation: str | None = None,
     residual: torch.Tensor | None = None,
     output_padding: int | Sequence[int] | None = None,
+    pass_: str = "forward",
 ) -> Explanation:
     """What a convolution would do with these arguments. Nothing is compiled or launched.
 
     The weight gives the rank. With an `output_padding`, even of 0, the convolution is transposed.
+    `pass_` may also be "input_gradient" or "weight_gradient".
     `explain(model, *args, **kwargs)` gives a row for each convolution of that call instead.
     """
     tensors.check_operands(input=input, weight=weight, bias=bias, out=out)
@@ -72,7 +76,12 @@ def explain_call(
     x = input.unsqueeze(0) if input.dim() == rank + 1 else input
     options = stride, padding, dilation, groups, *[output_padding] * (output_padding is not None)
     how = kernel, precision, config, None, activation, residual
-    return explain_plan(plan_call(rank, x, weight, bias, options, *how))
+    plan = plan_call(rank, x, weight, bias, options, *how)
+    if in_pass(plan.problem, pass_) is plan.problem:
+        return explain_plan(plan)
+    gradient = gradient_plans(plan, (True, True, bias is not None))[pass_ == "weight_gradient"]
+    assert gradient
+    return explain_plan(gradient)
 
 
 @overload
@@ -88,7 +97,7 @@ def explain(*args: Any, **kwargs: Any) -> Any:
 
 
 def explain_plan(plan: Plan) -> Explanation:
-    reasons = _why_this_rung(plan) if plan.kernel == "auto" else ["rung: named with kernel="]
+    reasons = _why_this_rung(plan) if not plan.named else ["rung: named with kernel="]
     why = SOURCES.get(plan.source, f"it won when this problem was tuned for the {plan.source}")
     if plan.gpu and plan.source == "user's table":
         why += f" ({store.user_table(plan.gpu)[0]})"
@@ -102,7 +111,7 @@ def _why_this_rung(plan: Plan) -> list[str]:
     if not times:
         return ["rung: there are no times to compare, so the first that takes this dtype"]
     lines = [f"rung: the least time for a call, by the {source}"]
-    for rung in registry.AUTO:
+    for rung in registry.auto_for(core):
         if rung.name not in times:
             lines.append(f"  {rung.name} {choice.refusal(rung, core, plan.gpu)}")
             continue

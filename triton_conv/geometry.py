@@ -72,11 +72,12 @@ def read_geometry(
     rank, groups = len(filter_size), _integer("groups", groups, least=1)
     stride, dilation = _sizes("stride", stride, rank, 1), _sizes("dilation", dilation, rank, 1)
     if output_padding is not None:
-        before = _sizes("padding", padding, rank, 0)
+        given = isinstance(padding, Padding)
+        before, after = padding if given else (_sizes("padding", padding, rank, 0),) * 2
         extra = _sizes("output_padding", output_padding, rank, 0)
         if any(extra[i] >= max(stride[i], dilation[i]) for i in range(rank)):
             raise ValueError(f"output_padding {extra} must be below the stride or the dilation")
-        padding = Padding(before, tuple(before[i] - extra[i] for i in range(rank)))
+        padding = Padding(before, tuple(after[i] - extra[i] for i in range(rank)))
     elif isinstance(padding, str):
         if padding not in ("same", "valid"):
             raise ValueError(f"padding must be 'same', 'valid' or integers, got {padding!r}")

@@ -29,6 +29,7 @@ Pair = tuple[int, ...]  # (along the height, along the width)
 Layout = Literal["nchw", "channels_last", "strided"]  # "nchw" stands for contiguous in any rank
 # A transposed convolution is the input's gradient of a plain one, so the two are one pass.
 Pass = Literal["forward", "transposed", "weight_gradient", "bias_gradient"]
+PASSES = "forward", "input_gradient", "weight_gradient"  # of a layer, as a user names them
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
@@ -276,6 +277,15 @@ def weight_gradient_of(problem: Problem) -> Problem:
     return dataclasses.replace(plain, pass_="weight_gradient")
 
 
+def in_pass(layer: Problem, name: str) -> Problem:
+    """One of a layer's `PASSES` as a problem of its own."""
+    if name not in PASSES:
+        raise ValueError(f"pass must be one of {', '.join(PASSES)}; got {name!r}")
+    if name == "forward":
+        return layer
+    return adjoint(layer) if name == "input_gradient" else weight_gradient_of(layer)
+
+
 def torch_call(problem: Problem) -> tuple[str, dict[str, Any]]:
     """The function of `torch.nn.functional`, and its keywords.
 
@@ -283,7 +293,9 @@ def torch_call(problem: Problem) -> tuple[str, dict[str, Any]]:
     """
     stride, (before, after), dilation, groups = geometry = problem.geometry
     options = {"stride": stride, "padding": before, "dilation": dilation, "groups": groups}
-    if problem.transposed:
+    if problem.transposed and any(map(int.__lt__, before, after)):
+        options |= {"padding": geometry.padding, "output_padding": 0}
+    elif problem.transposed:
         options["output_padding"] = tuple(map(int.__sub__, before, after))
     elif before != after:
         same = read_geometry(problem.weight_shape[2:], 1, "same", dilation, groups)

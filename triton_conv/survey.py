@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from triton_conv.autotune import configs
 from triton_conv.geometry import joined
 from triton_conv.rehearsal import unchanged
 from triton_conv.runtime import internals
+from triton_conv.runtime.gradients import gradient_plans, needed_by
 from triton_conv.runtime.plan import Plan, heard_by
 from triton_conv.runtime.replay import Operands
 
@@ -30,6 +31,22 @@ class Row(NamedTuple):
 class Survey(list[Row]):
     """A row for each call, in order. `print` shows it as a table."""
 
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        super().__init__(rows)
+        self.trained: list[
+            tuple[str, Plan, tuple[bool, ...]]
+        ] = []  # and which gradients each needs
+
+    @property
+    def gradients(self) -> "Survey":
+        """A row for each gradient of an input or a weight that a backward pass would compute."""
+        return Survey(
+            _row(layer, it)
+            for layer, plan, needed in self.trained
+            for it in gradient_plans(plan, needed)[:2]
+            if it
+        )
+
     def __str__(self) -> str:
         ours = sum(row.kernel != "torch" for row in self)
         summary = f"{ours} of {len(self)} convolutions run on triton_conv's kernels."
@@ -37,11 +54,18 @@ class Survey(list[Row]):
         return table + summary
 
 
+def _row(layer: str, plan: Plan) -> Row:
+    reason = (
+        f"{'named' if plan.named else 'auto'}; config: {plan.source}" + "; guarded" * plan.guarded
+    )
+    return Row(layer, plan.problem.key, plan.rung.name, configs.label(plan.config), reason)
+
+
 def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
     """It runs the model once, with random values in place of what these kernels would compute."""
     owner, thread = getattr(model, "__self__", model), threading.get_ident()
     names = {it: name for name, it in owner.named_modules()} if isinstance(owner, Module) else {}
-    rows, running = Survey(), [""]
+    rows, running, trains = Survey(), [""], torch.is_grad_enabled()
 
     def enter(module: Module, *_: Any) -> None:
         if threading.get_ident() == thread:
@@ -55,10 +79,9 @@ def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
             running.pop()
 
     def note_ours(plan: Plan, operands: Operands) -> bool:
-        reason = f"{'named' if plan.named else 'auto'}; config: {plan.source}"
-        reason += "; guarded" * plan.guarded
-        label = configs.label(plan.config)
-        rows.append(Row(running[-1], plan.problem.key, plan.rung.name, label, reason))
+        rows.append(_row(running[-1], plan))
+        if trains and plan.core.pass_ == "forward":
+            rows.trained.append((running[-1], plan, needed_by(operands)))
         assert operands[-1] is not None
         operands[-1].normal_()
         return False

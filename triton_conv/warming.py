@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from triton_conv.registry import INTERPRETED
 from triton_conv.rehearsal import check_model, unchanged
 from triton_conv.runtime.compiling import Variant, compile_all, variants_of
-from triton_conv.runtime.gradients import gradient_plans
+from triton_conv.runtime.gradients import gradient_plans, needed_by
 from triton_conv.runtime.plan import Plan, heard_by
 from triton_conv.runtime.replay import Operands, misalignments_of
 
@@ -48,9 +48,8 @@ def find_plans(
     trains, thread = torch.is_grad_enabled(), threading.get_ident()
 
     def note(plan: Plan, operands: Operands) -> bool:
-        needed = tuple(trains and it is not None and it.requires_grad for it in operands[:3])
         convolves = plan.problem.pass_ in ("forward", "transposed")
-        calls[plan, misalignments_of(operands), needed * convolves] = None
+        calls[plan, misalignments_of(operands), needed_by(operands) * (trains and convolves)] = None
         if plan.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return True  # torch.compile may be recording a graph, which later calls will replay
         assert operands[-1] is not None

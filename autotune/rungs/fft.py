@@ -170,7 +170,7 @@ def gradient_misfit(config: triton.Config, problem: Problem) -> str | None:
 def gradient_default(problem: Problem, gpu: Gpu | None) -> triton.Config:
     """The smallest tile that keeps half of its pixels, or else the largest that fits."""
     sizes = [it.kwargs["T"] for it in CONFIGS if not gradient_misfit(it, problem)]
-    T = next((T for T in sizes if T >= 2 * max(problem.reach)), sizes[-1])
+    T = next((T for T in sizes if 2 * max(problem.reach) <= T), sizes[-1])
     return config_for_tile(swapped_problem(problem, T), T)
 
 

@@ -27,7 +27,13 @@ def with_programs(blocks: dict[str, int], *programs: int, **options: Any) -> lis
 
 
 def gemm_configs(
-    pixels: int, k: int, taps: int, *programs: int, warps: int, stages: int, maxnreg: int | None = None
+    pixels: int,
+    k: int,
+    taps: int,
+    *programs: int,
+    warps: int,
+    stages: int,
+    maxnreg: int | None = None,
 ) -> list[triton.Config]:
     blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps}
     return with_programs(blocks, *programs, num_warps=warps, num_stages=stages, maxnreg=maxnreg)

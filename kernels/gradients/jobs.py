@@ -5,29 +5,29 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.launching import Varying, constants
+
 
 class Job(NamedTuple):
     programs: int = 0
     arguments: tuple[Any, ...] | None = None  # the function's, from its second on
 
 
-@triton.jit(do_not_specialize=["first_programs"])
-def both_kernel(
+@triton.jit
+def run_both(
     FUNCTION: tl.constexpr, first: tl.tuple, second: tl.tuple, first_programs: tl.tensor,
-    HAS_FIRST: tl.constexpr, HAS_SECOND: tl.constexpr,  # Triton 3.6 cannot test a tuple with a None
+    PRESENT: tl.constexpr,  # of each job. Triton 3.6 cannot test a tuple that holds a None
 ) -> None:  # fmt: skip
+    """The first argument of FUNCTION is the number of a program within its job."""
     program = tl.program_id(0)
-    if HAS_FIRST and program < first_programs:
+    if PRESENT[0] and program < first_programs:
         FUNCTION(program, *first)
-    if HAS_SECOND and program >= first_programs:
+    if PRESENT[1] and program >= first_programs:
         FUNCTION(program - first_programs, *second)
 
 
-def launch_both(function: triton.JITFunction, first: Job, second: Job) -> None:
-    """The first argument of `function` is the number of a program within its job."""
+def launch_both(kernel: triton.JITFunction, first: Job, second: Job) -> None:
+    """`kernel` passes its arguments on to `run_both`."""
     if programs := first.programs + second.programs:
-        both_kernel[(programs,)](
-            FUNCTION=function, first=first.arguments, second=second.arguments,
-            first_programs=first.programs,
-            HAS_FIRST=first.programs > 0, HAS_SECOND=second.programs > 0,
-        )  # fmt: skip
+        present = constants((first.programs > 0, second.programs > 0))
+        kernel[(programs,)](first.arguments, second.arguments, Varying(first.programs), present)

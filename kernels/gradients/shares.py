@@ -17,7 +17,7 @@ from triton_conv.kernels.common.indices import divide, offset_of, unravel
 from triton_conv.kernels.common.launching import Varying, packed
 from triton_conv.kernels.common.layout import scatter
 from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts, lies_ready
-from triton_conv.kernels.gradients.jobs import Job, launch_both
+from triton_conv.kernels.gradients.jobs import Job, launch_both, run_both
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 Chunk = TypeVar("Chunk")
@@ -94,9 +94,14 @@ def sum_of_shares(
         scatter(total_ptr, c.to(tl.int64) * strides[1], total, exists)
 
 
+@triton.jit
+def add_kernel(first: tl.tuple, second: tl.tuple, split: tl.tensor, PRESENT: tl.constexpr) -> None:
+    run_both(sum_of_shares, first, second, split, PRESENT)
+
+
 def adding_job(shares: torch.Tensor, total: torch.Tensor, flag: torch.Tensor | None) -> Job:
     """A small result has many shares and few programs, so each program loads more at a time."""
-    (K, C, *places), size = total.shape, total.numel()
+    (_, C, *places), size = total.shape, total.numel()
     block_shares = 128 if size <= 2**13 else 16 if size <= 2**18 else 1
     block_c = min(next_power_of_2(C), 32 if block_shares == 1 else 16)
     block_rows, rows = (1024 if block_shares == 1 else 2048) // block_shares // block_c, size // C
@@ -119,7 +124,7 @@ def add_shares(
         for_weight = adding_job(shares, dw, flag)
     if bias_shares is not None and db is not None:
         for_bias = adding_job(bias_shares, db.view(1, -1, 1), flag)
-    launch_both(sum_of_shares, for_bias, for_weight)
+    launch_both(add_kernel, for_bias, for_weight)
 
 
 def added_up(

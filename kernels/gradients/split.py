@@ -25,7 +25,7 @@ from triton_conv.kernels.common.split import (
     shrunk,
     store_parts,
 )
-from triton_conv.kernels.gradients.jobs import Job, launch_both
+from triton_conv.kernels.gradients.jobs import Job, launch_both, run_both
 from triton_conv.kernels.gradients.notes import ALL_BITS
 from triton_conv.kernels.gradients.shares import add_shares
 from triton_conv.problem import Problem, cdiv, next_power_of_2
@@ -118,6 +118,20 @@ def write_parts(
         tl.store(sums_ptr + (share * GROUPS + group) * C + c, tl.sum(sums, 0), mask=c < C)
 
 
+@triton.jit
+def peaks_kernel(
+    first: tl.tuple, second: tl.tuple, split: tl.tensor, PRESENT: tl.constexpr
+) -> None:
+    run_both(find_peaks, first, second, split, PRESENT)
+
+
+@triton.jit
+def parts_kernel(
+    first: tl.tuple, second: tl.tuple, split: tl.tensor, PRESENT: tl.constexpr
+) -> None:
+    run_both(write_parts, first, second, split, PRESENT)
+
+
 def count_readers(x: Tensor, block_pixels: int, channel_blocks: int) -> int:
     """The programs for each block of channels. All get the same number of blocks, or one fewer."""
     blocks = cdiv(x.numel() // x.shape[1], block_pixels)
@@ -166,7 +180,7 @@ def split_by_channel(
     groups, peaks = problem.groups, (None, None)
     if notes is not None:
         of_x, of_dy = notes.split((problem.C, problem.K), 1)
-        launch_both(find_peaks, peaks_job(x, of_x), peaks_job(dy, of_dy))
+        launch_both(peaks_kernel, peaks_job(x, of_x), peaks_job(dy, of_dy))
         peaks = of_x[0], of_dy[0]
 
     def room_for(it: Tensor) -> Tensor | None:
@@ -179,7 +193,7 @@ def split_by_channel(
     x_parts, dy_parts = room_for(x), room_for(dy)
     for_x, _ = parts_job(x, peaks[0], x_parts, groups, summed=False)
     for_dy, bias_shares = parts_job(dy, peaks[1], dy_parts, groups, summed)
-    launch_both(write_parts, for_dy, for_x)  # first what the L2 cache may still hold
+    launch_both(parts_kernel, for_dy, for_x)  # first what the L2 cache may still hold
     x_parts = x.movedim(1, -1)[None] if x_parts is None else x_parts
     return x_parts, dy.movedim(1, -1)[None] if dy_parts is None else dy_parts, bias_shares
 
@@ -192,5 +206,5 @@ def bias_gradient(dy: Tensor, db: Tensor | None, copy: Tensor | None = None) -> 
     if not dy.numel():
         return None if db is None else db.zero_()
     job, shares = parts_job(dy, None, None if copy is None else copy[None], 1, db is not None)
-    launch_both(write_parts, job, Job())
+    launch_both(parts_kernel, job, Job())
     add_shares(None, None, shares, db)

@@ -78,12 +78,16 @@ def training_step(
 
 
 def milliseconds(step: Callable[[], Tensor]) -> dict[str, float]:
+    """And the peak of memory, once cuDNN's search, which takes all that it can get, is over."""
     for _ in range(3):
         step()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    peak = torch.cuda.max_memory_allocated()
     eager, replay = timing.measure(step).ms, timing.as_graph_replay(step)
     if not replay().isfinite():
         raise RuntimeError("the loss is not finite, so the step is not worth timing")
-    return {"eager": eager, "graph": timing.measure(replay).ms}
+    return {"eager": eager, "graph": timing.measure(replay).ms, "peak_bytes": peak}
 
 
 def study(name: str) -> dict[str, Any]:

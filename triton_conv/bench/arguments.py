@@ -8,7 +8,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -18,7 +18,7 @@ from triton_conv.bench import zoo
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.cli import UsageError, check_destination
 from triton_conv.lowering.passes import as_run_by, core_of
-from triton_conv.problem import DTYPES, Problem, describe, settled
+from triton_conv.problem import DTYPES, PASSES, Problem, describe, in_pass, settled
 from triton_conv.runtime import choice
 from triton_conv.runtime.cache import workspace_limit
 from triton_conv.runtime.plan import sketch
@@ -27,6 +27,14 @@ T = TypeVar("T")
 MOST_INTERPRETER_STEPS = 10_000  # a minute or two
 MOST_INTERPRETER_BYTES = 10**9
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+class Workload(NamedTuple):
+    """One pass of one layer."""
+
+    problem: Problem
+    bias: bool  # whether it adds one, or for the weight's gradient also computes its gradient
+    pass_: str
 
 
 def pick(flag: str, text: str, known: Mapping[str, T], aliases: Mapping[str, list[T]]) -> list[T]:
@@ -67,14 +75,18 @@ def fitting_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
 def rung_for(name: str, problem: Problem, gpu: Gpu | None) -> registry.Rung:
     """The named rung, or the one that `auto` stands for. It may still refuse the problem."""
     if name != "auto":
-        return registry.RUNGS[name]
+        return registry.rung_for_pass(name, problem)
     try:
         return sketch(problem, gpu).rung
     except choice.Refusal:
         return choice.fastest(core_of(problem), gpu, lambda rung: 0)
 
 
-def workloads(args: argparse.Namespace) -> list[Problem]:
+def workloads(args: argparse.Namespace) -> list[Workload]:
+    return [it for layer in _layers(args) for it in _passes_of(layer, args)]
+
+
+def _layers(args: argparse.Namespace) -> list[Problem]:
     """Those of --suite, or the one that the shape flags give."""
     shape = _shape(args)
     if shape and args.suite is not None:
@@ -82,20 +94,29 @@ def workloads(args: argparse.Namespace) -> list[Problem]:
     return [_with_format(p, args) for p in ([shape] if shape else _suite_problems(args.suite))]
 
 
-def has_bias(problem: Problem, args: argparse.Namespace) -> bool:
-    """Some layers of the `zoo` suite have one of their own."""
-    return args.bias or (args.suite is not None and zoo.has_bias(problem))
+def _passes_of(layer: Problem, args: argparse.Namespace) -> list[Workload]:
+    """Some layers of the `zoo` suite have a bias of their own."""
+    bias = args.bias or (getattr(args, "suite", None) is not None and zoo.has_bias(layer))
+    # The weight's gradient of a transposed layer reads `dy` as its input, and does not sum it.
+    with_bias = {"forward": bias, "weight_gradient": bias and not layer.transposed}
+    given = "forward" if args.passes is None else args.passes
+    names = pick("--pass", given, {it: it for it in PASSES}, {})
+    return [Workload(in_pass(layer, it), with_bias.get(it, False), it) for it in names]
 
 
-def one_problem(args: argparse.Namespace, default: Problem) -> Problem:
-    return _with_format(_shape(args) or default, args)
+def one_workload(args: argparse.Namespace) -> Workload:
+    """Of the ranked shape, unless the flags give another."""
+    first, *others = _passes_of(_with_format(_shape(args) or RANKED, args), args)
+    if others:
+        raise UsageError("--pass takes one name here")
+    return first
 
 
 def problems_for_a_file(args: argparse.Namespace, *unused: str) -> list[Problem]:
     """The ranked shape, unless the flags give others. `unused` are flags that only a rung takes."""
-    for name in (name for name in unused if getattr(args, name)):
-        raise UsageError(f"--{name} does not go with a file")
-    found = workloads(args) if getattr(args, "suite", None) else [one_problem(args, RANKED)]
+    for name in (name for name in (*unused, "passes") if getattr(args, name)):
+        raise UsageError(f"--{name.replace('passes', 'pass')} does not go with a file")
+    found = _layers(args) if getattr(args, "suite", None) else [one_workload(args).problem]
     plain = [it for it in found if it.rank == 2 and it.key.split()[3:] == ["fp32", "nchw"]]
     if args.bias or not plain:
         raise UsageError("a file takes fp32 NCHW images with no stride, padding, groups or bias")

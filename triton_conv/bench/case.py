@@ -11,8 +11,12 @@ import torch.nn.functional as F
 import triton_conv
 from triton_conv.accuracy import BiasGradient, Judge, Reference, WeightGradient
 from triton_conv.autotune import hardware
+from triton_conv.geometry import Padding
 from triton_conv.kernels.common.activations import activated
+from triton_conv.lowering.passes import core_of
 from triton_conv.problem import Cost, Problem, adjoint, torch_call
+from triton_conv.registry import rung_for_pass
+from triton_conv.runtime.choice import Refusal, refusal
 from triton_conv.runtime.plan import given_config, make_plan
 
 Tensor = torch.Tensor
@@ -108,6 +112,8 @@ class Case:
     def in_torch(self, wrap: Callable[[Any], Any] = lambda function: function) -> Call:
         """torch's own call; `wrap` may compile its function."""
         name, options = torch_call(self.problem)
+        if isinstance(options["padding"], Padding):
+            raise Unavailable("takes no such uneven padding")
         convolve = functools.partial(getattr(F, name), **options)
 
         def with_epilogue(*operands: Tensor) -> Tensor:
@@ -191,9 +197,15 @@ class WeightGradientCase(Case):
         ]
 
     def on_triton(self, kernel: str = "auto", **keywords: Any) -> Call:
-        x, problem, given = self.x, self.problem, keywords.get("config")
-        where, given = (x.device, hardware.gpu_of(x.device)), given_config(kernel, given, problem)
-        plan = make_plan(problem, (x, self.dy, self.bias, self.w), *where, kernel, given)
+        """`kernel` may be the gradient's own name, or that of the forward rung."""
+        x, problem, gpu = self.x, self.problem, hardware.gpu_of(self.x.device)
+        kernel = kernel.removesuffix("_weight_gradient").replace("direct", "implicit_gemm")
+        if kernel != "auto" and (
+            reason := refusal(rung_for_pass(kernel, problem), core_of(problem), gpu)
+        ):
+            raise Refusal(f"kernel={kernel!r} {reason}", reason)
+        given = given_config(kernel, keywords.get("config"), problem)
+        plan = make_plan(problem, (x, self.dy, self.bias, self.w), x.device, gpu, kernel, given)
 
         def call() -> tuple[Tensor, ...]:
             db = None if self.bias is None else torch.empty_like(self.bias)

@@ -31,7 +31,8 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print(_listing())
         return 0
-    problems = arguments.workloads(args)
+    workloads = arguments.workloads(args)
+    problems = [it.problem for it in workloads]
     known = {name: name for name in registry.RUNGS}
     rungs = arguments.pick("--kernel", args.kernel, known, {"auto": ["auto"], "none": []})
     files = [Contender.read(path) for path in dict.fromkeys(args.file)]
@@ -41,8 +42,12 @@ def run(args: argparse.Namespace) -> int:
     baselines = arguments.pick("--baseline", names, BASELINES, {"none": []})
     if not (rungs or files or baselines):
         raise UsageError("--kernel none leaves nothing to run: add --file or --baseline")
-    plain = not args.backward and all(it.rank == 2 and not it.transposed for it in problems)
-    fused = _check_epilogue(args)
+    gradients = any(it.pass_ != "forward" for it in workloads)
+    if gradients and args.backward:
+        raise UsageError("--backward times all passes together, so it does not go with --pass")
+    gradients |= args.backward
+    plain = not gradients and all(it.rank == 2 and not it.transposed for it in problems)
+    fused = _check_epilogue(args, gradients)
     if (files or args.autotune) and (fused or not plain):
         raise UsageError("--file and --autotune are for plain 2-D forward passes")
     _check_data(args, bool(files))
@@ -57,9 +62,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         report.ceilings = roofline.measure_ceilings() if TIMED else None
         print(table.format_environment(report))
-        for problem in problems:
-            device, bias = "cuda" if TIMED else "cpu", arguments.has_bias(problem, args)
-            case = Case.random(problem, device, bias, backward=args.backward)
+        for problem, bias, _ in workloads:
+            case = Case.random(problem, "cuda" if TIMED else "cpu", bias, backward=args.backward)
             case = case.with_epilogue(args.activation, args.residual)
             KINDS[args.data](case)
             runner = Runner(case, report.ceilings, args.autotune and TIMED, report.cuda_graph)
@@ -76,8 +80,12 @@ def run(args: argparse.Namespace) -> int:
         if report.shapes:  # an interrupted run keeps the shapes that it finished
             _save(report, args)
 
-    if summary := table.format_summary(report.shapes):
-        print(f"\n{summary}")
+    for name in (passes := dict.fromkeys(it.pass_ for it in workloads)):
+        own = [
+            shape for shape, it in zip(report.shapes, workloads, strict=True) if it.pass_ == name
+        ]
+        if summary := table.format_summary(own):
+            print(f"\n{name}:\n{summary}" if len(passes) > 1 else f"\n{summary}")
     rows = [row for shape in report.shapes for row in shape.rows]
     wrong = sorted({row.name for row in rows if row.status == "wrong"})
     crashed = {row.name: row.note for row in rows if (row.kind, row.status) == ("file", "failed")}
@@ -91,14 +99,14 @@ def run(args: argparse.Namespace) -> int:
     return 1 if wrong or crashed else 0
 
 
-def _check_epilogue(args: argparse.Namespace) -> bool:
+def _check_epilogue(args: argparse.Namespace, gradients: bool) -> bool:
     """Whether there is one."""
     try:
         check_epilogue(args.activation, None, ())
     except ValueError as error:
         raise UsageError(f"--{error}") from None
-    if (fused := args.activation is not None or args.residual) and args.backward:
-        raise UsageError("--activation and --residual do not go with --backward")
+    if (fused := args.activation is not None or args.residual) and gradients:
+        raise UsageError("--activation and --residual do not go with --backward or a gradient")
     return fused
 
 

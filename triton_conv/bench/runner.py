@@ -141,12 +141,11 @@ class Runner:
 
     def _layer_rows(self, name: str) -> Iterator[Row]:
         """For other ranks, transposes and gradients. The note names the rungs that convolved."""
-        row, ran = Row(name, "rung", self.case.direct_cost), dict[str, None]()
-        call = self.case.on_triton(name)
+        row, ran = Row(name, "rung", self.case.direct_cost), list[Plan]()
 
         def note(plan: Plan, operands: Any) -> bool:
-            if plan.core.pass_ == "forward":
-                ran[plan.rung.name] = None
+            if plan.core.pass_ != "bias_gradient":
+                ran.append(plan)
             return True
 
         def first_call() -> Any:
@@ -154,13 +153,21 @@ class Runner:
                 return call()
 
         with self._attempt(row):
-            try:  # in deterministic mode torch poisons new tensors with NaN
-                y = Flags(deterministic=True).run(first_call)
+            try:
+                call = self.case.on_triton(name)
+                y = Flags(deterministic=True).run(
+                    first_call
+                )  # then torch fills new tensors with NaN
             except ValueError as error:
                 raise Unavailable(error.reason if isinstance(error, Refusal) else error) from None
-            row.note = ", ".join(ran)
+            row.note = ", ".join(dict.fromkeys(plan.rung.name for plan in ran))
+            # One rung's cost describes the call if that rung takes the whole of it at once.
+            (plan, *others), rank = ran, max(self.case.problem.rank, 2)
+            if whole := not others and plan.core.rank == rank:
+                row.cost = plan.rung.cost(plan.core, plan.config, False)
+                row.config, row.note = configs.to_json(plan.config), f"{row.note}, {plan.source}"
             self._check_then_time(row, y, call, self.reference.violation)
-            row.roofline_share = None  # no one algorithm's cost describes it
+            row.roofline_share = row.roofline_share if whole else None
         yield row
 
     def _measure_rung(self, row: Row, call: Callable[..., torch.Tensor]) -> None:

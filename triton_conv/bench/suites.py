@@ -42,5 +42,6 @@ SUITES: dict[str, tuple[Problem, ...]] = {
         describe((64, 256, 16, 16), (256, 128, 4, 4), 2, 1, output_padding=0),  # a GAN's
     ),
     "zoo": tuple(ZOO.values()),
+    "networks": tuple(it for name, it in ZOO.items() if not name.startswith("kb1-")),
     "vae": (ZOO["vae-512"], ZOO["vae-128"]),
 }

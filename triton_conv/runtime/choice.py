@@ -88,11 +88,14 @@ def weight_gradient_rung(
 ) -> Rung:
     """The one that goes with the named rung, if both take the layer. Otherwise `auto`'s."""
     if kernel != "auto":
-        forward = dataclasses.replace(problem, pass_="forward")
-        leader = forward_rung(forward, gpu, kernel, insist, lambda rung: 0)
+        registry.check_name(kernel)
         rung = registry.rung_for_pass(kernel, problem)
-        if leader.name == kernel and not refusal(rung, problem, gpu):
-            return rung
+        forward = dataclasses.replace(problem, pass_="forward")
+        if not refusal(rung, problem, gpu):
+            if insist or not refusal(registry.RUNGS[kernel], forward, gpu):
+                return rung
+        elif insist:
+            forward_rung(forward, gpu, kernel, insist, lambda rung: 0)  # raises if it refuses too
     return fastest(problem, gpu, launches)
 
 

@@ -30,6 +30,11 @@ def bias_gradient_problem(dy: Tensor) -> Problem:
     return describe(dy.shape, (K, 1, *ones), groups=K, dtype=dy.dtype, pass_="bias_gradient")
 
 
+def needed_by(operands: Sequence[Tensor | None]) -> tuple[bool, ...]:
+    """Which of a convolution's input, weight and bias require a gradient."""
+    return tuple(it is not None and it.requires_grad for it in operands[:3])
+
+
 def gradient_plans(plan: Plan, needed: Sequence[bool]) -> GradientPlans:
     """`needed` says whether for the input, the weight and the bias."""
     (x, w, *_, dy), last, problem = plan.operands, plan.channels_last, plan.problem

@@ -20,14 +20,16 @@ from triton_conv.tuning.workbench import WRONG
 def run(args: argparse.Namespace) -> int:
     if args.file:
         return file_tuning.run(args)
-    problems = arguments.workloads(args)
+    workloads = arguments.workloads(args)
+    problems = [it.problem for it in workloads]
     names = "auto" if args.kernel is None else args.kernel
     rungs = arguments.pick("--kernel", names, registry.RUNGS, {"auto": [*registry.AUTO]})
     if args.plot:
         arguments.check_plot(args.plot)
     if not any(searches(problem, rungs, None) for problem in problems):
-        reason = refusal(rungs[0], core_of(problems[0]), None) or "has nothing to compute"
-        raise UsageError(f"{rungs[0].name} {reason}")
+        rung = registry.rung_for_pass(rungs[0].name, problems[0])
+        reason = refusal(rung, core_of(problems[0]), None) or "has nothing to compute"
+        raise UsageError(f"{rung.name} {reason}")
     if registry.INTERPRETED:
         arguments.check_small(problems, [rung.name for rung in rungs])
 
@@ -35,9 +37,9 @@ def run(args: argparse.Namespace) -> int:
     rankings: list[Ranking] = []
     try:
         with Session(device, args.budget, args.force, progress=True).open() as session:
-            for problem in problems:
+            for problem, bias, _ in workloads:
                 for timed, suited in searches(problem, rungs, session.gpu).items():
-                    rankings.append(session.tune(timed, suited, arguments.has_bias(problem, args)))
+                    rankings.append(session.tune(timed, suited, bias))
                     print(f"{rankings[-1]}\n", flush=True)
         if args.plot:
             _plot(rankings, args)

@@ -4,7 +4,6 @@ import argparse
 
 import torch
 
-from triton_conv import leaderboard
 from triton_conv.autotune import hardware
 from triton_conv.bench import arguments
 from triton_conv.explanation import explain_plan
@@ -12,9 +11,9 @@ from triton_conv.runtime.plan import sketch
 
 
 def run(args: argparse.Namespace) -> int:
-    problem = arguments.one_problem(args, leaderboard.RANKED)
+    problem, bias, _ = arguments.one_workload(args)
     own = hardware.gpu_of(torch.device("cuda"))  # None in the interpreter
     gpu = own if own and args.arch is None else arguments.one_gpu(args.arch or "H100")
     arguments.fitting_rung(args.kernel, problem, gpu)  # a refusal is a usage error
-    print(f"On the {gpu.name}:\n{explain_plan(sketch(problem, gpu, args.kernel, bias=args.bias))}")
+    print(f"On the {gpu.name}:\n{explain_plan(sketch(problem, gpu, args.kernel, bias=bias))}")
     return 0

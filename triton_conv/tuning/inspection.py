@@ -7,7 +7,7 @@ from collections import Counter
 import triton
 from tabulate import tabulate
 
-from triton_conv import leaderboard, registry
+from triton_conv import registry
 from triton_conv.autotune import choice, configs, hardware
 from triton_conv.bench import arguments
 from triton_conv.cli import UsageError
@@ -46,7 +46,7 @@ def _target(gpu: hardware.Gpu) -> str:
 
 
 def _inspect_rung(args: argparse.Namespace, gpu: hardware.Gpu) -> int:
-    problem = arguments.one_problem(args, leaderboard.RANKED)
+    problem, bias, _ = arguments.one_workload(args)
     rung = arguments.fitting_rung(
         "implicit_gemm" if args.kernel is None else args.kernel, problem, gpu
     )
@@ -58,7 +58,7 @@ def _inspect_rung(args: argparse.Namespace, gpu: hardware.Gpu) -> int:
     print(f"{rung.name} {configs.label(config)} ({origin})\n{problem.key}")
     print(f"{_target(gpu)}\n", flush=True)
     try:
-        print(describe_kernels(Call(rung.name, problem, config, args.bias), gpu))
+        print(describe_kernels(Call(rung.name, problem, config, bias), gpu))
     except CompileError as error:
         arch = "sm{}{}".format(*gpu.capability)
         print(f"triton-conv: it does not compile for {arch}: {error}", file=sys.stderr)

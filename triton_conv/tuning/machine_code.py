@@ -16,7 +16,7 @@ import triton
 
 from triton_conv.lowering.passes import whole_call
 from triton_conv.problem import Problem
-from triton_conv.registry import RUNGS
+from triton_conv.registry import EVERY_RUNG
 from triton_conv.runtime.compiling import Variant, variant_of
 from triton_conv.runtime.plan import dense_operands
 from triton_conv.runtime.recorder import record
@@ -41,7 +41,7 @@ class Resources(NamedTuple):
 
 def kernels_of(call: Call) -> dict[str, tuple[Variant, int]]:
     """Each compiled kernel that the call needs and its programs, by key and in order."""
-    launcher = whole_call(call.problem, RUNGS[call.rung], call.config)
+    launcher = whole_call(call.problem, EVERY_RUNG[call.rung], call.config)
     program = record(launcher, dense_operands(call.problem, call.bias), torch.device("meta"))
     if program is None:
         raise ValueError("the launcher cannot be recorded, so its kernels are not known")

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from triton_conv import api, registry, takeover
 from triton_conv.problem import Problem
 from triton_conv.rehearsal import check_model, unchanged
+from triton_conv.runtime.gradients import gradient_plans, needed_by
 from triton_conv.runtime.plan import Listener, Plan, heard_by
 from triton_conv.runtime.replay import Operands
 from triton_conv.tuning.session import Ranking, Session, searches
@@ -27,18 +28,20 @@ def tune(
     budget: float | None = None,
     force: bool = False,
     progress: bool = True,
+    backward: bool = False,
     **keyword_inputs: Any,
 ) -> list[Ranking]:
     """Run `model(*example_inputs, **keyword_inputs)` once, and tune each convolution it makes.
 
     That covers torch's convolutions and this package's. The winners go to the user's table, where
     later calls and later processes find them. The search stops after about `budget` seconds, and a
-    second one goes on from there; `force` starts afresh.
+    second one goes on from there; `force` starts afresh. With `backward`, the gradients that the
+    model would need in training are tuned too.
     """
     check_model(model)
     if budget is not None and not budget > 0:
         raise ValueError(f"budget must be a number of seconds above 0, got {budget!r}")
-    found = find_convolutions(model, *example_inputs, **keyword_inputs)
+    found = find_convolutions(model, *example_inputs, backward=backward, **keyword_inputs)
     devices = {device for _, device in found}
     if not devices:
         warnings.warn("the model ran no convolution that could be tuned", stacklevel=2)
@@ -51,19 +54,28 @@ def tune(
     return rankings
 
 
-def find_convolutions(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Found:
+def find_convolutions(
+    model: Callable[..., Any], /, *args: Any, backward: bool = False, **kwargs: Any
+) -> Found:
     found: Found = {}
+
+    def add(plan: Plan) -> None:
+        wanted = [registry.RUNGS[plan.kernel]] if plan.named else registry.AUTO
+        for problem, suited in searches(plan.problem, wanted, plan.gpu).items():
+            _, rungs = found.setdefault((problem, plan.device), (plan.operands[2] is not None, {}))
+            rungs |= {rung.name: rung for rung in suited}
 
     def note(plan: Plan, operands: Operands, run: bool) -> bool:
         if plan.core.pass_ == "forward":
-            wanted = registry.AUTO if plan.kernel == "auto" else [plan.rung]
-            for problem, suited in searches(plan.problem, wanted, plan.gpu).items():
-                _, rungs = found.setdefault((problem, plan.device), (operands[2] is not None, {}))
-                rungs |= {rung.name: rung for rung in suited}
+            add(plan)
+            for gradient in gradient_plans(plan, needed_by(operands))[:2] if backward else ():
+                if gradient:
+                    add(gradient)
         return run
 
     ours, torchs = (functools.partial(note, run=run) for run in (True, False))
-    with torch.no_grad(), unchanged(model), heard_by(ours), _TorchConvolutions(torchs):
+    mode = torch.set_grad_enabled(backward)
+    with mode, unchanged(model), heard_by(ours), _TorchConvolutions(torchs):
         model(*args, **kwargs)
     return found
 

@@ -15,7 +15,7 @@ from triton_conv.autotune import choice, configs, hardware, store, tuner
 from triton_conv.autotune.tuner import Trial
 from triton_conv.lowering.passes import as_run_by, core_of
 from triton_conv.problem import Problem, without_epilogue
-from triton_conv.registry import INTERPRETED, Rung
+from triton_conv.registry import INTERPRETED, Rung, rung_for_pass
 from triton_conv.runtime import cache
 from triton_conv.runtime.choice import refusal
 from triton_conv.tuning.pruner import Pruner
@@ -53,10 +53,11 @@ class Ranking:
 def searches(problem: Problem, rungs: Iterable[Rung], gpu: hardware.Gpu | None) -> Searches:
     """What to time for each rung that takes the problem.
 
-    That is the problem itself, unless it is a volume and the rung gets it as chunks of images.
+    `rungs` are forward ones, which also stand for their gradients. What is timed is the problem
+    itself, unless it is a volume and the rung gets it as chunks of images.
     """
     core, found = core_of(problem), Searches()
-    for rung in rungs:
+    for rung in dict.fromkeys(rung_for_pass(it.name, problem) for it in rungs):
         if core.N and not refusal(rung, core, gpu):
             own = as_run_by(rung, core)
             whole = without_epilogue(problem)

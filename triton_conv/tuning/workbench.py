@@ -31,12 +31,12 @@ class Workbench:
     def check(self, kernel: str, config: triton.Config) -> str | None:
         case, reference, y = self._data
         try:
-            case.convolve(kernel=kernel, config=config, out=y.fill_(torch.nan))
+            result = case.convolve(kernel=kernel, config=config, out=y.fill_(torch.nan))
         except torch.OutOfMemoryError:
             return NO_MEMORY
         except (triton.TritonError, ValueError) as error:
             return f"does not run: {str(error).strip().rpartition(chr(10))[2]}"
-        fault = reference.violation(y)
+        fault = reference.violation(result)
         return fault and f"{WRONG}: {fault}"
 
     def timer(self, kernel: str, config: triton.Config) -> Timer | None:

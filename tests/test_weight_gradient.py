@@ -1,0 +1,137 @@
+"""The rungs of the weight's gradient, each on its own, with the bias's gradient beside it."""
+
+import pytest
+import torch
+
+from tests.helpers import assert_right, check_layer, layer_case, random_case
+from triton_conv.autotune import configs
+from triton_conv.autotune.rungs.tma_gradient import box_configs
+from triton_conv.kernels.gradients import launch_one_pass, launch_split, shares, window
+from triton_conv.lowering.passes import core_of
+from triton_conv.registry import AUTO_GRADIENTS, RUNGS
+
+FORMATS = {
+    "fp32": {},
+    "tf32": {"precision": "tf32"},
+    "fp16": {"dtype": torch.float16, "layout": "channels_last"},
+    "bf16": {"dtype": torch.bfloat16},
+}
+every_format = pytest.mark.parametrize(
+    "number_format",
+    [pytest.param(it, id=n, marks=[pytest.mark.gpu] * (n == "bf16")) for n, it in FORMATS.items()],
+)
+ANY = "implicit_gemm", "tensor_core", "pointwise"
+LAYERS = {
+    "ragged tiles": (ANY, (3, 9, 15, 14), (35, 9, 3, 2), {"padding": 1}),
+    "1x1": (("pointwise", "tma"), (3, 64, 16, 12), (64, 64, 1, 1), {}),
+    "strides": (("tma",), (3, 64, 9, 14), (64, 64, 2, 3), {"stride": 2, "padding": 1}),
+    "a volume in narrow groups": ((*ANY, "tma"), (2, 64, 3, 4, 5), (64, 8, 2, 1, 2), {"groups": 8}),
+    "a depthwise volume": (
+        ("depthwise", "tensor_core"), (2, 3, 4, 5, 6), (6, 1, 2, 2, 3), {"padding": 1, "groups": 3},
+    ),
+    "a depthwise signal": (("depthwise",), (2, 4, 300), (4, 1, 4), {"padding": 3, "groups": 4}),
+}  # fmt: skip
+WHOLE_ROW = box_configs(64, 64, 64, 2, warps=4, stages=3, whole_row=True)[0]
+
+
+def gradient_case(x, w, **options):
+    return random_case(x, w, bias=True, pass_="weight_gradient", **options)
+
+
+def check(case, kernel, config=None):
+    results = case.convolve(kernel, config=config, out=case.poisoned_output())
+    assert_right(results, case)
+    return results
+
+
+@pytest.fixture(autouse=True)
+def _several_shares(monkeypatch):
+    monkeypatch.setattr(shares, "LEAST_SHARE", 32)
+    for module in (launch_one_pass, launch_split, window):
+        monkeypatch.setattr(module, "count_multiprocessors", lambda device: 6)
+
+
+@pytest.mark.awkward
+@every_format
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        pytest.param(name, kernel, marks=[pytest.mark.quick] * ("narrow" in name))
+        for name, (kernels, *_) in LAYERS.items()
+        for kernel in kernels
+    ],
+)
+def test_layers(name, kernel, number_format, plans_run):
+    _, x, w, options = LAYERS[name]
+    check(gradient_case(x, w, **options, **number_format), kernel)
+    assert plans_run[0].named and plans_run[0].core.rank == max(len(x) - 2, 2)
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("number_format", ["tf32", "fp16"])
+def test_a_whole_row_of_the_filter_at_once(number_format):
+    case = gradient_case((2, 64, 5, 7), (64, 64, 2, 3), dilation=(1, 2), **FORMATS[number_format])
+    check(case, "tma", WHOLE_ROW)
+
+
+@pytest.mark.parametrize("number_format", ["fp32", "tf32", "fp16"])
+@pytest.mark.parametrize("kernel", ["tensor_core", "pointwise", "tma"])
+def test_an_inf_beside_the_last_box_stays_within_its_reach(kernel, number_format):
+    case = gradient_case((1, 64, 6, 7), (64, 64, 2, 2), **FORMATS[number_format])
+    case.x[0, 5, -1, -1] = torch.inf  # one tap reaches a corner
+    assert (~check(case, kernel)[0].isfinite()).sum() == 64
+
+
+@pytest.mark.parametrize("kernel", ["tensor_core", "tma"])
+def test_only_the_tiles_of_an_unsafe_channel_are_summed_again(kernel):
+    case = gradient_case((1, 64, 4, 4), (128, 64, 1, 1), precision="tf32")
+    before = check(case, kernel)[0]
+    case.dy[0, 3, 0, 0] = torch.inf
+    after = check(case, kernel)[0]
+    assert torch.equal(before[64:], after[64:]) and not torch.equal(before[4:64], after[4:64])
+
+
+def test_a_single_share_is_stored_straight_into_a_channels_last_gradient(plans_run):
+    case = random_case((1, 64, 4, 4), (64, 64, 2, 2), pass_="weight_gradient", **FORMATS["fp16"])
+    check(case, "tma")
+    assert plans_run[0].launches == 1
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("transposed", [{}, {"output_padding": 0}], ids=["plain", "transposed"])
+def test_both_gradients_share_one_channels_last_copy_of_dy(transposed, bias, plans_run):
+    case = layer_case((2, 8, 5, 6), (8, 8, 2, 2), dtype=torch.float16, bias=bias, **transposed)
+    results = case.convolve("tensor_core")
+    assert_right(results, case)
+    assert results[1].is_contiguous()
+    copy, of_input, of_weight = plans_run[1:]
+    assert copy.operands[-1].stride(1) == of_input.operands[0].stride(1) == 1
+    assert of_weight.operands[0 if transposed else 1].stride(1) == 1
+
+
+def test_the_biass_gradient_alone():
+    case = layer_case((2, 3, 5, 6), (4, 3, 2, 2))
+    y = torch.ops.triton_conv.bias_gradient(case.dy)
+    torch.testing.assert_close(y, check_layer(case)[3])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rung", "number_format", "config"),
+    [
+        pytest.param(it.name, name, config, id=f"{it.name} {name} {configs.label(config)}")
+        for it in AUTO_GRADIENTS
+        for name in ("fp32", "tf32", "fp16")
+        for config in (it.space.by_format[name] if it.space.by_format else it.space.configs)
+        if it is not RUNGS["fft"].weight_gradient
+    ],
+)
+def test_every_config(rung, number_format, config):
+    groups = 256 if rung.startswith("depthwise") else 1
+    options = FORMATS[number_format] | {"padding": 1, "groups": groups}
+    case = gradient_case((5, 256, 29, 31), (256, 256 // groups, 3, 3), **options)
+    space = next(it.space for it in AUTO_GRADIENTS if it.name == rung)
+    if reason := space.misfit(config, core_of(case.problem)):
+        pytest.skip(reason)
+    first = check(case, rung, config)
+    assert all(map(torch.equal, first, case.convolve(rung, config=config)))
