@@ -72,6 +72,7 @@ class Rung:
     # Of a weight's gradient: volumes, and the bias's gradient as `db=`.
     takes_any_layer: bool = False
     reads_channels_last: bool = False  # it copies a 16-bit operand that lies any other way
+    reads_flipped: bool = False  # it takes `Problem.flipped`, which saves rearranging a weight
     packs_weight: bool = False  # it starts with `pack_weight`
     # Its own work on the weight, whose result the launcher takes as `prepared=`.
     prepare: Callable[[torch.Tensor, Problem, triton.Config], Sequence] | None = None

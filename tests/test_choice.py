@@ -225,15 +225,15 @@ def test_explain_and_inspect_take_a_transposed_volume(capsys):
 
 def test_explain_and_inspect_take_each_pass(capsys):
     flags = ["--input=8x64x28x28", "--weight=64x64x3x3", "--stride=2", "--dtype=fp16"]
-    assert main(["explain", *flags, "--pass=input_gradient"]) == 0
+    assert cli.main(["explain", *flags, "--pass=input_gradient"]) == 0
     assert (
         "8x64x13x13 * 64x64x3x3 stride=2x2 padding_end=-1x-1 transposed" in capsys.readouterr().out
     )
-    assert main(["explain", *flags, "--pass=weight_gradient"]) == 0
+    assert cli.main(["explain", *flags, "--pass=weight_gradient"]) == 0
     assert re.search(r"tma_weight_gradient: [\d.]+ ms", capsys.readouterr().out)
-    assert main(["inspect", *flags, "--pass=weight_gradient", "--kernel=tma"]) == 0
+    assert cli.main(["inspect", *flags, "--pass=weight_gradient", "--kernel=tma"]) == 0
     assert re.search(r"parts +boxes +add", capsys.readouterr().out)
-    assert main(["explain", *flags, "--pass=all"]) == 2
+    assert cli.main(["explain", *flags, "--pass=all"]) == 2
 
 
 def test_the_explain_command_defaults_to_this_machines_gpu(some_gpu, capsys):

@@ -153,3 +153,21 @@ def test_a_short_last_piece_of_the_filter_does_not_spread_an_inf():
 def test_a_very_large_filter(config, dtype):
     case = layer_case((3, 5, 56, 70), (5, 1, 31, 31), 1, 15, 1, 5, dtype=dtype)
     check_layer(case, "depthwise", config=config)
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("layout", ["nchw", "channels_last"])
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((2, 3, 5, 4), (3, 2, 3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
+        ((1, 2, 7), (2, 1, 5), {"stride": 3, "dilation": 2, "output_padding": 0}),
+        ((1, 2, 2, 3, 3), (2, 1, 3, 2, 3), {"stride": (2, 3, 2), "output_padding": 0}),
+    ],
+    ids=["image", "dilated signal", "volume"],
+)
+def test_a_transposed_layer_stores_its_phases_in_place(x, w, options, layout, plans_run):
+    case = random_case(x, w, groups=x[1], bias=True, layout=layout, **options)
+    case.x[0, 0, 1], case.w[1, 0, 0] = torch.inf, torch.inf  # a zero times either would show
+    check(case, "depthwise")
+    assert plans_run[0].program.launches[-1].kernel.__name__ == "phases_kernel"

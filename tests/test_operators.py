@@ -48,7 +48,9 @@ def test_compiles_whole(name):
     compiled = torch.compile(lambda *a: function(*a, **options), fullgraph=True, backend=BACKEND)
     y = compiled(*(operands := leaves(case.x, case.w, case.bias)))
     results = y, *torch.autograd.grad(y, operands, case.dy)
-    assert all(map(torch.equal, results, check_layer(case)))
+    *eager, db = check_layer(case)
+    assert all(map(torch.equal, results[:3], eager))
+    torch.testing.assert_close(results[3], db)  # its operator adds in another order
 
 
 def test_a_converted_model_compiles_once_for_any_size():

@@ -24,6 +24,7 @@ from triton_conv.lowering.forward import plain_of, plain_weight
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
 from triton_conv.runtime.plan import sketch
+from triton_conv.runtime.program import Descriptor, leaves
 
 FORMATS = {
     "fp32": {},
@@ -131,6 +132,15 @@ def test_a_transposed_layer_skips_the_zeros_of_its_short_phases(number_format):
     y, config = case.poisoned_output(), tma_config(64, 64, 64, warps=4, stages=3)
     RUNGS["tma"].launch(case.x, w.masked_fill(w == 0, 1), None, y, plain, config)
     assert_right(y, case)
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("size", [(2, 3), (1, 1)], ids=["2x3", "1x1"])
+def test_a_transposed_layers_weight_is_read_where_it_lies_and_tma_stores_the_tiles(size, plans_run):
+    options = {"dilation": (2, 1), "output_padding": 0, "bias": True}
+    check(random_case((3, 32, 5, 6), (32, 128, *size), **options, **FORMATS["fp16"]), "tma")
+    (launch,) = plans_run[0].program.launches
+    assert len([*leaves(launch.args, Descriptor)]) == 3
 
 
 def test_gradients():

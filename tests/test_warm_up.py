@@ -26,7 +26,7 @@ def test_it_finds_the_plans_that_a_real_step_runs(trains, plans_run):
         y = model(x)
     if trains:
         y.sum().backward()
-    assert len(found) == (6 if trains else 2)
+    assert len(found) == (5 if trains else 2)
     assert sorted(plan.problem.key for plan in found) == sorted(it.problem.key for it in plans_run)
 
 

@@ -102,6 +102,7 @@ class Problem:
     pass_: Pass = "forward"
     filled: bool = False  # a lowering added taps of zero, so a window holds values that it ignores
     phases: Phases | None = None
+    flipped: bool = False  # the weight's places are in reverse, as a transposed layer has them
     activation: str | None = None  # the epilogue is not in the key: a tuned config serves with any
     has_residual: bool = False
 

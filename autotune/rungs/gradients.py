@@ -21,22 +21,16 @@ from triton_conv.problem import Problem, cdiv
 LESSON = "10_backward.md"
 
 
-def with_programs(blocks: dict[str, int], *programs: int, **options: Any) -> list[triton.Config]:
+def with_programs(blocks: dict[str, int], *programs: int, **options: int) -> list[triton.Config]:
     """A config for each number of programs. They all share one compiled kernel."""
     return [triton.Config(blocks | {"PROGRAMS": it}, **options) for it in programs]
 
 
 def gemm_configs(
-    pixels: int,
-    k: int,
-    taps: int,
-    *programs: int,
-    warps: int,
-    stages: int,
-    maxnreg: int | None = None,
+    pixels: int, k: int, taps: int, *programs: int, warps: int, stages: int
 ) -> list[triton.Config]:
     blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps}
-    return with_programs(blocks, *programs, num_warps=warps, num_stages=stages, maxnreg=maxnreg)
+    return with_programs(blocks, *programs, num_warps=warps, num_stages=stages)
 
 
 @dataclasses.dataclass
@@ -58,11 +52,12 @@ def work_of(
     load, steps = cdiv(tiles * count, gpu.multiprocessors), cdiv(steps, count)
     waves = cdiv(load, max(at_once, 1))
     in_place = count == 1 and (problem.layout == "channels_last" or problem.taps == problem.C)
+    partial_sums = 0 if in_place else (count + 1) * problem.K * problem.taps
     return Work(load, waves, steps, {
         "call": 1,
         "byte": problem.least_bytes / gpu.multiprocessors,
         "adding launch": not in_place,
-        "partial sum": (count + 1) * problem.K * problem.taps * (not in_place) / gpu.multiprocessors,
+        "partial sum": partial_sums / gpu.multiprocessors,
         "stored sum": load * tile_sums,
         "wave": waves,
         "step of a wave": waves * steps,

@@ -20,24 +20,14 @@ from triton_conv.kernels.pointwise.launch import pixel_run
 from triton_conv.problem import Cost, Problem, cdiv
 
 SMALL = gemm_configs(32, 64, 64, 4, 2, warps=4, stages=3)
-FULL_WORDS = (
-    *SMALL,
-    *gemm_configs(32, 128, 64, 2, 4, warps=4, stages=3, maxnreg=168),
-    *gemm_configs(32, 64, 128, 2, 4, warps=4, stages=3),
-    *gemm_configs(32, 128, 128, 1, 2, warps=8, stages=3),
-)
+FULL_WORDS = (*SMALL, *gemm_configs(32, 64, 128, 2, 4, warps=4, stages=3))
 HALVES = (
     *gemm_configs(64, 64, 64, 4, 2, warps=4, stages=3),
     *gemm_configs(64, 128, 128, 1, 2, warps=8, stages=3),
 )
 BY_FORMAT = {
-    "fp32": FULL_WORDS,
-    "tf32": (
-        *FULL_WORDS,
-        *gemm_configs(32, 256, 128, 1, 2, warps=8, stages=3),
-        *gemm_configs(32, 128, 128, 2, warps=8, stages=3, maxnreg=128),
-        *gemm_configs(32, 128, 128, 2, warps=4, stages=3),
-    ),
+    "fp32": (*FULL_WORDS, *gemm_configs(32, 128, 128, 1, 2, warps=8, stages=3)),
+    "tf32": (*FULL_WORDS, *gemm_configs(32, 256, 128, 1, 2, warps=8, stages=3)),
     "fp16": HALVES,
     "bf16": HALVES,
 }

@@ -15,6 +15,7 @@ from triton_conv.kernels.gradients.launch_split import (
     gathered_box,
     images_that_fit,
     merged,
+    skipping_pixels,
     stored_channels,
     tile_for,
     weight_gradient_tensor_core,
@@ -28,7 +29,6 @@ ONE_PART = (
     *gemm_configs(64, 128, 128, 2, 1, 4, warps=4, stages=3),
     *gemm_configs(64, 128, 128, 2, 1, warps=8, stages=3),
     *gemm_configs(64, 128, 256, 1, 2, 4, warps=8, stages=4),
-    *gemm_configs(32, 64, 256, 2, 4, warps=4, stages=4),
 )
 BY_FORMAT = {
     "fp32": (
@@ -51,7 +51,7 @@ def one_image_fits(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def operand_words(problem: Problem) -> int:
-    return math.prod(problem.input_shape) + problem.pixels * problem.K
+    return math.prod(skipping_pixels(problem).input_shape) + problem.pixels * problem.K
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:

@@ -34,13 +34,7 @@ def tma_config(
     pixels: int, k: int, taps: int, *,
     warps: int, stages: int, shares: int = 1, maxnreg: int | None = None,
 ) -> triton.Config:  # fmt: skip
-    kwargs = {
-        "BLOCK_PIXELS": pixels,
-        "BLOCK_K": k,
-        "BLOCK_TAPS": taps,
-        "SHARES": shares,
-        "STORE": False,
-    }
+    kwargs = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps, "SHARES": shares}
     return triton.Config(kwargs, num_warps=warps, num_stages=stages, maxnreg=maxnreg)
 
 
@@ -65,6 +59,8 @@ BY_FORMAT = {
             *TWO_AT_ONCE,
             *with_shares(tma_config(256, 128, 64, warps=8, stages=4), 2, 3, 4),
             tma_config(256, 64, 64, warps=4, stages=2),
+            tma_config(128, 128, 64, warps=8, stages=5),
+            tma_config(128, 64, 64, warps=4, stages=3),
         ),
     ),
 }
@@ -145,6 +141,7 @@ RUNG = Rung(
     takes_any_layer=True,
     prepare=split_weight,
     reads_channels_last=True,
+    reads_flipped=True,
     weight_gradient=tma_gradient.RUNG,
     accuracy=tensor_core.RUNG.accuracy,
     passes_leaderboard=False,

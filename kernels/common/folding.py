@@ -27,7 +27,7 @@ def folded(problem: Problem, config: triton.Config) -> Problem:
     axis = max(axes, key=lambda it: size[2 + it], default=None)
     if (
         axis is None or min(rows, size[2 + axis]) < 2 or block_k < NARROWEST_TILE
-        or size[1] < FEWEST_INPUTS or problem.filled or problem.phases
+        or size[1] < FEWEST_INPUTS or problem.filled or problem.phases or problem.flipped
     ):  # fmt: skip
         return problem
 

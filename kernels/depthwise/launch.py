@@ -16,7 +16,13 @@ from triton_conv.kernels.common.activations import in_triton
 from triton_conv.kernels.common.fallback import only_flagged_images
 from triton_conv.kernels.common.finish import then_finish
 from triton_conv.kernels.common.indices import index_type
-from triton_conv.kernels.common.launching import options_of, sizes_of, strides_of, varying
+from triton_conv.kernels.common.launching import (
+    constants,
+    options_of,
+    sizes_of,
+    strides_of,
+    varying,
+)
 from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.depthwise.bands import (
@@ -26,6 +32,7 @@ from triton_conv.kernels.depthwise.bands import (
     bands_kernel,
     planes_kernel,
 )
+from triton_conv.kernels.depthwise.phases import phases_kernel
 from triton_conv.kernels.depthwise.window import window_kernel
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
@@ -56,6 +63,18 @@ def count_lanes(problem: Problem, rows: int) -> int:
     return math.prod(problem.output_shape[:-2]) * cdiv(problem.P, rows) * problem.Q
 
 
+def volume_sizes(problem: Problem) -> tuple[int, ...]:
+    """(N, D, H, W, Z, P, Q). An image is a volume of one layer."""
+    N, H, W, P, Q = sizes_of(problem)
+    D, Z = varying(problem.D, problem.output_shape[2]) if problem.rank == 3 else (1, 1)
+    return N, D, H, W, Z, P, Q
+
+
+def volume_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    strides = strides_of(tensor)
+    return *strides[:2], *(0,) * (5 - len(strides)), *strides[2:]
+
+
 def slide_window(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     problem: Problem, rows: int, lanes: int,
@@ -68,18 +87,34 @@ def slide_window(
     kernel, count = window_kernel, count_lanes(problem, rows)
     if flags is not None:
         kernel = only_flagged_images(flags, kernel, count // problem.N, lanes)
-    (N, H, W, P, Q), flat = sizes_of(problem), (1,) * (3 - problem.rank)
-    D, Z = (1, 1) if flat else varying(problem.D, problem.output_shape[2])
-    x_strides, y_strides = ((*it[:2], *(0,) * len(flat), *it[2:]) for it in map(strides_of, (x, y)))
+    flat = (1,) * (3 - problem.rank)
     kernel[(cdiv(count, lanes),)](
         x, pack_weight(w.flatten(2, -2)) if packed else w.contiguous(), bias, y, residual,
-        x_strides, y_strides, (N, D, H, W, Z, P, Q),
+        volume_strides(x), volume_strides(y), volume_sizes(problem),
         W_STRIDES=(problem.K, 1) if packed else (1, problem.taps),
         C=problem.C, K=problem.K, L=problem.L, R=problem.R, S=problem.S,
         STRIDE=flat + problem.stride, PADDING=(0,) * len(flat) + problem.padding,
         DILATION=flat + problem.dilation, ACTIVATION=in_triton(problem.activation),
         CHANNELS_LAST=channels_last, INDEX=index_type(x, y, problem),
         ROWS=rows, BLOCK_LANES=lanes, BLOCK_R=piece_rows(problem), **options,
+    )  # fmt: skip
+
+
+def slide_phases(
+    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
+    problem: Problem, rows: int, lanes: int, residual: torch.Tensor | None, **options: Any,
+) -> None:  # fmt: skip
+    phases, ones, zeros = problem.phases, (1,) * (3 - problem.rank), (0,) * (3 - problem.rank)
+    assert phases
+    phases_kernel[(cdiv(count_lanes(problem, rows), lanes),)](
+        x, w.contiguous(), bias, y, residual, volume_strides(x), volume_strides(y),
+        volume_sizes(problem), zeros + varying(*phases.offsets), ones + varying(*y.shape[2:]),
+        C=problem.C, K=phases.K, FILTER=constants(ones + problem.weight_shape[2:]),
+        PADDING=zeros + problem.padding, DILATION=ones + problem.dilation,
+        PHASES=ones + phases.counts, STRIDE=ones + phases.stride, APART=ones + phases.dilation,
+        TOGETHER=phases.together, ACTIVATION=in_triton(problem.activation),
+        CHANNELS_LAST=y.stride(1) == 1 and y.shape[1] > 1, INDEX=index_type(x, y, problem),
+        ROWS=rows, BLOCK_LANES=lanes, **options,
     )  # fmt: skip
 
 
@@ -141,11 +176,8 @@ def conv2d_depthwise(
 ) -> None:  # fmt: skip
     """Write the convolution into `y`. Each group has one input channel."""
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
-    banded = takes_bands(problem, config) and index_type(x, y, problem) == tl.int32
-    method: Any = multiply_bands if banded else slide_window
-    rows = rows if banded else strip_rows(problem, rows)
-    launch = functools.partial(method, rows=rows, lanes=lanes, **options_of(config))
-    if banded or problem.phases:
-        then_finish(launch, x, w, bias, y, problem, residual)
-    else:
-        launch(x, w, bias, y, problem, residual=residual)
+    if takes_bands(problem, config) and index_type(x, y, problem) == tl.int32:
+        launch = functools.partial(multiply_bands, rows=rows, lanes=lanes, **options_of(config))
+        return then_finish(launch, x, w, bias, y, problem, residual)
+    slide: Any = slide_phases if problem.phases else slide_window
+    slide(x, w, bias, y, problem, strip_rows(problem, rows), lanes, residual, **options_of(config))

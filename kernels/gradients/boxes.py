@@ -54,13 +54,16 @@ def sum_boxes(
 
 @triton.jit(do_not_specialize=["steps", "overhangs"])
 def boxes_kernel(
-    x_descs: tl.tuple, dy_descs: tl.tuple,  # one for each part: [N, *size, channels]
+    x_desc: tl.tensor_descriptor, dy_desc: tl.tensor_descriptor,  # [N, *size, channels]
+    x_low_desc: tl.tensor_descriptor, dy_low_desc: tl.tensor_descriptor,  # None for one part
     shares_ptr: tl.tensor, notes_ptr: tl.tensor, extents: tl.tuple, boxes: tl.tuple,
     steps: tl.tensor, overhangs: tl.tensor,  # whether a box reaches past the output's edge
     LAYER: tl.constexpr, WEIGHT: tl.constexpr, PLACES: tl.constexpr, BOX: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     N, _, output_size = extents
+    x_descs = (x_desc,) if x_low_desc is None else (x_desc, x_low_desc)
+    dy_descs = (dy_desc,) if dy_low_desc is None else (dy_desc, dy_low_desc)
     share, group, first_k, tap_block = find_tile(LAYER, BLOCK_K, PLACES * BLOCK_C)
     row, c_block = divide(tap_block, LAYER.C // BLOCK_C)
     place, first_c = row * PLACES, c_block * BLOCK_C

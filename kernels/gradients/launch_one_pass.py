@@ -51,9 +51,10 @@ def sum_shares(
         problem = dataclasses.replace(problem, D=1, H=1, W=x.shape[-1])
     (x_units, x_multiples), (dy_units, dy_multiples) = in_units(x, run), in_units(dy, run)
     N, input_size, (*rows, row) = extents_of(problem)
+    extents = N, input_size, (*rows, Varying(row // run))
     block_pixels, block_k, block_taps = tile_for(problem, config)
     kernel[(count * count_tiles(problem, config),)](
-        x, dy, shares, bias_shares, x_units, dy_units, (N, input_size, (*rows, Varying(row // run))),
+        x, dy, shares, bias_shares, x_units, dy_units, extents,
         loop_bound(cdiv(problem.pixels, count * block_pixels)),
         X_MULTIPLES=x_multiples, DY_MULTIPLES=dy_multiples, RUNS=(*[1] * len(rows), run),
         LAYER=layer_of(problem, problem.C // problem.groups), PRODUCTS=products,

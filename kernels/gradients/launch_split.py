@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triton_conv.kernels.common.launching import (
     constants,
@@ -63,6 +64,15 @@ def images_that_fit(problem: Problem) -> int:
     return min((problem.workspace_bytes - fixed) // each, MOST_SPLIT_PIXELS // max(inputs, outputs))
 
 
+def skipping_pixels(problem: Problem) -> Problem:
+    """A strided 1x1 layer reads few of its input's pixels. If it copies, it copies only those."""
+    copies = problem.dtype == torch.float32 or problem.layout != "channels_last"
+    if problem.padded or max(problem.weight_shape[2:]) > 1 or not copies:
+        return problem
+    D, H, W = (1, *problem.output_shape[2:])[-3:]
+    return dataclasses.replace(problem, D=D, H=H, W=W, stride=(1,) * problem.rank)
+
+
 def on_split_operands(
     product: Product, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem, config: triton.Config,
     db: Tensor | None = None,
@@ -77,6 +87,8 @@ def split_and_sum(
     product: Product, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem, config: triton.Config,
     db: Tensor | None = None,
 ) -> None:  # fmt: skip
+    if (smaller := skipping_pixels(problem)) != problem:
+        x, problem = x[:, :, *(slice(None, None, step) for step in problem.stride)], smaller
     wide, notes = merged(problem), None
     if problem.dtype == torch.float32:
         notes = x.new_zeros((3, problem.C + problem.K), dtype=torch.int32)
@@ -155,7 +167,7 @@ def box_for(problem: Problem, config: triton.Config) -> tuple[Problem, tuple[int
     pixels = config.kwargs["BLOCK_PIXELS"]
     if is_one_by_one(problem):
         problem = dataclasses.replace(problem, N=1, D=1, H=1, W=problem.pixels)
-    elif cdiv(problem.Q, pixels) * pixels > 1.08 * problem.Q or __import__("os").environ.get("RS"):
+    elif cdiv(problem.Q, pixels) * pixels > 1.08 * problem.Q:
         return problem, choose_box(dataclasses.replace(problem, layout="channels_last"), pixels)
     return problem, (*[1] * problem.rank, pixels)
 
@@ -169,13 +181,15 @@ def multiply_boxes(
         box_for(problem, config),
     )
     inputs, outputs = ((problem.N, *it[2:]) for it in (problem.input_shape, problem.output_shape))
-    x_descs = tuple(
-        descriptor_of(it, inputs, (*box, block_c), problem.stride[-1]) for it in x.unbind()
-    )
-    dy_descs = tuple(descriptor_of(it, outputs, (*box, block_k)) for it in dy.unbind())
+    descriptors: list[TensorDescriptor | None] = [
+        None
+    ] * 4  # each part has its own end, and zeros past it
+    for part in range(len(x)):
+        descriptors[2 * part] = descriptor_of(x[part], inputs, (*box, block_c), problem.stride[-1])
+        descriptors[2 * part + 1] = descriptor_of(dy[part], outputs, (*box, block_k))
     boxes, overhangs = count_boxes(problem, box), any(map(int.__mod__, outputs[1:], box[1:]))
     boxes_kernel[(count * count_box_tiles(problem, config),)](
-        x_descs, dy_descs, shares, notes, extents_of(problem), varying(*boxes[1:]),
+        *descriptors, shares, notes, extents_of(problem), varying(*boxes[1:]),
         loop_bound(cdiv(math.prod(boxes), count)), int(overhangs and not is_one_by_one(problem)),
         LAYER=layer_of(problem, stored_channels(problem)[0]), WEIGHT=weight, PLACES=places,
         BOX=constants(box[1:]), BLOCK_N=box[0], BLOCK_PIXELS=math.prod(box), BLOCK_K=block_k,

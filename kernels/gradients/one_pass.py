@@ -4,7 +4,7 @@
 
 The result is small and the sum is long, so tiles of the result alone would leave most of the GPU
 idle. The pixels are cut into shares too. As in `pointwise`, fp32 blocks are rounded or split into
-TF32 in registers. With no TF32 products, the same kernel is the direct sum that others fall back on.
+TF32 in registers. With no TF32 products, this is also the direct sum that others fall back on.
 """
 
 import triton
@@ -42,7 +42,8 @@ def one_pass_kernel(
     x_units: tl.tuple, dy_units: tl.tuple, extents: tl.tuple, steps: tl.tensor,  # of each share
     X_MULTIPLES: tl.constexpr, DY_MULTIPLES: tl.constexpr, RUNS: tl.constexpr, LAYER: tl.constexpr,
     PRODUCTS: tl.constexpr,  # on the tensor cores: 1 or 3. The direct sum has 0
-    INDEX: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+    INDEX: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     K: tl.constexpr = LAYER.K
     C: tl.constexpr = LAYER.C

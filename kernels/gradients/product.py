@@ -54,7 +54,8 @@ def split_product_kernel(
     shares_ptr: tl.tensor, notes_ptr: tl.tensor, extents: tl.tuple,
     box: tl.tuple, boxes: tl.tuple, steps: tl.tensor,  # a box is (images, *size)
     LAYER: tl.constexpr, WEIGHT: tl.constexpr, PADDED_K: tl.constexpr, TWO_PARTS: tl.constexpr,
-    INDEX: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+    INDEX: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     X_STEP: tl.constexpr = LAYER.groups * LAYER.C  # from one pixel to the next
     DY_STEP: tl.constexpr = LAYER.groups * PADDED_K

@@ -8,11 +8,13 @@ from triton_conv.kernels.common.indices import divide, index_type, unravel, with
 from triton_conv.kernels.common.launching import (
     count_multiprocessors,
     options_of,
-    sizes_of,
-    strides_of,
-    varying,
 )
-from triton_conv.kernels.depthwise.launch import piece_rows, strip_rows
+from triton_conv.kernels.depthwise.launch import (
+    piece_rows,
+    strip_rows,
+    volume_sizes,
+    volume_strides,
+)
 from triton_conv.kernels.depthwise.window import load_column
 from triton_conv.kernels.gradients.shares import add_shares, empty_shares
 from triton_conv.problem import Problem, cdiv, next_power_of_2
@@ -128,11 +130,10 @@ def weight_gradient_depthwise(
     shares = empty_shares(dw, count)
     bias_shares = None if db is None else db.new_empty((count, problem.K), dtype=torch.float32)
 
-    (N, H, W, P, Q), flat = sizes_of(problem), (1,) * (3 - problem.rank)
-    D, Z = (1, 1) if flat else varying(problem.D, problem.output_shape[2])
-    strides = ((*it[:2], *(0,) * len(flat), *it[2:]) for it in map(strides_of, (x, dy)))
+    flat = (1,) * (3 - problem.rank)
     window_gradient_kernel[(count * tiles,)](
-        x, dy, shares, bias_shares, *strides, count, (N, D, H, W, Z, P, Q),
+        x, dy, shares, bias_shares, volume_strides(x), volume_strides(dy), count,
+        volume_sizes(problem),
         C=problem.C, K=problem.K, L=problem.L, R=problem.R, S=problem.S,
         STRIDE=flat + problem.stride, PADDING=(0,) * len(flat) + problem.padding,
         DILATION=flat + problem.dilation, INDEX=index_type(x, dy, problem),

@@ -23,7 +23,7 @@ from triton_conv.kernels.common.launching import (
     varying,
 )
 from triton_conv.kernels.common.split import has_two_parts, lies_ready
-from triton_conv.kernels.common.windows import extents_of, layer_of
+from triton_conv.kernels.common.windows import Layer, extents_of, layer_of
 from triton_conv.kernels.tensor_core.launch import piece_by_piece, row_bytes
 from triton_conv.kernels.tensor_core.split import run_length, split, stored_channels
 from triton_conv.kernels.tma.product import tma_kernel
@@ -108,9 +108,12 @@ def shares_for(problem: Problem, config: triton.Config) -> int:
 
 
 def stores_boxes(problem: Problem, config: triton.Config) -> bool:
-    """Whether TMA can store the tiles, if the output is channels-last."""
-    whole = problem.K // problem.groups % config.kwargs["BLOCK_K"] == 0
-    return whole and is_flattened(problem, shares_for(problem, config)) and config.kwargs["STORE"]
+    """Whether TMA stores the tiles of a channels-last output. One must fit beside the stages."""
+    pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
+    if problem.K // problem.groups % k or not is_flattened(problem, shares_for(problem, config)):
+        return False
+    size = shared_bytes(problem, config) - STORE_BYTES + 2 * pixels * k
+    return size * programs_at_once(problem, config) <= SHARED_BYTES - 1024
 
 
 def full_phases(problem: Problem, config: triton.Config) -> Sizes | None:
@@ -127,6 +130,7 @@ def conv2d_tma(
     prepared: Sequence[torch.Tensor | None] | None = None, residual: torch.Tensor | None = None,
 ) -> None:  # fmt: skip
     """Write the convolution into `y`. `prepared` is the result of `split_weight`."""
+    prepared = (w, None) if problem.flipped else prepared
     piece_by_piece(multiply_boxes, x, w, bias, y, problem, config, prepared, residual)
 
 
@@ -146,6 +150,18 @@ def descriptor_of(
     return TensorDescriptor(aligned(tensor), shape, strides, [*block])
 
 
+def describe_weight(
+    w: torch.Tensor, layer: Layer, block_k: int, block_c: int, flipped: bool
+) -> TensorDescriptor:
+    """With the axis of length 1 first, the tensor cores can read a block where TMA has put it."""
+    places = layer.taps // layer.C
+    if flipped:  # a transposed layer's own weight, which lies as [C, *filter, K]
+        shape, strides = [places, w.shape[1], layer.K], [layer.K, places * layer.K, 1]
+        return TensorDescriptor(aligned(w), shape, strides, [1, block_c, block_k])
+    shape, strides = [places, w.numel() // layer.taps, layer.C], [layer.C, layer.taps, 1]
+    return TensorDescriptor(aligned(w), shape, strides, [1, block_k, block_c])
+
+
 def multiply_boxes(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     residual: torch.Tensor | None, problem: Problem, config: triton.Config,
@@ -154,26 +170,22 @@ def multiply_boxes(
     (x_parts, x_scales), *w_split = split(x, None if prepared else w, problem, config)
     w_parts, w_scales = prepared or w_split[0]
     assert w_parts is not None
-    w_parts = aligned(w_parts)
     layer, scaled = layer_of(problem, stored_channels(problem, config)), x_scales is not None
     block_pixels, block_k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
     block_c, box = channels_a_step(problem, config), choose_box(problem, block_pixels)
 
     images = problem.N * (1 + has_two_parts(problem))  # the low parts follow the high ones
     x_desc = descriptor_of(x_parts, (images, *x.shape[2:]), (*box, block_c), problem.stride[-1])
-    # With the axis of length 1 first, the tensor cores can read a block where TMA has put it.
-    shape = [layer.taps // layer.C, w_parts.numel() // layer.taps, layer.C]
-    w_desc = TensorDescriptor(w_parts, shape, [layer.C, layer.taps, 1], [1, block_k, block_c])
+    w_desc = describe_weight(w_parts, layer, block_k, block_c, problem.flipped)
 
     steps, boxes = count_steps(problem, config), count_boxes(problem, box)
     shares, stages = shares_for(problem, config), count_stages(problem, config)
     tiles = math.prod(boxes) * shares * layer.groups * cdiv(layer.K, block_k)
     flatten = is_flattened(problem, shares)
-    y_desc = None
-    if stores_boxes(problem, config) and lies_ready(y, problem.K) and residual is None:
-        if y.data_ptr() % 16 == 0:
-            y_desc = descriptor_of(y, (problem.N, *y.shape[2:]), (*box, block_k))
-    if flatten and (y_desc or y.stride(1) != 1 or layer.K % 8):
+    y_desc, dense = None, lies_ready(y, problem.K) and y.data_ptr() % 16 == 0
+    if dense and residual is None and stores_boxes(problem, config):
+        y_desc = descriptor_of(y, (problem.N, *y.shape[2:]), (*box, block_k))
+    elif flatten and (y.stride(1) != 1 or layer.K % 8):
         # The stages stay in use while a tile is stored, and this store may need room for all of it.
         room = SHARED_BYTES - block_pixels * block_k * (2 if residual is None else 4)
         stages = min(stages, max(room // stage_bytes(problem, config), 1))
@@ -183,7 +195,7 @@ def multiply_boxes(
         x_desc, x_scales, w_desc, w_scales, y_desc,
         extents_of(problem), varying(*boxes[1:]), tiles, FULL=full_phases(problem, config),
         LAYER=layer, TWO_PARTS=has_two_parts(problem),
-        WEIGHTS_FIRST=not scaled and block_k >= 64, FLATTEN=flatten,
+        WEIGHTS_FIRST=not scaled and block_k >= 64, FLATTEN=flatten, FLIPPED=problem.flipped,
         SHARES=shares, STEPS=steps // shares, STAGES=None if flatten else stages,
         BOX=constants(box[1:]), BLOCK_N=box[0], BLOCK_PIXELS=block_pixels, BLOCK_K=block_k,
         BLOCK_C=block_c, **options_of(config) | {"num_stages": stages},

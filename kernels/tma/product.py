@@ -100,6 +100,7 @@ def tma_kernel(
     extents: tl.tuple, boxes: tl.tuple, tiles: tl.tensor, output: tl.tuple,
     LAYER: tl.constexpr, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
     TWO_PARTS: tl.constexpr, WEIGHTS_FIRST: tl.constexpr, FLATTEN: tl.constexpr,
+    FLIPPED: tl.constexpr,  # then the weight is [places in reverse, C, K]
     SHARES: tl.constexpr, STEPS: tl.constexpr,  # of each share
     FULL: tl.constexpr, STAGES: tl.constexpr, BOX: tl.constexpr,  # without its images
     BLOCK_N: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_C: tl.constexpr,
@@ -144,7 +145,11 @@ def tma_kernel(
             x = load_box(
                 x_desc, first_n, box_starts, shifts, group * C + c, LAYER, BLOCK_PIXELS, BLOCK_C
             )
-            w = w_desc.load([place, filters, c]).reshape(BLOCK_K, BLOCK_C)
+            if FLIPPED:
+                w = w_desc.load([LAYER.taps // C - 1 - place, c, filters])
+                w = w.reshape(BLOCK_C, BLOCK_K).T
+            else:
+                w = w_desc.load([place, filters, c]).reshape(BLOCK_K, BLOCK_C)
             if WEIGHTS_FIRST:  # then one instruction can span 256 pixels
                 acc = tl.dot(w, x.T, acc)
             elif x_scales_ptr is None:

@@ -1,11 +1,13 @@
 """A forward or a transposed convolution of any rank, as the forward problem that a rung runs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
 import torch
 
 from triton_conv.kernels.common.finish import then_finish
+from triton_conv.kernels.common.split import lies_ready
 from triton_conv.kernels.common.spreading import spread
 from triton_conv.lowering import depth, groups, views
 from triton_conv.lowering.transposed import as_forward, without_one_phase
@@ -26,9 +28,17 @@ def plain_weight(w: Tensor, problem: Problem) -> Tensor:
     return spread(w, problem, plain) if problem.transposed or plain.filled else w
 
 
+def can_flip(w: Tensor, problem: Problem, plain: Problem) -> bool:
+    """Whether a transposed layer's weight can serve as it lies: 16-bit, in rows of 128 bytes."""
+    is_simple = problem.transposed and problem.groups == 1 and not (plain.phases or plain.filled)
+    return (
+        is_simple and w.dtype != torch.float32 and lies_ready(w, problem.K) and not problem.K % 64
+    )
+
+
 def convolve(
     launch: Launch, x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor,
-    problem: Problem, residual: Tensor | None = None,
+    problem: Problem, residual: Tensor | None = None, reads_flipped: bool = False,
 ) -> None:  # fmt: skip
     """Write the convolution into `y`. `launch` takes the same arguments, in rank 2 or 3."""
     plain, complete = plain_of(problem)
@@ -41,10 +51,12 @@ def convolve(
     if not views.cropped(plain).N:
         return
     plain, places = without_one_phase(plain)
-    x, plain, w = views.crop(x, plain), views.cropped(plain), plain_weight(w, problem)
+    flipped = reads_flipped and can_flip(w, problem, plain)
+    w = w.transpose(0, 1) if flipped else plain_weight(w, problem)
+    x, plain = views.crop(x, plain), views.as_row(views.cropped(plain))
     tensors = x, w, y[places], None if residual is None else residual[places]
     x, w, y, residual = (it if it is None else views.as_image(it) for it in tensors)  # type: ignore[assignment]
-    launch(x, w, bias, y, views.as_row(plain), residual)
+    launch(x, w, bias, y, dataclasses.replace(plain, flipped=flipped), residual)
 
 
 def layer_by_layer(

@@ -76,7 +76,8 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
             rung.launch(*operands, config, **held, **keywords)
 
         launch = functools.partial(_launch_forward, rung, on_rung)
-        convolve(launch, x, w, None if bias is None else bias.contiguous(), y, problem, residual)
+        bias = None if bias is None else bias.contiguous()
+        convolve(launch, x, w, bias, y, problem, residual, rung.reads_flipped)
 
     return forward
 
