@@ -9,7 +9,7 @@ PYTHON := .venv/bin/python
 SETUP := .venv/installed
 endif
 
-.PHONY: bench test lint sanitize test-triton results programs guard zoo tables docs
+.PHONY: bench test lint sanitize test-triton results programs guard zoo training tables docs
 
 bench: $(SETUP)
 	$(PYTHON) run_bench.py $(ARGS)
@@ -41,12 +41,10 @@ ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_
 AUTO = --kernel auto --baseline cudnn_benchmark,cudnn_channels_last
 HALF = --suite cnn --dtype fp16 --channels-last --kernel auto --baseline cudnn_benchmark
 DEPTHWISE = --suite depthwise --kernel depthwise --baseline cudnn_benchmark,cudnn_channels_last --cuda-graph
-results: programs guard zoo
+results: programs guard zoo training
 	$(call MEASURE,board) --suite board --kernel all,auto
 	$(call MEASURE,cnn) --suite cnn $(FAST)
 	$(call MEASURE,cnn_graph) --suite cnn $(FAST) --cuda-graph
-	$(call MEASURE,cnn_backward) --suite cnn $(AUTO) --backward
-	$(call MEASURE,cnn_backward_graph) --suite cnn $(AUTO) --backward --cuda-graph
 	$(call MEASURE,cnn_fp16) $(HALF)
 	$(call MEASURE,cnn_fp16_graph) $(HALF) --cuda-graph
 	$(call MEASURE,layers) --suite layers $(AUTO)
@@ -61,7 +59,6 @@ results: programs guard zoo
 	$(PYTHON) -m tools.measure.models docs/results/models.json
 	$(PYTHON) -m tools.measure.failures docs/results/failures.json
 	$(PYTHON) -m tutorials.counters docs/results/counters.json
-	$(PYTHON) -m tools.measure.training_step docs/results/networks.json
 	$(PYTHON) -m tools.measure.repair_risk docs/results/repair.json
 
 # Layers that nobody here chose, in three number formats; then the layers of lessons 12 and 13.
@@ -77,6 +74,18 @@ zoo: $(SETUP)
 	$(call MEASURE,ranked_split) --suite ranked --kernel tensor_core,tma,pointwise --baseline none
 	$(call MEASURE,split_k) --input 1x512x7x7 --weight 512x512x3x3 $(LESSON_12)
 	$(call MEASURE,one_by_one) --input 64x256x56x56 --weight 64x256x1x1 --kernel implicit_gemm,tensor_core,pointwise --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
+
+# The layers of real networks: all three passes together, and each gradient alone. Then whole steps.
+NETWORKS = --suite networks --kernel auto --cuda-graph
+GRADIENTS = $(NETWORKS) --pass input_gradient,weight_gradient
+training: $(SETUP)
+	$(call MEASURE,training_bf16) $(NETWORKS) --backward $(BF16) --baseline cudnn_benchmark
+	$(call MEASURE,training_tf32) $(NETWORKS) --backward --precision tf32 --baseline cudnn_tf32
+	$(call MEASURE,training_fp32) $(NETWORKS) --backward --baseline cudnn_benchmark
+	$(call MEASURE,gradients_bf16) $(GRADIENTS) $(BF16) --baseline cudnn_benchmark
+	$(call MEASURE,gradients_tf32) $(GRADIENTS) --precision tf32 --baseline cudnn_tf32
+	$(call MEASURE,gradients_fp32) $(GRADIENTS) --baseline cudnn_benchmark
+	$(PYTHON) -m tools.measure.training_step docs/results/networks.json
 
 # What `auto`'s guard costs on data that it lets pass, and on data that it sums again.
 guard: $(SETUP)

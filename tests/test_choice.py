@@ -1,7 +1,6 @@
 """Where a rung and a config come from, and what `explain` and `inspect` say of them."""
 
 import dataclasses
-import itertools
 import re
 
 import pytest
@@ -123,7 +122,8 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
 
 def test_a_fit_recovers_the_prices_that_made_the_times():
     entries, last = {}, dataclasses.replace(SUITES["cnn"][-1], layout="channels_last")
-    for rung, problem in itertools.product(registry.AUTO, [*FIT, *SUITES["depthwise"], last]):
+    problems = [*FIT, *SUITES["depthwise"], last]
+    for rung, problem in ((rung, it) for it in problems for rung in registry.auto_for(it)):
         if problem.rank != 2 or problem.transposed or rung.refusal(problem):
             continue
         trials = {

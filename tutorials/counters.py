@@ -25,8 +25,8 @@ from triton_conv.bench.case import Case
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.bench.zoo import ZOO
 from triton_conv.files import write_atomically
-from triton_conv.problem import Cost
-from triton_conv.registry import RUNGS
+from triton_conv.problem import Cost, weight_gradient_of
+from triton_conv.registry import RUNGS, rung_for_pass
 from triton_conv.runtime.internals import spin
 from triton_conv.user_code import source
 
@@ -78,9 +78,10 @@ def predicted(name: str) -> Cost:
     kernel, problem = SUBJECTS[name]
     config = config_for(RUNGS[kernel], problem, gpu_of(torch.device("cuda"))).config
     flops, traffic, unit = RUNGS[kernel].cost(problem, config, False)
-    if name == "backward":  # three such calls; the last splits both images, and reads them twice
-        traffic = 3 * traffic + 4 * problem.pixels * (3 * problem.K + problem.C)
-        return Cost(3 * flops, traffic, unit)
+    if name == "backward":  # two such calls, and the weight's gradient
+        gradient = weight_gradient_of(problem)
+        last = rung_for_pass(kernel, gradient).cost(gradient, config, False)
+        return Cost(2 * flops + last.flops, 2 * traffic + last.bytes, unit)
     return Cost(flops, traffic, unit)
 
 

@@ -72,8 +72,10 @@ def steps(problem: Problem, config: triton.Config) -> int:
 def weight_gradient_rung(
     name: str, idea: str, launch: Callable[..., None], space: Space, *limits: Limit, **fields: Any
 ) -> Rung:
-    fields = {"steps": steps, "takes_any_layer": True} | fields
-    return Rung(f"{name}_weight_gradient", idea, LESSON, launch, space, limits, **fields)
+    fields.setdefault("takes_any_layer", True)
+    return Rung(
+        f"{name}_weight_gradient", idea, LESSON, launch, space, limits, steps=steps, **fields
+    )
 
 
 WEIGHT = weight_gradient_rung(

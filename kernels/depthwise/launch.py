@@ -176,8 +176,9 @@ def conv2d_depthwise(
 ) -> None:  # fmt: skip
     """Write the convolution into `y`. Each group has one input channel."""
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
+    options: dict[str, Any] = options_of(config)
     if takes_bands(problem, config) and index_type(x, y, problem) == tl.int32:
-        launch = functools.partial(multiply_bands, rows=rows, lanes=lanes, **options_of(config))
+        launch = functools.partial(multiply_bands, rows=rows, lanes=lanes, **options)
         return then_finish(launch, x, w, bias, y, problem, residual)
     slide: Any = slide_phases if problem.phases else slide_window
-    slide(x, w, bias, y, problem, strip_rows(problem, rows), lanes, residual, **options_of(config))
+    slide(x, w, bias, y, problem, strip_rows(problem, rows), lanes, residual, **options)

@@ -204,7 +204,9 @@ def bias_gradient(dy: Tensor, db: Tensor | None, copy: Tensor | None = None) -> 
     `copy` is a channels-last tensor that receives `dy` in the same pass.
     """
     if not dy.numel():
-        return None if db is None else db.zero_()
+        if db is not None:
+            db.zero_()
+        return
     job, shares = parts_job(dy, None, None if copy is None else copy[None], 1, db is not None)
     launch_both(parts_kernel, job, Job())
     add_shares(None, None, shares, db)

@@ -123,14 +123,17 @@ def networks(folder: Path) -> SimpleNamespace:
             for how in ("eager", "graph"):
                 ours, theirs = ms["ours"][how], ms["cudnn"][how]
                 times[-1] += [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x"]
+            if "peak_bytes" in ms["ours"]:  # earlier files have none
+                times[-1].append(f"{ms['ours']['peak_bytes'] / ms['cudnn']['peak_bytes']:.2f}")
         for what, ours in network["errors"]["ours"].items():
             errors.append(
                 [f"`{name}`", what, f"{ours:.1e}", f"{network['errors']['cudnn'][what]:.1e}"]
             )
     columns = "cuDNN", "speed-up"
+    headings = "network", "mode", "eager, ms", *columns, "graph, ms", *columns, "memory, of torch's"
     return SimpleNamespace(
         batch=found["batch"],
-        times=markdown(times, "network", "mode", "eager, ms", *columns, "graph, ms", *columns),
+        times=markdown(times, *headings[: len(times[0])]),
         errors=markdown(errors, "network", "result", "converted", "cuDNN in fp32"),
         fp32=lambda name, how: (
             (ms := found["networks"][name]["ms"]["fp32"])["cudnn"][how] / ms["ours"][how]

@@ -1,14 +1,18 @@
-"""What the pages quote of the `zoo` suite, of the guard, and of the last two lessons' layers."""
+"""What the pages quote of the `zoo` suite, of training, of the guard, and of lessons 12 and 13."""
 
+import functools
 import statistics
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from tools.docs.studies import markdown, shape_name
 from triton_conv.bench import results, table
-from triton_conv.bench.zoo import ZOO
+from triton_conv.bench.zoo import NETWORKS, ZOO
+from triton_conv.problem import PASSES
 
 Runs = dict[str, results.Results]
+Shape = results.ShapeResult
 FORMATS = {"fp32": "fp32", "tf32": "TF32", "bf16": "bf16, channels-last"}
 ORDINARY, GUARDED = ("gaussian", "relu", "photo"), ("mask", "hot")
 
@@ -18,20 +22,63 @@ def ms(shape: results.ShapeResult, name: str) -> float:
     return found
 
 
-def zoo(runs: Runs) -> SimpleNamespace:
-    rows, summary = [[f"`{name}`"] for name in ZOO], []
+def by_format(names: Sequence[str], shapes_of: Callable[[str], list[Shape]]) -> SimpleNamespace:
+    """`auto` on each named layer, in each number format."""
+    rows, summary, means = [[f"`{name}`"] for name in names], [], {}
     for name, title in FORMATS.items():
-        found = [shape.row("auto") for shape in runs[f"zoo_{name}"].shapes]
+        found = [shape.row("auto") for shape in shapes_of(name)]
         ratios = [it.speedups["best"] for it in found]
         for row, it, ratio in zip(rows, found, ratios, strict=True):
-            row += [it.note.partition(",")[0], f"{it.ms:.3f}", f"{ratio:.2f}x"]
-        mean = statistics.geometric_mean(ratios)
+            row += [rung_of(it), f"{it.ms:.3f}", f"{ratio:.2f}x"]
+        mean = means[name] = statistics.geometric_mean(ratios)
         losses = sum(round(ratio, 2) < 1 for ratio in ratios)
         summary.append([title, f"{mean:.2f}x", f"{min(ratios):.2f}x", str(losses)])
     headings = [it for name in FORMATS for it in (name, "ms", "speed-up")]
     return SimpleNamespace(
         summary=markdown(summary, "format", "geometric mean", "worst layer", "layers under 1x"),
         layers=markdown(rows, "layer", *headings),
+        means=means,
+    )
+
+
+def rung_of(row: results.Row) -> str:
+    """That of the forward pass, if the row has several passes."""
+    return row.note.partition(",")[0].removesuffix("_weight_gradient")
+
+
+def in_each_pass(runs: Runs, number_format: str) -> dict[str, list[Shape]]:
+    """The layers of the `networks` suite."""
+    gradients = runs[f"gradients_{number_format}"].shapes
+    forward = runs[f"zoo_{number_format}"].shapes[-len(NETWORKS) :]
+    return dict(zip(PASSES, (forward, gradients[::2], gradients[1::2]), strict=True))
+
+
+def training(runs: Runs) -> SimpleNamespace:
+    tables = by_format(NETWORKS, lambda it: runs[f"training_{it}"].shapes)
+    for name in PASSES[1:]:
+        shapes = {it: in_each_pass(runs, it)[name] for it in FORMATS}
+        setattr(tables, name, by_format(NETWORKS, shapes.__getitem__).layers)
+    return tables
+
+
+def rooflines(runs: Runs, layer: str, number_format: str) -> str:
+    """Each pass of one layer: the least times for its arithmetic and its bytes, and its time."""
+    ceilings, rows = runs[f"gradients_{number_format}"].ceilings, []
+    assert ceilings
+    for name, shapes in zip(
+        ("y", "dx", "dw"), in_each_pass(runs, number_format).values(), strict=True
+    ):
+        shape = shapes[NETWORKS.index(layer)]
+        flops, traffic, unit = (row := shape.row("auto")).cost
+        least = (
+            1e3 * flops / ceilings.flops_per_second[unit],
+            1e3 * traffic / ceilings.bytes_per_second,
+        )
+        times = *least, ms(shape, "auto"), ms(shape, shape.rivals["best"])
+        rows.append([f"`{name}`", f"`{rung_of(row)}`", f"{traffic / 1e6:.0f}"])
+        rows[-1] += [f"{it:.3f}" for it in times]
+    return markdown(
+        rows, "result", "rung", "MB", "arithmetic, ms", "memory, ms", "measured, ms", "cuDNN, ms"
     )
 
 
@@ -70,5 +117,12 @@ def with_configs(run: results.Results, *contenders: str) -> str:
 
 
 def names(runs: Runs) -> dict[str, Any]:
-    tables = {"zoo": zoo(runs), "fused_table": fused(runs["fused"]), "guard": guard(runs)}
-    return tables | {"limits": limits, "with_configs": with_configs}
+    return {
+        "zoo": by_format([*ZOO], lambda it: runs[f"zoo_{it}"].shapes),
+        "training": training(runs),
+        "rooflines": functools.partial(rooflines, runs),
+        "fused_table": fused(runs["fused"]),
+        "guard": guard(runs),
+        "limits": limits,
+        "with_configs": with_configs,
+    }

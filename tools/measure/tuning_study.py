@@ -32,7 +32,7 @@ from triton_conv.bench.suites import SUITES
 from triton_conv.bench.zoo import ZOO
 from triton_conv.files import write_atomically
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import Problem, describe
+from triton_conv.problem import Problem, describe, weight_gradient_of
 from triton_conv.registry import AUTO, RUNGS, Rung
 from triton_conv.tuning.session import Session, searches
 
@@ -66,6 +66,17 @@ def resnet18_layers(N: int) -> Iterator[Problem]:
             yield describe((N, C // 2, 2 * size, 2 * size), (C, C // 2, R, R), 2, R // 2)
 
 
+def resnet50_layers(N: int) -> Iterator[Problem]:
+    """Those after the first."""
+    for C, size in ((64, 56), (128, 28), (256, 14), (512, 7)):
+        layers = [(C, C, 3, 1), (C, 4 * C, 1, 1), (4 * C, C, 1, 1)]
+        layers += [(C, C, 3, 2), (2 * C, 4 * C, 1, 2)] * (C > 64)
+        for inputs, K, R, stride in layers:
+            yield describe(
+                (N, inputs, size * stride, size * stride), (K, inputs, R, R), stride, R // 2
+            )
+
+
 FORMATS: tuple[dict[str, Any], ...] = (
     {},
     {"precision": "tf32"},
@@ -76,10 +87,21 @@ FIT = seeded_shapes(1, 30)
 FIT += [dataclasses.replace(p, dtype=torch.float16, layout="channels_last") for p in FIT[:8]]
 FIT += [
     dataclasses.replace(layer, **number_format)
-    for layer in (*ZOO.values(), *resnet18_layers(1), *resnet18_layers(32))
+    for layer in (*ZOO.values(), *resnet18_layers(1), *resnet18_layers(32), *resnet50_layers(64))
     for number_format in FORMATS
     if not (core_of(layer).phases or core_of(layer).filled)  # a table's key does not show those
 ]
+FIT += [
+    weight_gradient_of(dataclasses.replace(layer, **number_format))
+    for layer in (
+        *SUITES["networks"],
+        *SUITES["depthwise"],
+        *resnet18_layers(1),
+        *resnet50_layers(64),
+    )
+    for number_format in FORMATS
+]
+FIT += map(weight_gradient_of, (*SUITES["board"][:3], *SUITES["map"][8:]))
 
 WARPS_AND_STAGES = dataclasses.replace(
     RUNGS["tensor_core"],

@@ -1,7 +1,7 @@
 """The named sets of shapes."""
 
 from triton_conv import leaderboard
-from triton_conv.bench.zoo import ZOO
+from triton_conv.bench.zoo import NETWORKS, ZOO
 from triton_conv.problem import Problem, describe
 
 LEADERBOARD_TESTS, RANKED = leaderboard.TESTS, leaderboard.RANKED
@@ -42,6 +42,6 @@ SUITES: dict[str, tuple[Problem, ...]] = {
         describe((64, 256, 16, 16), (256, 128, 4, 4), 2, 1, output_padding=0),  # a GAN's
     ),
     "zoo": tuple(ZOO.values()),
-    "networks": tuple(it for name, it in ZOO.items() if not name.startswith("kb1-")),
+    "networks": tuple(ZOO[name] for name in NETWORKS),
     "vae": (ZOO["vae-512"], ZOO["vae-128"]),
 }

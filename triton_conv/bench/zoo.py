@@ -83,6 +83,7 @@ ZOO = {
     "mamba": describe((8, 2048, 2048), (2048, 1, 4), padding=3, groups=2048),
     "hifigan-up": describe((16, 512, 256), (512, 256, 16), stride=8, padding=4, output_padding=0),
 }
+NETWORKS = tuple(name for name in ZOO if not name.startswith("kb1-"))
 WITH_BIAS = (
     "kb1-50", "vit-patch", "vae-512", "vae-128", "unet-1280", "wan-3d", "nnunet-3d", "mednext-dw3d",
     "whisper", "mamba", "hifigan-up",
