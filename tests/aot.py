@@ -65,6 +65,21 @@ SCOPES = {
         "gradients": ["every option", "sizes of one", "fp16"],
     },
 }
+OTHER_GRADIENTS = (
+    (
+        "tma",
+        describe(
+            (9, 64, 8, 70),
+            (64, 64, 3, 3),
+            2,
+            dtype=torch.bfloat16,
+            layout="channels_last",
+            pass_="weight_gradient",
+        ),
+    ),
+    ("pointwise", describe((9, 64, 8, 8), (64, 64, 1, 1), pass_="weight_gradient")),
+    ("depthwise", describe((2, 8, 9, 9), (8, 1, 3, 3), 2, groups=8, output_padding=0)),
+)
 OTHERS = {
     "75": Gpu("Tesla T4", (7, 5), 40),
     "gfx942": Gpu("AMD Instinct MI300X", (9, 4), 304, True),
@@ -110,6 +125,10 @@ def report(rung, problem, kernel, **facts):
         "problem": problem,
         "shared": kernel.metadata.shared,
     }
+    if (
+        kernel.name == "boxes_kernel"
+    ):  # see its file for why the first operand must not be in registers
+        assert not re.search(r"warp_group_dot .*dot_op", kernel.asm["ttgir"])
     print(json.dumps(facts | {"tensor_core": bool(tensor_core)}))
 
 
@@ -163,6 +182,10 @@ def main(arch, scope):
 
     for name, problem in problems_for("gradients", scope):
         for kernel in compile_gradients(problem, gpu):
+            report("gradients", name, kernel)
+
+    for name, problem in OTHER_GRADIENTS if arch >= 90 else OTHER_GRADIENTS[1:]:
+        for kernel in compile_plan(sketch(problem, gpu, name, bias=True)):
             report("gradients", name, kernel)
 
     rung = RUNGS["implicit_gemm"]

@@ -31,6 +31,7 @@ def test_compiles_ahead_of_time(arch, scope):
     assert [k for k in kernels if k["rung"] in TRUE_FP32 and k["tensor_core"]] == []
     products = {"tensor_core_kernel", "forward_kernel", "product_kernel", "inverse_kernel"}
     products |= {"banded_kernel", "tma_kernel", "pointwise_kernel"}
+    products |= {"split_product_kernel", "boxes_kernel"}
     assert [k for k in kernels if k["kernel"] in products and not k["tensor_core"]] == []
     assert [k for k in kernels if k["shared"] > SHARED_KIB[arch] * 1024] == []
     assert [k["layout_as_asked"] for k in kernels if "layout_as_asked" in k] == [True, True]

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+import triton_conv as tc
 from tests.helpers import (
     VIEWS,
     assert_right,
+    auto_takes,
     check,
     check_layer,
     launch_directly,
@@ -141,6 +143,21 @@ def test_a_transposed_layers_weight_is_read_where_it_lies_and_tma_stores_the_til
     check(random_case((3, 32, 5, 6), (32, 128, *size), **options, **FORMATS["fp16"]), "tma")
     (launch,) = plans_run[0].program.launches
     assert len([*leaves(launch.args, Descriptor)]) == 3
+
+
+@pytest.mark.awkward
+def test_an_output_that_the_copy_engine_cannot_write_where_it_lies():
+    case = random_case((1, 16, 5, 5), (64, 16, 2, 2), **FORMATS["fp16"])
+    for _ in range(2):
+        out = VIEWS["offset"](case.poisoned_output().movedim(1, -1)).movedim(-1, 1)
+        assert_right(case.convolve("tma", out=out), case)
+
+
+def test_a_prepared_layer_with_a_stride_takes_any_width():
+    even, odd = (random_case((1, 16, 4, W), (8, 16, 2, 2), 2) for W in (6, 7))
+    with auto_takes("tma"):
+        layer = tc.prepare(odd.w, even.x.shape, stride=2)
+    assert_right(layer(odd.x), odd)
 
 
 def test_gradients():

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from tests.helpers import assert_right, check_layer, layer_case, random_case
-from triton_conv.autotune import configs
+from triton_conv.autotune import configs, hardware
 from triton_conv.autotune.rungs.tma_gradient import box_configs
 from triton_conv.kernels.gradients import launch_one_pass, launch_split, shares, window
 from triton_conv.lowering.passes import core_of
+from triton_conv.problem import describe
 from triton_conv.registry import AUTO_GRADIENTS, RUNGS
+from triton_conv.runtime.plan import sketch
 
 FORMATS = {
     "fp32": {},
@@ -24,7 +26,10 @@ ANY = "implicit_gemm", "tensor_core", "pointwise"
 LAYERS = {
     "ragged tiles": (ANY, (3, 9, 15, 14), (35, 9, 3, 2), {"padding": 1}),
     "1x1": (("pointwise", "tma"), (3, 64, 16, 12), (64, 64, 1, 1), {}),
-    "strides": (("tma",), (3, 64, 9, 14), (64, 64, 2, 3), {"stride": 2, "padding": 1}),
+    "strides": (("tma",), (2, 64, 5, 14), (64, 64, 2, 3), {"stride": 2, "padding": 1}),
+    "lines through the batch": (("tma",), (9, 64, 3, 2), (64, 64, 2, 2), {}),
+    "lines down a column": (("tma",), (2, 64, 9, 3), (64, 64, 2, 2), {}),
+    "a strided 1x1": (("tensor_core",), (2, 5, 7, 8), (3, 5, 1, 1), {"stride": (2, 3)}),
     "a volume in narrow groups": ((*ANY, "tma"), (2, 64, 3, 4, 5), (64, 8, 2, 1, 2), {"groups": 8}),
     "a depthwise volume": (
         ("depthwise", "tensor_core"), (2, 3, 4, 5, 6), (6, 1, 2, 2, 3), {"padding": 1, "groups": 3},
@@ -77,7 +82,7 @@ def test_a_whole_row_of_the_filter_at_once(number_format):
 @pytest.mark.parametrize("number_format", ["fp32", "tf32", "fp16"])
 @pytest.mark.parametrize("kernel", ["tensor_core", "pointwise", "tma"])
 def test_an_inf_beside_the_last_box_stays_within_its_reach(kernel, number_format):
-    case = gradient_case((1, 64, 6, 7), (64, 64, 2, 2), **FORMATS[number_format])
+    case = gradient_case((1, 64, 3, 7), (64, 64, 2, 2), **FORMATS[number_format])
     case.x[0, 5, -1, -1] = torch.inf  # one tap reaches a corner
     assert (~check(case, kernel)[0].isfinite()).sum() == 64
 
@@ -89,6 +94,24 @@ def test_only_the_tiles_of_an_unsafe_channel_are_summed_again(kernel):
     case.dy[0, 3, 0, 0] = torch.inf
     after = check(case, kernel)[0]
     assert torch.equal(before[64:], after[64:]) and not torch.equal(before[4:64], after[4:64])
+
+
+def test_an_inf_does_not_hide_the_bits_that_another_tile_lost():
+    case = gradient_case((1, 64, 6, 6), (128, 64, 1, 1), precision="tf32")
+    case.x[0, 3, 0, 0], case.dy[0, :, 0, 0], case.dy[0, 5, 2, 2] = 1e13, 0, torch.inf
+    check(case, "tensor_core")
+
+
+@pytest.mark.parametrize("kernel", ["tensor_core", "depthwise"])
+@pytest.mark.parametrize("megabytes", [2, 30, 40])
+def test_a_large_weights_shares_stay_within_the_workspace(kernel, megabytes):
+    groups, limit = 512 if kernel == "depthwise" else 1, megabytes * 2**20
+    problem = describe(
+        (256, 512, 7, 7), (512, 512 // groups, 3, 3), 1, 1, 1, groups,
+        workspace_bytes=limit, pass_="weight_gradient",
+    )  # fmt: skip
+    plan = sketch(problem, hardware.KNOWN["H100"], kernel, bias=True)
+    assert plan.program.workspace_bytes <= max(limit, shares.share_bytes(problem) + 4 * 512)
 
 
 def test_a_single_share_is_stored_straight_into_a_channels_last_gradient(plans_run):

@@ -10,6 +10,7 @@ import triton
 
 from triton_conv import eager, retired
 from triton_conv.autotune import configs, hardware
+from triton_conv.autotune.rung import stride_divides_row
 from triton_conv.call import check_out, read, refuse_gradients, refuse_tangents
 from triton_conv.geometry import Padding, nearest_rank
 from triton_conv.kernels.common.packing import pack_weight
@@ -162,7 +163,9 @@ def prepare(
         shape, weight.shape, *geometry,
         dtype=weight.dtype, precision=precision, layout=layout, workspace_bytes=workspace_limit(),
     )  # fmt: skip
-    plan = sketch(problem, hardware.gpu_of(weight.device), kernel, config)
+    plan = sketch(problem, gpu := hardware.gpu_of(weight.device), kernel, config)
+    if kernel == "auto" and problem.stride[-1] > 1 and stride_divides_row in plan.rung.limits:
+        plan = sketch(problem, gpu, "tensor_core")  # the rung stays, so it must take every width
     layer = Prepared(weight, bias, Recipe(problem, kernel, plan.rung, plan.config, weight.stride()))
     layer.transform()
     return layer

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -31,21 +31,7 @@ class Row(NamedTuple):
 class Survey(list[Row]):
     """A row for each call, in order. `print` shows it as a table."""
 
-    def __init__(self, rows: Iterable[Row] = ()) -> None:
-        super().__init__(rows)
-        self.trained: list[
-            tuple[str, Plan, tuple[bool, ...]]
-        ] = []  # and which gradients each needs
-
-    @property
-    def gradients(self) -> "Survey":
-        """A row for each gradient of an input or a weight that a backward pass would compute."""
-        return Survey(
-            _row(layer, it)
-            for layer, plan, needed in self.trained
-            for it in gradient_plans(plan, needed)[:2]
-            if it
-        )
+    gradients: "Survey"  # a row for each gradient of an input or a weight in a backward pass
 
     def __str__(self) -> str:
         ours = sum(row.kernel != "torch" for row in self)
@@ -66,6 +52,7 @@ def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
     owner, thread = getattr(model, "__self__", model), threading.get_ident()
     names = {it: name for name, it in owner.named_modules()} if isinstance(owner, Module) else {}
     rows, running, trains = Survey(), [""], torch.is_grad_enabled()
+    rows.gradients = Survey()
 
     def enter(module: Module, *_: Any) -> None:
         if threading.get_ident() == thread:
@@ -81,7 +68,9 @@ def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
     def note_ours(plan: Plan, operands: Operands) -> bool:
         rows.append(_row(running[-1], plan))
         if trains and plan.core.pass_ == "forward":
-            rows.trained.append((running[-1], plan, needed_by(operands)))
+            with contextlib.suppress(ValueError):  # a gradient may not fit the workspace
+                gradients = gradient_plans(plan, needed_by(operands))[:2]
+                rows.gradients += [_row(running[-1], it) for it in gradients if it]
         assert operands[-1] is not None
         operands[-1].normal_()
         return False

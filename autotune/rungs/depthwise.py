@@ -92,6 +92,8 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     each = max(lanes // (32 * config.num_warps), 1)  # lanes of a thread
     together = math.gcd(each, problem.K) if last and problem.C == problem.K else 1  # in one load
     column = min(problem.reach[-2] + (rows - 1) * problem.stride[-2], rows * problem.R)
+    if problem.phases:  # each tap loads its own values, and each of them takes a mask
+        column, together = rows * problem.R, math.gcd(each, problem.C) if last else 1
     return {
         "call": 1,
         "byte": problem.least_bytes / gpu.multiprocessors,

@@ -64,14 +64,8 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "byte": problem.least_bytes / gpu.multiprocessors,
         "multiply-add": load * steps * size * rows * block_r * block_s,
         "load": load * steps * size * loads / together,
-        "lane": load * steps * size / together,
         "last sum": load * size * block_r * block_s,
         "step of a wave": cdiv(load, at_once) * steps,
-        "load of a wave": cdiv(load, at_once)
-        * steps
-        * loads
-        * lanes_of_a_thread(config)
-        / together,
     }
 
 

@@ -75,6 +75,7 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "lone half word": depth * (taps * (x_run == 1) + k * (dy_run == 1)) * (not fp32),
         "word between loads": depth * taps * (x_run == 1) * min(apart - 1, 2 * widest),
         "word split in the loop": depth * taps * parts * fp32,
+        "decoded pixel": depth * taps * last * (problem.taps > problem.C // problem.groups),
         "word turned round": depth * taps * parts * (fp32 and last),
     }
 

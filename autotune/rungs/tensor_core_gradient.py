@@ -47,7 +47,8 @@ def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
 
 
 def one_image_fits(problem: Problem, gpu: Gpu | None) -> str | None:
-    return None if images_that_fit(problem) > 0 else "has no room for one image's split operands"
+    images = images_that_fit(problem, in_place=problem.layout == "channels_last")
+    return None if images > 0 else "has no room for one image's split operands"
 
 
 def operand_words(problem: Problem) -> int:

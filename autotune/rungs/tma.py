@@ -6,7 +6,12 @@ import torch
 import triton
 
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import all_of, finishing_counts, is_stored_in_rows, with_shares
+from triton_conv.autotune.model import (
+    all_of,
+    finishing_counts,
+    is_stored_in_rows,
+    with_shares,
+)
 from triton_conv.autotune.rung import Counts, Rung, Space, needs_hopper, stride_divides_row
 from triton_conv.autotune.rungs import tensor_core, tma_gradient
 from triton_conv.kernels.common.folding import folded
@@ -19,10 +24,12 @@ from triton_conv.kernels.tma.launch import (
     conv2d_tma,
     count_boxes,
     count_steps,
+    full_phases,
     is_flattened,
     programs_at_once,
     shared_bytes,
     shares_for,
+    stores_boxes,
 )
 from triton_conv.problem import Problem, cdiv
 
@@ -105,12 +112,21 @@ def steps(problem: Problem, config: triton.Config) -> int:
     return count_tiles(problem, config) * count_steps(problem, config)
 
 
+def real_share(problem: Problem, config: triton.Config) -> float:
+    """The share of a tile's steps that remains, on average, when its phase's zeros are skipped."""
+    if not (full := full_phases(problem, config)) or not problem.phases:
+        return 1
+    axes = zip(problem.weight_shape[2:], problem.phases.counts, full, strict=True)
+    return math.prod(1 - (phases - whole) / (phases * taps) for taps, phases, whole in axes)
+
+
 def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
     problem = folded(layer, config)
     pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
     parts, scaled = 1 + has_two_parts(problem), problem.dtype == torch.float32
     shares = shares_for(problem, config)
-    steps, channels = count_steps(problem, config) // shares, channels_a_step(problem, config)
+    steps = count_steps(problem, config) // shares * real_share(problem, config)
+    channels = channels_a_step(problem, config)
     load = cdiv(count_tiles(problem, config) * shares, gpu.multiprocessors)
     waves = cdiv(load, programs_at_once(problem, config))
     return {
@@ -124,6 +140,10 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
         "wave": waves * (not is_flattened(problem, shares)),
         "lone output": load * pixels * k * (load == waves),
         "step": load * steps,
+        "output stored by threads": load
+        * pixels
+        * k
+        * (is_stored_in_rows(problem) or not stores_boxes(problem, config)),
         "short row": load * steps * pixels * parts * (channels < 32),
         "scaled step of a wave": waves * steps * scaled,
     }

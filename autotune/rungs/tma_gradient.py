@@ -11,9 +11,9 @@ from triton_conv.autotune.rungs import tensor_core_gradient
 from triton_conv.autotune.rungs.gradients import weight_gradient_rung, with_programs, work_of
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.gradients.launch_split import (
-    box_for,
     boxes_for,
     count_box_tiles,
+    lines_for,
     merged,
     weight_gradient_tma,
 )
@@ -38,14 +38,13 @@ ONE_PART = (
     *box_configs(64, 128, 256, 1, 2, 4, warps=8, stages=4),
     *box_configs(64, 64, 128, 1, 2, warps=4, stages=4),
     *box_configs(64, 64, 64, 2, 1, 4, warps=4, stages=3, whole_row=True),
-    *box_configs(64, 128, 64, 1, 2, 4, warps=8, stages=5, whole_row=True),
+    *box_configs(32, 128, 256, 1, 2, 4, warps=8, stages=8),
     *box_configs(64, 128, 128, 1, 2, 4, warps=8, stages=3, whole_row=True),
 )
 BY_FORMAT = {
     "fp32": (
         *SMALL,
         *box_configs(64, 128, 128, 1, 2, 4, warps=8, stages=3),
-        *box_configs(32, 64, 128, 2, 4, warps=4, stages=4),
     ),
     **dict.fromkeys(("tf32", "fp16", "bf16"), ONE_PART),
 }
@@ -73,7 +72,7 @@ def shared(config: triton.Config, problem: Problem) -> int:
 
 def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     wide, parts = merged(problem), 1 + has_two_parts(problem)
-    (places, k, c), (seen, box) = boxes_for(wide, config), box_for(wide, config)
+    (places, k, c), (seen, _, box) = boxes_for(wide, config), lines_for(wide, config)
     registers = min((2 * parts - 1) * places * k * c // (32 * config.num_warps) + 56, 255)
     at_once = gpu.architecture.resident_programs(
         config.num_warps, registers, shared(config, problem)
@@ -84,7 +83,6 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     return work.counts | tensor_core_gradient.splitting_counts(problem, gpu) | {
         f"multiply-add, parts={parts}": depth * places * k * c,
         "fetched word": depth * (k + places * c) * parts,
-        "word through registers": depth * k * parts * (box[-1] < math.prod(box)),
         "step": work.load * work.steps,
     }  # fmt: skip
 

@@ -12,13 +12,17 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triton_conv.kernels.common.launching import (
-    constants,
     count_multiprocessors,
     loop_bound,
     options_of,
     varying,
 )
-from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts, padded_channels
+from triton_conv.kernels.common.split import (
+    LONGEST_SUM_INSIDE,
+    has_two_parts,
+    lies_ready,
+    padded_channels,
+)
 from triton_conv.kernels.common.windows import extents_of, layer_of
 from triton_conv.kernels.gradients import shares as sums
 from triton_conv.kernels.gradients.boxes import boxes_kernel
@@ -26,7 +30,7 @@ from triton_conv.kernels.gradients.launch_one_pass import redo_unsafe_channels
 from triton_conv.kernels.gradients.product import Weight, split_product_kernel
 from triton_conv.kernels.gradients.split import bias_gradient, split_by_channel
 from triton_conv.kernels.pointwise.launch import is_one_by_one
-from triton_conv.kernels.tma.launch import best_box, choose_box, count_boxes, descriptor_of
+from triton_conv.kernels.tma.launch import best_box, count_boxes, descriptor_of
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 Tensor = torch.Tensor
@@ -53,15 +57,23 @@ def stored_channels(problem: Problem) -> tuple[int, int]:
     return padded_channels(C), padded_channels(K)
 
 
-def images_that_fit(problem: Problem) -> int:
-    """How many images' split operands fit the workspace, beside the shares and the notes."""
+def images_that_fit(problem: Problem, in_place: bool) -> int:
+    """How many images' split operands fit the workspace, beside the shares and the notes.
+
+    `in_place` says that both operands are channels-last. 16-bit ones then need no copy.
+    """
     wide, size = merged(problem), sums.share_bytes(problem)
     inputs, outputs = math.prod(problem.input_shape[2:]), math.prod(problem.output_shape[2:])
-    (C, K), part_bytes = stored_channels(wide), 4 if has_two_parts(problem) else 2
-    each = wide.groups * (inputs * C + outputs * K) * part_bytes
+    C, K = (wide.groups * it for it in stored_channels(wide))
+    each = (inputs * C + outputs * K) * (4 if has_two_parts(problem) else 2)
+    if in_place and problem.dtype != torch.float32 and (problem.C, problem.K) == (C, K):
+        each = 1
     each += outputs * problem.K // 16 + outputs * size // LONGEST_SUM_INSIDE  # further shares
-    fixed = max(problem.workspace_bytes // 4, size) + 16 * (problem.C + problem.K)
-    return min((problem.workspace_bytes - fixed) // each, MOST_SPLIT_PIXELS // max(inputs, outputs))
+    room = problem.workspace_bytes - max(problem.workspace_bytes // 4, size) - 16 * (C + K)
+    most = MOST_SPLIT_PIXELS // max(inputs, outputs)
+    if min(room // each, most) < problem.N:
+        room -= 2 * size  # the sum of the chunks, and one chunk's part of it
+    return min(room // each, most)
 
 
 def skipping_pixels(problem: Problem) -> Problem:
@@ -77,7 +89,8 @@ def on_split_operands(
     product: Product, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem, config: triton.Config,
     db: Tensor | None = None,
 ) -> None:  # fmt: skip
-    if (images := images_that_fit(problem)) >= problem.N:
+    in_place = lies_ready(x, problem.C) and lies_ready(dy, problem.K)
+    if (images := max(images_that_fit(problem, in_place), 1)) >= problem.N:
         return split_and_sum(product, x, dy, dw, problem, config, db)
     sums.in_chunks(functools.partial(split_and_sum, product), images, x, dy, dw, problem, config)
     bias_gradient(dy, db)
@@ -162,38 +175,51 @@ def count_box_tiles(problem: Problem, config: triton.Config) -> int:
     return sums.count_tiles(problem, stored_channels(problem)[0], block_k, places * block_c)
 
 
-def box_for(problem: Problem, config: triton.Config) -> tuple[Problem, tuple[int, ...]]:
-    """The problem as the kernel sees it, and its box. A 1x1 layer is one long row of pixels."""
-    pixels = config.kwargs["BLOCK_PIXELS"]
+def lines_for(problem: Problem, config: triton.Config) -> tuple[Problem, int, tuple[int, ...]]:
+    """The problem as the kernel sees it, the axis along which lines waste least, and their box.
+
+    A 1x1 layer is one long row of pixels. A line cannot skip rows, so it follows no outer stride.
+    """
     if is_one_by_one(problem):
         problem = dataclasses.replace(problem, N=1, D=1, H=1, W=problem.pixels)
-    elif cdiv(problem.Q, pixels) * pixels > 1.08 * problem.Q:
-        return problem, choose_box(dataclasses.replace(problem, layout="channels_last"), pixels)
-    return problem, (*[1] * problem.rank, pixels)
+    pixels, axes = config.kwargs["BLOCK_PIXELS"], range(problem.rank + 1)
+    boxes = {
+        axis: tuple(pixels if it == axis else 1 for it in axes)
+        for axis, stride in zip(axes, (1, *problem.stride[:-1], 1), strict=True)
+        if stride == 1
+    }
+    axis = min(reversed(boxes), key=lambda it: math.prod(count_boxes(problem, boxes[it])))
+    return problem, axis, boxes[axis]
+
+
+def in_lines(descriptor: TensorDescriptor, axis: int) -> TensorDescriptor:
+    """With this axis next to the channels, so that the box's axes of length 1 come first."""
+    fields = descriptor.shape, descriptor.strides, descriptor.block_shape
+    moved = ([*it[:axis], *it[axis + 1 : -1], it[axis], it[-1]] for it in fields)
+    return TensorDescriptor(descriptor.base, *moved)
 
 
 def multiply_boxes(
     x: Tensor, dy: Tensor, shares: Tensor, notes: Tensor | None, count: int,
     weight: Weight, problem: Problem, config: triton.Config,
 ) -> None:  # fmt: skip
-    (places, block_k, block_c), (problem, box) = (
-        boxes_for(problem, config),
-        box_for(problem, config),
-    )
+    places, block_k, block_c = boxes_for(problem, config)
+    problem, axis, box = lines_for(problem, config)
     inputs, outputs = ((problem.N, *it[2:]) for it in (problem.input_shape, problem.output_shape))
-    descriptors: list[TensorDescriptor | None] = [
-        None
-    ] * 4  # each part has its own end, and zeros past it
-    for part in range(len(x)):
+    descriptors: list[TensorDescriptor | None] = [None] * 4
+    for part in range(
+        len(x)
+    ):  # each has descriptors of its own, so that zeros follow its last image
         descriptors[2 * part] = descriptor_of(x[part], inputs, (*box, block_c), problem.stride[-1])
-        descriptors[2 * part + 1] = descriptor_of(dy[part], outputs, (*box, block_k))
-    boxes, overhangs = count_boxes(problem, box), any(map(int.__mod__, outputs[1:], box[1:]))
+        descriptors[2 * part + 1] = in_lines(
+            descriptor_of(dy[part], outputs, (*box, block_k)), axis
+        )
+    counts = count_boxes(problem, box)
     boxes_kernel[(count * count_box_tiles(problem, config),)](
-        *descriptors, shares, notes, extents_of(problem), varying(*boxes[1:]),
-        loop_bound(cdiv(math.prod(boxes), count)), int(overhangs and not is_one_by_one(problem)),
+        *descriptors, shares, notes, varying(*counts[1:]), outputs[axis],
+        loop_bound(cdiv(math.prod(counts), count)),
         LAYER=layer_of(problem, stored_channels(problem)[0]), WEIGHT=weight, PLACES=places,
-        BOX=constants(box[1:]), BLOCK_N=box[0], BLOCK_PIXELS=math.prod(box), BLOCK_K=block_k,
-        BLOCK_C=block_c, **options_of(config),
+        AXIS=axis, BLOCK_PIXELS=box[axis], BLOCK_K=block_k, BLOCK_C=block_c, **options_of(config),
     )  # fmt: skip
 
 

@@ -10,7 +10,7 @@ are each channel's peak, its *trough*, and whether the product found a large sum
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.floats import INFINITY
+from triton_conv.kernels.common.floats import INFINITY, magnitude
 from triton_conv.kernels.common.indices import divide
 from triton_conv.kernels.common.split import is_drowned, is_faint, root_of_scale
 from triton_conv.kernels.gradients.shares import find_tile
@@ -25,7 +25,7 @@ def unscale_and_note(
     terms: tl.tensor, CHANNELS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`acc` and `exists` are [K, TAPS]. `of_dy` and `of_x` are their channels in the notes."""
-    sizes = tl.where(exists, tl.abs(acc), 0.0)
+    sizes = tl.where(exists & (magnitude(acc) < INFINITY), tl.abs(acc), 0.0)  # an inf hides nothing
     tl.store(notes_ptr + 2 * CHANNELS + of_dy, 1, mask=~is_drowned(tl.max(sizes, 1), terms))
     tl.store(notes_ptr + 2 * CHANNELS + of_x, 1, mask=~is_drowned(tl.max(sizes, 0), terms))
     dy_peak = tl.load(notes_ptr + of_dy, mask=of_dy < CHANNELS, other=0)

@@ -16,7 +16,7 @@ from triton_conv.kernels.depthwise.launch import (
     volume_strides,
 )
 from triton_conv.kernels.depthwise.window import load_column
-from triton_conv.kernels.gradients.shares import add_shares, empty_shares
+from triton_conv.kernels.gradients.shares import add_shares, empty_shares, share_bytes
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 MOST_SUMS = 64  # taps of one program: each takes a register of every thread
@@ -116,7 +116,8 @@ def count_work(problem: Problem, config: triton.Config, multiprocessors: int) ->
     lanes, block_k = lanes_and_channels(problem, config)
     tiles = problem.L * cdiv(problem.R, block_r) * problem.S // block_s * cdiv(problem.K, block_k)
     steps = cdiv(problem.pixels // problem.P * cdiv(problem.P, rows), lanes)
-    each = cdiv(steps, max(config.kwargs["PROGRAMS"] * multiprocessors // tiles, 1))
+    room = problem.workspace_bytes // 2 // share_bytes(problem)  # the bias's take the rest at most
+    each = cdiv(steps, max(min(config.kwargs["PROGRAMS"] * multiprocessors // tiles, room), 1))
     return tiles, cdiv(steps, each), each
 
 

@@ -170,7 +170,7 @@ def multiply_boxes(
     (x_parts, x_scales), *w_split = split(x, None if prepared else w, problem, config)
     w_parts, w_scales = prepared or w_split[0]
     assert w_parts is not None
-    layer, scaled = layer_of(problem, stored_channels(problem, config)), x_scales is not None
+    layer = layer_of(problem, stored_channels(problem, config))
     block_pixels, block_k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
     block_c, box = channels_a_step(problem, config), choose_box(problem, block_pixels)
 
@@ -195,7 +195,7 @@ def multiply_boxes(
         x_desc, x_scales, w_desc, w_scales, y_desc,
         extents_of(problem), varying(*boxes[1:]), tiles, FULL=full_phases(problem, config),
         LAYER=layer, TWO_PARTS=has_two_parts(problem),
-        WEIGHTS_FIRST=not scaled and block_k >= 64, FLATTEN=flatten, FLIPPED=problem.flipped,
+        FLATTEN=flatten, FLIPPED=problem.flipped,
         SHARES=shares, STEPS=steps // shares, STAGES=None if flatten else stages,
         BOX=constants(box[1:]), BLOCK_N=box[0], BLOCK_PIXELS=block_pixels, BLOCK_K=block_k,
         BLOCK_C=block_c, **options_of(config) | {"num_stages": stages},

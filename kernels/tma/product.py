@@ -35,14 +35,6 @@ def load_box(
 
 
 @triton.jit
-def corner_of(box: tl.tuple, BOX: tl.constexpr) -> tl.tuple:
-    corner = ()
-    for axis in tl.static_range(len(box)):
-        corner += (box[axis] * BOX[axis],)
-    return corner
-
-
-@triton.jit
 def real_places(
     channel: tl.tensor, LAYER: tl.constexpr, STORE: tl.constexpr, FULL: tl.constexpr
 ) -> tl.tuple:
@@ -99,7 +91,7 @@ def tma_kernel(
     y_desc: tl.tensor_descriptor,  # if TMA can store the output
     extents: tl.tuple, boxes: tl.tuple, tiles: tl.tensor, output: tl.tuple,
     LAYER: tl.constexpr, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
-    TWO_PARTS: tl.constexpr, WEIGHTS_FIRST: tl.constexpr, FLATTEN: tl.constexpr,
+    TWO_PARTS: tl.constexpr, FLATTEN: tl.constexpr,
     FLIPPED: tl.constexpr,  # then the weight is [places in reverse, C, K]
     SHARES: tl.constexpr, STEPS: tl.constexpr,  # of each share
     FULL: tl.constexpr, STAGES: tl.constexpr, BOX: tl.constexpr,  # without its images
@@ -107,6 +99,7 @@ def tma_kernel(
 ) -> None:  # fmt: skip
     K: tl.constexpr = LAYER.K
     C: tl.constexpr = LAYER.C
+    WEIGHTS_FIRST: tl.constexpr = x_scales_ptr is None  # a scale belongs to a row of the sums
     N, input_size, output_size = extents
 
     # The grid is persistent: a program takes tile after tile. Flattening makes the two loops one,
@@ -117,7 +110,9 @@ def tma_kernel(
         rest, group = divide(rest, LAYER.groups)
         rest, share = divide(rest, SHARES)
         n_block, box = unravel(rest, boxes)
-        first_n, first_k, corner = n_block * BLOCK_N, k_block * BLOCK_K, corner_of(box, BOX)
+        first_n, first_k, corner = n_block * BLOCK_N, k_block * BLOCK_K, ()
+        for axis in tl.static_range(len(box)):
+            corner += (box[axis] * BOX[axis],)
         box_starts, filters = window_starts(corner, LAYER), group * K + first_k
         n, places, exists = pixels_of_box(first_n, corner, N, output_size, BOX, BLOCK_PIXELS)
 
@@ -125,7 +120,6 @@ def tma_kernel(
             acc = tl.zeros((BLOCK_K, BLOCK_PIXELS), tl.float32)
         else:
             acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
-        if x_scales_ptr is not None:
             starts = window_starts(places, LAYER)
             scales_ptrs = x_scales_ptr + ravel(n, starts, input_size)[:, None]
             sums = acc, acc, acc
@@ -152,8 +146,6 @@ def tma_kernel(
                 w = w_desc.load([place, filters, c]).reshape(BLOCK_K, BLOCK_C)
             if WEIGHTS_FIRST:  # then one instruction can span 256 pixels
                 acc = tl.dot(w, x.T, acc)
-            elif x_scales_ptr is None:
-                acc = tl.dot(x, w.T, acc)
             else:
                 run = (group * C + c) // BLOCK_C * count(N, input_size)
                 inside = is_inside(exists[:, None], starts, shifts, input_size, LAYER)
@@ -170,8 +162,6 @@ def tma_kernel(
 
         if WEIGHTS_FIRST:
             total = acc.T
-        elif x_scales_ptr is None:
-            total = acc
         else:
             total = fma_here(sums[1], sums[2], sums[0]) if TWO_PARTS else sums[0] * sums[1]
             k = tl.arange(0, BLOCK_K)

@@ -46,6 +46,11 @@ def _moved(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((span,), (1,)).clone().as_strided(shape, strides)
 
 
+def _copy_back(written: Any, result: Any) -> None:
+    if written is not result:
+        result.copy_(written)
+
+
 class Replay:
     """Call `run` with the operands, while their device is current. It keeps none of them."""
 
@@ -57,7 +62,7 @@ class Replay:
         self.run: Callable[..., None] = self._interpret if INTERPRETED else self._find_script
 
     def _aligned(self, operands: Operands) -> Operands:
-        """TMA reads only from an aligned address, so an input that starts elsewhere is copied."""
+        """TMA reads only from an aligned address, so a tensor that starts elsewhere is copied."""
         steps = self._program.steps
         described = {it.buffer for step in steps for it in leaves(step.args, Descriptor)}
         return [
@@ -70,6 +75,7 @@ class Replay:
         workspace = self._allocate((self._program.workspace_bytes,), (1,), torch.uint8)
         for step in self._program.steps:
             step.run((*operands, workspace, *self._program.constants))
+        _copy_back(operands[-1], given[-1])
 
     def _find_script(self, *given: torch.Tensor | None) -> None:
         operands = self._aligned(given) if misalignments_of(given) else given
@@ -79,6 +85,7 @@ class Replay:
             if not any(key):
                 self.run = self._scripts[key]
         self._scripts[key](*operands)
+        _copy_back(operands[-1], given[-1])
 
     def _write_script(
         self, operands: Operands, misalignments: tuple[int, ...], hooks: bool
