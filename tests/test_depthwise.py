@@ -9,6 +9,7 @@ from tests.helpers import (
     assert_right,
     check,
     check_layer,
+    config_with,
     launch_directly,
     layer_case,
     random_case,
@@ -169,5 +170,5 @@ def test_a_very_large_filter(config, dtype):
 def test_a_transposed_layer_stores_its_phases_in_place(x, w, options, layout, plans_run):
     case = random_case(x, w, groups=x[1], bias=True, layout=layout, **options)
     case.x[0, 0, 1], case.w[1, 0, 0] = torch.inf, torch.inf  # a zero times either would show
-    check(case, "depthwise")
+    check(case, "depthwise", config=config_with("depthwise", BANDED=False))
     assert plans_run[0].program.launches[-1].kernel.__name__ == "phases_kernel"

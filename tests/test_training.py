@@ -11,8 +11,8 @@ import triton_conv as tc
 from triton_conv.bench.flags import Flags
 
 STEPS, BATCH, CLASSES = 300, 32, 10
-# Of a step's loss from torch's, over the first loss. In fp32 a wrong gradient would show at once.
-LIMITS = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2}
+# Of a step's loss from torch's, over the first loss.
+LIMITS = {"fp32": 1e-5, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3}
 
 
 def network():

@@ -5,7 +5,6 @@ import torch
 
 from tests.helpers import assert_right, check_layer, layer_case, random_case
 from triton_conv.autotune import configs, hardware
-from triton_conv.autotune.rungs.tma_gradient import box_configs
 from triton_conv.kernels.gradients import launch_one_pass, launch_split, shares, window
 from triton_conv.lowering.passes import core_of
 from triton_conv.problem import describe
@@ -28,7 +27,7 @@ LAYERS = {
     "1x1": (("pointwise", "tma"), (3, 64, 16, 12), (64, 64, 1, 1), {}),
     "strides": (("tma",), (2, 64, 5, 14), (64, 64, 2, 3), {"stride": 2, "padding": 1}),
     "lines through the batch": (("tma",), (9, 64, 3, 2), (64, 64, 2, 2), {}),
-    "lines down a column": (("tma",), (2, 64, 9, 3), (64, 64, 2, 2), {}),
+    "lines down a column": (("tma",), (2, 64, 9, 4), (64, 64, 2, 2), {"dilation": (1, 2)}),
     "a strided 1x1": (("tensor_core",), (2, 5, 7, 8), (3, 5, 1, 1), {"stride": (2, 3)}),
     "a volume in narrow groups": ((*ANY, "tma"), (2, 64, 3, 4, 5), (64, 8, 2, 1, 2), {"groups": 8}),
     "a depthwise volume": (
@@ -36,7 +35,6 @@ LAYERS = {
     ),
     "a depthwise signal": (("depthwise",), (2, 4, 300), (4, 1, 4), {"padding": 3, "groups": 4}),
 }  # fmt: skip
-WHOLE_ROW = box_configs(64, 64, 64, 2, warps=4, stages=3, whole_row=True)[0]
 
 
 def gradient_case(x, w, **options):
@@ -70,13 +68,6 @@ def test_layers(name, kernel, number_format, plans_run):
     _, x, w, options = LAYERS[name]
     check(gradient_case(x, w, **options, **number_format), kernel)
     assert plans_run[0].named and plans_run[0].core.rank == max(len(x) - 2, 2)
-
-
-@pytest.mark.awkward
-@pytest.mark.parametrize("number_format", ["tf32", "fp16"])
-def test_a_whole_row_of_the_filter_at_once(number_format):
-    case = gradient_case((2, 64, 5, 7), (64, 64, 2, 3), dilation=(1, 2), **FORMATS[number_format])
-    check(case, "tma", WHOLE_ROW)
 
 
 @pytest.mark.parametrize("number_format", ["fp32", "tf32", "fp16"])

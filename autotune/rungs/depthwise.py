@@ -81,7 +81,9 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     if takes_bands(problem, config):
         load = cdiv(count_banded_programs(problem, rows, lanes), gpu.multiprocessors)
         stage = shared(config, problem) // config.num_stages
-        return {
+        outputs = problem.pixels * problem.K * problem.dtype.itemsize / gpu.multiprocessors
+        finishing = {"call": 1, "byte": 4 * outputs} if problem.phases else {}  # a second pass
+        return finishing | {
             "banded call": 1,
             "band byte": banded_bytes(problem) / gpu.multiprocessors,
             "staged byte": load * (rows + problem.R - 1) * stage,

@@ -61,9 +61,6 @@ def work_of(
         "stored sum": load * tile_sums,
         "wave": waves,
         "step of a wave": waves * steps,
-        # Four warps alone on a multiprocessor leave the tensor cores idle whenever they wait.
-        "step of a lone warpgroup": waves * steps * (load == waves and config.num_warps <= 4),
-        "byte of a lone program": problem.least_bytes / gpu.multiprocessors * (load == waves),
     })  # fmt: skip
 
 

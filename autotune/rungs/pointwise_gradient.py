@@ -16,7 +16,7 @@ from triton_conv.kernels.gradients.launch_one_pass import (
     weight_gradient_pointwise,
 )
 from triton_conv.kernels.gradients.shares import fewest_shares, share_bytes
-from triton_conv.kernels.pointwise.launch import pixel_run
+from triton_conv.kernels.pointwise.launch import is_one_by_one, pixel_run
 from triton_conv.problem import Cost, Problem, cdiv
 
 SMALL = gemm_configs(32, 64, 64, 4, 2, warps=4, stages=3)
@@ -72,11 +72,17 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "multiply-add": depth * k * taps * (2 * parts - 1) * (1 + fp32),
         "input load": depth * taps / x_run,
         "gradient load": depth * k / dy_run,
-        "lone half word": depth * (taps * (x_run == 1) + k * (dy_run == 1)) * (not fp32),
+        "broken run": depth * taps * last / math.gcd(problem.C // problem.groups, 64),
+        "byte of a lone program": work.counts["byte"] * (work.load == work.waves),
         "word between loads": depth * taps * (x_run == 1) * min(apart - 1, 2 * widest),
         "word split in the loop": depth * taps * parts * fp32,
-        "decoded pixel": depth * taps * last * (problem.taps > problem.C // problem.groups),
-        "word turned round": depth * taps * parts * (fp32 and last),
+        "decoded pixel": depth * taps * (not is_one_by_one(problem)),
+        "decoded layer": depth * taps * (not is_one_by_one(problem) and problem.rank == 3),
+        "lone load of a thread": work.waves
+        * work.steps
+        * (k + taps)
+        / config.num_warps
+        * (x_run == 1),
     }
 
 

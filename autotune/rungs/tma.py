@@ -19,6 +19,8 @@ from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts
 from triton_conv.kernels.tensor_core.launch import split_weight
 from triton_conv.kernels.tensor_core.split import SHORTEST_RUN
 from triton_conv.kernels.tma.launch import (
+    SHARED_BYTES,
+    WIDEST_BOX,
     channels_a_step,
     choose_box,
     conv2d_tma,
@@ -29,12 +31,12 @@ from triton_conv.kernels.tma.launch import (
     programs_at_once,
     shared_bytes,
     shares_for,
+    stage_bytes,
     stores_boxes,
 )
 from triton_conv.problem import Problem, cdiv
 
 MOST_SUMS = 128  # of a thread
-WIDEST_BOX = 256
 
 
 def tma_config(
@@ -84,6 +86,8 @@ def misfit(config: triton.Config, problem: Problem) -> str | None:
     sums = pixels * k * (1 + has_two_parts(problem)) // (32 * config.num_warps)
     if sums > min(MOST_SUMS, (config.maxnreg or 256) // 2):
         return f"{sums} sums do not fit a thread's registers"
+    if (size := config.num_stages * stage_bytes(problem, config)) > SHARED_BYTES:
+        return f"its stages need {size // 1024} KiB of shared memory"
     return tensor_core.row_misfit(config, problem)
 
 

@@ -17,16 +17,16 @@ from triton_conv.kernels.gradients.launch_split import (
     merged,
     weight_gradient_tma,
 )
-from triton_conv.kernels.tma.launch import count_boxes
+from triton_conv.kernels.tma.launch import WIDEST_BOX, count_boxes
 from triton_conv.problem import Problem
 
 CHANNEL_MULTIPLE, MOST_SUMS = 64, 192
 
 
 def box_configs(
-    pixels: int, k: int, c: int, *programs: int, warps: int, stages: int, whole_row: bool = False
+    pixels: int, k: int, c: int, *programs: int, warps: int, stages: int
 ) -> list[triton.Config]:
-    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_C": c, "WHOLE_ROW": whole_row}
+    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_C": c}
     return with_programs(blocks, *programs, num_warps=warps, num_stages=stages)
 
 
@@ -37,9 +37,7 @@ ONE_PART = (
     *box_configs(64, 128, 128, 1, 2, warps=8, stages=6),
     *box_configs(64, 128, 256, 1, 2, 4, warps=8, stages=4),
     *box_configs(64, 64, 128, 1, 2, warps=4, stages=4),
-    *box_configs(64, 64, 64, 2, 1, 4, warps=4, stages=3, whole_row=True),
     *box_configs(32, 128, 256, 1, 2, 4, warps=8, stages=8),
-    *box_configs(64, 128, 128, 1, 2, 4, warps=8, stages=3, whole_row=True),
 )
 BY_FORMAT = {
     "fp32": (
@@ -51,10 +49,10 @@ BY_FORMAT = {
 
 
 def misfit(config: triton.Config, problem: Problem) -> str | None:
-    places, k, c = boxes_for(merged(problem), config)
-    if config.kwargs["WHOLE_ROW"] and (has_two_parts(problem) or not 1 < places <= 4):
-        return "a whole row is for operands in one part, and filters of 2 to 4 columns"
-    sums = places * k * c * (3 if has_two_parts(problem) else 1) // (32 * config.num_warps)
+    k, c = boxes_for(merged(problem), config)
+    if max(config.kwargs["BLOCK_PIXELS"], k, c) > WIDEST_BOX:
+        return f"no side of a box may be over {WIDEST_BOX}"
+    sums = k * c * (3 if has_two_parts(problem) else 1) // (32 * config.num_warps)
     return f"{sums} sums do not fit a thread's registers" if sums > MOST_SUMS else None
 
 
@@ -65,25 +63,27 @@ def whole_boxes(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    places, k, c = boxes_for(merged(problem), config)
-    words = config.num_stages * config.kwargs["BLOCK_PIXELS"] * (k + places * c)
+    k, c = boxes_for(merged(problem), config)
+    words = config.num_stages * config.kwargs["BLOCK_PIXELS"] * (k + c)
     return words * (4 if has_two_parts(problem) else 2)
 
 
 def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     wide, parts = merged(problem), 1 + has_two_parts(problem)
-    (places, k, c), (seen, _, box) = boxes_for(wide, config), lines_for(wide, config)
-    registers = min((2 * parts - 1) * places * k * c // (32 * config.num_warps) + 56, 255)
+    (k, c), (seen, _, box) = boxes_for(wide, config), lines_for(wide, config)
+    registers = min((2 * parts - 1) * k * c // (32 * config.num_warps) + 56, 255)
     at_once = gpu.architecture.resident_programs(
         config.num_warps, registers, shared(config, problem)
     )
     tiles, steps = count_box_tiles(wide, config), math.prod(count_boxes(seen, box))
-    work = work_of(problem, config, gpu, tiles, steps, places * k * c, at_once)
-    depth = work.load * work.steps * math.prod(box)
+    work = work_of(problem, config, gpu, tiles, steps, k * c, at_once)
+    depth, lone = work.load * work.steps * math.prod(box), work.load == work.waves
     return work.counts | tensor_core_gradient.splitting_counts(problem, gpu) | {
-        f"multiply-add, parts={parts}": depth * places * k * c,
-        "fetched word": depth * (k + places * c) * parts,
+        f"multiply-add, parts={parts}": depth * k * c,
+        "fetched word": depth * (k + c) * parts,
         "step": work.load * work.steps,
+        # Four warps alone on a multiprocessor leave the tensor cores idle whenever they wait.
+        "step of a lone warpgroup": work.waves * work.steps * (lone and config.num_warps <= 4),
     }  # fmt: skip
 
 

@@ -163,16 +163,14 @@ def multiply_gathered(
 # With TMA.
 
 
-def boxes_for(problem: Problem, config: triton.Config) -> tuple[int, int, int]:
-    """A tile's places, and its channels of `dy` and of the input, which divide the layer's."""
+def boxes_for(problem: Problem, config: triton.Config) -> tuple[int, int]:
+    """A tile's channels of `dy` and of the input. They divide the layer's."""
     C, K = stored_channels(problem)
-    block_k, block_c = min(K & -K, config.kwargs["BLOCK_K"]), min(C & -C, config.kwargs["BLOCK_C"])
-    return problem.S if config.kwargs["WHOLE_ROW"] else 1, block_k, block_c
+    return min(K & -K, config.kwargs["BLOCK_K"]), min(C & -C, config.kwargs["BLOCK_C"])
 
 
 def count_box_tiles(problem: Problem, config: triton.Config) -> int:
-    places, block_k, block_c = boxes_for(problem, config)
-    return sums.count_tiles(problem, stored_channels(problem)[0], block_k, places * block_c)
+    return sums.count_tiles(problem, stored_channels(problem)[0], *boxes_for(problem, config))
 
 
 def lines_for(problem: Problem, config: triton.Config) -> tuple[Problem, int, tuple[int, ...]]:
@@ -203,7 +201,7 @@ def multiply_boxes(
     x: Tensor, dy: Tensor, shares: Tensor, notes: Tensor | None, count: int,
     weight: Weight, problem: Problem, config: triton.Config,
 ) -> None:  # fmt: skip
-    places, block_k, block_c = boxes_for(problem, config)
+    block_k, block_c = boxes_for(problem, config)
     problem, axis, box = lines_for(problem, config)
     inputs, outputs = ((problem.N, *it[2:]) for it in (problem.input_shape, problem.output_shape))
     descriptors: list[TensorDescriptor | None] = [None] * 4
@@ -218,7 +216,7 @@ def multiply_boxes(
     boxes_kernel[(count * count_box_tiles(problem, config),)](
         *descriptors, shares, notes, varying(*counts[1:]), outputs[axis],
         loop_bound(cdiv(math.prod(counts), count)),
-        LAYER=layer_of(problem, stored_channels(problem)[0]), WEIGHT=weight, PLACES=places,
+        LAYER=layer_of(problem, stored_channels(problem)[0]), WEIGHT=weight,
         AXIS=axis, BLOCK_PIXELS=box[axis], BLOCK_K=block_k, BLOCK_C=block_c, **options_of(config),
     )  # fmt: skip
 

@@ -79,19 +79,19 @@ def sum_of_shares(
         row = row_block.to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)  # [ROWS]
         c = c_block * BLOCK_C + tl.arange(0, BLOCK_C)  # [C]
         exists = (row < ROWS)[:, None] & (c < C)[None, :]
-        shares_ptr += (row[:, None] * C + c[None, :])[None, :, :]
+        pointers = shares_ptr + (row[:, None] * C + c[None, :])[None, :, :]
 
         acc, first = tl.zeros((BLOCK_SHARES, BLOCK_ROWS, BLOCK_C), tl.float32), 0
         while first < shares:
             share = first + tl.arange(0, BLOCK_SHARES)[:, None, None].to(tl.int64)
             mask = (share < shares) & exists[None, :, :]
-            acc += tl.load(shares_ptr + share * (ROWS * C), mask=mask, other=0.0)
+            acc += tl.load(pointers + share * (ROWS * C), mask=mask, other=0.0)
             first += BLOCK_SHARES
 
         k, place = unravel(row, places)
-        total_ptr += k * strides[0] + offset_of(place, strides)
+        rows = total_ptr + k * strides[0] + offset_of(place, strides)
         total = tl.sum(acc, 0).to(total_ptr.dtype.element_ty)
-        scatter(total_ptr, c.to(tl.int64) * strides[1], total, exists)
+        scatter(rows, c.to(tl.int64) * strides[1], total, exists)
 
 
 @triton.jit

@@ -31,7 +31,7 @@ from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 SHARED_BYTES, REGISTERS = 227 * 1024, 64 * 1024  # of a multiprocessor
 STORE_BYTES = 16 * 1024  # of shared memory, through which a tile is rearranged for its store
-MOST_STAGES = 8
+MOST_STAGES, WIDEST_BOX = 8, 256
 
 
 def channels_a_step(problem: Problem, config: triton.Config) -> int:
