@@ -124,7 +124,8 @@ def sizes_are_run_time_values():
         for N, H, W in ((8, 57, 61), (8, 64, 64), (9, 64, 55), (7, 66, 70)):
             plan = sketch(describe((N, 32, H, W), (32, 32, 5, 5), 1, 2), H100, name, bias=True)
             found.append(variants(gradient_plans(plan, (True, True, True))))
-        assert len(set().union(*found)) <= len(found[0]) + 3 * (name == "fft"), name
+        spare = 3 if name == "fft" else 2  # the peaks and the parts, with wide loads or not
+        assert len(set().union(*found)) <= len(found[0]) + spare, name
 
 
 def few_kernels_for_many_sizes():

@@ -124,7 +124,8 @@ def test_a_fit_recovers_the_prices_that_made_the_times():
     entries, last = {}, dataclasses.replace(SUITES["cnn"][-1], layout="channels_last")
     problems = [*FIT, *SUITES["depthwise"], last]
     for rung, problem in ((rung, it) for it in problems for rung in registry.auto_for(it)):
-        if problem.rank != 2 or problem.transposed or rung.refusal(problem):
+        is_core = problem.rank == 2 or (problem.rank == 3 and rung.takes_any_layer)
+        if not is_core or problem.transposed or rung.refusal(problem, H100):
             continue
         trials = {
             configs.label(c): model.milliseconds(rung.name, rung.space.counts(c, problem, H100))

@@ -108,7 +108,7 @@ def test_every_pass_of_every_rung_is_recorded_whole(kernel):
     for problem in SUITES["cnn"] + SUITES["layers"]:
         if not (rung and choice.refusal(rung, core_of(problem), None)):
             plans.append(plan := sketch(problem, KNOWN["H100"], kernel, bias=True))
-            plans += gradient_plans(plan, (True, True, True))
+            plans += filter(None, gradient_plans(plan, (True, True, True)))
     assert plans and [plan.problem.key for plan in plans if plan.program is None] == []
 
 
@@ -142,7 +142,7 @@ def test_a_training_step_is_one_lookup_and_then_reuses_its_plans(plans_run):
     case = layer_case((2, 2, 6, 5), (3, 2, 3, 2), 2, 1)
     for _ in range(2):
         assert_right(case.convolve(), case)
-    assert len(cache.plans) == 1 and len(plans_run) == 8 and plans_run[:4] == plans_run[4:]
+    assert len(cache.plans) == 1 and len(plans_run) == 6 and plans_run[:3] == plans_run[3:]
 
 
 def test_a_config_that_is_changed_or_reordered_is_the_one_that_runs(plans_run):

@@ -43,10 +43,6 @@ LAYERS = {
     "groups and dilation": (((1, 64, 7, 9), (80, 32, 2, 2)), {"groups": 2, "dilation": (2, 3)}),
     "a signal": (((2, 48, 70), (70, 48, 2)), {"padding": 2}),
     "a volume": (((1, 16, 4, 5, 3), (40, 16, 2, 1, 2)), {"padding": 1, "stride": (2, 1, 1)}),
-    "a stride along the row": (
-        ((2, 32, 5, 12), (24, 16, 2, 4)),
-        {"stride": 3, "padding": 2, "groups": 2},
-    ),
     "transposed": (((1, 16, 4, 5), (16, 6, 3, 4)), {"stride": 2, "output_padding": 1}),
 }
 
@@ -154,10 +150,16 @@ def test_an_output_that_the_copy_engine_cannot_write_where_it_lies():
 
 
 def test_a_prepared_layer_with_a_stride_takes_any_width():
-    even, odd = (random_case((1, 16, 4, W), (8, 16, 2, 2), 2) for W in (6, 7))
+    even, odd = (random_case((1, 16, 4, W), (8, 16, 2, 2), 2, **FORMATS["fp16"]) for W in (6, 7))
     with auto_takes("tma"):
         layer = tc.prepare(odd.w, even.x.shape, stride=2)
     assert_right(layer(odd.x), odd)
+
+
+@pytest.mark.awkward
+def test_a_stride_along_the_row():
+    options = {"stride": 3, "padding": 2, "groups": 2}
+    check(random_case((2, 32, 5, 12), (24, 16, 2, 4), **options, **FORMATS["fp16"]), "tma")
 
 
 def test_gradients():
@@ -168,6 +170,7 @@ def test_gradients():
     ("problem", "gpu", "reason"),
     [
         (describe((1, 16, 9, 9), (8, 16, 3, 3), 2), "H100", "only if it divides the row"),
+        (describe((1, 16, 8, 8), (8, 16, 3, 3), 2), "H100", "only on 16-bit channels-last"),
         (describe((1, 3, 9, 9), (8, 3, 3, 3)), "H100", "more than 8 input channels"),
         (describe((1, 24, 9, 9), (8, 24, 3, 3), dtype=torch.float16), "H100", "multiples of 16"),
         (describe((1, 16, 9, 9), (8, 16, 3, 3)), "A100", "Hopper or later"),

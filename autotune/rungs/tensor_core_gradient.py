@@ -75,7 +75,6 @@ def splitting_counts(problem: Problem, gpu: Gpu) -> Counts:
     repacked = problem.layout != "channels_last"
     return {
         "scaled call": scaled,
-        "repacked call": repacked and not scaled,
         "scaled word": words * scaled,
         "second part": words * has_two_parts(problem),
         "repacked word": words * (repacked and not scaled),

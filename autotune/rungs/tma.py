@@ -92,6 +92,10 @@ def misfit(config: triton.Config, problem: Problem) -> str | None:
 
 
 def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
+    # On a copied input a stride gains little, and changing widths would compile two rungs' kernels.
+    in_place = problem.dtype != torch.float32 and problem.layout == "channels_last"
+    if problem.stride[-1] > 1 and not in_place:
+        return "takes a stride along a row only on 16-bit channels-last tensors"
     if 2 * (channels := problem.C // problem.groups) <= SHORTEST_RUN:
         return f"takes more than {SHORTEST_RUN // 2} input channels a group, not {channels}"
     if channels_a_step(problem, default(problem, gpu)) < SHORTEST_RUN:

@@ -101,6 +101,9 @@ FIT += [
     )
     for number_format in FORMATS
 ]
+FIT += [
+    weight_gradient_of(dataclasses.replace(it, dtype=torch.bfloat16)) for it in SUITES["networks"]
+]
 FIT += map(weight_gradient_of, (*SUITES["board"][:3], *SUITES["map"][8:]))
 
 WARPS_AND_STAGES = dataclasses.replace(

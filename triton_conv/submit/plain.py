@@ -31,6 +31,7 @@ class Problem:
     phases: tuple | None = None
     activation: str | None = None
     L: int = 1
+    flipped: bool = False
     D, rank, layout, transposed = 1, 2, "nchw", False
     dilation, padded = (1, 1), False
     dtype, number_format = torch.float32, "fp32"
