@@ -75,16 +75,16 @@ zoo: $(SETUP)
 	$(call MEASURE,split_k) --input 1x512x7x7 --weight 512x512x3x3 $(LESSON_12)
 	$(call MEASURE,one_by_one) --input 64x256x56x56 --weight 64x256x1x1 --kernel implicit_gemm,tensor_core,pointwise --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
 
-# The layers of real networks: all three passes together, and each gradient alone. Then whole steps.
+# The layers of real networks: all three passes together, and each pass alone. Then whole steps.
 NETWORKS = --suite networks --kernel auto --cuda-graph
-GRADIENTS = $(NETWORKS) --pass input_gradient,weight_gradient
+PASSES = $(NETWORKS) --pass forward,input_gradient,weight_gradient
 training: $(SETUP)
 	$(call MEASURE,training_bf16) $(NETWORKS) --backward $(BF16) --baseline cudnn_benchmark
 	$(call MEASURE,training_tf32) $(NETWORKS) --backward --precision tf32 --baseline cudnn_tf32
 	$(call MEASURE,training_fp32) $(NETWORKS) --backward --baseline cudnn_benchmark
-	$(call MEASURE,gradients_bf16) $(GRADIENTS) $(BF16) --baseline cudnn_benchmark
-	$(call MEASURE,gradients_tf32) $(GRADIENTS) --precision tf32 --baseline cudnn_tf32
-	$(call MEASURE,gradients_fp32) $(GRADIENTS) --baseline cudnn_benchmark
+	$(call MEASURE,passes_bf16) $(PASSES) $(BF16) --baseline cudnn_benchmark
+	$(call MEASURE,passes_tf32) $(PASSES) --precision tf32 --baseline cudnn_tf32
+	$(call MEASURE,passes_fp32) $(PASSES) --baseline cudnn_benchmark
 	$(PYTHON) -m tools.measure.training_step docs/results/networks.json
 
 # What `auto`'s guard costs on data that it lets pass, and on data that it sums again.

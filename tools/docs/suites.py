@@ -48,9 +48,8 @@ def rung_of(row: results.Row) -> str:
 
 def in_each_pass(runs: Runs, number_format: str) -> dict[str, list[Shape]]:
     """The layers of the `networks` suite."""
-    gradients = runs[f"gradients_{number_format}"].shapes
-    forward = runs[f"zoo_{number_format}"].shapes[-len(NETWORKS) :]
-    return dict(zip(PASSES, (forward, gradients[::2], gradients[1::2]), strict=True))
+    shapes = runs[f"passes_{number_format}"].shapes
+    return {name: shapes[i :: len(PASSES)] for i, name in enumerate(PASSES)}
 
 
 def training(runs: Runs) -> SimpleNamespace:
@@ -63,7 +62,7 @@ def training(runs: Runs) -> SimpleNamespace:
 
 def rooflines(runs: Runs, layer: str, number_format: str) -> str:
     """Each pass of one layer: the least times for its arithmetic and its bytes, and its time."""
-    ceilings, rows = runs[f"gradients_{number_format}"].ceilings, []
+    ceilings, rows = runs[f"passes_{number_format}"].ceilings, []
     assert ceilings
     for name, shapes in zip(
         ("y", "dx", "dw"), in_each_pass(runs, number_format).values(), strict=True
