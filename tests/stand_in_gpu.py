@@ -162,6 +162,23 @@ def warm_up_leaves_nothing_to_compile():
     assert launches and len(compiled) == count
 
 
+def a_race_in_the_parser_is_survived():
+    parse, failures = triton.JITFunction.parse, []
+
+    def racing(function):
+        if function.__name__ == "unravel" and not failures:
+            failures.append(function)
+            raise SystemError("AST constructor recursion depth mismatch (before=354, after=153)")
+        return parse(function)
+
+    plan = sketch(describe((2, 16, 9, 9), (16, 16, 1, 1)), H100, "tensor_core")
+    variant = compiling.variants_of(plan.program)[-1]
+    assert variant.kernel.cache_key  # which parses too, outside the compiler
+    triton.JITFunction.parse = racing
+    triton.knobs.compilation.always_compile = True
+    assert variant.compile().asm["cubin"] and failures
+
+
 def large_filters():
     """Prints the seconds that each kernel takes to compile."""
     for name, R, S, stride, dilation in (

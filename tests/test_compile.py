@@ -62,6 +62,7 @@ def test_other_gpus_get_a_rung_that_suits_them_or_a_reason(arch, refused):
         "sizes_are_run_time_values",
         "few_kernels_for_many_sizes",
         "warm_up_leaves_nothing_to_compile",
+        "a_race_in_the_parser_is_survived",
     ],
 )
 def test_on_a_stand_in_gpu(check):

@@ -155,8 +155,20 @@ def parameter_kinds(kernel: triton.JITFunction) -> Iterator[tuple[bool, bool]]:
 
 
 def compile_kernel(kernel: triton.JITFunction, *args: Any, **options: Any) -> Any:
-    compiled = kernel.warmup(*args, grid=(1,), **options)
+    try:
+        compiled = kernel.warmup(*args, grid=(1,), **options)
+    except Exception as error:
+        if not _is_parser_race(error):
+            raise
+        compiled = kernel.warmup(*args, grid=(1,), **options)
     return compiled.result() if hasattr(compiled, "result") else compiled  # AsyncCompileMode's
+
+
+def _is_parser_race(error: BaseException | None) -> bool:
+    """In some releases of Python 3.11, `ast.parse` now and then fails if another thread is in it too."""
+    if isinstance(error, SystemError) and "AST constructor recursion depth" in str(error):
+        return True
+    return error is not None and _is_parser_race(error.__cause__)
 
 
 def never_interpret() -> None:
