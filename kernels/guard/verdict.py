@@ -1,14 +1,15 @@
-"""Deciding, on the GPU, whether the FFT's result is far worse than a direct sum would be.
+"""Deciding, on the GPU, whether a transform's result is far worse than a direct sum would be.
 
-A direct sum's rounding error is relative to one output's own terms. The FFT's is relative to the
-*level* of the whole tile. So the FFT is far worse in two cases:
+A direct sum's rounding error is relative to one output's own terms. A transform's is relative to
+the *level* of the whole tile. So a transform is far worse in two cases:
 
 - An output's terms are all much smaller than that level. They may be zeros, as under a mask, or
   the tile may hold a huge value that does not reach this output.
 - The terms have so few bits that a direct sum makes no error at all, as with counts.
 
-One program takes one plane, finds its smallest output, and looks at that output's terms. An output
-is often small only because its terms cancel. The first few terms show that, and the program ends.
+One program takes one *plane*, a rectangle of one channel's outputs. It finds the smallest of them,
+and looks at that output's terms. An output is often small only because its terms cancel. The first
+few terms show that, and the program ends.
 
 A flat region under a filter that sums to zero cancels almost exactly, and could hide the outputs
 that matter. So if several outputs are that small, the program passes over all that have a large
@@ -24,12 +25,11 @@ from triton_conv.kernels.common.fallback import load_terms, originals_of
 from triton_conv.kernels.common.floats import INFINITY, magnitude, scales
 from triton_conv.kernels.common.launching import strides_of, varying
 from triton_conv.kernels.fft.spectrum import locate, offset, row_words
-from triton_conv.kernels.fft.tiling import MOST_KEPT, Tiling
+from triton_conv.kernels.fft.tiling import Tiling
 from triton_conv.problem import Problem, next_power_of_2
 
 QUIET = tl.constexpr(1 / 64)  # of the level. Terms of this size get an error of about 3e-5
-SIDE = tl.constexpr(MOST_KEPT)
-PLACES = tl.constexpr(MOST_KEPT * MOST_KEPT)  # of a tile's outputs
+PLACES = tl.constexpr(4096)  # the most outputs of a plane
 RARELY = tl.constexpr(2.0**-17)  # of the level: two outputs of a plane seldom cancel so by chance
 STILL_SMALL = tl.constexpr(2.0**-15)  # the same for later looks, which ordinary data does not take
 MOST_LOOKS = tl.constexpr(6)
@@ -39,7 +39,7 @@ SAMPLES = tl.constexpr(12)  # blocks of an output's terms that are read in one r
 @triton.jit
 def ranked(sizes: tl.tensor, p: tl.tensor, q: tl.tensor, kept: tl.tensor) -> tl.tensor:
     """The lowest bits of each size give way to its place, so that one minimum finds both."""
-    return tl.where(kept, magnitude(sizes) & -PLACES | p * SIDE + q, INFINITY)
+    return tl.where(kept, magnitude(sizes) & -PLACES | p * sizes.shape[1] + q, INFINITY)
 
 
 @triton.jit
@@ -82,7 +82,7 @@ def lowest_bit(block: tl.tensor) -> tl.tensor:
 @triton.jit
 def examine(
     least: tl.tensor, originals: tl.tuple, corner: tl.tuple, flag_ptr: tl.tensor,
-    taps: tl.tensor, level: tl.tensor, quiet: tl.tensor, BLOCK: tl.constexpr,
+    taps: tl.tensor, level: tl.tensor, quiet: tl.tensor, SIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Whether the output with this rank is unsafe, and the tap of a large term that it has."""
     n, k, top, left = corner
@@ -100,9 +100,10 @@ def examine(
         limit = tl.maximum(quiet, exact_below)
         unsafe, done = tl.sqrt(squares) < limit, done + 1
         # If the image is flagged already, stop. An atomic read gives all threads the same answer.
-        if unsafe & (done == 1):  # noqa: SIM102
-            if tl.atomic_add(flag_ptr, 0) != 0:
-                done = rounds * SAMPLES
+        if flag_ptr is not None:  # noqa: SIM102
+            if unsafe & (done == 1):  # noqa: SIM102
+                if tl.atomic_add(flag_ptr, 0) != 0:
+                    done = rounds * SAMPLES
         # Stop too if all the rounds would stay far below the limit, judging by the first.
         if (done == SAMPLES) & (tl.sqrt(squares * rounds) < limit / 8):
             done = rounds * SAMPLES
@@ -130,55 +131,80 @@ def least_beside(
     return tl.min(ranks)
 
 
-@triton.jit(do_not_specialize=["P", "Q", "first_tile", "planes", "taps"])
-def verdict_kernel(
-    spectrum_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, flags_ptr: tl.tensor,
-    originals: tl.tuple, strides: tl.tuple, P: tl.tensor, Q: tl.tensor,
-    grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor, taps: tl.tensor,
-    K: tl.constexpr, KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr,
-    QUIET_PLANE: tl.constexpr,  # as QUIET, for a plane all of whose kept outputs are that small
-    T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_TERMS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Raise flags[0], and flags[1 + n] for this plane's image n, if the plane is unsafe."""
-    plane = tl.program_id(0)
-    n, k, i, j = locate(plane, first_tile, grid, K)
-    top, left = i * KEPT_ROWS, j * KEPT_COLUMNS
+@triton.jit
+def judge_plane(
+    y_ptr: tl.tensor, bias_ptr: tl.tensor, flags_ptr: tl.tensor, originals: tl.tuple,
+    strides: tl.tuple, corner: tl.tuple, P: tl.tensor, Q: tl.tensor, taps: tl.tensor,
+    whole_level: tl.tensor,  # the size that the transform's errors are relative to
+    KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr,  # the plane, where y does not end first
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,  # of one load: a few rows, and all the columns
+    QUIET_PLANE: tl.constexpr = QUIET,  # as QUIET, for a plane all of whose outputs are that small
+    BLOCK_TERMS: tl.constexpr = 128,
+) -> tl.tensor:  # fmt: skip
+    """Whether the plane that starts at y[corner] is unsafe. `corner` is (n, k, top, left).
+
+    If it is, and there are flags, this raises flags[0] and flags[1 + n].
+    """
+    tl.static_assert(KEPT_ROWS * COLUMNS <= PLACES)
+    n, k, top, left = corner
     rows, columns = tl.minimum(P - top, KEPT_ROWS), tl.minimum(Q - left, KEPT_COLUMNS)
     y_ptr += offset(n, strides[0], k, strides[1]) + offset(top, strides[2], left, strides[3])
-    outputs = y_ptr, strides, rows, columns, add_bias(tl.zeros((), tl.float32), bias_ptr, k, None)
-
-    whole_level = level_of_spectrum(spectrum_ptr, plane, planes, T)
+    plane = y_ptr, strides, rows, columns, add_bias(tl.zeros((), tl.float32), bias_ptr, k, None)
 
     # Each thread keeps its own two least ranks and its own sum, and they meet only once.
     least = tl.full((ROWS, COLUMNS), INFINITY, tl.int32)
     second, total = least, tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in tl.static_range(0, KEPT_ROWS, ROWS):
         p, q = first + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-        sizes, kept = load_rows(outputs, p, q)
+        sizes, kept = load_rows(plane, p, q)
         ranks, total = ranked(sizes, p, q, kept), total + sizes * (1 / PLACES)
         least, second = tl.minimum(least, ranks), tl.minimum(second, tl.maximum(least, ranks))
     rank = tl.min(least)
     next_rank = tl.min(tl.where(least == rank, second, least))
 
     kept_level = tl.sum(total) / (rows * columns) * PLACES
-    level = tl.maximum(magnitude(kept_level), magnitude(whole_level))
-    # A plane of zeros is exact. One with inf or NaN was summed directly by the inverse kernel.
-    if (level == 0) | (level >= INFINITY):
-        return
-    level = level.to(tl.float32, bitcast=True)
+    largest, unsafe = tl.maximum(magnitude(kept_level), magnitude(whole_level)), False
+    # A plane of zeros is exact. One with inf or NaN was summed directly when it was written.
+    if (largest > 0) & (largest < INFINITY):
+        level = largest.to(tl.float32, bitcast=True)
+        quiet = tl.where(kept_level < QUIET_PLANE * level, QUIET_PLANE, QUIET)
+        flag_ptr = None if flags_ptr is None else flags_ptr + 1 + n
+        unsafe, tap = examine(
+            rank, originals, corner, flag_ptr, taps, level, quiet, COLUMNS, BLOCK_TERMS
+        )
+        again = ~unsafe & (size_of(next_rank) < level * RARELY)
+        looks, large_taps = 1, tl.zeros((8,), tl.int32)
+        while again & (looks < MOST_LOOKS):
+            large_taps = tl.where(tl.arange(0, 8) == looks - 1, tap, large_taps)
+            rank = least_beside(
+                large_taps, looks, plane, originals, corner, KEPT_ROWS, ROWS, COLUMNS
+            )
+            unsafe, tap = examine(
+                rank, originals, corner, flag_ptr, taps, level, quiet, COLUMNS, BLOCK_TERMS
+            )
+            again, looks = ~unsafe & (size_of(rank) < level * STILL_SMALL), looks + 1
+        if flags_ptr is not None:
+            tl.store(flags_ptr, 1, mask=unsafe)
+            tl.store(flag_ptr, 1, mask=unsafe)
+    return unsafe
 
-    quiet = tl.where(kept_level < QUIET_PLANE * level, QUIET_PLANE, QUIET)
-    corner, flag_ptr = (n, k, top, left), flags_ptr + 1 + n
-    unsafe, tap = examine(rank, originals, corner, flag_ptr, taps, level, quiet, BLOCK_TERMS)
-    again = ~unsafe & (size_of(next_rank) < level * RARELY)
-    looks, large_taps = 1, tl.zeros((8,), tl.int32)
-    while again & (looks < MOST_LOOKS):
-        large_taps = tl.where(tl.arange(0, 8) == looks - 1, tap, large_taps)
-        rank = least_beside(large_taps, looks, outputs, originals, corner, KEPT_ROWS, ROWS, COLUMNS)
-        unsafe, tap = examine(rank, originals, corner, flag_ptr, taps, level, quiet, BLOCK_TERMS)
-        again, looks = ~unsafe & (size_of(rank) < level * STILL_SMALL), looks + 1
-    tl.store(flags_ptr, 1, mask=unsafe)
-    tl.store(flag_ptr, 1, mask=unsafe)
+
+@triton.jit(do_not_specialize=["P", "Q", "first_tile", "planes", "taps"])
+def verdict_kernel(
+    spectrum_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, flags_ptr: tl.tensor,
+    originals: tl.tuple, strides: tl.tuple, P: tl.tensor, Q: tl.tensor,
+    grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor, taps: tl.tensor,
+    K: tl.constexpr, KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr,
+    QUIET_PLANE: tl.constexpr, T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """For `fft`, a plane is one channel of one tile, and its spectrum gives the level."""
+    plane = tl.program_id(0)
+    n, k, i, j = locate(plane, first_tile, grid, K)
+    judge_plane(
+        y_ptr, bias_ptr, flags_ptr, originals, strides, (n, k, i * KEPT_ROWS, j * KEPT_COLUMNS),
+        P, Q, taps, level_of_spectrum(spectrum_ptr, plane, planes, T),
+        KEPT_ROWS, KEPT_COLUMNS, ROWS, COLUMNS, QUIET_PLANE,
+    )  # fmt: skip
 
 
 def judge_tiles(
@@ -193,7 +219,7 @@ def judge_tiles(
         spectrum, bias, y, flags, originals_of(x, w, problem), strides_of(y), P, Q,
         varying(*tiling.grid), tiles.start, len(tiles) * K, problem.taps,
         K=K, KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
-        QUIET_PLANE=quiet_plane, T=tiling.T, ROWS=rows, COLUMNS=columns, BLOCK_TERMS=128,
+        QUIET_PLANE=quiet_plane, T=tiling.T, ROWS=rows, COLUMNS=columns,
         num_warps=1,  # so no reduction waits at a barrier
         maxnreg=64,
     )  # fmt: skip
