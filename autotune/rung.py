@@ -82,6 +82,11 @@ class Rung:
     # For a transform, whose errors spread beyond a window: the launcher that `auto` runs in its
     # place. That one notices unsafe data, and sums it directly.
     guarded: Callable[[Problem, Gpu | None], Callable[..., None]] | None = None
+    # How much faster than the others it must be for `auto` to take it. On unsafe data a
+    # transform's time is wasted, and a direct sum follows it.
+    least_gain: float = 1.0
+    # For a rung that hands its work to other rungs: `launch`, with their best configs for a GPU.
+    launcher_for: Callable[[Gpu | None], Callable[..., None]] | None = None
     passes_leaderboard: bool = True  # its check demands the rounding of a sum in (c, r, s) order
 
     @property

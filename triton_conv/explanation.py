@@ -120,6 +120,6 @@ def _why_this_rung(plan: Plan) -> list[str]:
         launches = make_plan(plan.problem, plan.operands, *where, "auto", rung=rung).launches
         if (host_ms := launches * choice.HOST_MS_PER_LAUNCH) > times[rung.name]:
             lines[-1] += f", but about {host_ms:.3f} ms for the host to make {launches} launches"
-        if rung.guarded:
-            lines[-1] += f"; as a transform it must win by {choice.LEAST_GAIN}x"
+        if rung.least_gain > 1:
+            lines[-1] += f"; as a transform it must win by {rung.least_gain}x"
     return lines

@@ -13,7 +13,6 @@ from tools.measure.repair_risk import failure_rate
 from triton_conv.autotune import choice, configs, hardware, store
 from triton_conv.problem import from_key
 from triton_conv.registry import RUNGS
-from triton_conv.runtime.choice import LEAST_GAIN
 from tutorials import counters
 
 
@@ -70,7 +69,7 @@ def _untuned(entry: store.Entry, gpu: hardware.Gpu) -> tuple[float, str, float]:
     times = {label: ms for label, ms in entry.trials.items() if not isinstance(ms, str)}
     timed = [configs.from_label(label, rung.space) for label in times]
     guess, config = choice.predict(rung, from_key(entry.problem), gpu, timed)
-    return guess * (LEAST_GAIN if rung.guarded else 1), rung.name, times[configs.label(config)]
+    return guess * rung.least_gain, rung.name, times[configs.label(config)]
 
 
 def untuned_against_tuned(table: store.Table) -> list[tuple[str, str, float, str, float]]:

@@ -13,7 +13,6 @@ from triton_conv.registry import Rung
 
 HOST_MS_PER_LAUNCH = 0.006
 COPIED_BYTES_PER_MS = 1.5e9
-LEAST_GAIN = 1.5  # of a transform: on unsafe data its time is wasted, and a direct sum follows it
 
 Launches = Callable[[Rung], int]  # how many the whole call makes on a rung
 
@@ -56,7 +55,7 @@ def fastest(problem: Problem, gpu: Gpu | None, launches: Launches) -> Rung:
             break
         # Launching overlaps the GPU's work, so a run of calls goes at the pace of the slower.
         rung = registry.EVERY_RUNG[name]
-        pace = max(ms * (LEAST_GAIN if rung.guarded else 1), launches(rung) * HOST_MS_PER_LAUNCH)
+        pace = max(ms * rung.least_gain, launches(rung) * HOST_MS_PER_LAUNCH)
         if pace < best_pace:
             best, best_pace = name, pace
     if best:

@@ -48,6 +48,8 @@ class Plan:
         rung, result = self.rung, self.operands[-1]
         if rung.guarded and self.guarded:
             rung = dataclasses.replace(rung, launch=rung.guarded(self.core, self.gpu))
+        if rung.launcher_for:
+            rung = dataclasses.replace(rung, launch=rung.launcher_for(self.gpu))
         launcher = whole_call(self.problem, rung, self.config)
         assert result is not None
         self.program: Program | None = record(launcher, self.operands, self.device)
