@@ -146,12 +146,16 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     }
 
 
-def guarded(problem: Problem, gpu: Gpu | None) -> Callable[..., None]:
+def direct_redo(problem: Problem, gpu: Gpu | None) -> Callable[..., None]:
+    """The launcher that sums the images again which a guard has flagged."""
     rung, redo = tensor_core.RUNG, redo_on_tensor_core
     if rung.refusal(problem, gpu):
         rung, redo = implicit_gemm.RUNG, redo_on_implicit_gemm
-    config = choice.config_for(rung, problem, gpu).config
-    return functools.partial(conv2d_fft_guarded, redo=functools.partial(redo, config=config))
+    return functools.partial(redo, config=choice.config_for(rung, problem, gpu).config)
+
+
+def guarded(problem: Problem, gpu: Gpu | None) -> Callable[..., None]:
+    return functools.partial(conv2d_fft_guarded, redo=direct_redo(problem, gpu))
 
 
 def swapped_problem(problem: Problem, T: int) -> Problem:
@@ -216,8 +220,10 @@ RUNG: Rung = Rung(
         takes_any_layer=False,
         accuracy="not guarded. Errors are relative to a whole tile",
         guarded=lambda problem, gpu: weight_gradient_fft_guarded,
+        least_gain=1.5,
     ),
     accuracy="not guarded. Errors are relative to a whole tile, so zeros and integers are inexact",
     guarded=guarded,
+    least_gain=1.5,
     passes_leaderboard=False,
 )

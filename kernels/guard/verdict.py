@@ -132,6 +132,13 @@ def least_beside(
 
 
 @triton.jit
+def raise_flags(flags_ptr: tl.tensor, n: tl.tensor, unsafe: tl.tensor) -> None:
+    """flags[0] stands for the whole batch, and flags[1 + n] for image n."""
+    tl.store(flags_ptr, 1, mask=unsafe)
+    tl.store(flags_ptr + 1 + n, 1, mask=unsafe)
+
+
+@triton.jit
 def judge_plane(
     y_ptr: tl.tensor, bias_ptr: tl.tensor, flags_ptr: tl.tensor, originals: tl.tuple,
     strides: tl.tuple, corner: tl.tuple, P: tl.tensor, Q: tl.tensor, taps: tl.tensor,
@@ -143,7 +150,7 @@ def judge_plane(
 ) -> tl.tensor:  # fmt: skip
     """Whether the plane that starts at y[corner] is unsafe. `corner` is (n, k, top, left).
 
-    If it is, and there are flags, this raises flags[0] and flags[1 + n].
+    If it is, and there are flags, this raises those of its image.
     """
     tl.static_assert(KEPT_ROWS * COLUMNS <= PLACES)
     n, k, top, left = corner
@@ -167,7 +174,7 @@ def judge_plane(
     # A plane of zeros is exact. One with inf or NaN was summed directly when it was written.
     if (largest > 0) & (largest < INFINITY):
         level = largest.to(tl.float32, bitcast=True)
-        quiet = tl.where(kept_level < QUIET_PLANE * level, QUIET_PLANE, QUIET)
+        quiet = tl.where(kept_level < level * QUIET_PLANE, QUIET_PLANE, QUIET)
         flag_ptr = None if flags_ptr is None else flags_ptr + 1 + n
         unsafe, tap = examine(
             rank, originals, corner, flag_ptr, taps, level, quiet, COLUMNS, BLOCK_TERMS
@@ -184,8 +191,7 @@ def judge_plane(
             )
             again, looks = ~unsafe & (size_of(rank) < level * STILL_SMALL), looks + 1
         if flags_ptr is not None:
-            tl.store(flags_ptr, 1, mask=unsafe)
-            tl.store(flag_ptr, 1, mask=unsafe)
+            raise_flags(flags_ptr, n, unsafe)
     return unsafe
 
 
