@@ -26,6 +26,7 @@ def conv2d(
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv2d` on Triton kernels.
 
+    `padding` may also be "causal": `dilation * (size - 1)` zeros before each axis, and none after.
     `kernel` names a rung, and `config` is a `triton.Config` for it. `precision="tf32"` permits
     TF32 products; it does not demand them. `"torch"` permits them where torch's own flags do.
     `out` receives the result, and is returned.

@@ -163,7 +163,7 @@ def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> None:
     add("--input", type=_sizes, metavar="NxCxHxW")
     add("--weight", type=_sizes, metavar="KxCxRxS")
     add("--stride", type=_sizes, metavar="A[xB]")
-    add("--padding", type=_padding, metavar="A[xB]|same|valid")
+    add("--padding", type=_padding, metavar="A[xB]|same|valid|causal")
     add("--dilation", type=_sizes, metavar="A[xB]")
     add("--groups", type=int, metavar="G")
     add("--transposed", action="store_true", help="a transposed convolution; its weight is CxKxRxS")

@@ -79,12 +79,17 @@ def read_geometry(
             raise ValueError(f"output_padding {extra} must be below the stride or the dilation")
         padding = Padding(before, tuple(after[i] - extra[i] for i in range(rank)))
     elif isinstance(padding, str):
-        if padding not in ("same", "valid"):
-            raise ValueError(f"padding must be 'same', 'valid' or integers, got {padding!r}")
+        if padding not in ("same", "valid", "causal"):
+            raise ValueError(
+                f"padding must be 'same', 'valid', 'causal' or integers, got {padding!r}"
+            )
         if padding == "same" and any(step != 1 for step in stride):
             raise ValueError(f"padding='same' needs stride 1, got stride {stride}")
-        total = [(filter_size[i] - 1) * dilation[i] * (padding == "same") for i in range(rank)]
-        padding = Padding(tuple(n // 2 for n in total), tuple(n - n // 2 for n in total))
+        total = [
+            0 if padding == "valid" else (filter_size[i] - 1) * dilation[i] for i in range(rank)
+        ]
+        before = tuple(n if padding == "causal" else n // 2 for n in total)
+        padding = Padding(before, tuple(n - before[i] for i, n in enumerate(total)))
     elif not isinstance(padding, Padding):
         before = _sizes("padding", padding, rank, 0)
         padding = Padding(before, before)
@@ -135,7 +140,10 @@ def _check_size(name: str, size: Sequence[int]) -> None:
 
 
 def _sizes(name: str, value: Any, rank: int, least: int) -> Sizes:
-    is_sequence = isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) == 1
+    is_one = isinstance(value, (int, torch.SymInt))  # a tracer cannot ask a symbol for `ndim`
+    is_sequence = not is_one and (
+        isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) == 1
+    )
     values = list(value) if is_sequence else [value]
     if len(values) not in (1, rank):
         counts = ("one integer", "one or two integers", "one or three integers")

@@ -32,6 +32,7 @@ class _OnTriton(ConvModule):
 
     They are kept as attributes of those names. If `convert` finds that a layer already has such an
     attribute, it leaves that alone, and uses `triton_kernel` or `triton_precision`.
+    Unless the module is transposed, `padding` may also be "causal".
     """
 
     triton_kernel = triton_precision = ""
@@ -43,12 +44,25 @@ class _OnTriton(ConvModule):
         registry.check_settings(kernel, precision)
         if device is not None:
             keywords["device"] = device
+        # torch's constructor refuses the word, so it gets no padding. That is its fifth argument.
+        padding = args[4] if args[4:] else keywords.get("padding")
+        if causal := isinstance(self, _Plain) and _is_causal(padding):
+            if args[4:]:
+                args = (*args[:4], 0, *args[5:])
+            else:
+                keywords["padding"] = 0
         super().__init__(*args, **keywords)
+        if causal:
+            self.padding = "causal"
         self.kernel, self.precision = kernel, precision
 
     def extra_repr(self) -> str:
         kernel, precision = _settings(self)
         return f"{super().extra_repr()}, kernel={kernel!r}, precision={precision!r}"
+
+
+def _is_causal(padding: Any) -> bool:
+    return isinstance(padding, str) and padding == "causal"
 
 
 def _settings(layer: _OnTriton) -> tuple[str, str]:
@@ -64,11 +78,19 @@ def _run(layer: _OnTriton, name: str, input: Tensor, *arguments: Any) -> Tensor:
 
 
 class _Plain(_OnTriton):
+    def pad_widths(self) -> list[int]:
+        """As `F.pad` takes them: the two ends of the last axis come first."""
+        if not _is_causal(self.padding):
+            return super().pad_widths()
+        axes = zip(self.kernel_size[::-1], self.dilation[::-1], strict=True)
+        return [zeros for size, step in axes for zeros in ((size - 1) * step, 0)]
+
     def convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding: Any = self.padding
         if self.padding_mode != "zeros":
-            input = F.pad(input, self.pad_widths(), mode=self.padding_mode)
-            padding = 0
+            input, padding = F.pad(input, self.pad_widths(), mode=self.padding_mode), 0
+        elif _is_causal(padding) and isinstance(input, Tensor) and why_not_here(input):
+            input, padding = F.pad(input, self.pad_widths()), 0  # torch will run this call
         options = self.stride, padding, self.dilation, self.groups
         return _run(self, PLAIN[len(self.kernel_size)], input, weight, bias, *options)
 
@@ -140,10 +162,14 @@ def convert(model: Model, *, kernel: str = AUTO, precision: str = FP32) -> Model
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`, in place, and return `model`: each of these modules becomes torch's."""
+    """Undo `convert`, in place, and return `model`: each of these modules becomes torch's.
+
+    torch has no causal padding, so a layer that uses it is left alone with a warning.
+    """
     _check_model(model)
     for layer in model.modules():
-        if _swap_class(layer, ORIGINALS):
+        causal = isinstance(layer, _Plain) and _is_causal(layer.padding)
+        if not causal and _swap_class(layer, ORIGINALS):
             for name in ("kernel", "precision"):
                 delattr(layer, f"triton_{name}" if f"triton_{name}" in vars(layer) else name)
     if left := {name: it for name, it in model.named_modules() if isinstance(it, _OnTriton)}:
@@ -172,6 +198,12 @@ def _listed(layers: dict[str, Any]) -> str:
         names.setdefault(parametrize.type_before_parametrizations(layer), []).append(name)
     return "; ".join(
         f"{len(found)} of {kind.__name__} (such as {found[0] or 'the model itself'}), which "
-        + ("is lazy and has not run" if issubclass(kind, LazyModuleMixin) else "is a subclass")
+        + _why_left(kind)
         for kind, found in names.items()
     )
+
+
+def _why_left(kind: type) -> str:
+    if kind in ORIGINALS:
+        return "has causal padding"
+    return "is lazy and has not run" if issubclass(kind, LazyModuleMixin) else "is a subclass"
