@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from tests.helpers import random_case, with_data
+from tests.helpers import layer_case, random_case, with_data
+from triton_conv import accuracy
+from triton_conv.bench.data import KINDS
 
 
 @pytest.mark.parametrize("size", [4, 14], ids=["few elements", "many"])
@@ -57,3 +59,49 @@ def test_a_long_sum_may_err_as_much_as_a_sequential_one_and_no_more():
     assert (drift / reference.exact).abs().min() > 2e-6
     assert reference.violation((reference.exact + 1.4 * drift).float()) is None
     assert reference.violation((reference.exact + 1.6 * drift).float()) is not None
+
+
+def by_direct_sums(monkeypatch, compute):
+    with monkeypatch.context() as patch:
+        patch.setattr(accuracy, "has_long_filter", lambda problem: False)
+        return compute()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "output_padding"),
+    [
+        pytest.param([(2, 1, 900), (1, 1, 2049), 1, 1024], None, id="1-D"),
+        pytest.param([(2, 4, 30, 25), (6, 2, 5, 4), (2, 3), (1, 6), (3, 1), 2], None, id="2-D"),
+        pytest.param([(1, 2, 6, 7, 8), (2, 1, 3, 4, 2), 1, "causal", 1, 2], None, id="3-D"),
+        pytest.param([(2, 4, 9, 8), (4, 3, 3, 4), 2, (5, 1), (3, 1), 2], (2, 1), id="transposed"),
+    ],
+)
+def test_the_fft_reference_agrees_with_direct_sums(arguments, output_padding, monkeypatch):
+    case = layer_case(*arguments, output_padding=output_padding)
+    direct = by_direct_sums(monkeypatch, lambda: case.reference().exact)
+    monkeypatch.setattr(accuracy, "LONG_FILTER", 0)
+    monkeypatch.setattr(accuracy, "FFT_STEPS", 0)
+    monkeypatch.delattr(accuracy, "_in_torch")
+    for found, expected in zip(case.reference().exact, direct, strict=True):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-11)
+        assert torch.equal(found == 0, expected == 0)
+
+
+@pytest.mark.parametrize("kind", [*(it for it in KINDS if it != "photo"), "inf"])
+def test_a_long_filter_is_judged_as_by_direct_sums(kind, monkeypatch):
+    case = random_case((1, 1, 5000), (1, 1, 2049))
+    if kind == "inf":
+        case.x[..., 9] = torch.inf
+    else:
+        KINDS[kind](case)
+    exact = by_direct_sums(monkeypatch, lambda: case.reference().exact)
+    y = exact + 1e-3 * torch.randn_like(exact)
+    spoiled = by_direct_sums(monkeypatch, lambda: case.reference().spoiled(y, 1e-5))
+    if kind not in ("hot", "inf", "sparse"):  # in those, some outputs would drown in a transform
+        monkeypatch.delattr(accuracy, "_in_torch")
+
+    reference, integers = case.reference(), kind in ("mask", "counts", "offset")
+    torch.testing.assert_close(reference.exact, exact, rtol=0 if integers else 1e-9, atol=0)
+    assert torch.equal(reference.spoiled(y, 1e-5), spoiled)
+    assert reference.violation(exact.float()) is None
+    assert reference.violation(exact * 1.01) is not None

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from triton_conv.geometry import Geometry, Padding
 from triton_conv.kernels.common.activations import activated
-from triton_conv.problem import Problem, torch_call
+from triton_conv.problem import Problem, next_power_of_2, torch_call
 
 Tensor = torch.Tensor
 Change = Callable[[Tensor], Tensor]
@@ -19,6 +20,15 @@ ALWAYS_ALLOWED = {"fp32": 2e-6, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3}
 TIMES_SEQUENTIAL = 1.5
 OF_UNCANCELLED = 5e-7  # of sqrt(conv(x**2, w**2)): the size that terms of random signs would sum to
 FEW_ELEMENTS = 64  # a slice this small can cancel to nearly nothing
+LONG_FILTER = 2048  # places; with more, torch's direct sums take seconds or minutes
+# A float64 FFT errs by less than this share of |x| * |w|, the L2 norms of the whole operands.
+# Its answer stands if that is negligible beside the terms of every single output.
+FFT_ROUNDING, NEGLIGIBLE = 2**-50, 1e-9
+FFT_STEPS = 64  # a point of a transform costs about as much as this many terms of a direct sum
+
+
+def has_long_filter(problem: Problem) -> bool:
+    return math.prod(problem.weight_shape[2:]) > LONG_FILTER
 
 
 class Judge(abc.ABC):
@@ -111,24 +121,17 @@ class Reference(Judge):
 
     def _float64(self, change: Change) -> Tensor:
         x, w = _widened(self.x, change), _widened(self.w, change)
-        y = _in_torch(x, w, self.problem)
+        y = _by_fft(*_as_plain(x, w, self.problem)) if has_long_filter(self.problem) else None
+        y = _in_torch(x, w, self.problem) if y is None else y
         y = y if self.residual is None else y + _widened(self.residual, change)
         return y if self.bias is None else _plus_bias(y, _widened(self.bias, change))
 
     def sequential(self) -> Tensor:
         """In (c, r, s) order."""
-        problem, x, w = self.problem, self.x.float(), self.w.float()
-        (stride, (before, after), dilation, groups), rank = problem.geometry, problem.rank
-        reach = problem.geometry.reach(w.shape[2:])
+        problem, rank = self.problem, self.problem.rank
+        x, w, geometry = _as_plain(self.x.float(), self.w.float(), problem)
+        (stride, (before, after), dilation, groups), reach = geometry, problem.reach
         w = w.unflatten(0, (groups, -1))
-        if problem.transposed:  # the plain convolution of an input spaced out with zeros
-            spaced = x.new_zeros(*x.shape[:2], *problem.geometry.covered(x.shape[2:], [1] * rank))
-            spaced[:, :, *(slice(None, None, step) for step in stride)] = x
-            before, after = (
-                tuple(n - 1 - p[i] for i, n in enumerate(reach)) for p in (before, after)
-            )
-            x, w, stride = spaced, w.transpose(1, 2).flip(*range(-rank, 0)), (1,) * rank
-
         windows = _padded(x, before, after).unflatten(1, (groups, 1, -1))  # [N, G, 1, C, ...]
         for axis in range(rank):
             windows = windows.unfold(4 + axis, reach[axis], stride[axis])[..., :: dilation[axis]]
@@ -149,9 +152,20 @@ class WeightGradient(Judge):
 
     def _float64(self, change: Change) -> Tensor:
         x, dy = _widened(self.x, change), _widened(self.dy, change)
+        if has_long_filter(self.problem) and (dw := self._by_fft(x, dy)) is not None:
+            return dw[None]
         w = x.new_zeros(self.problem.weight_shape, requires_grad=True)
         with torch.enable_grad():
             return torch.autograd.grad(_in_torch(x, w, self.problem), w, dy)[0][None]
+
+    def _by_fft(self, x: Tensor, dy: Tensor) -> Tensor | None:
+        """It is a convolution with `dy` for a filter, in which the images are the channels."""
+        stride, padding, dilation, groups = self.problem.geometry
+        x, dy = (dy, x) if self.problem.transposed else (x, dy)
+        x = x.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)  # [C / G, G * N, ...]
+        dw = _by_fft(x, dy.transpose(0, 1), Geometry(dilation, padding, stride, groups))
+        places = map(slice, self.problem.weight_shape[2:])  # a stride may leave some input over
+        return None if dw is None else dw.transpose(0, 1)[:, :, *places]
 
 
 @dataclass
@@ -178,6 +192,59 @@ def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
     widths = [n for ends in zip(before[::-1], after[::-1], strict=True) for n in ends]
     x = F.pad(x, [max(n, 0) for n in widths])
     return F.pad(x, [min(n, 0) for n in widths]) if min(widths) < 0 else x
+
+
+def _spaced(x: Tensor, steps: Sequence[int]) -> Tensor:
+    """With `step - 1` zeros between neighbours."""
+    size = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], steps, strict=True)]
+    spaced = x.new_zeros(*x.shape[:2], *size)
+    spaced[:, :, *(slice(None, None, step) for step in steps)] = x
+    return spaced
+
+
+def _as_plain(x: Tensor, w: Tensor, problem: Problem) -> tuple[Tensor, Tensor, Geometry]:
+    """A transposed convolution is the plain one of an input spaced out with zeros."""
+    if not problem.transposed:
+        return x, w, problem.geometry
+    (stride, padding, dilation, groups), rank = problem.geometry, problem.rank
+    ends = (tuple(n - 1 - end[i] for i, n in enumerate(problem.reach)) for end in padding)
+    w = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(*range(-rank, 0))
+    return _spaced(x, stride), w, Geometry((1,) * rank, Padding(*ends), dilation, groups)
+
+
+def _by_fft(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor | None:
+    """A plain float64 convolution, or None if a direct sum would be better or quicker.
+
+    A transform spreads its rounding over all outputs, and a judge must not. So integers and zeros
+    are made exact, and data with an inf, a NaN or a huge range is left to the direct sum.
+    """
+    stride, padding, dilation, groups = geometry
+    places, x, w = math.prod(w.shape[2:]), _padded(x, *padding), _spaced(w, dilation)
+    axes, size = range(-len(stride), 0), [next_power_of_2(n) for n in x.shape[2:]]
+    kept = [slice(0, x.shape[i] - w.shape[i] + 1, stride[i]) for i in axes]
+    terms = places * math.prod(len(range(0, it.stop, it.step)) for it in kept)
+    if terms < FFT_STEPS * math.prod(size) or not (x.numel() and w.numel()):
+        return None
+    x, w = x.unflatten(1, (groups, 1, -1)), w.unflatten(0, (groups, -1))  # [N, G, 1, C], [G, K, C]
+    noise = FFT_ROUNDING * (x.flatten(4).norm(dim=4) * w.flatten(3).norm(dim=3)).sum(3)
+    if not noise.isfinite().all():
+        return None
+    noise = noise.reshape(len(x), -1, *[1] * len(size))  # [N, K, 1, ...]
+
+    def correlated(change: Change) -> Tensor:
+        """One input channel of each group at a time, so that the spectra stay small."""
+        spectrum = sum(
+            torch.fft.rfftn(change(a), size) * torch.fft.rfftn(change(b), size).conj()
+            for a, b in zip(x.unbind(3), w.unbind(2), strict=True)
+        )
+        return torch.fft.irfftn(spectrum, size).flatten(1, 2)[:, :, *kept].contiguous()
+
+    if noise.max() < 0.25 and all(torch.equal(it, it.round()) for it in (x, w)):
+        return correlated(torch.positive).round()
+    blank = correlated(lambda it: (it != 0).double()) < 0.5  # a count of the terms that are not 0
+    if not (blank | (noise <= NEGLIGIBLE * correlated(torch.abs))).all():
+        return None
+    return correlated(torch.positive).masked_fill(blank, 0)
 
 
 def _in_torch(x: Tensor, w: Tensor, problem: Problem) -> Tensor:
