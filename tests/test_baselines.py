@@ -5,10 +5,12 @@ import os
 import pytest
 import torch
 
-from tests.helpers import DEVICE, random_case
+from tests.helpers import DEVICE, layer_case, random_case
+from triton_conv.bench import torch_fft
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.case import Unavailable
 from triton_conv.bench.flags import Flags
+from triton_conv.geometry import Padding
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -19,19 +21,51 @@ from triton_conv.bench.flags import Flags
         pytest.param([(2, 3, 70, 131), (5, 3, 4, 7), (2, 3), (1, 2), (2, 1)], id="several blocks"),
         pytest.param([(1, 2, 9, 8), (3, 2, 4, 2), 1, "same"], id="more padding at the end"),
         pytest.param([(2, 4, 50, 45), (6, 2, 40, 3), 1, 0, 1, 2], id="groups, tall filter"),
+        pytest.param([(1, 2, 9, 8), (3, 2, 4, 2), 1, "causal"], id="causal"),
     ],
 )
 def test_matches_float64(name, arguments):
     if name == "cudnn_graph_api" and DEVICE == "cpu":
         pytest.skip("needs a CUDA GPU")
     case, baseline = random_case(*arguments, bias=True), BASELINES[name]
+
+    def run_each_method():
+        built = baseline.build(case)
+        return [call() for call in (built.values() if isinstance(built, dict) else [built])]
+
     try:
-        y = baseline.flags.run(lambda: baseline.build(case)())
+        outputs = baseline.flags.run(run_each_method)
     except Unavailable as reason:
         pytest.skip(str(reason))
-    error = case.reference().error(y)
-    assert y.shape == case.problem.output_shape
-    assert error < (1e-3 if baseline.flags.tf32 else 2e-6)
+    assert {y.shape for y in outputs} == {case.problem.output_shape}
+    assert max(map(case.reference().error, outputs)) < (1e-3 if baseline.flags.tf32 else 2e-6)
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param([(2, 1, 500), (1, 1, 33), 1, 16], id="1-D"),
+        pytest.param([(2, 1, 96), (1, 1, 33)], id="blocks that end with the signal"),
+        pytest.param([(2, 3, 20), (6, 1, 45), 1, "causal", 1, 3], id="longer than the signal"),
+        pytest.param([(1, 2, 40), (2, 2, 3), 3, 9, 2], id="padding beyond the reach"),
+        pytest.param([(1, 1, 40, 9), (2, 1, 3, 2), 1, Padding((-2, 3), (4, -1))], id="cut short"),
+        pytest.param([(1, 4, 35, 6, 70), (2, 2, 3, 2, 4), (1, 2, 1), 1, 1, 2], id="3-D"),
+    ],
+)
+def test_every_fft_method_in_any_rank(arguments, backward, monkeypatch):
+    monkeypatch.setattr(torch_fft, "MOST_POINTS", 1e9)
+    case = layer_case(*arguments, backward=backward)
+    methods = torch_fft.whole_signal(case) | torch_fft.in_blocks(case)
+    errors = {name: case.reference().error(call()) for name, call in methods.items()}
+    assert len(errors) > 1 and all(error < 2e-6 for error in errors.values()), errors
+
+
+def test_fft_lengths_are_the_shortest_that_do_not_wrap():
+    lengths = [torch_fft.fast_length(n) for n in (1, 11, 2079, 2148, 8191)]
+    assert lengths == [2, 12, 2100, 2160, 8192]
+    case = random_case((1, 1, 90), (1, 1, 21), 1, 10)  # padded, it has 110 samples
+    assert list(torch_fft.whole_signal(case)) == ["whole, 100", "whole, 108", "whole, 128"]
 
 
 def torch_flags():

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE, ROOT, random_case, run_python
+from tools.docs.suites import long_table
 from triton_conv import registry
-from triton_conv.bench import plot, results, table, zoo
-from triton_conv.bench.baselines import BASELINES
+from triton_conv.bench import plot, results, table, timing, zoo
+from triton_conv.bench.baselines import BASELINES, BEST_FFT, usual_baselines
 from triton_conv.bench.case import Unavailable
 from triton_conv.bench.runner import Runner, add_speedups, count_rejected
+from triton_conv.bench.suites import LONG, RANKED
 from triton_conv.cli import main
 from triton_conv.problem import Cost
 
@@ -28,14 +30,14 @@ def test_with_no_gpu_every_rung_is_checked_and_nothing_is_timed(tmp_path):
     for shape in results.load(path).shapes:
         assert [row.name for row in shape.rows if row.kind == "rung"] == [*registry.RUNGS]
         assert {"tensor_core_prepared", "fft_prepared"} <= {row.name for row in shape.rows}
-        rows = [row for row in shape.rows if row.name not in ("depthwise", "tma")]
+        rows = [row for row in shape.rows if row.name not in ("depthwise", "tma", "winograd")]
         assert all(row.status == "ok" and row.error < 2e-6 and row.ms is None for row in rows)
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--kernel", "winograd"], "--kernel has no 'winograd'; choose from naive"),
+        (["--kernel", "strassen"], "--kernel has no 'strassen'; choose from naive"),
         (["--baseline", "mkl"], "--baseline has no 'mkl'"),
         (["--data", "zeros"], "--data has no 'zeros'; choose from gaussian"),
         (
@@ -98,7 +100,7 @@ def test_other_ranks_and_passes(flags, key, tmp_path):
     shape = results.load(tmp_path / "run.json").shape(key)
     assert shape.row("auto").error < 2e-6
     assert shape.row("auto").note.partition(",")[0] in registry.EVERY_RUNG
-    assert shape.row("torch_fft").status == "skipped"
+    assert shape.row("torch_fft").status == ("skipped" if "transposed" in key else "ok")
     assert bool(shape.row("auto").speedups) == (DEVICE == "cuda")
 
 
@@ -191,7 +193,7 @@ def test_in_fp16_only_those_that_take_it_run(tmp_path):
         row.name for row in results.load(tmp_path / "run.json").shapes[0].rows if row.status == "ok"
     }
     halves = {name + end for name in ("tensor_core", "pointwise") for end in ("", "_prepared")}
-    assert ran == {*halves, "torch_im2col"}
+    assert ran - {"polyphase", "polyphase_prepared"} == {*halves, "torch_im2col"}
 
 
 def test_an_epilogue_is_checked_and_named(tmp_path, capsys):
@@ -232,6 +234,57 @@ def test_speedups_count_only_fp32_cudnn():
     assert shape.rivals["best"] == "cudnn_chunked"
 
 
+def test_a_long_filter_meets_only_torch_fft_by_default():
+    assert all(usual_baselines(problem) == [BEST_FFT] for problem in LONG.values())
+    assert BASELINES["cudnn"] in usual_baselines(RANKED) and BEST_FFT not in usual_baselines(RANKED)
+
+
+def test_the_fastest_method_is_kept_and_named(monkeypatch):
+    def refused():
+        raise RuntimeError("CUFFT_INVALID_SIZE")
+
+    case = random_case((1, 1, 9), (1, 1, 3))
+    slow, fast = (lambda: case.reference().exact.float() for _ in range(2))
+    methods = {"slow": slow, "fast": fast, "refused": refused}
+    monkeypatch.setattr(timing, "time_once", {slow: 3.0, fast: 2.0}.__getitem__)
+    monkeypatch.setattr(timing, "extra_bytes", lambda call: 0)
+    runner = Runner(case, results.Ceilings(1e9, {"fp32": 1e9}))
+    (row,) = runner.run([], [dataclasses.replace(BEST_FFT, build=lambda case: methods)]).rows
+    assert (row.ms, row.note) == (2, "fast (fastest of 2, 1 more not timed)")
+    with pytest.raises(RuntimeError, match="CUFFT"):
+        timing.try_briefly({"refused": refused}, cuda_graph=False)
+
+    monkeypatch.setattr(timing, "SEARCH_SECONDS", -1)
+    assert list(timing.try_briefly(dict.fromkeys("abcde", slow), cuda_graph=False)) == [*"abc"]
+
+
+def test_speedups_over_torch_fft_reach_the_table_the_summary_and_the_docs(tmp_path):
+    report = results.Results({}, False, None, [])
+    for name, ms in (("fir-4097", 0.5), ("psf-63", 8)):
+        auto = results.Row("auto", "rung", Cost(1, 1), note="fft, default", error=3e-7, ms=1)
+        note = "whole, 64 (fastest of 3)"
+        rival = results.Row(BEST_FFT.name, "baseline", Cost(1, 1), note=note, ms=ms)
+        report.shapes.append(results.ShapeResult(LONG[name].key, False, 1, [auto, rival]))
+        add_speedups(report.shapes[-1])
+    results.save(report, tmp_path / "long.json")
+    report = results.load(tmp_path / "long.json")
+    assert "vs torch.fft" in table.format_shape(report.shapes[0])
+    assert "vs torch.fft on 2 shapes: geometric mean 2.00x" in table.format_summary(report.shapes)
+    cells = [cell.strip() for cell in long_table(report).splitlines()[-1].split("|")]
+    assert cells[1] == "`psf-63`"
+    assert cells[3:9] == ["whole, 64", "8.000", "`fft`", "1.000", "8.00x", "3.0e-07"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [[], ["--cuda-graph"]], ids=["calls", "replays"])
+def test_on_a_gpu_a_long_filter_is_timed_beside_torch_fft(flags, tmp_path):
+    shape = "--input 1x1x256x256 --weight 1x1x47x47 --padding 23 --kernel auto"
+    assert main(["bench", *shape.split(), *flags, f"--json={tmp_path}/run.json"]) == 0
+    auto, rival = results.load(tmp_path / "run.json").shapes[0].rows
+    assert auto.speedups == {"torch_fft": rival.ms / auto.ms} and auto.rejected is None
+    assert "fastest of" in rival.note
+
+
 def test_rejected_elements_are_counted_as_on_the_leaderboard():
     reference = torch.tensor([0, 0, 100, 100, 1.0])
     assert count_rejected(torch.tensor([9e-4, 11e-4, 100.1, 100.11, torch.nan]), reference) == 3
@@ -260,7 +313,7 @@ def test_on_a_gpu_every_column_is_filled(flag, tmp_path):
     assert json.loads(path.read_text())["environment"]["gpu"] == torch.cuda.get_device_name()
     (result,) = results.load(path).shapes
     for row in result.rows:
-        if "nvidia-cudnn-frontend" not in row.note and row.name != "depthwise":
+        if "nvidia-cudnn-frontend" not in row.note and row.name not in ("depthwise", "winograd"):
             assert row.status == "ok", row
             assert None not in (row.ms, row.spread, row.extra_bytes, row.rejected, row.error)
             assert row.speedups.keys() == {"best", "one_call", "reference"}

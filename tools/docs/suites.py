@@ -1,4 +1,4 @@
-"""What the pages quote of the `zoo` suite, of training, of the guard, and of lessons 12 and 13."""
+"""What the pages quote of the suites `zoo` and `long`, training, the guard, lessons 12 and 13."""
 
 import functools
 import statistics
@@ -8,6 +8,8 @@ from typing import Any
 
 from tools.docs.studies import markdown, shape_name
 from triton_conv.bench import results, table
+from triton_conv.bench.baselines import BEST_FFT
+from triton_conv.bench.suites import LONG
 from triton_conv.bench.zoo import NETWORKS, ZOO
 from triton_conv.problem import PASSES
 
@@ -102,6 +104,19 @@ def guard(runs: Runs) -> str:
     return markdown(rows, "input * weight", *headings)
 
 
+def long_table(run: results.Results) -> str:
+    """`auto` beside the fastest `torch.fft` method, on each row of the `long` suite in this run."""
+    named, rows = {shape_name(it.key): name for name, it in LONG.items()}, []
+    for shape in run.shapes:
+        key, auto = shape_name(shape.problem), shape.row("auto")
+        theirs, ours = ms(shape, BEST_FFT.name), ms(shape, "auto")
+        method = shape.row(BEST_FFT.name).note.partition(" (")[0]
+        rows.append([f"`{named[key]}`", key, method, f"{theirs:.3f}", f"`{rung_of(auto)}`"])
+        rows[-1] += [f"{ours:.3f}", f"{theirs / ours:.2f}x", table.COLUMNS["error"](auto)]
+    headings = "best `torch.fft` method", "ms", "`auto`'s rung", "ms", "speed-up", "error"
+    return markdown(rows, "row", "input * weight", *headings)
+
+
 def limits(run: results.Results, name: str) -> str:
     """Three cells: a rung's megabytes, and the least time for them and for its arithmetic."""
     assert run.ceilings
@@ -122,6 +137,7 @@ def names(runs: Runs) -> dict[str, Any]:
         "rooflines": functools.partial(rooflines, runs),
         "fused_table": fused(runs["fused"]),
         "guard": guard(runs),
+        "long_table": long_table,
         "limits": limits,
         "with_configs": with_configs,
     }

@@ -1,4 +1,7 @@
-"""What people use today. `build` does the untimed set-up and returns the call that is timed."""
+"""What people use today. `build` does the untimed set-up and returns the call that is timed.
+
+It may return several calls by name instead. Then the runner tries them, and keeps the fastest.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +10,11 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from triton_conv.accuracy import has_long_filter
 from triton_conv.bench import cudnn_graph, inductor, torch_fft
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.flags import Flags
+from triton_conv.problem import Problem
 
 CHUNK_CHANNELS = 64
 
@@ -18,7 +23,7 @@ CHUNK_CHANNELS = 64
 class Baseline:
     name: str
     about: str
-    build: Callable[[Case], Call]
+    build: Callable[[Case], Call | dict[str, Call]]
     flags: Flags = Flags()
     one_call: bool = True
     fp32_only: bool = False
@@ -48,9 +53,10 @@ def _chunked(case: Case) -> Call:
     if case.problem.groups > 1:
         raise Unavailable("slices of output channels would cut through groups")
     size = min(CHUNK_CHANNELS, (case.problem.K + 1) // 2)
+    convolve = case.torch_function()
 
     def call() -> torch.Tensor:
-        slices = [F.conv2d(case.x, w, **case.options) for w in case.w.split(size)]
+        slices = [convolve(case.x, w) for w in case.w.split(size)]
         return case.add_bias(torch.cat(slices, dim=1))
 
     return call
@@ -133,14 +139,34 @@ BASELINES = {
         ),
         Baseline("torch_im2col", "unfold, then matmul", _im2col),
         Baseline(
-            "torch_fft", "torch.fft on the whole image", torch_fft.whole_image, fp32_only=True
+            "torch_fft",
+            "torch.fft on the whole signal, at the fastest of a few lengths",
+            torch_fft.whole_signal,
+            fp32_only=True,
+            any_layer=True,
         ),
         Baseline(
             "torch_fft_block",
-            "torch.fft on blocks (overlap-save)",
+            "torch.fft on blocks (overlap-save), at the fastest of a few sizes",
             torch_fft.in_blocks,
             fp32_only=True,
+            any_layer=True,
+        ),
+        Baseline(
+            "torch_fft_best",
+            "the faster of those two; the default for a long filter, and otherwise only if named",
+            torch_fft.either,
+            any_layer=True,
+            by_default=False,
         ),
     )
 }
 LEADERBOARD_REFERENCE = BASELINES["cudnn"]
+BEST_FFT = BASELINES["torch_fft_best"]
+
+
+def usual_baselines(problem: Problem) -> list[Baseline]:
+    """On a long filter cuDNN takes seconds or minutes, and people use an FFT."""
+    if has_long_filter(problem):
+        return [BEST_FFT]
+    return [baseline for baseline in BASELINES.values() if baseline.by_default]

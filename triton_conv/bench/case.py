@@ -111,10 +111,22 @@ class Case:
 
     def in_torch(self, wrap: Callable[[Any], Any] = lambda function: function) -> Call:
         """torch's own call; `wrap` may compile its function."""
-        name, options = torch_call(self.problem)
-        if isinstance(options["padding"], Padding):
-            raise Unavailable("takes no such uneven padding")
+        return self.calling(self.torch_function(), wrap)
+
+    def torch_function(self) -> Callable[..., Tensor]:
+        """Of the input, the weight and the bias. For causal padding torch needs a padded copy."""
+        (name, options), widths = torch_call(self.problem), self.problem.pad_widths
         convolve = functools.partial(getattr(F, name), **options)
+        if not isinstance(options["padding"], Padding):
+            return convolve
+        if self.problem.transposed or min(widths) < 0:
+            raise Unavailable("takes no such uneven padding")
+        return lambda x, *operands: convolve(F.pad(x, widths), *operands, padding=0)
+
+    def calling(
+        self, convolve: Callable[..., Tensor], wrap: Callable[[Any], Any] = lambda it: it
+    ) -> Call:
+        """The whole call around any function like `torch_function`'s. torch adds the epilogue."""
 
         def with_epilogue(*operands: Tensor) -> Tensor:
             y = convolve(*operands)

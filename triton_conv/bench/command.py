@@ -14,7 +14,7 @@ import triton
 import triton_conv
 from triton_conv import registry
 from triton_conv.bench import arguments, results, roofline, table
-from triton_conv.bench.baselines import BASELINES
+from triton_conv.bench.baselines import BASELINES, usual_baselines
 from triton_conv.bench.case import Case
 from triton_conv.bench.data import KINDS
 from triton_conv.bench.runner import Runner
@@ -36,11 +36,10 @@ def run(args: argparse.Namespace) -> int:
     known = {name: name for name in registry.RUNGS}
     rungs = arguments.pick("--kernel", args.kernel, known, {"auto": ["auto"], "none": []})
     files = [Contender.read(path) for path in dict.fromkeys(args.file)]
-    usual = [name for name, baseline in BASELINES.items() if baseline.by_default]
-    default_baselines = ",".join(usual) if TIMED else "none"
-    names = default_baselines if args.baseline is None else args.baseline
+    usual = TIMED and args.baseline is None  # then they depend on the shape
+    names = "none" if args.baseline is None else args.baseline
     baselines = arguments.pick("--baseline", names, BASELINES, {"none": []})
-    if not (rungs or files or baselines):
+    if not (rungs or files or baselines or usual):
         raise UsageError("--kernel none leaves nothing to run: add --file or --baseline")
     gradients = any(it.pass_ != "forward" for it in workloads)
     if gradients and args.backward:
@@ -67,6 +66,7 @@ def run(args: argparse.Namespace) -> int:
             case = case.with_epilogue(args.activation, args.residual)
             KINDS[args.data](case)
             runner = Runner(case, report.ceilings, args.autotune and TIMED, report.cuda_graph)
+            baselines = usual_baselines(problem) if usual else baselines
             report.shapes.append(runner.run(rungs, baselines, [file.row(runner) for file in files]))
             del case, runner  # before the next shape asks for its memory
             print(f"\n{table.format_shape(report.shapes[-1])}", flush=True)

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from triton_conv import leaderboard
+from triton_conv.accuracy import has_long_filter
 from triton_conv.autotune import configs
 from triton_conv.autotune.choice import Choice, config_for
 from triton_conv.autotune.hardware import gpu_of
 from triton_conv.bench import search, timing
 from triton_conv.bench.arguments import rung_for
-from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE, Baseline
+from triton_conv.bench.baselines import BASELINES, BEST_FFT, LEADERBOARD_REFERENCE, Baseline
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.flags import Flags
 from triton_conv.bench.results import Ceilings, Row, ShapeResult
@@ -39,8 +40,10 @@ class Runner:
     def __post_init__(self) -> None:
         self.reference: Any = self.case.reference()
         _ = self.reference.exact  # first, so that a lack of memory for it is no contender's fault
-        if self.case.is_plain and self.case.x.is_cuda and self.case.problem.dtype == torch.float32:
-            self.leaderboard = LEADERBOARD_REFERENCE.flags.run(self.case.in_torch())
+        case, fp32 = self.case, self.case.problem.dtype == torch.float32
+        if case.is_plain and case.x.is_cuda and fp32 and not has_long_filter(case.problem):
+            with contextlib.suppress(Unavailable):
+                self.leaderboard = LEADERBOARD_REFERENCE.flags.run(case.in_torch())
 
     def run(
         self, rungs: Sequence[str], baselines: Sequence[Baseline], others: Sequence[Row] = ()
@@ -67,12 +70,24 @@ class Runner:
                 raise Unavailable("is for plain 2-D forward passes")
             try:
                 call = baseline.build(self.case)
+                if isinstance(call, dict):
+                    call, row.note = self._fastest(call)
                 self._check_then_time(row, call(), call, self._baseline_violation)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:  # a library's refusal should not end the run
                 row.status, row.note = "failed", str(error).partition("\n")[0]
         return row
+
+    def _fastest(self, methods: dict[str, Call]) -> tuple[Call, str]:
+        """One of a baseline's methods, and a note that names it. Untimed, the first will do."""
+        if not self.ceilings or len(methods) == 1:
+            name = next(iter(methods))
+            return methods[name], name
+        times = timing.try_briefly(methods, self.cuda_graph)
+        name = min(times, key=times.__getitem__)
+        untimed = f", {len(methods) - len(times)} more not timed" * (len(times) < len(methods))
+        return methods[name], f"{name} (fastest of {len(times)}{untimed})"
 
     def _baseline_violation(self, y: torch.Tensor) -> str | None:
         if math.isnan(error := self.reference.error(y)):
@@ -195,13 +210,14 @@ def count_rejected(y: torch.Tensor, reference: torch.Tensor) -> int:
 
 
 def add_speedups(result: ShapeResult, tf32: bool = False) -> None:
-    """Compare every timed row with cuDNN's in the same run; with TF32 only if the rungs had it."""
+    """Compare every timed row with its rivals in the same run; TF32 only if the rungs had it."""
     times = {row.name: row.ms for row in result.rows if row.ms is not None}
     rivals = [b for b in BASELINES.values() if b.is_cudnn and (tf32 or not b.flags.tf32)]
     for key, baselines in (
         ("best", rivals),
         ("one_call", [b for b in rivals if b.one_call]),
         ("reference", [LEADERBOARD_REFERENCE]),
+        ("torch_fft", [BEST_FFT]),
     ):
         if names := [b.name for b in baselines if b.name in times]:
             rival = result.rivals[key] = min(names, key=times.__getitem__)

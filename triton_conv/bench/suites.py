@@ -6,6 +6,15 @@ from triton_conv.problem import Problem, describe
 
 LEADERBOARD_TESTS, RANKED = leaderboard.TESTS, leaderboard.RANKED
 
+LONG = {
+    "fir-4097": describe((4, 1, 2**20), (1, 1, 4097), padding=2048),  # an audio filter
+    "psf-63": describe((1, 1, 2048, 2048), (1, 1, 63, 63), padding=31),  # point spread functions
+    "psf-201": describe((1, 1, 2048, 2048), (1, 1, 201, 201), padding=100),
+    "hyena": describe((4, 256, 8191), (256, 1, 4096), groups=256),  # a long-convolution model's
+    "psf-3d": describe((1, 1, 96, 192, 192), (1, 1, 21, 21, 21), padding=10),
+    "fir-4097-x10": describe((4, 1, 10 * 2**20), (1, 1, 4097), padding=2048),
+}
+
 SUITES: dict[str, tuple[Problem, ...]] = {
     "smoke": (
         describe((1, 4, 12, 12), (4, 4, 4, 4)),
@@ -44,4 +53,11 @@ SUITES: dict[str, tuple[Problem, ...]] = {
     "zoo": tuple(ZOO.values()),
     "networks": tuple(ZOO[name] for name in NETWORKS),
     "vae": (ZOO["vae-512"], ZOO["vae-128"]),
+    "winograd": (
+        ZOO["vae-512"],
+        ZOO["unet-1280"],
+        describe((2, 256, 256, 256), (256, 256, 3, 3), padding=1),
+        ZOO["vae-128"],
+    ),
+    "long": tuple(LONG.values()),
 }

@@ -11,7 +11,8 @@ from triton_conv.bench.results import Ceilings, Results, Row, ShapeResult
 LEGEND = """\
 ms        median of whole calls from a cold L2 cache, +- the interquartile range
 TFLOP/s   direct-equivalent: the direct sum's operations over the time, whatever the algorithm
-vs        speed-up over cuDNN at the same precision: its best, its best in one call, deterministic
+vs        speed-up over cuDNN at the same precision: its best, its best in one call, deterministic;
+          or over the fastest torch.fft method
 roofline  least possible time over time taken; for a baseline, that of the direct sum
 error     relative L2, against float64
 rejected  elements that fail the leaderboard's check; = marks the same bits as its reference"""
@@ -48,6 +49,7 @@ COLUMNS: dict[str, Callable[[Row], str]] = {
     "vs best": _speedup("best"),
     "vs one call": _speedup("one_call"),
     "vs cudnn": _speedup("reference"),
+    "vs torch.fft": _speedup("torch_fft"),
     "roofline": _roofline,
     "extra MB": lambda row: _cell(row.extra_bytes and row.extra_bytes / 1e6, ".1f"),
     "error": lambda row: _cell(row.error, ".1e"),
@@ -74,13 +76,14 @@ def format_shape(shape: ShapeResult) -> str:
 
 
 def format_summary(shapes: Sequence[ShapeResult]) -> str:
-    """A line for each rung that was timed beside cuDNN on several shapes."""
+    """A line for each rung that was timed beside cuDNN, or torch.fft, on several shapes."""
     found: dict[str, list[float]] = {}
     for row in (row for shape in shapes for row in shape.rows):
-        if row.kind == "rung" and "best" in row.speedups:
-            found.setdefault(row.name, []).append(row.speedups["best"])
+        for key, rival in (("best", "best"), ("torch_fft", "torch.fft")):
+            if row.kind == "rung" and key in row.speedups:
+                found.setdefault(f"{row.name} vs {rival}", []).append(row.speedups[key])
     return "\n".join(
-        f"{name} vs best on {len(ratios)} shapes: geometric mean {geometric_mean(ratios):.2f}x, "
+        f"{name} on {len(ratios)} shapes: geometric mean {geometric_mean(ratios):.2f}x, "
         f"worst {min(ratios):.2f}x, {sum(ratio < 1 for ratio in ratios)} under 1x"
         for name, ratios in found.items()
         if len(ratios) > 1

@@ -1,7 +1,8 @@
 """Time and memory of a call on the GPU."""
 
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from triton_conv.bench.case import Call
 from triton_conv.runtime.program import leaves
 
 LEAST_RUNS, MOST_RUNS, TARGET_MS = 5, 100, 200
+# The first call of a method may be slow: cuFFT makes its plans then. So a search has a budget.
+LEAST_METHODS, SEARCH_SECONDS = 3, 3.0
 
 
 class Timing(NamedTuple):
@@ -36,6 +39,27 @@ def measure(call: Callable[[], object]) -> Timing:
         [time_once(call) for _ in range(runs)], n=4, method="inclusive"
     )
     return Timing(median, (high - low) / median, runs)
+
+
+def try_briefly(methods: Mapping[str, Call], cuda_graph: bool) -> dict[str, float]:
+    """The milliseconds of each method that was tried and ran. If none ran, the last error."""
+    times: dict[str, float] = {}
+    deadline = time.monotonic() + SEARCH_SECONDS
+    for number, (name, call) in enumerate(methods.items(), 1):
+        if len(times) >= LEAST_METHODS and time.monotonic() > deadline:
+            break
+        try:
+            times[name] = _brief_ms(call, cuda_graph)
+        except RuntimeError:  # out of memory, or a library's refusal
+            if not times and number == len(methods):
+                raise
+    return times
+
+
+def _brief_ms(call: Call, cuda_graph: bool) -> float:
+    call()
+    call = as_graph_replay(call) if cuda_graph else call
+    return min(time_once(call) for _ in range(LEAST_RUNS))
 
 
 def extra_bytes(call: Call) -> int:
