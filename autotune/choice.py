@@ -10,10 +10,8 @@ import triton
 
 from triton_conv.autotune import configs, model, shipped, store
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.rung import Rung
+from triton_conv.autotune.rung import Rung, Space
 from triton_conv.problem import Problem
-
-LARGEST_SIDE = 128  # past this, the shape of an image no longer matters, only its pixels
 
 
 class Choice(NamedTuple):
@@ -68,24 +66,24 @@ def predict(
         assert space.counts
         return model.milliseconds(rung.name, space.counts(config, sample, gpu))
 
-    samples = size_class(problem)
+    samples = size_class(problem, space.largest_side)
     best = min(safe, key=lambda config: math.prod(milliseconds(config, it) for it in samples))
     return milliseconds(best, problem), best
 
 
-def size_class(problem: Problem) -> list[Problem]:
+def size_class(problem: Problem, largest_side: int = Space.largest_side) -> list[Problem]:
     """Three sizes of this layer, which stand for all whose output rounds to the same powers of two.
 
     They differ a little, so that no config wins by filling the GPU's last wave on just one of them.
     """
-    room, output = LARGEST_SIDE**2, []
+    room, output = largest_side**2, []
     for axis, length in enumerate(problem.output_shape[2:], 1):
         output.append(
-            min(_nearest_power(length), room, LARGEST_SIDE if axis < problem.rank else room)
+            min(_nearest_power(length), room, largest_side if axis < problem.rank else room)
         )
         room //= output[-1]
     N = max(_nearest_power(problem.pixels) // math.prod(output), 1)
-    stride = tuple(min(step, LARGEST_SIDE) for step in problem.stride)
+    stride = tuple(min(step, largest_side) for step in problem.stride)
 
     def resized(factor: float) -> Problem:
         size = (

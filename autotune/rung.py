@@ -28,6 +28,7 @@ class Space:
     shared: Callable[[triton.Config, Problem], int] = lambda config, problem: 0
     # Those that are worth trying in each number format, if not all are.
     by_format: Mapping[str, Sequence[triton.Config]] | None = None
+    largest_side: int = 128  # past this, the shape of an image no longer matters, only its pixels
 
     @classmethod
     def of_one(cls, config: triton.Config) -> "Space":

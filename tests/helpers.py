@@ -21,7 +21,8 @@ ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
 SLACK = 4096  # bytes beyond a workspace limit: a small weight's copy, and alignment
 
-DENSE = [name for name in RUNGS if name not in ("depthwise", "tma")]  # those have their own files
+SPECIAL = "depthwise", "tma", "polyphase", "winograd"  # those have their own files
+DENSE = [name for name in RUNGS if name not in SPECIAL]
 every_rung = pytest.mark.parametrize("kernel", DENSE)
 every_general_rung = pytest.mark.parametrize(
     "kernel", ["implicit_gemm", "tensor_core", "fft", "fft_repair"]

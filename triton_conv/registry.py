@@ -13,9 +13,11 @@ from triton_conv.autotune.rungs import (
     implicit_gemm,
     naive,
     pointwise,
+    polyphase,
     tensor_core,
     tiled,
     tma,
+    winograd,
 )
 from triton_conv.problem import Problem, format_name
 
@@ -23,12 +25,14 @@ __all__ = ["AUTO", "INTERPRETED", "RUNGS", "Rung", "check_name", "check_settings
 
 _LADDER = (
     naive, tiled, im2col, implicit_gemm, tensor_core, fft, fft_repair, depthwise, tma, pointwise,
+    polyphase, winograd,
 )  # fmt: skip
 RUNGS: dict[str, Rung] = {module.RUNG.name: module.RUNG for module in _LADDER}
 
 # What `auto` picks from: the rungs that can be fastest, and that aim at the true result.
-AUTO = tuple(it.RUNG for it in (implicit_gemm, tensor_core, fft, depthwise, tma, pointwise))
-AUTO_GRADIENTS = tuple(it.weight_gradient for it in AUTO if it.weight_gradient)
+_FASTEST = implicit_gemm, tensor_core, fft, depthwise, tma, pointwise, polyphase, winograd
+AUTO = tuple(it.RUNG for it in _FASTEST)
+AUTO_GRADIENTS = tuple(dict.fromkeys(it.weight_gradient for it in AUTO if it.weight_gradient))
 EVERY_RUNG = {it.name: it for it in (*RUNGS.values(), *AUTO_GRADIENTS, gradients.WEIGHT)}
 
 

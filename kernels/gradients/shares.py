@@ -128,10 +128,11 @@ def add_shares(
 
 
 def added_up(
-    chunks: Sequence[Chunk], compute: Callable[[Chunk, torch.Tensor], None], like: torch.Tensor
-) -> torch.Tensor:
+    chunks: Sequence[Chunk], compute: Callable[[Chunk, torch.Tensor], None],
+    like: torch.Tensor, shape: Sequence[int] | None = None,
+) -> torch.Tensor:  # fmt: skip
     """The sum of what `compute` writes for each chunk. In fp32, so that it is rounded only once."""
-    total, part = (like.new_empty(like.shape, dtype=torch.float32) for _ in range(2))
+    total, part = (like.new_empty(shape or like.shape, dtype=torch.float32) for _ in range(2))
     compute(chunks[0], total)
     for chunk in chunks[1:]:
         compute(chunk, part)

@@ -1,12 +1,14 @@
 """Which rung runs a problem's core: the one that was named, or the one that `auto` stands for."""
 
 import dataclasses
+import functools
+import warnings
 from collections.abc import Callable
 
 from triton_conv import registry
 from triton_conv.autotune.choice import times_for
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.rungs import gradients
+from triton_conv.autotune.rungs import gradients, polyphase
 from triton_conv.lowering.passes import as_run_by
 from triton_conv.problem import Problem
 from triton_conv.registry import Rung
@@ -80,6 +82,20 @@ def forward_rung(
         advice = "" if refusal(other, problem, gpu) else f"; kernel={other.name!r} can run this"
         raise Refusal(f"kernel={rung.name!r} {reason}{advice}", reason)
     return rung
+
+
+def warn_if_far_slower(problem: Problem, rung: Rung, gpu: Gpu | None) -> None:
+    """For a call that `auto` is about to run on this rung."""
+    if not rung.guarded and polyphase.is_just_too_long(problem, gpu):
+        _warn_once(
+            f"polyphase {polyphase.within_limit(problem, gpu)}. So this filter is summed directly, "
+            "which may be hundreds of times slower. Cut it into pieces, and add up their results"
+        )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)  # the user's frame lies at no fixed depth
 
 
 def weight_gradient_rung(

@@ -169,7 +169,10 @@ def make_plan(
         choice.weight_gradient_rung if problem.pass_ == "weight_gradient" else choice.forward_rung
     )
     asked = rung.name if rung else kernel
-    return plan_on(choose(core, gpu, asked, insist, lambda it: plan_on(it).launches))
+    plan = plan_on(choose(core, gpu, asked, insist, lambda it: plan_on(it).launches))
+    if not plan.named and device.type != "meta":
+        choice.warn_if_far_slower(core, plan.rung, gpu)
+    return plan
 
 
 def dense_operands(problem: Problem, bias: bool) -> Operands:

@@ -1,0 +1,295 @@
+"""The configs, limits and costs of `polyphase`, and the weight's gradient that goes with it.
+
+A config's blocks are the phases along each axis. TRANSFORM says whether the inner problem goes to
+`fft` or to a direct rung. With ON_CHIP there is no inner problem, and the blocks are fixed.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import triton
+
+from triton_conv.autotune import choice
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.rung import (
+    NO_BF16,
+    Counts,
+    Rung,
+    Space,
+    needs_tf32,
+    no_split_on_amd,
+    over_workspace,
+)
+from triton_conv.autotune.rungs import fft, tensor_core, tma
+from triton_conv.autotune.rungs.gradients import weight_gradient_rung
+from triton_conv.kernels.polyphase import blocks, on_chip, signals
+from triton_conv.kernels.polyphase.launch import conv_polyphase, weight_gradient_polyphase
+from triton_conv.problem import Cost, Problem, cdiv, next_power_of_2
+
+MOST_CHANNELS = 16  # of a group. With more, the layer as it stands suits the other rungs
+FEWEST_PLACES = 64
+# The inputs that a filter may span, by the number of axes along which it extends.
+MOST_PLACES = {1: 2**16, 2: 512**2, 3: 32**3}
+LIMIT = "65,536 taps, 512x512 or 32x32x32"
+LARGEST_SIDE = 2048  # the inner images are smaller than the layer's, so size matters for longer
+
+
+def polyphase_config(
+    layers: int, rows: int, columns: int, *, transform: bool = False, on_chip: bool = False
+) -> triton.Config:
+    phases = dict(zip(blocks.AXES, (layers, rows, columns), strict=True))
+    return triton.Config(phases | {"ON_CHIP": on_chip, "TRANSFORM": transform})
+
+
+PRODUCT_ON_CHIP = polyphase_config(1, 1, on_chip.B.value, on_chip=True)
+TRANSFORM_ON_CHIP = polyphase_config(1, 1, signals.KEPT.value, on_chip=True, transform=True)
+BY_PHASES = (
+    *(
+        polyphase_config(*phases)
+        for phases in (
+            (1, 1, 16),
+            (1, 1, 64),
+            (1, 1, 128),
+            (1, 64, 1),
+            (1, 4, 4),
+            (1, 8, 8),
+            (4, 4, 4),
+        )
+    ),
+    *(
+        polyphase_config(*phases, transform=True)
+        for phases in (
+            (1, 2, 2),
+            (1, 4, 4),
+            (1, 8, 8),
+            (1, 16, 16),
+            (16, 1, 1),
+            (32, 1, 1),
+            (8, 2, 2),
+        )
+    ),
+)
+
+
+def few_channels(problem: Problem, gpu: Gpu | None) -> str | None:
+    if max(problem.C, problem.K) // problem.groups > MOST_CHANNELS:
+        return f"takes at most {MOST_CHANNELS} input and output channels in a group"
+    return None
+
+
+def long_filter(problem: Problem, gpu: Gpu | None) -> str | None:
+    if math.prod(problem.weight_shape[2:]) < FEWEST_PLACES:
+        return f"takes only filters of {FEWEST_PLACES} taps or more on each channel"
+    if max(problem.stride) > max(problem.reach):
+        return "takes no stride that is longer than the filter"
+    if max(problem.padded_size) >= 2**30:
+        return "takes fewer than 2**30 samples along an axis"
+    return None
+
+
+def within_limit(problem: Problem, gpu: Gpu | None) -> str | None:
+    long = [reach for reach in problem.reach if reach > 1]
+    if long and (math.prod(long) > MOST_PLACES[len(long)] or max(long) > MOST_PLACES[1]):
+        return f"takes filters that span up to {LIMIT}, not {'x'.join(map(str, long))}"
+    return None
+
+
+def is_just_too_long(problem: Problem, gpu: Gpu | None) -> bool:
+    """Whether only the filter's length keeps this rung from a problem that it would speed up.
+
+    A direct sum loses little if the filter is mostly gaps, or if it makes few outputs.
+    """
+    places, outputs = (math.prod(it[2:]) for it in (problem.weight_shape, problem.output_shape))
+    return (
+        places > min(MOST_PLACES.values())
+        and outputs >= FEWEST_PLACES
+        and [limit for limit in LIMITS if limit(problem, gpu)] == [within_limit]
+    )
+
+
+@functools.lru_cache(4096)
+def best_for(inner: Problem, transform: bool, gpu: Gpu | None) -> tuple[Rung, triton.Config, float]:
+    """The rung and the config for an inner problem, and its nanoseconds by the cost model."""
+    rungs = [
+        in_pass(it, inner) for it in ((fft.RUNG,) if transform else (tensor_core.RUNG, tma.RUNG))
+    ]
+    if not gpu:
+        return rungs[0], rungs[0].space.default(inner, gpu), math.nan
+    able = [rungs[0], *(it for it in rungs[1:] if not it.refusal(inner, gpu))]
+    (ms, config), rung = min(
+        ((choice.predict(it, inner, gpu), it) for it in able), key=lambda it: it[0][0]
+    )
+    return rung, config, ms * 1e6
+
+
+def in_pass(rung: Rung, problem: Problem) -> Rung:
+    assert rung.weight_gradient
+    return rung.weight_gradient if problem.pass_ == "weight_gradient" else rung
+
+
+def inner_rung(gpu: Gpu | None, inner: Problem, transform: bool) -> Callable[..., None]:
+    """A transform always runs under its guard here."""
+    rung, config, _ = best_for(inner, transform, gpu)
+    return functools.partial(
+        rung.guarded(inner, gpu) if rung.guarded else rung.launch, config=config
+    )
+
+
+def first_inner(problem: Problem, config: triton.Config) -> tuple[Problem, int]:
+    """The inner problem of the first piece, and how many such pieces the problem has."""
+    piece = blocks.piece_size(problem, config)
+    assert piece
+    pieces = math.prod(map(cdiv, (problem.N, *problem.output_shape[2:]), piece))
+    return blocks.inner_problem(problem, config, piece), pieces
+
+
+def misfit(config: triton.Config, problem: Problem) -> str | None:
+    if config.kwargs["ON_CHIP"]:
+        return on_chip_misfit(config, problem)
+    phases = [config.kwargs[axis] for axis in blocks.AXES]
+    reach = (1, *problem.reach)[-3:]
+    if any(count > next_power_of_2(span) for count, span in zip(phases, reach, strict=True)):
+        return "its blocks are longer than the filter"
+    one_block = blocks.cut_blocks(problem, config)
+    taps = problem.C // problem.groups * math.prod(one_block.inputs + one_block.taps)
+    # The gradient holds a running total beside each piece's part of it.
+    size = (4 if problem.pass_ == "forward" else 8) * problem.K * math.prod(phases) * taps
+    if size > min(problem.workspace_bytes // 4, blocks.MOST_PIECE_BYTES):
+        return over_workspace(4 * size, "its Toeplitz matrices")
+    if not blocks.piece_size(problem, config):
+        return "one block's phases need more than TRITON_CONV_WORKSPACE_MB allows"
+    inner = first_inner(problem, config)[0]
+    rung = in_pass(fft.RUNG if config.kwargs["TRANSFORM"] else tensor_core.RUNG, inner)
+    reason = rung.refusal(inner)
+    return f"for its inner problem, {rung.name} {reason}" if reason not in (None, NO_BF16) else None
+
+
+def on_chip_misfit(config: triton.Config, problem: Problem) -> str | None:
+    if problem.pass_ == "weight_gradient":
+        return "the weight's gradient has no kernel that stays on the chip"
+    if config.kwargs not in (PRODUCT_ON_CHIP.kwargs, TRANSFORM_ON_CHIP.kwargs):
+        return "on the chip, the blocks are 1x1x32, or 1x1x2048 for the transform"
+    if not config.kwargs["TRANSFORM"]:
+        return None
+    if problem.padded_size[:-1] != (1,) or (problem.stride[-1], problem.dilation[-1]) != (1, 1):
+        return "the transform on the chip takes only signals, with no stride or dilation"
+    size = 4 * (math.prod(signals.spectrum_shape(problem)) + signals.count_pairs(problem))
+    return over_workspace(size, "the filters' spectra") if size > problem.workspace_bytes else None
+
+
+def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    return PRODUCT_ON_CHIP if misfit(TRANSFORM_ON_CHIP, problem) else TRANSFORM_ON_CHIP
+
+
+def gradient_default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    return next(config for config in BY_PHASES if not misfit(config, problem))
+
+
+def gradient_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    fits = any(not misfit(config, problem) for config in BY_PHASES)
+    return None if fits else "has no blocks that fit this filter and the workspace"
+
+
+def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    if config.kwargs["ON_CHIP"] and config.kwargs["TRANSFORM"]:
+        points, filters = signals.POINTS.value, math.prod(signals.spectrum_shape(problem)[:3])
+        transforms = filters + signals.count_pairs(problem) * (filters // problem.K + 1)
+        flops = transforms * 5 * points * int(math.log2(points))
+        return Cost(flops, problem.least_bytes + 2 * 8 * points * filters)
+    if config.kwargs["ON_CHIP"]:  # three TF32 products are as long as six in fp16
+        return Cost(
+            problem.flops * (6 if problem.dtype.itemsize == 4 else 1), problem.least_bytes, "fp16"
+        )
+    inner, pieces = first_inner(problem, config)
+    rung, inner_config, _ = best_for(inner, transform := config.kwargs["TRANSFORM"], None)
+    flops, traffic, unit = rung.cost(inner, inner_config, False)
+    # The inner operands are written once. A direct rung stores its result in place.
+    traffic += inner.least_bytes - 2 * (not transform and problem.rank == 2) * output_bytes(inner)
+    return Cost(pieces * flops, problem.least_bytes + pieces * traffic, unit)
+
+
+def output_bytes(inner: Problem) -> int:
+    return math.prod(inner.output_shape) * inner.dtype.itemsize * (inner.pass_ == "forward")
+
+
+def steps(problem: Problem, config: triton.Config) -> int:
+    if not config.kwargs["ON_CHIP"]:
+        inner, pieces = first_inner(problem, config)
+        rung, inner_config, _ = best_for(inner, config.kwargs["TRANSFORM"], None)
+        return pieces * rung.steps(inner, inner_config)
+    C = problem.C // problem.groups
+    if config.kwargs["TRANSFORM"]:  # a transform is about as many operations as 20 products
+        return 20 * signals.count_pairs(problem) * (C * signals.count_pieces(problem) + 1)
+    runs = problem.N * problem.K * on_chip.count_runs(problem)
+    return runs * C * math.prod(on_chip.walk_of(problem))
+
+
+def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    each = 1 / gpu.multiprocessors
+    found: Counts = {"call": 1, "byte": problem.least_bytes * each}
+    if not config.kwargs["ON_CHIP"]:
+        inner, pieces = first_inner(problem, config)
+        way = "transform" if config.kwargs["TRANSFORM"] else "direct sum"
+        return found | {
+            f"piece, {way}": pieces,
+            f"inner nanosecond, {way}": pieces * best_for(inner, way == "transform", gpu)[2],
+            f"shuffled byte, {way}": pieces * blocks.shuffled_bytes(inner) * each,
+            "Toeplitz weight": inner.K * inner.taps * each,
+        }
+    C = problem.C // problem.groups
+    if config.kwargs["TRANSFORM"]:
+        load, depth = (
+            cdiv(signals.count_pairs(problem), gpu.multiprocessors),
+            C * signals.count_pieces(problem),
+        )
+        return found | {
+            "transform call": 1,
+            "transform": load * (depth + 1) + problem.K * depth * each,
+            "transform of a wave": cdiv(load, 2) * (depth + 1),
+        }
+    load = cdiv(problem.N * problem.K * on_chip.count_runs(problem), gpu.multiprocessors)
+    depth = C * math.prod(on_chip.walk_of(problem))
+    return found | {"step": load * depth, "step of a wave": cdiv(load, 8) * depth}
+
+
+def launchers(launch: Callable[..., None]) -> dict[str, Any]:
+    def launcher_for(gpu: Gpu | None) -> Callable[..., None]:
+        return functools.partial(launch, inner_rung=functools.partial(inner_rung, gpu))
+
+    return {"launch": launcher_for(None), "launcher_for": launcher_for}
+
+
+LIMITS = needs_tf32, no_split_on_amd, few_channels, long_filter, within_limit
+RUNG: Rung = Rung(
+    "polyphase",
+    "a long filter on few channels is a short one on many",
+    "14_polyphase.md",
+    **launchers(conv_polyphase),
+    space=Space(
+        (PRODUCT_ON_CHIP, TRANSFORM_ON_CHIP, *BY_PHASES), default, misfit, counts,
+        largest_side=LARGEST_SIDE,
+    ),
+    limits=LIMITS,
+    cost=cost,
+    steps=steps,
+    takes_any_layer=True,
+    weight_gradient=dataclasses.replace(
+        weight_gradient_rung(
+            "polyphase",
+            "the inner weight's gradient, summed along its diagonals",
+            weight_gradient_polyphase,
+            Space(BY_PHASES, gradient_default, misfit, counts, largest_side=LARGEST_SIDE),
+            *LIMITS,
+            gradient_fits,
+            cost=cost,
+            accuracy="its transforms are guarded: unsafe data is summed directly",
+        ),
+        steps=steps,
+        **launchers(weight_gradient_polyphase),
+    ),
+    accuracy="its transforms are guarded: unsafe data is summed directly",
+    passes_leaderboard=False,
+)  # fmt: skip

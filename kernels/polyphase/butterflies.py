@@ -1,0 +1,105 @@
+"""A complex FFT of 4096 points that never leaves the multiprocessor.
+
+It is the polyphase idea again: 4096 = 16 * 16 * 16, so three rounds of 16-point transforms do it.
+Each of 256 threads holds 16 points. Those are a tuple of 16 (real, imaginary) pairs of [256]
+blocks, and point 256 * i + t is thread t's entry i. A round is then plain arithmetic on registers.
+Between the rounds, the threads exchange their points through shared memory.
+"""
+
+import functools
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+POINTS, THREADS = tl.constexpr(4096), tl.constexpr(256)
+COSINES = tl.constexpr(tuple(math.cos(math.pi * i / 8) for i in range(10)))
+SINES = tl.constexpr(tuple(math.sin(math.pi * i / 8) for i in range(10)))
+
+
+@functools.cache
+def twiddle_table(device: torch.device) -> torch.Tensor:
+    """[round, entry, real or imaginary, thread]: the factors that follow the first two rounds."""
+    thread = torch.arange(THREADS.value, dtype=torch.float64, device="cpu")
+    turns = torch.stack([thread / 4096, thread % 16 / 256])[:, None, :] * thread[:16, None]
+    angle = -2 * math.pi * turns
+    return torch.stack([angle.cos(), angle.sin()], dim=2).float().to(device)
+
+
+@triton.jit
+def multiplied(z: tl.tuple, re: tl.tensor, im: tl.tensor) -> tl.tuple:
+    return z[0] * re - z[1] * im, z[0] * im + z[1] * re
+
+
+@triton.jit
+def transform_4(a: tl.tuple, b: tl.tuple, c: tl.tuple, d: tl.tuple) -> tl.tuple:
+    """The factors of a 4-point transform are 1, -i, -1 and i, so it only adds."""
+    even, even_gap = (a[0] + c[0], a[1] + c[1]), (a[0] - c[0], a[1] - c[1])
+    odd, odd_gap = (b[0] + d[0], b[1] + d[1]), (b[0] - d[0], b[1] - d[1])
+    return (
+        (even[0] + odd[0], even[1] + odd[1]),
+        (even_gap[0] + odd_gap[1], even_gap[1] - odd_gap[0]),
+        (even[0] - odd[0], even[1] - odd[1]),
+        (even_gap[0] - odd_gap[1], even_gap[1] + odd_gap[0]),
+    )
+
+
+@triton.jit
+def transform_16(z: tl.tuple) -> tl.tuple:
+    """As a 4 x 4 matrix: transform its columns, turn each entry, and transform its rows."""
+    turned = ()
+    for column in tl.static_range(4):
+        four = transform_4(z[column], z[column + 4], z[column + 8], z[column + 12])
+        for f in tl.static_range(4):
+            if column * f == 0:
+                turned += (four[f],)
+            else:
+                turned += (multiplied(four[f], COSINES[column * f], -SINES[column * f]),)
+    rows = ()
+    for f in tl.static_range(4):
+        rows += transform_4(turned[f], turned[f + 4], turned[f + 8], turned[f + 12])
+    result = ()
+    for f in tl.static_range(16):
+        result += (rows[f % 4 * 4 + f // 4],)
+    return result
+
+
+@triton.jit
+def exchanged(z: tl.tuple, PART: tl.constexpr, ROUND: tl.constexpr) -> tl.tuple:
+    """The real or the imaginary parts, with the next round's 16 points in each thread."""
+    blocks = ()
+    for i in tl.static_range(16):
+        blocks += (z[i][PART],)
+    for _ in tl.static_range(4):
+        pairs = ()
+        for i in tl.static_range(len(blocks) // 2):
+            pairs += (tl.join(blocks[i], blocks[i + len(blocks) // 2]),)
+        blocks = pairs
+
+    cube = blocks[0].reshape(16, 16, 16)  # [a thread's high digit, its low digit, entry]
+    cube = cube.permute(2, 1, 0) if ROUND == 0 else cube.permute(2, 0, 1)
+
+    blocks = (cube.reshape(THREADS, 2, 2, 2, 2),)
+    for _ in tl.static_range(4):
+        lows, highs = (), ()
+        for i in tl.static_range(len(blocks)):
+            low, high = tl.split(blocks[i])
+            lows, highs = lows + (low,), highs + (high,)
+        blocks = lows + highs
+    return blocks
+
+
+@triton.jit
+def transform(z: tl.tuple, twiddles_ptr: tl.tensor) -> tl.tuple:
+    """The frequencies come out as the points went in: 256 * i + t is thread t's entry i."""
+    for ROUND in tl.static_range(2):
+        z = transform_16(z)
+        turned = (z[0],)
+        for i in tl.static_range(1, 16):
+            pointers = twiddles_ptr + (ROUND * 16 + i) * 2 * THREADS + tl.arange(0, THREADS)
+            turned += (multiplied(z[i], tl.load(pointers), tl.load(pointers + THREADS)),)
+        re, im, z = exchanged(turned, 0, ROUND), exchanged(turned, 1, ROUND), ()
+        for i in tl.static_range(16):
+            z += ((re[i], im[i]),)
+    return transform_16(z)

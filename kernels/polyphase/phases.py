@@ -1,0 +1,91 @@
+"""Turning the phases of an image's blocks into channels. The padding is added on the way."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_conv.geometry import Sizes
+from triton_conv.kernels.common.indices import divide, offset_of, unravel, within
+from triton_conv.kernels.common.launching import constants, varying
+from triton_conv.kernels.common.layout import gather, scatter
+from triton_conv.problem import Problem, cdiv, next_power_of_2
+
+# A block's values become one pixel's channels, and share a scale when they are split into fp16
+# parts. A value this far below the largest would keep fewer than 13 bits.
+FAINT = tl.constexpr(2.0**-36)
+MOST_CHANNELS, TILE = 128, 2048  # of a program. No more channels than that share a scale
+
+
+@triton.jit(do_not_specialize=["N"])
+def phases_kernel(
+    x_ptr: tl.tensor, phases_ptr: tl.tensor, flag_ptr: tl.tensor,
+    x_strides: tl.tuple, size: tl.tuple, origin: tl.tuple,
+    strides: tl.tuple, N: tl.tensor, blocks: tl.tuple,  # of the result: [N, channels, *blocks]
+    GROUPS: tl.constexpr, C: tl.constexpr, CHANNELS: tl.constexpr,  # a group's, before and after
+    PHASES: tl.constexpr, STEPS: tl.constexpr, ALONG_PHASES: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
+) -> None:  # fmt: skip
+    rest, channel_block = divide(tl.program_id(0), tl.cdiv(CHANNELS, BLOCK_CHANNELS))
+    pixel_block, group = divide(rest, GROUPS)
+    channel = channel_block * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)  # [CHANNELS]
+    c, phase = unravel(channel, PHASES)
+    n, block = unravel(pixel_block * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS), blocks)  # [PIXELS]
+
+    exists = (channel < CHANNELS)[:, None] & (n < N)[None, :]
+    inside, corner = exists, ()
+    for axis in tl.static_range(len(size)):
+        corner += (origin[axis] + block[axis] * STEPS[axis],)
+        inside &= within(phase[axis][:, None] + corner[axis][None, :], size[axis])
+    x_ptr += (group * C + c).to(tl.int64) * x_strides[1] + offset_of(phase, x_strides)
+    of_block = n.to(tl.int64) * x_strides[0] + offset_of(corner, x_strides)
+    values = gather(x_ptr, of_block, inside, ALONG_PHASES)  # [CHANNELS, PIXELS]
+
+    of_channel = (group * CHANNELS + channel).to(tl.int64) * strides[1]
+    of_pixel = n.to(tl.int64) * strides[0] + offset_of(block, strides)
+    if CHANNELS_LAST:
+        scatter(phases_ptr + of_channel, of_pixel, values, exists)
+    else:
+        scatter(phases_ptr + of_pixel, of_channel, values.T, exists.T)
+
+    if flag_ptr is not None:
+        sizes = tl.abs(values.to(tl.float32))
+        faint = (sizes != 0) & (sizes < tl.max(sizes, 0)[None, :] * FAINT)
+        tl.store(flag_ptr, 1, mask=tl.max(faint.to(tl.int32)) != 0)
+
+
+def by_image(inner: torch.Tensor, N: int, rank: int) -> torch.Tensor:
+    """An inner problem's tensor as [N, channels, *blocks]. A volume is several of its images."""
+    return inner if rank == 2 else inner.unflatten(0, (N, -1)).transpose(1, 2)
+
+
+def empty_phases(like: torch.Tensor, shape: Sizes, inner: Problem) -> torch.Tensor:
+    if inner.layout == "channels_last":
+        return like.new_empty((shape[0], *shape[2:], shape[1]), dtype=inner.dtype).movedim(-1, 1)
+    return like.new_empty(shape, dtype=inner.dtype)
+
+
+def gather_phases(
+    x: torch.Tensor, shape: Sizes, inner: Problem, phases: Sizes, steps: Sizes, origin: Sizes,
+    flag: torch.Tensor | None = None,
+) -> torch.Tensor:  # fmt: skip
+    """A tensor of this shape for the inner problem. Its first block starts at `origin` in x.
+
+    The flag is raised if a block's values are too far apart in size to share a scale.
+    """
+    result, C = empty_phases(x, shape, inner), x.shape[1] // inner.groups
+    target, channels = by_image(result, len(x), len(phases)), C * math.prod(phases)
+    block_channels = min(next_power_of_2(channels), MOST_CHANNELS)
+    block_pixels = TILE // block_channels
+    programs = cdiv(len(x) * math.prod(target.shape[2:]), block_pixels)
+    phases_kernel[(programs * inner.groups * cdiv(channels, block_channels),)](
+        x, target, flag, varying(*x.stride()), varying(*x.shape[2:]), varying(*origin),
+        varying(*target.stride()), len(x), varying(*target.shape[2:]),
+        GROUPS=inner.groups, C=C, CHANNELS=channels,
+        PHASES=constants(phases), STEPS=constants(steps),
+        ALONG_PHASES=phases[-1] >= 8,  # a row of a block then fills a sector
+        CHANNELS_LAST=inner.layout == "channels_last",
+        BLOCK_CHANNELS=block_channels, BLOCK_PIXELS=block_pixels,
+    )  # fmt: skip
+    return result
