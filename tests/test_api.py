@@ -126,7 +126,7 @@ WRONG_CALLS = [
         {"input": X.half(), "weight": X.half(), "out": None, "kernel": "fft"},
         "float16.*'tensor_core'",
     ),
-    ({"kernel": "winograd"}, "kernel must be one of auto, naive"),
+    ({"kernel": "strassen"}, "kernel must be one of auto, naive"),
     ({"precision": "fp8"}, "precision must be"),
     ({"config": gemm_config(32, 32, 16, warps=4)}, "config belongs to one rung"),
     ({"kernel": "naive", "config": {"BLOCK_PIXELS": 64}}, "config must be a triton.Config"),

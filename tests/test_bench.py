@@ -19,6 +19,7 @@ from triton_conv.cli import main
 from triton_conv.problem import Cost
 
 SMALL = ["--input", "1x2x6x6", "--weight", "2x2x3x3"]
+OTHER_SHAPES = "depthwise", "polyphase", "winograd"  # they take no dense 4x4 filter
 without_gpu = pytest.mark.skipif(DEVICE == "cuda", reason="describes a machine with no GPU")
 
 
@@ -30,7 +31,7 @@ def test_with_no_gpu_every_rung_is_checked_and_nothing_is_timed(tmp_path):
     for shape in results.load(path).shapes:
         assert [row.name for row in shape.rows if row.kind == "rung"] == [*registry.RUNGS]
         assert {"tensor_core_prepared", "fft_prepared"} <= {row.name for row in shape.rows}
-        rows = [row for row in shape.rows if row.name not in ("depthwise", "tma", "winograd")]
+        rows = [row for row in shape.rows if row.name not in ("tma", *OTHER_SHAPES)]
         assert all(row.status == "ok" and row.error < 2e-6 and row.ms is None for row in rows)
 
 
@@ -193,7 +194,7 @@ def test_in_fp16_only_those_that_take_it_run(tmp_path):
         row.name for row in results.load(tmp_path / "run.json").shapes[0].rows if row.status == "ok"
     }
     halves = {name + end for name in ("tensor_core", "pointwise") for end in ("", "_prepared")}
-    assert ran - {"polyphase", "polyphase_prepared"} == {*halves, "torch_im2col"}
+    assert ran == {*halves, "torch_im2col"}
 
 
 def test_an_epilogue_is_checked_and_named(tmp_path, capsys):
@@ -313,7 +314,7 @@ def test_on_a_gpu_every_column_is_filled(flag, tmp_path):
     assert json.loads(path.read_text())["environment"]["gpu"] == torch.cuda.get_device_name()
     (result,) = results.load(path).shapes
     for row in result.rows:
-        if "nvidia-cudnn-frontend" not in row.note and row.name not in ("depthwise", "winograd"):
+        if "nvidia-cudnn-frontend" not in row.note and row.name not in OTHER_SHAPES:
             assert row.status == "ok", row
             assert None not in (row.ms, row.spread, row.extra_bytes, row.rejected, row.error)
             assert row.speedups.keys() == {"best", "one_call", "reference"}
