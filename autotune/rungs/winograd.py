@@ -1,0 +1,148 @@
+"""The configs, limits and costs of `winograd`."""
+
+import functools
+from collections.abc import Callable
+
+import triton
+
+from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.model import schedule
+from triton_conv.autotune.rung import (
+    Counts,
+    Rung,
+    Space,
+    fp32_only,
+    needs_tf32,
+    no_groups,
+    over_workspace,
+)
+from triton_conv.autotune.rungs import fft, tensor_core_gradient
+from triton_conv.geometry import joined
+from triton_conv.kernels.guard.winograd import conv2d_winograd_guarded
+from triton_conv.kernels.winograd.forward import transform_filters
+from triton_conv.kernels.winograd.launch import conv2d_winograd
+from triton_conv.kernels.winograd.product import count_product_programs
+from triton_conv.kernels.winograd.tiling import (
+    FREQUENCIES,
+    count_tiles,
+    lasting_bytes,
+    runs_of,
+    tile_bytes,
+    tile_chunks,
+)
+from triton_conv.problem import Cost, Problem, cdiv
+
+MOST_SUMS = 64  # of a thread, which holds a step's sums beside the running ones
+
+
+def winograd_config(tiles: int, k: int, c: int, *, warps: int, stages: int) -> triton.Config:
+    """The blocks, warps and stages of the product over channels."""
+    blocks = {"BLOCK_TILES": tiles, "BLOCK_K": k, "BLOCK_C": c}
+    return triton.Config(blocks, num_warps=warps, num_stages=stages)
+
+
+LARGE = winograd_config(128, 128, 64, warps=8, stages=3)
+SMALL = winograd_config(64, 64, 64, warps=4, stages=3)  # fits the shared memory of every GPU
+CONFIGS = (
+    LARGE,
+    winograd_config(128, 64, 64, warps=8, stages=4),
+    winograd_config(128, 64, 64, warps=4, stages=2),
+    winograd_config(64, 128, 64, warps=4, stages=2),
+    SMALL,
+    winograd_config(64, 64, 64, warps=4, stages=2),
+)
+
+
+def shared(config: triton.Config, problem: Problem) -> int:
+    """Bytes of shared memory: each stage has both parts of both operands, and the tiles' scales."""
+    tiles, k = config.kwargs["BLOCK_TILES"], config.kwargs["BLOCK_K"]
+    return config.num_stages * 4 * ((tiles + k) * runs_of(problem, config)[1] + tiles)
+
+
+def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    has_room = gpu and shared(LARGE, problem) < gpu.architecture.shared_kib * 1024
+    return LARGE if has_room and min(count_tiles(problem), problem.K) > 64 else SMALL
+
+
+def misfit(config: triton.Config, problem: Problem) -> str | None:
+    sums = config.kwargs["BLOCK_TILES"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
+    if sums > MOST_SUMS:
+        return f"it keeps two sets of sums, and 2 x {sums} do not fit a thread's registers"
+    size = lasting_bytes(problem, config) + tile_bytes(problem, config)
+    if size > problem.workspace_bytes:
+        return over_workspace(size, "the transformed weight and one tile")
+    return None
+
+
+def plain_3x3(problem: Problem, gpu: Gpu | None) -> str | None:
+    if (problem.R, problem.S) != (3, 3):
+        return f"takes only 3x3 filters, not {problem.R}x{problem.S}"
+    for name, steps in (("stride", problem.stride), ("dilation", problem.dilation)):
+        if max(steps) > 1:
+            return f"does not take {name}={joined(steps)}"
+    return None
+
+
+def one_tile_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    return misfit(SMALL, problem)
+
+
+def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    """In fp16 operations, three for each product. The transforms wait for memory, not for sums."""
+    tiles, filters = count_tiles(problem), problem.K * problem.C
+    between = 4 * FREQUENCIES * (tiles * (problem.C + problem.K) + filters)
+    traffic = problem.least_bytes + 2 * between  # written, then read
+    if prepared:
+        traffic -= 4 * (FREQUENCIES + 9) * filters
+    return Cost(3 * 2 * FREQUENCIES * tiles * filters, traffic, "fp16")
+
+
+def steps(problem: Problem, config: triton.Config) -> int:
+    """The product's loop steps. A program that transforms takes as long as about 20 of them."""
+    tiles, (runs, run) = count_tiles(problem), runs_of(problem, config)
+    transforms = problem.K + cdiv(tiles * run, 512) * runs + cdiv(tiles, 16) * cdiv(problem.K, 32)
+    return count_product_programs(tiles, problem.K, config) * runs + 20 * transforms
+
+
+def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+    block_tiles, block_k = config.kwargs["BLOCK_TILES"], config.kwargs["BLOCK_K"]
+    chunks, (runs, run) = tile_chunks(problem, config), runs_of(problem, config)
+    programs = count_product_programs(max(map(len, chunks), default=0), problem.K, config)
+    registers = 96 + 2 * block_tiles * block_k // (32 * config.num_warps)
+    load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
+    load, waves = load * len(chunks), waves * len(chunks)
+    tiles, channels = count_tiles(problem) / gpu.multiprocessors, runs * run
+    return {
+        "call": len(chunks),
+        "input tile": tiles * channels,
+        "filter": problem.K * channels / gpu.multiprocessors,
+        "output tile": tiles * problem.K,
+        "multiply-add": load * channels * block_tiles * block_k,
+        "fetched word": load * channels * (block_tiles + block_k),
+        "scaled sum": load * runs * block_tiles * block_k,
+        "wave": waves,
+        "step of a wave": waves * runs,
+        "step with two stages": waves * runs * (config.num_stages == 2),
+    }
+
+
+def guarded(problem: Problem, gpu: Gpu | None) -> Callable[..., None]:
+    return functools.partial(conv2d_winograd_guarded, redo=fft.direct_redo(problem, gpu))
+
+
+RUNG = Rung(
+    "winograd",
+    "a quarter of the products for 3x3 filters: F(4x4, 3x3) on split operands",
+    "15_winograd.md",
+    conv2d_winograd,
+    Space(CONFIGS, default, misfit, counts, shared),
+    (fp32_only, needs_tf32, plain_3x3, no_groups, one_tile_fits),
+    cost,
+    steps,
+    prepare=transform_filters,
+    weight_gradient=tensor_core_gradient.RUNG,
+    accuracy="not guarded. Errors are relative to a 4x4 tile, so zeros and integers are inexact",
+    guarded=guarded,
+    least_gain=1.2,
+    passes_leaderboard=False,
+)
