@@ -36,6 +36,7 @@ FEEDBACK = {
     "tma_persistent": "The first pixels are right",
     "pointwise_halves": "11 bits",
     "pointwise_epilogue": "should be 0",
+    "winograd_tiles": r"y\[0, 0, 2\] is",  # the first tile is right
 }
 
 

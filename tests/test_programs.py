@@ -34,7 +34,8 @@ def test_a_program_needs_only_torch_and_triton_and_starts_a_submission(path, tmp
 @pytest.mark.quick
 @pytest.mark.parametrize("path", [*STEPS, *PROGRAMS[1:]], ids=lambda path: path.stem)
 def test_each_program_and_step_is_a_convolution(path):
-    x, w = torch.randn(2, 2, 9, 8, device=DEVICE), torch.randn(3, 2, 3, 2, device=DEVICE)
+    torch.manual_seed(0)
+    x, w = torch.randn(2, 2, 9, 8).to(DEVICE), torch.randn(3, 2, 3, 2).to(DEVICE)
     y = source.load(name=str(path)).conv2d(x, w)
     torch.testing.assert_close(y, torch.conv2d(x.double(), w.double()).float())
 

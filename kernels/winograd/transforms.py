@@ -14,7 +14,7 @@ import triton.language as tl
 
 from triton_conv.kernels.common.floats import magnitude
 
-# Under half the error of the usual 1 and 2. Their few bits make B^T and A^T exact in fp32.
+# About half the error of the usual 1 and 2. Their few bits make B^T and A^T exact in fp32.
 A = tl.constexpr(5 / 8)
 B = tl.constexpr(3 / 2)
 A2 = tl.constexpr(A.value**2)
@@ -64,10 +64,10 @@ def along_rows(TRANSFORM: tl.constexpr, matrix: tl.tuple, LENGTH: tl.constexpr) 
     """Transform each row of a matrix, and transpose it. It is a flat tuple, row after row."""
     rows, transposed = (), ()
     for first in tl.static_range(0, len(matrix), LENGTH):
-        rows += (TRANSFORM(matrix[first : first + LENGTH]),)
-    for j in tl.static_range(len(rows[0])):
-        for i in tl.static_range(len(rows)):
-            transposed += (rows[i][j],)
+        rows += TRANSFORM(matrix[first : first + LENGTH])
+    COLUMNS: tl.constexpr = len(rows) * LENGTH // len(matrix)
+    for column in tl.static_range(COLUMNS):
+        transposed += rows[column::COLUMNS]
     return transposed
 
 

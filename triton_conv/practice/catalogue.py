@@ -74,6 +74,9 @@ POINTWISE = _layer(16, 9, 11, 11, 1, 1), _layer(32, 5, 5, 40, 1, 1), LARGE_1X1
 DEPTHWISE = _depthwise(3, 9, 20, 3, 3), _depthwise(2, 18, 40, 2, 5), _depthwise(64, 262, 262, 7, 7)
 BOXED = _layer(4, 9, 11, 3, 3, 3, 1, 1), _layer(32, 128, 128, 32, 3, 3, 1, 1)
 WITH_RELU = tuple(dataclasses.replace(it, activation="relu") for it in POINTWISE[1:])
+LONG_ROW = _layer(1, 1, 1100, 1, 1, 50), _layer(1, 1, 70, 1, 1, 33), _layer(1, 1, 2**20, 1, 1, 257)
+PADDED_ROW = tuple(describe((1, 1, 1, it.W), (1, 1, 1, it.S), 1, (0, 21)) for it in LONG_ROW)
+THREE_TAPS = _layer(2, 3, 13, 3, 1, 3), _layer(3, 2, 140, 2, 1, 3), _layer(32, 128, 130, 64, 1, 3)
 
 EXERCISES = {
     exercise.name: exercise
@@ -109,5 +112,9 @@ EXERCISES = {
         Exercise("tma_persistent", "12_tma", POINTWISE),
         Exercise("pointwise_halves", "13_memory_bound", POINTWISE),
         Exercise("pointwise_epilogue", "13_memory_bound", WITH_RELU),
+        Exercise("polyphase_phases", "14_polyphase", PADDED_ROW),
+        Exercise("polyphase_weights", "14_polyphase", LONG_ROW),
+        Exercise("winograd_products", "15_winograd", THREE_TAPS),
+        Exercise("winograd_tiles", "15_winograd", (PLAIN[0], _layer(3, 26, 28, 2, 3, 3), LARGE)),
     )
 }
