@@ -9,7 +9,7 @@ PYTHON := .venv/bin/python
 SETUP := .venv/installed
 endif
 
-.PHONY: bench test lint sanitize test-triton results programs guard zoo training tables docs
+.PHONY: bench test lint sanitize test-triton results programs guard zoo training transforms tables docs
 
 bench: $(SETUP)
 	$(PYTHON) run_bench.py $(ARGS)
@@ -41,7 +41,7 @@ ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_
 AUTO = --kernel auto --baseline cudnn_benchmark,cudnn_channels_last
 HALF = --suite cnn --dtype fp16 --channels-last --kernel auto --baseline cudnn_benchmark
 DEPTHWISE = --suite depthwise --kernel depthwise --baseline cudnn_benchmark,cudnn_channels_last --cuda-graph
-results: programs guard zoo training
+results: programs guard zoo training transforms
 	$(call MEASURE,board) --suite board --kernel all,auto
 	$(call MEASURE,cnn) --suite cnn $(FAST)
 	$(call MEASURE,cnn_graph) --suite cnn $(FAST) --cuda-graph
@@ -87,6 +87,11 @@ training: $(SETUP)
 	$(call MEASURE,passes_fp32) $(PASSES) --baseline cudnn_benchmark
 	$(PYTHON) -m tools.measure.training_step docs/results/networks.json
 
+# Long filters beside torch.fft, and Winograd's method beside the direct sums.
+transforms: $(SETUP)
+	$(call MEASURE,long) --suite long --kernel auto --cuda-graph
+	$(call MEASURE,winograd) --suite winograd --kernel tensor_core,tma,winograd,auto --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
+
 # What `auto`'s guard costs on data that it lets pass, and on data that it sums again.
 guard: $(SETUP)
 	for data in gaussian relu photo; do \
@@ -119,6 +124,7 @@ tables: $(SETUP)
 	$(TUNE) --suite depthwise --kernel depthwise
 	$(TUNE) --suite depthwise --kernel depthwise --dtype fp16
 	$(TUNE) --suite depthwise --kernel depthwise --dtype fp16 --channels-last
+	$(TUNE) --suite long --kernel polyphase
 	$(TUNE) --suite ranked --kernel tensor_core --precision tf32
 	$(TUNE) --suite ranked --kernel tensor_core --dtype fp16
 	cp build/tables/*.json autotune/tables/

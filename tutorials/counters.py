@@ -22,7 +22,7 @@ from tabulate import tabulate
 from triton_conv.autotune.choice import config_for
 from triton_conv.autotune.hardware import gpu_of
 from triton_conv.bench.case import Case
-from triton_conv.bench.suites import RANKED, SUITES
+from triton_conv.bench.suites import LONG, RANKED, SUITES
 from triton_conv.bench.zoo import ZOO
 from triton_conv.files import write_atomically
 from triton_conv.problem import Cost, weight_gradient_of
@@ -60,6 +60,8 @@ SUBJECTS = {name: (name, RANKED) for name in RUNGS if not RUNGS[name].refusal(RA
     "gathered": ("tensor_core", HALF_LAYER),
     "pointwise": ("pointwise", ZOO["resnet-1x1-in"]),
     "two_passes": ("tensor_core", ZOO["resnet-1x1-in"]),
+    "polyphase": ("polyphase", LONG["psf-63"]),
+    "winograd": ("winograd", ZOO["vae-512"]),
 }
 
 

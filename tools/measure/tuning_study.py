@@ -28,7 +28,7 @@ from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 from triton_conv.autotune.rungs.tensor_core import tensor_core_config
 from triton_conv.bench import timing
 from triton_conv.bench.case import Case
-from triton_conv.bench.suites import SUITES
+from triton_conv.bench.suites import LONG, SUITES
 from triton_conv.bench.zoo import ZOO
 from triton_conv.files import write_atomically
 from triton_conv.lowering.passes import core_of
@@ -105,6 +105,19 @@ FIT += [
     weight_gradient_of(dataclasses.replace(it, dtype=torch.bfloat16)) for it in SUITES["networks"]
 ]
 FIT += map(weight_gradient_of, (*SUITES["board"][:3], *SUITES["map"][8:]))
+# The shipped table has the `long` suite. These are nearer to where `polyphase` stops winning.
+LONG_FILTERS = [
+    describe((8, 1, 2**17), (1, 1, 129)),
+    describe((2, 2, 48000), (2, 2, 1025), padding=512),
+    describe((8, 128, 2048), (128, 1, 255), padding=127, groups=128, dtype=torch.bfloat16),
+    describe((1, 1, 1024, 1024), (1, 1, 15, 15), padding=7),
+    describe((2, 3, 512, 512), (3, 1, 35, 35), padding=17, groups=3),
+    SUITES["depthwise"][-1],
+]
+LONG_FILTERS += map(weight_gradient_of, (*LONG_FILTERS[:4], LONG["fir-4097"], LONG["psf-63"]))
+WIDE_3X3 = [*SUITES["winograd"], *SUITES["cnn"][:2], SUITES["cnn"][4]]
+WIDE_3X3 += [describe((N, 512, 7, 7), (512, 512, 3, 3), padding=1) for N in (1, 64)]
+FIT = [*dict.fromkeys((*FIT, *LONG_FILTERS, *WIDE_3X3))]
 
 WARPS_AND_STAGES = dataclasses.replace(
     RUNGS["tensor_core"],
