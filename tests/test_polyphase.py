@@ -61,7 +61,8 @@ LAYERS = {
 }
 ON_CHIP_LAYERS = {
     "an image on the chip": (
-        PRODUCT_ON_CHIP, (2, 2, 9, 90), (1, 2, 3, 22), {"stride": 2, "dilation": (1, 2), "padding": 2},
+        PRODUCT_ON_CHIP, (2, 2, 9, 90), (1, 2, 3, 22),
+        {"stride": 2, "dilation": (1, 2), "padding": 2},
     ),
     "a volume on the chip": (PRODUCT_ON_CHIP, (1, 1, 4, 5, 20), (2, 1, 2, 2, 16), {"padding": 1}),
     "a causal signal": (PRODUCT_ON_CHIP, (1, 1, 520), (1, 1, 700), {"padding": "causal"}),

@@ -20,11 +20,35 @@ SINES = tl.constexpr(tuple(math.sin(math.pi * i / 8) for i in range(10)))
 
 @functools.cache
 def twiddle_table(device: torch.device) -> torch.Tensor:
-    """[round, entry, real or imaginary, thread]: the factors that follow the first two rounds."""
+    """The factors that follow each of the first two rounds, as `load_points` reads them."""
     thread = torch.arange(THREADS.value, dtype=torch.float64, device="cpu")
     turns = torch.stack([thread / 4096, thread % 16 / 256])[:, None, :] * thread[:16, None]
-    angle = -2 * math.pi * turns
-    return torch.stack([angle.cos(), angle.sin()], dim=2).float().to(device)
+    angle = -2 * math.pi * turns.view(2, 8, 2, -1).mT  # [round, pair of entries, thread, entry]
+    return torch.stack([angle.cos(), angle.sin()], dim=-1).float().contiguous().to(device)
+
+
+@triton.jit
+def pair_offsets(pair: tl.constexpr) -> tl.tensor:
+    """[thread, entry, real or imaginary]. In memory, two of a thread's points share 16 bytes."""
+    return (pair * THREADS + tl.arange(0, THREADS))[:, None] * 4 + tl.arange(0, 4)[None, :]
+
+
+@triton.jit
+def load_points(ptr: tl.tensor) -> tl.tuple:
+    z = ()
+    for pair in tl.static_range(8):
+        re, im = tl.split(tl.load(ptr + pair_offsets(pair)).reshape(THREADS, 2, 2))
+        re, im = tl.split(re), tl.split(im)
+        z += ((re[0], im[0]), (re[1], im[1]))
+    return z
+
+
+@triton.jit
+def store_points(ptr: tl.tensor, z: tl.tuple) -> None:
+    for pair in tl.static_range(8):
+        a, b = z[2 * pair], z[2 * pair + 1]
+        four = tl.join(tl.join(a[0], b[0]), tl.join(a[1], b[1]))
+        tl.store(ptr + pair_offsets(pair), four.reshape(THREADS, 4))
 
 
 @triton.jit
@@ -68,7 +92,7 @@ def transform_16(z: tl.tuple) -> tl.tuple:
 @triton.jit
 def exchanged(z: tl.tuple, PART: tl.constexpr, ROUND: tl.constexpr) -> tl.tuple:
     """The real or the imaginary parts, with the next round's 16 points in each thread."""
-    blocks = ()
+    blocks: tl.tuple = ()
     for i in tl.static_range(16):
         blocks += (z[i][PART],)
     for _ in tl.static_range(4):
@@ -94,11 +118,10 @@ def exchanged(z: tl.tuple, PART: tl.constexpr, ROUND: tl.constexpr) -> tl.tuple:
 def transform(z: tl.tuple, twiddles_ptr: tl.tensor) -> tl.tuple:
     """The frequencies come out as the points went in: 256 * i + t is thread t's entry i."""
     for ROUND in tl.static_range(2):
-        z = transform_16(z)
-        turned = (z[0],)
+        z, twiddles = transform_16(z), load_points(twiddles_ptr + ROUND * 2 * POINTS)
+        turned = (z[0],)  # its factor is 1
         for i in tl.static_range(1, 16):
-            pointers = twiddles_ptr + (ROUND * 16 + i) * 2 * THREADS + tl.arange(0, THREADS)
-            turned += (multiplied(z[i], tl.load(pointers), tl.load(pointers + THREADS)),)
+            turned += (multiplied(z[i], twiddles[i][0], twiddles[i][1]),)
         re, im, z = exchanged(turned, 0, ROUND), exchanged(turned, 1, ROUND), ()
         for i in tl.static_range(16):
             z += ((re[i], im[i]),)

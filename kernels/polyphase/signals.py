@@ -22,7 +22,9 @@ from triton_conv.kernels.guard.verdict import judge_plane
 from triton_conv.kernels.polyphase.butterflies import (
     POINTS,
     THREADS,
+    load_points,
     multiplied,
+    store_points,
     transform,
     twiddle_table,
 )
@@ -42,7 +44,7 @@ WARPS = THREADS.value // 32
 
 @triton.jit
 def filter_spectrum_kernel(
-    w_ptr: tl.tensor, spectrum_ptr: tl.tensor,  # [K, C, PIECES, real or imaginary, POINTS]
+    w_ptr: tl.tensor, spectrum_ptr: tl.tensor,  # [K, C, PIECES, 2 * POINTS]
     twiddles_ptr: tl.tensor,
     STRIDES: tl.constexpr, C: tl.constexpr, S: tl.constexpr, PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -55,13 +57,8 @@ def filter_spectrum_kernel(
         s = piece * PIECE + t
         taps = tl.load(w_ptr + s.to(tl.int64) * STRIDES[3], mask=(t < PIECE) & (s < S), other=0.0)
         z += ((taps.to(tl.float32), tl.zeros((THREADS,), tl.float32)),)
-    z = transform(z, twiddles_ptr)
-
-    # The complex conjugate, because a layer slides its filter along without reversing it.
-    spectrum_ptr += tl.program_id(0).to(tl.int64) * (2 * POINTS) + thread
-    for i in tl.static_range(16):
-        tl.store(spectrum_ptr + i * THREADS, z[i][0])
-        tl.store(spectrum_ptr + POINTS + i * THREADS, -z[i][1])
+    spectrum_ptr += tl.program_id(0).to(tl.int64) * (2 * POINTS)
+    store_points(spectrum_ptr, transform(z, twiddles_ptr))
 
 
 @triton.jit
@@ -102,9 +99,10 @@ def signal_kernel(
         start = first - PADDING + piece * PIECE
         z = load_stretches(x_ptr + c.to(tl.int64) * x_strides[1], x_strides[3], W, start)
         z, added = transform(z, twiddles_ptr), ()
+        spectrum = load_points(spectrum_ptr + step * (2 * POINTS))
         for i in tl.static_range(16):
-            pointers = spectrum_ptr + step * (2 * POINTS) + i * THREADS + thread
-            re, im = multiplied(z[i], tl.load(pointers), tl.load(pointers + POINTS))
+            # The complex conjugate, because a layer slides its filter along without reversing it.
+            re, im = multiplied(z[i], spectrum[i][0], -spectrum[i][1])
             added += ((sums[i][0] + im, sums[i][1] + re),)
         sums, step = added, step + 1
     y = transform(sums, twiddles_ptr)
@@ -148,7 +146,7 @@ def count_pairs(problem: Problem) -> int:
 
 
 def spectrum_shape(problem: Problem) -> tuple[int, ...]:
-    return *problem.weight_shape[:2], count_pieces(problem), 2, POINTS.value
+    return *problem.weight_shape[:2], count_pieces(problem), 2 * POINTS.value
 
 
 def convolve_signals(

@@ -165,7 +165,7 @@ def compile_kernel(kernel: triton.JITFunction, *args: Any, **options: Any) -> An
 
 
 def _is_parser_race(error: BaseException | None) -> bool:
-    """In some releases of Python 3.11, `ast.parse` now and then fails if another thread is in it too."""
+    """In some releases of Python 3.11, `ast.parse` can fail if another thread is in it too."""
     if isinstance(error, SystemError) and "AST constructor recursion depth" in str(error):
         return True
     return error is not None and _is_parser_race(error.__cause__)

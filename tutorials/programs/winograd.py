@@ -97,7 +97,7 @@ def product_kernel(
 def conv2d_3x3(
     x: torch.Tensor, w: torch.Tensor, points: tuple[float, ...] = POINTS
 ) -> torch.Tensor:
-    (N, C, H, W), K, (AT, G, BT) = x.shape, len(w), matrices(points)
+    (C, H, W), K, (AT, G, BT) = x.shape[1:], len(w), matrices(points)
     P, Q, (outputs, inputs) = H - 2, W - 2, AT.shape  # of a tile, along each axis
     x = torch.nn.functional.pad(x, (0, -Q % outputs, 0, -P % outputs))  # completes the last tiles
     d = x.unfold(2, inputs, outputs).unfold(3, inputs, outputs)  # [N, C, down, across, 6, 6]
