@@ -30,7 +30,7 @@ def twiddle_table(device: torch.device) -> torch.Tensor:
 @triton.jit
 def pair_offsets(pair: tl.constexpr) -> tl.tensor:
     """[thread, entry, real or imaginary]. In memory, two of a thread's points share 16 bytes."""
-    return (pair * THREADS + tl.arange(0, THREADS))[:, None] * 4 + tl.arange(0, 4)[None, :]
+    return (tl.arange(0, THREADS)[:, None] + pair * THREADS) * 4 + tl.arange(0, 4)[None, :]
 
 
 @triton.jit
