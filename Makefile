@@ -103,7 +103,7 @@ guard: $(SETUP)
 
 # The lessons' short programs beside their rungs; then lesson 4's steps under the leaderboard's Triton.
 STEPS = $(sort $(wildcard tutorials/programs/gemm_steps/*.py))
-PROGRAMS = $(sort $(wildcard tutorials/programs/*.py))
+PROGRAMS = $(filter-out %/polyphase.py %/winograd.py,$(sort $(wildcard tutorials/programs/*.py)))
 FILES = --suite ranked --baseline cudnn_benchmark $(addprefix --file ,$(STEPS) $(1))
 programs: $(SETUP) build/triton-3.7.0
 	$(call MEASURE,programs) $(call FILES,$(PROGRAMS)) --kernel naive,tiled,im2col,implicit_gemm,tensor_core,fft,tma

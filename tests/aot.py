@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tests.helpers import auto_takes, config_with
 from triton_conv.autotune.hardware import KNOWN, Gpu
-from triton_conv.bench.suites import RANKED, SUITES
+from triton_conv.bench.suites import LONG, RANKED, SUITES
 from triton_conv.bench.zoo import ZOO
 from triton_conv.lowering.passes import core_of
 from triton_conv.problem import describe
@@ -44,24 +44,36 @@ PROBLEMS = {
     ),
     "large depthwise": SUITES["cnn"][-1],
     "fp16 depthwise": dataclasses.replace(SUITES["cnn"][-1], dtype=torch.float16),
+    "long signal": LONG["hyena"],
+    "long image": LONG["psf-63"],
+    "long, strided": describe((2, 2, 9000), (3, 2, 300), 3, 40, dtype=torch.bfloat16),
+    "wide 3x3": ZOO["vae-512"],
+    "ragged 3x3": describe((1, 5, 3, 9), (3, 5, 3, 3), padding=(0, 2)),
 }
 ONLY = {"transposed volume": "tma", "fused": "tma"}
 ONLY |= {"largest tile": "fft", "large depthwise": "depthwise", "fp16 depthwise": "depthwise"}
+ONLY |= dict.fromkeys(["long signal", "long image", "long, strided"], "polyphase")
+ONLY |= dict.fromkeys(["wide 3x3", "ragged 3x3"], "winograd")
 # The problems of each scope, by rung. A rung that is not named gets "every option".
 SCOPES = {
     "all": dict.fromkeys([*RUNGS, "gradients"], PROBLEMS)
-    | {"guard": ["ranked", "every option", "sizes of one"]},
+    | {"guard": ["ranked", "every option", "sizes of one"]}
+    | {it: [name for name in ONLY if ONLY[name] == it] for it in ("polyphase", "winograd")},
     "what differs": {  # between GPUs: tensor cores, and shared memory
         "tensor_core": ["ranked", "every option", "fp16", "bf16"],
         "tma": ["ranked", "fused"],
         "fft": ["ranked", "largest tile"],
         "depthwise": ["sizes of one", "large depthwise"],
+        "polyphase": ["long image"],
+        "winograd": ["wide 3x3"],
         "gradients": ["ranked", "fp16"],
     },
     "each kernel": {
         "tensor_core": ["every option", "fp16"],
         "tma": ["transposed volume", "fused"],
         "depthwise": ["sizes of one"],
+        "polyphase": ["long signal", "long, strided"],
+        "winograd": ["ragged 3x3"],
         "gradients": ["every option", "sizes of one", "fp16"],
     },
 }
@@ -79,6 +91,7 @@ OTHER_GRADIENTS = (
     ),
     ("pointwise", describe((9, 64, 8, 8), (64, 64, 1, 1), pass_="weight_gradient")),
     ("depthwise", describe((2, 8, 9, 9), (8, 1, 3, 3), 2, groups=8, output_padding=0)),
+    ("polyphase", describe((2, 1, 9000), (1, 1, 300), pass_="weight_gradient")),
 )
 OTHERS = {
     "75": Gpu("Tesla T4", (7, 5), 40),
@@ -179,6 +192,11 @@ def main(arch, scope):
             for it in (plan, *gradient_plans(plan, (False, scope == "all", False))):
                 for kernel in compile_plan(it) if it else ():
                     report("guard", name, kernel)
+
+    with auto_takes("winograd"):
+        for name, problem in problems_for("winograd", scope)[:1]:
+            for kernel in compile_plan(sketch(problem, gpu, bias=True)):
+                report("guard", name, kernel)
 
     for name, problem in problems_for("gradients", scope):
         for kernel in compile_gradients(problem, gpu):

@@ -17,7 +17,7 @@ from triton.compiler import CompiledKernel
 import triton_conv as tc
 from tools.measure import models
 from triton_conv.autotune import hardware
-from triton_conv.autotune.rungs import depthwise
+from triton_conv.autotune.rungs import depthwise, polyphase
 from triton_conv.bench.case import Case
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
@@ -107,17 +107,23 @@ def sizes_are_run_time_values():
     sizes = (1, 33, 35), (2, 48, 64), (16, 96, 47), (3, 128, 112)
     for name, rung in RUNGS.items():
         groups = 16 if name == "depthwise" else 1
-        configs = depthwise.CONFIGS if name == "depthwise" else [None]
-        for config in configs:
+        R = 9 if name == "polyphase" else 3
+        for config in depthwise.CONFIGS if name == "depthwise" else [None]:
             found = []
             for N, H, W in sizes:
-                problem = describe((N, 16, H, W), (16, 16 // groups, 3, 3), 1, 1, 1, groups)
+                problem = describe((N, 16, H, W), (16, 16 // groups, R, R), 1, 1, 1, groups)
                 config = config or rung.space.default(problem, H100)
                 plan = sketch(problem, H100, name, config, bias=True)
                 found.append(variants([plan]))
             # The exceptions: wide loads or not, a strip's height, and a box's shape.
             spare = {"im2col": 2, "fft_repair": 1, "depthwise": 1, "tma": 2}.get(name, 0)
             assert len(set().union(*found)) <= len(found[0]) + spare, name
+
+    signals = (describe((N, 2, H * W), (2, 2, 300), 1, 9) for N, H, W in sizes)
+    found = [
+        variants([sketch(it, H100, "polyphase", polyphase.TRANSFORM_ON_CHIP)]) for it in signals
+    ]
+    assert len(set().union(*found)) == len(found[0])
 
     for name in ("tensor_core", "fft"):  # and so do its gradients, as far as their configs stay
         found = []

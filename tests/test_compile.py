@@ -9,7 +9,7 @@ from triton_conv.registry import RUNGS
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}  # the most that one program may take
 TRUE_FP32 = {"naive", "tiled", "im2col", "implicit_gemm"}
-NEWER_NVIDIA = {"fft", "fft_repair", "tma", "pointwise"}
+NEWER_NVIDIA = {"fft", "fft_repair", "tma", "pointwise", "polyphase", "winograd"}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_compiles_ahead_of_time(arch, scope):
     assert [k for k in kernels if k["rung"] in TRUE_FP32 and k["tensor_core"]] == []
     products = {"tensor_core_kernel", "forward_kernel", "product_kernel", "inverse_kernel"}
     products |= {"banded_kernel", "tma_kernel", "pointwise_kernel"}
-    products |= {"split_product_kernel", "boxes_kernel"}
+    products |= {"split_product_kernel", "boxes_kernel", "winograd_product_kernel"}
     assert [k for k in kernels if k["kernel"] in products and not k["tensor_core"]] == []
     assert [k for k in kernels if k["shared"] > SHARED_KIB[arch] * 1024] == []
     assert [k["layout_as_asked"] for k in kernels if "layout_as_asked" in k] == [True, True]

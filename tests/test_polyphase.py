@@ -172,6 +172,18 @@ def test_an_infinite_weight(way):
     assert not run(case, config)[0, 0].isfinite().any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["mask", "counts", "offset", "hot"])
+@pytest.mark.parametrize(
+    ("x", "w"), [((2, 1, 2**16), (1, 1, 4097)), ((1, 1, 400, 400), (1, 1, 63, 63))]
+)
+def test_the_guard_on_full_filters(x, w, kind):
+    case = random_case(x, w, padding="same")
+    KINDS[kind](case)
+    config = TRANSFORM_ON_CHIP if len(x) == 3 else polyphase_config(1, 8, 8, transform=True)
+    assert not case.reference().spoiled(run(case, config), 1e-4 if kind == "hot" else 0).any()
+
+
 @pytest.mark.awkward
 @pytest.mark.parametrize("pass_", ["forward", "weight_gradient"])
 def test_pieces_stay_within_the_workspace(pass_):
