@@ -134,9 +134,7 @@ def networks(folder: Path) -> SimpleNamespace:
         batch=found["batch"],
         times=markdown(times, *headings[: len(times[0])]),
         errors=markdown(errors, "network", "result", "converted", "cuDNN in fp32"),
-        fp32=lambda name, how: (
-            (ms := found["networks"][name]["ms"]["fp32"])["cudnn"][how] / ms["ours"][how]
-        ),
+        speeds=markdown([[*it[:2], it[4], it[7]] for it in times], *headings[:2], "eager", "graph"),
     )
 
 
@@ -170,7 +168,7 @@ def models(folder: Path) -> SimpleNamespace:
     return SimpleNamespace(
         gpu=found["gpu"],
         cores=found["cores"],
-        speeds=markdown(speeds, "model", "speed"),
+        speeds=markdown([it for it in speeds if "training" not in it[0]], "model", "speed"),
         table=markdown(rows, *headings),
     )
 

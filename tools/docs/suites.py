@@ -117,6 +117,15 @@ def long_table(run: results.Results) -> str:
     return markdown(rows, "row", "input * weight", *headings)
 
 
+def long_summary(run: results.Results) -> str:
+    rows = [
+        [shape_name(it.problem.partition(" padding")[0]), f"{ms(it, 'auto'):.3f}"]
+        + [f"{ms(it, BEST_FFT.name) / ms(it, 'auto'):.2f}x"]
+        for it in run.shapes[:-1]  # the last is the first again, ten times as long
+    ]
+    return markdown(rows, "input * weight", "ms", "speed-up")
+
+
 def limits(run: results.Results, name: str) -> str:
     """Three cells: a rung's megabytes, and the least time for them and for its arithmetic."""
     assert run.ceilings
@@ -138,6 +147,7 @@ def names(runs: Runs) -> dict[str, Any]:
         "fused_table": fused(runs["fused"]),
         "guard": guard(runs),
         "long_table": long_table,
+        "long_summary": long_summary,
         "limits": limits,
         "with_configs": with_configs,
     }
