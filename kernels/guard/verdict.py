@@ -104,8 +104,9 @@ def examine(
             if unsafe & (done == 1):  # noqa: SIM102
                 if tl.atomic_add(flag_ptr, 0) != 0:
                     done = rounds * SAMPLES
-        # Stop too if all the rounds would stay far below the limit, judging by the first.
-        if (done == SAMPLES) & (tl.sqrt(squares * rounds) < limit / 8):
+        # Stop too if all the rounds would stay far below the limit, judging by the first. That may
+        # have seen only zeros if a lowering filled the weight with them.
+        if (done == SAMPLES) & (tl.sqrt(squares * rounds) < limit / 8) & (originals[12] == 0):
             done = rounds * SAMPLES
     largest = tl.max(magnitude(terms) & -BLOCK | tl.arange(0, BLOCK)) % BLOCK
     return unsafe, largest + first
