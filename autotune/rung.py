@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -93,6 +93,10 @@ class Rung:
     @property
     def takes_halves(self) -> bool:
         return fp32_only not in self.limits
+
+    def on(self, gpu: Gpu | None) -> "Rung":
+        """This rung, with the launcher that it uses on that GPU."""
+        return replace(self, launch=self.launcher_for(gpu)) if self.launcher_for else self
 
     def refusal(self, problem: Problem, gpu: Gpu | None = None) -> str | None:
         """Why this rung cannot do the problem on that GPU, or None if it can."""

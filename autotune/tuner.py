@@ -10,6 +10,7 @@ from typing import Protocol
 import triton
 
 from triton_conv.autotune import configs
+from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.rung import Rung
 from triton_conv.problem import Problem
 
@@ -29,6 +30,7 @@ class Trial:
     ms: float | None = None
     dropped: str | None = None  # the reason
     checked: bool = False
+    gpu: Gpu | None = None
 
     @property
     def kernel(self) -> str:

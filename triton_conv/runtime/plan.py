@@ -48,9 +48,7 @@ class Plan:
         rung, result = self.rung, self.operands[-1]
         if rung.guarded and self.guarded:
             rung = dataclasses.replace(rung, launch=rung.guarded(self.core, self.gpu))
-        if rung.launcher_for:
-            rung = dataclasses.replace(rung, launch=rung.launcher_for(self.gpu))
-        launcher = whole_call(self.problem, rung, self.config)
+        launcher = whole_call(self.problem, rung.on(self.gpu), self.config)
         assert result is not None
         self.program: Program | None = record(launcher, self.operands, self.device)
         self.gradients: dict[tuple[bool, ...], Any] = {}  # `GradientPlans`, by which are needed
@@ -154,6 +152,8 @@ def make_plan(
             config, source = given if given and (named or rung) else config_for(it, own, gpu)
             if source == "argument" and (reason := it.space.misfit(config, own)):
                 raise ValueError(f"config does not fit this problem: {reason}")
+            if source == "prepare" and not it.prepare and it.space.misfit(config, own):
+                config, source = config_for(it, own, gpu)  # it was chosen for another input
             if gpu and gpu.amd:  # its compiler has no cap on registers
                 config = configs.from_json(configs.to_json(config) | {"maxnreg": None})
             plans[it.name] = Plan(

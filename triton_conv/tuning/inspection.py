@@ -58,7 +58,7 @@ def _inspect_rung(args: argparse.Namespace, gpu: hardware.Gpu) -> int:
     print(f"{rung.name} {configs.label(config)} ({origin})\n{problem.key}")
     print(f"{_target(gpu)}\n", flush=True)
     try:
-        print(describe_kernels(Call(rung.name, problem, config, bias), gpu))
+        print(describe_kernels(Call(rung.name, problem, config, bias, gpu), gpu))
     except CompileError as error:
         arch = "sm{}{}".format(*gpu.capability)
         print(f"triton-conv: it does not compile for {arch}: {error}", file=sys.stderr)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 import triton
 
+from triton_conv.autotune.hardware import Gpu
 from triton_conv.lowering.passes import whole_call
 from triton_conv.problem import Problem
 from triton_conv.registry import EVERY_RUNG
@@ -29,6 +30,7 @@ class Call(NamedTuple):
     problem: Problem
     config: triton.Config
     bias: bool
+    gpu: Gpu | None = None  # for a rung that chooses others
 
 
 class Resources(NamedTuple):
@@ -41,7 +43,7 @@ class Resources(NamedTuple):
 
 def kernels_of(call: Call) -> dict[str, tuple[Variant, int]]:
     """Each compiled kernel that the call needs and its programs, by key and in order."""
-    launcher = whole_call(call.problem, EVERY_RUNG[call.rung], call.config)
+    launcher = whole_call(call.problem, EVERY_RUNG[call.rung].on(call.gpu), call.config)
     program = record(launcher, dense_operands(call.problem, call.bias), torch.device("meta"))
     if program is None:
         raise ValueError("the launcher cannot be recorded, so its kernels are not known")

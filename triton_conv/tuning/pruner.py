@@ -55,4 +55,4 @@ def _left(deadline: float) -> float | None:
 
 
 def _call(trial: Trial) -> Call:
-    return Call(trial.kernel, trial.problem, trial.config, trial.bias)
+    return Call(trial.kernel, trial.problem, trial.config, trial.bias, trial.gpu)

@@ -119,7 +119,7 @@ class Session:
         default = choice.config_for(rung, own, self.gpu).config
         most_steps = max(rung.steps(own, default), INTERPRETER_STEPS)
         for config in (default, *rung.space.fitting(own)):
-            trial = Trial(rung, problem, config, bias, is_default=not trials)
+            trial = Trial(rung, problem, config, bias, is_default=not trials, gpu=self.gpu)
             if isinstance(before := known.get(trial.label), str):
                 trial.dropped = before
             elif isinstance(before, int | float) and before > 0:
