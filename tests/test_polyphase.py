@@ -20,14 +20,16 @@ from tests.helpers import (
     with_data,
 )
 from triton_conv.autotune import hardware
+from triton_conv.autotune.rungs import fft
 from triton_conv.autotune.rungs.polyphase import (
     PRODUCT_ON_CHIP,
+    RUNG,
     TRANSFORM_ON_CHIP,
     polyphase_config,
 )
 from triton_conv.bench.data import KINDS
 from triton_conv.bench.suites import SUITES
-from triton_conv.kernels.polyphase import blocks, launch, signals
+from triton_conv.kernels.polyphase import blocks, launch, on_chip, signals
 from triton_conv.lowering.passes import core_of
 from triton_conv.problem import describe, in_pass
 from triton_conv.runtime import choice
@@ -212,6 +214,30 @@ def test_the_weights_gradient_in_16_bits_and_with_an_inf(way):
     case, config = case_of(WAYS[way], pass_="weight_gradient", padding=0)
     case.x[0, 0, -1, -1] = torch.inf  # one tap reaches a corner
     assert (~gradient(case, config)[0].isfinite()).sum() == 1
+
+
+def test_a_layer_that_was_prepared_for_one_row_takes_several():
+    case = random_case((1, 1, 3, 200), (1, 1, 1, 70))
+    layer = tc.prepare(case.w, (1, 1, 1, 200), kernel="polyphase", config=TRANSFORM_ON_CHIP)
+    assert_right(layer(case.x, out=case.poisoned_output()), case)
+
+
+def test_the_redo_takes_more_runs_than_it_has_programs(monkeypatch):
+    monkeypatch.setattr(on_chip, "REDO_PROGRAMS", 2)
+    case, config = case_of(WAYS["transform on the chip"], bias=False)
+    KINDS["counts"](case)
+    assert torch.equal(run(case, config).double(), case.reference().exact)
+
+
+def test_the_guard_trusts_a_volume_that_ends_within_a_block(monkeypatch):
+    """There, nearly all of an inner output's terms are zeros."""
+    flags = []
+    monkeypatch.setattr(fft, "direct_redo", lambda *_: lambda *it: flags.append(it[4].clone()))
+    case = random_case((1, 1, 4, 12, 12), (1, 1, 11, 11, 11), padding=5)
+    config = polyphase_config(16, 1, 1, transform=True)
+    RUNG.launch(case.x, case.w, None, y := case.poisoned_output(), case.problem, config)
+    assert_right(y, case)
+    assert flags and not flags[0].any()
 
 
 def test_both_gradients_of_a_causal_layer(plans_run):

@@ -176,7 +176,8 @@ def on_chip_misfit(config: triton.Config, problem: Problem) -> str | None:
         return None
     if problem.padded_size[:-1] != (1,) or (problem.stride[-1], problem.dilation[-1]) != (1, 1):
         return "the transform on the chip takes only signals, with no stride or dilation"
-    size = 4 * (math.prod(signals.spectrum_shape(problem)) + signals.count_pairs(problem))
+    flags = signals.count_pairs(problem) + problem.N * problem.K * on_chip.count_runs(problem) + 1
+    size = 4 * (math.prod(signals.spectrum_shape(problem)) + flags)
     return over_workspace(size, "the filters' spectra") if size > problem.workspace_bytes else None
 
 

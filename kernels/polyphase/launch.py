@@ -12,14 +12,13 @@ from collections.abc import Callable
 import torch
 import triton
 
-from triton_conv.kernels.common.fallback import OnlyIf
 from triton_conv.kernels.common.finish import finish, then_finish
 from triton_conv.kernels.common.output import output_of
 from triton_conv.kernels.gradients.launch_one_pass import DIRECT, weight_gradient_direct
 from triton_conv.kernels.gradients.shares import added_up
 from triton_conv.kernels.gradients.split import bias_gradient
 from triton_conv.kernels.polyphase.blocks import Piece, cut_blocks, output_phases, pieces
-from triton_conv.kernels.polyphase.on_chip import convolve_on_chip, on_chip_kernel
+from triton_conv.kernels.polyphase.on_chip import convolve_on_chip
 from triton_conv.kernels.polyphase.phases import by_image, empty_phases, gather_phases
 from triton_conv.kernels.polyphase.signals import convolve_signals
 from triton_conv.kernels.polyphase.toeplitz import sum_diagonals, toeplitz_weight
@@ -74,7 +73,7 @@ def by_phases(
         del inner_x  # before the next piece asks for its own
 
     if flag is not None:
-        convolve_on_chip(x, w, bias, y, problem, residual, OnlyIf(flag, on_chip_kernel))
+        convolve_on_chip(x, w, bias, y, problem, residual, flag)
 
 
 def weight_gradient_polyphase(

@@ -12,21 +12,22 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.fallback import originals_of
+from triton_conv.kernels.common.fallback import OnlyIf, originals_of
 from triton_conv.kernels.common.floats import tf32_halves
 from triton_conv.kernels.common.indices import divide, offset_of, unravel, within
-from triton_conv.kernels.common.launching import Varying, constants, varying
+from triton_conv.kernels.common.launching import constants, varying
 from triton_conv.kernels.common.output import finish_tile, output_of, repeated
 from triton_conv.problem import Problem, cdiv
 
 B, SEGMENTS = tl.constexpr(32), tl.constexpr(16)
-RUN = tl.constexpr(B.value * SEGMENTS.value)  # outputs of a program
+RUN = tl.constexpr(B.value * SEGMENTS.value)  # outputs that a warp makes at once
+REDO_PROGRAMS = 1024  # few enough to start together, since they usually have nothing to do
 
 
 @triton.jit
-def locate_run(runs: tl.tensor, K: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's image and channel, and which of that channel's runs it makes."""
-    plane, run = divide(tl.program_id(0), runs)
+def locate_run(index: tl.tensor, runs: tl.tensor, K: tl.tensor) -> tl.tuple:
+    """A run's image and channel, and which of that channel's runs it is."""
+    plane, run = divide(index, runs)
     n, k = divide(plane, K)
     return n, k, run
 
@@ -57,16 +58,15 @@ def add_product(acc: tl.tensor, x: tl.tensor, w: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def on_chip_kernel(
-    originals: tl.tuple, segments: tl.tuple, runs: tl.tensor, Q: tl.tensor, output: tl.tuple,
-    STORE: tl.constexpr, ACTIVATION: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
+def sum_run(
+    originals: tl.tuple, n: tl.tensor, k: tl.tensor, run: tl.tensor, segments: tl.tuple,
+    Q: tl.tensor, C: tl.constexpr, STEPS: tl.constexpr,
     WALK: tl.constexpr,  # the filter's size, with its last axis counted in steps of B inputs
-    STEPS: tl.constexpr,
-) -> None:  # fmt: skip
+) -> tuple[tl.tensor, tl.tuple]:  # fmt: skip
+    """The sums as [RUN, 1], and their pixels."""
     x_ptr, x_strides, size = originals[0], originals[2], originals[4]
     stride, padding, dilation, _, filters = originals[7:12]
     LAST: tl.constexpr = len(segments) - 1
-    n, k, run = locate_run(runs, K)
     beyond, segment = unravel(run * SEGMENTS + tl.arange(0, SEGMENTS), segments)  # [SEGMENTS]
     first_q, phase = segment[LAST] * B, tl.arange(0, B)
     x_ptr += n.to(tl.int64) * x_strides[0] + (k // filters * C).to(tl.int64) * x_strides[1]
@@ -95,7 +95,23 @@ def on_chip_kernel(
         places += (repeated(segment[axis], B),)
     q = repeated(first_q, B) + tl.arange(0, RUN) % B
     pixels = n + tl.zeros_like(q), places + (q,), repeated(beyond == 0, B) & (q < Q)
-    finish_tile(acc.reshape(RUN, 1), pixels, k, 0, 1, 1, output, STORE, ACTIVATION)
+    return acc.reshape(RUN, 1), pixels
+
+
+@triton.jit
+def on_chip_kernel(
+    originals: tl.tuple, wanted_ptr: tl.tensor,  # a flag for each run, or None for all of them
+    segments: tl.tuple, runs: tl.tensor, all_runs: tl.tensor, Q: tl.tensor, output: tl.tuple,
+    STORE: tl.constexpr, ACTIVATION: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
+    WALK: tl.constexpr, STEPS: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0)
+    while index < all_runs:
+        if True if wanted_ptr is None else tl.load(wanted_ptr + index) != 0:
+            n, k, run = locate_run(index, runs, K)
+            acc, pixels = sum_run(originals, n, k, run, segments, Q, C, STEPS, WALK)
+            finish_tile(acc, pixels, k, 0, 1, 1, output, STORE, ACTIVATION)
+        index += tl.num_programs(0)
 
 
 def segments_of(problem: Problem) -> tuple[int, ...]:
@@ -115,11 +131,16 @@ def walk_of(problem: Problem) -> tuple[int, ...]:
 def convolve_on_chip(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     problem: Problem, residual: torch.Tensor | None = None,
-    kernel: triton.KernelInterface = on_chip_kernel,
+    flag: torch.Tensor | None = None, wanted: torch.Tensor | None = None,
 ) -> None:  # fmt: skip
+    """With a flag, it runs only if that is raised. `wanted` then narrows it down to some runs."""
     originals, runs, walk = originals_of(x, w, problem), count_runs(problem), walk_of(problem)
-    kernel[(problem.N * problem.K * runs,)](
-        originals, varying(*segments_of(problem)), Varying(runs), Varying(problem.Q),
+    all_runs = problem.N * problem.K * runs
+    launch = on_chip_kernel[(all_runs,)]
+    if flag is not None:
+        launch = OnlyIf(flag, on_chip_kernel)[(min(all_runs, REDO_PROGRAMS),)]
+    launch(
+        originals, wanted, varying(*segments_of(problem)), *varying(runs, all_runs, problem.Q),
         **output_of(y, bias, residual, problem, originals), K=problem.K, C=w.shape[1],
         WALK=constants(walk), STEPS=w.shape[1] * math.prod(walk), num_warps=1, num_stages=1,
     )  # fmt: skip
