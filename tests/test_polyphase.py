@@ -13,7 +13,6 @@ from tests.helpers import (
     VIEWS,
     assert_right,
     check,
-    check_layer,
     layer_case,
     random_case,
     run_planned,
@@ -241,7 +240,8 @@ def test_the_guard_trusts_a_volume_that_ends_within_a_block(monkeypatch):
 
 
 def test_both_gradients_of_a_causal_layer(plans_run):
-    check_layer(layer_case((2, 2, 150), (2, 1, 70), 1, "causal", 1, 2), "polyphase")
+    case = layer_case((2, 2, 150), (2, 1, 70), 1, "causal", 1, 2)
+    assert_right(case.convolve("polyphase"), case)
     names = [plan.rung.name for plan in plans_run]
     assert names == ["polyphase", "polyphase", "polyphase_weight_gradient"]
 
