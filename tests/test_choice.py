@@ -26,7 +26,8 @@ from triton_conv.submit import export
 from triton_conv.user_code.launches import as_code
 
 H100, GEMM = KNOWN["H100"], RUNGS["implicit_gemm"]
-AUTO = [rung for rung in registry.AUTO if rung.name not in ("depthwise", "tma")]  # for any layer
+# Those that take any small 3x3 layer.
+AUTO = [rung for rung in registry.AUTO if rung.name not in ("depthwise", "tma", "polyphase")]
 MINE = gemm_config(16, 32, 16, warps=1)
 
 
@@ -72,7 +73,7 @@ def test_an_entry_that_no_longer_fits_is_skipped(config):
 
 def test_the_cost_model_stands_in_for_the_rungs_that_a_table_lacks(some_gpu):
     case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
-    for rung, ms in zip(AUTO, (3.0, 2.0, 1.0, 4.0), strict=True):
+    for rung, ms in zip(AUTO, (3.0, 2.0, 1.0, 4.0, 5.0), strict=True):
         assert "cost model" in tc.explain(case.x, case.w).reasons[0]
         save(some_gpu, rung.name, case.problem, rung.space.default(case.problem, None), ms)
     save(some_gpu, "fft_repair", case.problem, config_with("fft_repair", T=32), 0.1)
@@ -149,7 +150,7 @@ def test_a_fit_recovers_the_prices_that_made_the_times():
     ],
 )
 def test_the_hosts_time_is_a_floor_and_the_gpus_breaks_a_tie(times, winner):
-    for rung, ms in zip([*AUTO, RUNGS["tma"]], (*times, 9, 9), strict=True):
+    for rung, ms in zip([*AUTO, RUNGS["tma"]], (*times, 9, 9, 9), strict=True):
         save(H100, rung.name, RANKED, rung.space.default(RANKED, None), ms)
     assert sketch(RANKED, H100).rung.name == winner
 
