@@ -84,7 +84,6 @@ training: $(SETUP)
 	$(call MEASURE,training_fp32) $(NETWORKS) --backward --baseline cudnn_benchmark
 	$(call MEASURE,passes_bf16) $(PASSES) $(BF16) --baseline cudnn_benchmark
 	$(call MEASURE,passes_tf32) $(PASSES) --precision tf32 --baseline cudnn_tf32
-	$(call MEASURE,passes_fp32) $(PASSES) --baseline cudnn_benchmark
 	$(PYTHON) -m tools.measure.training_step docs/results/networks.json
 
 # Long filters beside torch.fft, and Winograd's method beside the direct sums.

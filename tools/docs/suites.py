@@ -24,18 +24,22 @@ def ms(shape: results.ShapeResult, name: str) -> float:
     return found
 
 
-def by_format(names: Sequence[str], shapes_of: Callable[[str], list[Shape]]) -> SimpleNamespace:
+def by_format(
+    names: Sequence[str],
+    shapes_of: Callable[[str], list[Shape]],
+    formats: Sequence[str] = (*FORMATS,),
+) -> SimpleNamespace:
     """`auto` on each named layer, in each number format."""
     rows, summary, means = [[f"`{name}`"] for name in names], [], {}
-    for name, title in FORMATS.items():
+    for name in formats:
         found = [shape.row("auto") for shape in shapes_of(name)]
         ratios = [it.speedups["best"] for it in found]
         for row, it, ratio in zip(rows, found, ratios, strict=True):
             row += [rung_of(it), f"{it.ms:.3f}", f"{ratio:.2f}x"]
         mean = means[name] = statistics.geometric_mean(ratios)
         losses = sum(round(ratio, 2) < 1 for ratio in ratios)
-        summary.append([title, f"{mean:.2f}x", f"{min(ratios):.2f}x", str(losses)])
-    headings = [it for name in FORMATS for it in (name, "ms", "speed-up")]
+        summary.append([FORMATS[name], f"{mean:.2f}x", f"{min(ratios):.2f}x", str(losses)])
+    headings = [it for name in formats for it in (name, "ms", "speed-up")]
     return SimpleNamespace(
         summary=markdown(summary, "format", "geometric mean", "worst layer", "layers under 1x"),
         layers=markdown(rows, "layer", *headings),
@@ -57,8 +61,8 @@ def in_each_pass(runs: Runs, number_format: str) -> dict[str, list[Shape]]:
 def training(runs: Runs) -> SimpleNamespace:
     tables = by_format(NETWORKS, lambda it: runs[f"training_{it}"].shapes)
     for name in PASSES[1:]:
-        shapes = {it: in_each_pass(runs, it)[name] for it in FORMATS}
-        setattr(tables, name, by_format(NETWORKS, shapes.__getitem__).layers)
+        shapes = {it: in_each_pass(runs, it)[name] for it in ("tf32", "bf16")}
+        setattr(tables, name, by_format(NETWORKS, shapes.__getitem__, [*shapes]).layers)
     return tables
 
 
