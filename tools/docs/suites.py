@@ -7,11 +7,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from tools.docs.studies import markdown, shape_name
+from triton_conv.autotune.choice import predict
+from triton_conv.autotune.hardware import KNOWN
 from triton_conv.bench import results, table
 from triton_conv.bench.baselines import BEST_FFT
 from triton_conv.bench.suites import LONG
 from triton_conv.bench.zoo import NETWORKS, ZOO
-from triton_conv.problem import PASSES
+from triton_conv.lowering.passes import core_of
+from triton_conv.problem import PASSES, Cost
+from triton_conv.registry import RUNGS
 
 Runs = dict[str, results.Results]
 Shape = results.ShapeResult
@@ -130,10 +134,16 @@ def long_summary(run: results.Results) -> str:
     return markdown(rows, "input * weight", "ms", "speed-up")
 
 
-def limits(run: results.Results, name: str) -> str:
+def predicted(name: str, layer: str) -> Cost:
+    """A rung's own count for a layer of `zoo` or `long`, with the config that an H100 gets."""
+    rung, problem = RUNGS[name], core_of((ZOO | LONG)[layer])
+    return rung.cost(problem, predict(rung, problem, KNOWN["H100"])[1], False)
+
+
+def limits(run: results.Results, rung: str | Cost) -> str:
     """Three cells: a rung's megabytes, and the least time for them and for its arithmetic."""
     assert run.ceilings
-    flops, traffic, unit = run.shapes[0].row(name).cost
+    flops, traffic, unit = run.shapes[0].row(rung).cost if isinstance(rung, str) else rung
     seconds = traffic / run.ceilings.bytes_per_second, flops / run.ceilings.flops_per_second[unit]
     return " | ".join([f"{traffic / 1e6:.0f}", *(f"{it * 1e3:.3f}" for it in seconds)])
 
@@ -152,6 +162,7 @@ def names(runs: Runs) -> dict[str, Any]:
         "guard": guard(runs),
         "long_table": long_table,
         "long_summary": long_summary,
+        "predicted": predicted,
         "limits": limits,
         "with_configs": with_configs,
     }
