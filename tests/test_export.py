@@ -98,6 +98,12 @@ def test_warnings(flags, warning, tmp_path, capsys):
     assert warning in said and said.count("warning") == 1
 
 
+def test_a_rung_that_was_never_measured_is_not_said_to_be_known_to_fail(tmp_path, capsys):
+    assert cli.main(["new", str(tmp_path / "mine.py"), "--kernel", "winograd"]) == 0
+    said = capsys.readouterr().err
+    assert "has not been measured" in said and "known" not in said
+
+
 def test_overwrites_only_when_forced(tmp_path, capsys):
     (path := tmp_path / "submission.py").write_text("mine")
     assert run_export(tmp_path) == 2 and "--force" in capsys.readouterr().err
@@ -134,5 +140,6 @@ def test_rungs_are_said_to_pass_as_the_benchmark_found():
     shapes = board.shapes + results.load(ROOT / "docs/results/ranked_split.json").shapes
     for rung in registry.RUNGS.values():
         found = [row for shape in shapes for row in shape.rows if row.name == rung.name]
-        passed = all(row.rejected == 0 for row in found)
+        assert found or rung.refusal(leaderboard.RANKED), f"{rung.name} has not been measured"
+        passed = bool(found) and all(row.rejected == 0 for row in found)
         assert rung.passes_leaderboard == passed, rung.name

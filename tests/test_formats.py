@@ -69,7 +69,8 @@ def test_a_version_1_table_opens_whole_and_survives_an_addition(tmp_path):
 def test_a_version_2_table_opens_whole_and_its_configs_are_still_taken(tmp_path):
     (path := tmp_path / "table.json").write_text(TABLE_2.read_text())
     table = store.read_table(path)
-    assert {kernel for kernel, _ in table.winners} == set(RUNGS) - {"tma", "pointwise"}
+    later = {"tma", "pointwise", "polyphase", "winograd"}
+    assert {kernel for kernel, _ in table.winners} == set(RUNGS) - later
     for (kernel, key), config in table.winners.items():
         assert configs.checked(config, RUNGS[kernel].space) == config
         assert not RUNGS[kernel].space.misfit(config, from_key(key))

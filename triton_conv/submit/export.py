@@ -84,6 +84,11 @@ def submission(rung: registry.Rung, gpu: str) -> str:
 def cautions(rung: registry.Rung, gpu: str) -> list[str]:
     """Whether a rung passes depends on the order of cuDNN's sum, which may differ between GPUs."""
     measured = leaderboard.MEASURED_ON
+    if rung.refusal(leaderboard.RANKED):  # only its lesson's short program takes that shape
+        return [
+            f"{rung.name} is not made for the leaderboard's shapes and has not been measured on "
+            "them. Expect it to fail the check, which demands the reference's own rounding"
+        ]
     if gpu != measured:
         return [
             f"{rung.name} has not been measured on the {gpu}, so whether it passes there is not "
