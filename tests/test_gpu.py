@@ -4,15 +4,22 @@ import pytest
 import torch
 
 import triton_conv as tc
-from tests.helpers import assert_right, check, every_rung, need_gigabytes, random_case, with_data
+from tests.helpers import (
+    DENSE,
+    assert_right,
+    check,
+    every_rung,
+    need_gigabytes,
+    random_case,
+    with_data,
+)
 from triton_conv.bench import timing
 from triton_conv.bench.baselines import LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
 from triton_conv.bench.suites import LEADERBOARD_TESTS, SUITES
-from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.gpu
-ONE_CHANNEL = [name for name in RUNGS if name != "tma"]  # the rungs that take such a layer
+ONE_CHANNEL = [*DENSE, "depthwise"]  # the rungs that take a 1x1 filter on one channel
 
 
 @pytest.mark.parametrize("problem", LEADERBOARD_TESTS + SUITES["board"], ids=lambda p: p.key)
@@ -43,7 +50,7 @@ def test_output_past_two_to_the_31(kernel):
         torch.testing.assert_close(y[0, k], w[k, 0] * x[0, 0])
 
 
-@pytest.mark.parametrize("kernel", ONE_CHANNEL)
+@pytest.mark.parametrize("kernel", [*ONE_CHANNEL, "winograd"])
 @pytest.mark.parametrize("shape", [(1, 1, 2056, 2056), (70_000, 1, 4, 4)], ids=str)
 def test_more_programs_than_a_short_grid_axis_holds(kernel, shape):
     check(random_case(shape, (1, 1, 3, 3)), kernel)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import triton_conv as tc
 from tests.helpers import (
+    DENSE,
     DEVICE,
     VIEWS,
     assert_right,
@@ -17,7 +18,6 @@ from tests.helpers import (
 from triton_conv.bench import timing
 from triton_conv.kernels.gradients import launch_split, spectral
 from triton_conv.problem import torch_call
-from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
 
@@ -26,11 +26,11 @@ each_method = pytest.mark.parametrize("kernel", [*GENERAL, "depthwise"])
 
 
 def small(**keywords):
-    """Every rung but the first three takes it. Its 11 rows make two strips, one of them short."""
+    """Every general rung takes it. Its 11 rows make two strips, one of them short."""
     return layer_case((2, 1, 11, 6), (2, 1, 3, 2), 1, 1, **keywords)
 
 
-@pytest.mark.parametrize("kernel", [name for name in RUNGS if name != "tma"])  # see test_tma.py
+@pytest.mark.parametrize("kernel", [*DENSE, "depthwise"])  # the others train in their own files
 def test_every_rung_trains(kernel):
     check_layer(small(), kernel)
 
