@@ -83,6 +83,7 @@ def boxes_kernel(
         )  # fmt: skip
 
     k, c = first_k + tl.arange(0, BLOCK_K), first_c + tl.arange(0, BLOCK_C)
+    place = tl.broadcast_to(place, (BLOCK_C,))
     store_share(
         acc, shares_ptr, notes_ptr, steps * BLOCK_PIXELS, share, group, k, place, c, LAYER, WEIGHT
     )

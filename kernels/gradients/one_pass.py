@@ -91,7 +91,8 @@ def one_pass_kernel(
     exists = k_exists[:, None] & tap_exists[None, :]
     tl.store(tile_ptr + offsets, acc, mask=exists)
     if bias_shares_ptr is not None:
-        tl.store(bias_shares_ptr + rows, bias, mask=k_exists & (tap_block == 0))
+        is_first = tap_block[None] == 0  # [1]: Triton 3.9's interpreter takes no scalar in a mask
+        tl.store(bias_shares_ptr + rows, bias, mask=k_exists & is_first)
 
     # An inf cannot be split or rounded, so it made NaN of a whole row or column. A product of the
     # values as they are tells which of those sums are infinite instead.

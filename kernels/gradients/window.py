@@ -85,7 +85,7 @@ def window_gradient_kernel(
     shares_ptr += (share * K + k).to(tl.int64) * (L * R * S) + (layer * R + row) * S + place
     tl.store(shares_ptr, totals, mask=(tap < BLOCK_S * BLOCK_R) & (row < R) & (k < K))
     if bias_shares_ptr is not None:
-        is_first = layer + r_block + s_block == 0
+        is_first = (layer + r_block + s_block)[None, None] == 0
         tl.store(
             bias_shares_ptr + share * K + k, tl.sum(bias, 0, keep_dims=True), is_first & (k < K)
         )
