@@ -28,10 +28,11 @@ sanitize: $(SETUP)
 		$(PYTHON) -m pytest -q -m awkward $(ARGS)
 
 # The quick tests on another Triton: make test-triton TRITON=3.6.0 (default: the newest release).
+OTHER_TRITON = build/tested-triton-$(or $(TRITON),newest)
 test-triton: $(SETUP)
-	rm -rf build/triton
-	$(PYTHON) -m pip install -q --no-deps --target build/triton triton$(if $(TRITON),==$(TRITON))
-	PYTHONPATH=$(CURDIR)/build/triton $(PYTHON) -m pytest -m quick $(ARGS)
+	rm -rf $(OTHER_TRITON)
+	$(PYTHON) -m pip install -q --no-deps --target $(OTHER_TRITON) triton$(if $(TRITON),==$(TRITON))
+	PYTHONPATH=$(CURDIR)/$(OTHER_TRITON) $(PYTHON) -m pytest -m quick $(ARGS)
 
 # Measure again everything that the docs quote. Needs ncu, torchvision and the cudnn extra.
 MEASURE = $(PYTHON) run_bench.py --json docs/results/$(1).json

@@ -152,7 +152,7 @@ def test_views_in_every_argument(kernel, view):
 @every_rung
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 def test_inf_and_nan_stay_within_their_reach(kernel, value):
-    channels = 2 if kernel in STEP_BY_TAP and not ON_GPU else 16
+    channels = 2 if kernel in (*STEP_BY_TAP, *FFTS) and not ON_GPU else 16
     case = random_case((1, channels, 8, 8), (channels, channels, 3, 3))
     case.w.fill_(1)
     case.x.fill_(1)[0, 1, 4, 3] = value
@@ -176,6 +176,8 @@ def test_inf_and_nan_stay_within_their_reach(kernel, value):
 )
 def test_range(kernel, scales, w_scale):
     C, K = (1, 2) if kernel in STEP_BY_TAP and not ON_GPU else (6, 16)
+    if kernel in FFTS and not ON_GPU:  # after an overflow they sum tap by tap, for each filter
+        K = 2
     case = random_case((len(scales), C, 14, 14), (K, C, 5, 5))
     x = (1 + case.x / 10) * case.x.new_tensor(scales)[:, None, None, None]
     check(with_data(case, x=x, w=(0.05 + case.w / 200) * w_scale), kernel)
