@@ -9,7 +9,8 @@ PYTHON := .venv/bin/python
 SETUP := .venv/installed
 endif
 
-.PHONY: bench test lint sanitize test-triton results programs guard zoo training transforms tables docs
+.PHONY: bench test lint sanitize test-triton docs tables shipped-table cost-model
+.PHONY: results board layers studies programs guard zoo training transforms
 
 bench: $(SETUP)
 	$(PYTHON) run_bench.py $(ARGS)
@@ -35,15 +36,28 @@ test-triton: $(SETUP)
 	PYTHONPATH=$(CURDIR)/$(OTHER_TRITON) $(PYTHON) -m pytest -m quick $(ARGS)
 
 # Measure again everything that the docs quote. Needs ncu, torchvision and the cudnn extra.
-MEASURE = $(PYTHON) run_bench.py --json docs/results/$(1).json
+# With RESUME=1, what was already measured on this source is kept.
+results: board layers studies programs guard zoo training transforms
+
+GO_ON = $(if $(RESUME),--resume)
+MEASURE = $(PYTHON) run_bench.py $(GO_ON) --json docs/results/$(1).json
+STUDY = $(PYTHON) -m $(2) $(GO_ON) docs/results/$(1).json
+
+# The ladder on the leaderboard's shapes.
+ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_channels_last,cudnn_tf32
+board: $(SETUP)
+	$(call MEASURE,board) --suite board --kernel all,auto
+	$(call MEASURE,batch) --suite batch --kernel tensor_core,fft --baseline none
+	$(call MEASURE,tf32) $(ONE_PART) --precision tf32
+	$(call MEASURE,fp16) $(ONE_PART) --dtype fp16
+
+# Typical layers, as plain calls and as graph replays.
 CUDNN = cudnn,cudnn_benchmark,cudnn_channels_last,cudnn_chunked,cudnn_graph_api,cudnn_tf32
 FAST = --kernel implicit_gemm,tensor_core,fft,depthwise,tma,pointwise,auto --baseline $(CUDNN)
-ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_channels_last,cudnn_tf32
 AUTO = --kernel auto --baseline cudnn_benchmark,cudnn_channels_last
 HALF = --suite cnn --dtype fp16 --channels-last --kernel auto --baseline cudnn_benchmark
 DEPTHWISE = --suite depthwise --kernel depthwise --baseline cudnn_benchmark,cudnn_channels_last --cuda-graph
-results: programs guard zoo training transforms
-	$(call MEASURE,board) --suite board --kernel all,auto
+layers: $(SETUP)
 	$(call MEASURE,cnn) --suite cnn $(FAST)
 	$(call MEASURE,cnn_graph) --suite cnn $(FAST) --cuda-graph
 	$(call MEASURE,cnn_fp16) $(HALF)
@@ -53,14 +67,14 @@ results: programs guard zoo training transforms
 	$(call MEASURE,depthwise) $(DEPTHWISE)
 	$(call MEASURE,depthwise_fp16) $(DEPTHWISE) --dtype fp16
 	$(call MEASURE,map) --suite map --kernel implicit_gemm,tensor_core,fft --baseline cudnn_benchmark --cuda-graph
-	$(call MEASURE,batch) --suite batch --kernel tensor_core,fft --baseline none
-	$(call MEASURE,tf32) $(ONE_PART) --precision tf32
-	$(call MEASURE,fp16) $(ONE_PART) --dtype fp16
-	$(PYTHON) -m tools.measure.host docs/results/host.json
-	$(PYTHON) -m tools.measure.models docs/results/models.json
-	$(PYTHON) -m tools.measure.failures docs/results/failures.json
-	$(PYTHON) -m tutorials.counters docs/results/counters.json
-	$(PYTHON) -m tools.measure.repair_risk docs/results/repair.json
+
+# What the lessons quote beside the benchmark.
+studies: $(SETUP)
+	$(call STUDY,host,tools.measure.host)
+	$(call STUDY,models,tools.measure.models)
+	$(call STUDY,failures,tools.measure.failures)
+	$(call STUDY,counters,tutorials.counters)
+	$(call STUDY,repair,tools.measure.repair_risk)
 
 # Layers that nobody here chose, in three number formats; then the layers of lessons 12 and 13.
 ZOO = --suite zoo --kernel auto --cuda-graph
@@ -85,7 +99,7 @@ training: $(SETUP)
 	$(call MEASURE,training_fp32) $(NETWORKS) --backward --baseline cudnn_benchmark
 	$(call MEASURE,passes_bf16) $(PASSES) $(BF16) --baseline cudnn_benchmark
 	$(call MEASURE,passes_tf32) $(PASSES) --precision tf32 --baseline cudnn_tf32
-	$(PYTHON) -m tools.measure.training_step docs/results/networks.json
+	$(call STUDY,networks,tools.measure.training_step)
 
 # Long filters beside torch.fft, and Winograd's method beside the direct sums.
 transforms: $(SETUP)
@@ -107,7 +121,7 @@ PROGRAMS = $(filter-out %/polyphase.py %/winograd.py,$(sort $(wildcard tutorials
 FILES = --suite ranked --baseline cudnn_benchmark $(addprefix --file ,$(STEPS) $(1))
 programs: $(SETUP) build/triton-3.7.0
 	$(call MEASURE,programs) $(call FILES,$(PROGRAMS)) --kernel naive,tiled,im2col,implicit_gemm,tensor_core,fft,tma
-	$(PYTHON) -m tutorials.counters $(addprefix --program ,$(STEPS)) docs/results/step_counters.json
+	$(call STUDY,step_counters,tutorials.counters $(addprefix --program ,$(STEPS)))
 	PYTHONPATH=$(CURDIR)/build/triton-3.7.0 $(call MEASURE,steps_triton_3_7) \
 		$(call FILES,tutorials/programs/implicit_gemm.py) --kernel implicit_gemm
 
@@ -116,8 +130,11 @@ build/triton-%: | $(SETUP)
 
 # Tune this GPU's shipped table afresh, measure the landscapes, and fit the cost model to both.
 TUNE = TRITON_CONV_CACHE=build/tables $(PYTHON) -m triton_conv tune
-tables: $(SETUP)
-	rm -rf build/tables
+tables: shipped-table
+	$(MAKE) cost-model
+
+shipped-table: $(SETUP)
+	$(if $(RESUME),,rm -rf build/tables)
 	$(TUNE) --suite board --kernel all
 	$(TUNE) --suite cnn
 	$(TUNE) --suite cnn --dtype fp16 --channels-last
@@ -128,6 +145,8 @@ tables: $(SETUP)
 	$(TUNE) --suite ranked --kernel tensor_core --precision tf32
 	$(TUNE) --suite ranked --kernel tensor_core --dtype fp16
 	cp build/tables/*.json autotune/tables/
+
+cost-model: $(SETUP)
 	mkdir -p docs/results/tuning
 	$(PYTHON) -m tools.measure.tuning_study docs/results/tuning
 	$(PYTHON) -m tools.measure.fit_model docs/results/tuning/fit.json build/tables/*.json

@@ -55,6 +55,7 @@ def test_with_no_gpu_every_rung_is_checked_and_nothing_is_timed(tmp_path):
         ([*SMALL, "--stride", "0"], "stride must be at least 1"),
         ([*SMALL, "--json", "missing/run.json"], "missing is not a folder"),
         ([*SMALL, "--json", "."], "is a folder"),
+        ([*SMALL, "--resume"], "--resume needs --json"),
         ([*SMALL, "--plot", "roofline.txt"], "must end in .png"),
         ([*SMALL, "--dtype", "fp16", "--precision", "tf32"], "tf32 needs --dtype fp32"),
         ([*SMALL, "--output-padding", "1"], "needs --transposed"),

@@ -112,6 +112,7 @@ def _bench_flags(bench: argparse.ArgumentParser) -> None:
     add("--autotune", action="store_true", help="search configs with triton.autotune first")
     add("--cuda-graph", action="store_true", help="time replays of a CUDA graph")
     add("--json", type=Path, metavar="FILE", help="keep the figures, with GPU and versions")
+    add("--resume", action="store_true", help="measure only the shapes that the --json file lacks")
     add("--plot", type=Path, metavar="FILE", help="draw the roofline (.png, .svg or .pdf)")
     add("--list", action="store_true", help="list rungs, baselines and suites")
     add("--data", default="gaussian", metavar="KIND", help="of the operands; see --list")

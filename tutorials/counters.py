@@ -1,30 +1,28 @@
 """Nsight Compute's counters for one call of each rung, or of your files. Needs a GPU and `ncu`.
 
-python -m tutorials.counters [--only NAME ... | --program FILE.py ...] [FILE.json]
+python -m tutorials.counters [--only NAME ... | --program FILE.py ...] [--resume] [FILE.json]
 """
 
 import argparse
 import csv
 import dataclasses
 import functools
-import json
 import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from tabulate import tabulate
 
+from tools.measure import report
 from triton_conv.autotune.choice import config_for
 from triton_conv.autotune.hardware import gpu_of
 from triton_conv.bench.case import Case
 from triton_conv.bench.suites import LONG, RANKED, SUITES
 from triton_conv.bench.zoo import ZOO
-from triton_conv.files import write_atomically
 from triton_conv.problem import Cost, weight_gradient_of
 from triton_conv.registry import RUNGS, rung_for_pass
 from triton_conv.runtime.internals import spin
@@ -150,7 +148,7 @@ def main() -> None:
     add("--only", action="append", choices=SUBJECTS, help="in place of all")
     add("--program", action="append", default=[], metavar="FILE.py", help="a file of your own")
     parser.add_argument("--unprofiled", action="store_true", help="just make the calls")
-    parser.add_argument("file", type=Path, nargs="?", help="where to keep the figures")
+    report.add_file(parser)
     args = parser.parse_args()
     names, only = args.only or [*SUBJECTS], [f"--only={name}" for name in args.only or ()]
     if args.program:
@@ -162,6 +160,8 @@ def main() -> None:
         parser.exit(2, "this needs a GPU, and Nsight Compute's ncu on the PATH\n")
     if args.unprofiled:
         return run_each(names)
+    if report.kept(parser, args).get("calls", {}).keys() == set(names):
+        parser.exit(0, f"{args.file} is up to date\n")
 
     # Left alone, the profiler lowers the clock. It empties the caches before each kernel.
     command = ["ncu", "--profile-from-start", "off", "--clock-control", "none"]
@@ -179,10 +179,7 @@ def main() -> None:
     for name, subject in subjects.items():
         print(f"{name}: {subject['problem']}\n{tables(subject)}\n")
     if args.file:
-        head = {"format": "triton-conv-counters", "version": 1, "gpu": torch.cuda.get_device_name()}
-        write_atomically(
-            args.file, f"{json.dumps(head | {'calls': subjects}, indent=1)}\n".encode()
-        )
+        report.save(args.file, "counters", 1, {"calls": subjects})
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
 """Two ways to lose accuracy, measured for lessons 5 and 6. Needs a GPU.
 
-python -m tools.measure.failures [FILE.json]
+python -m tools.measure.failures [--resume] [FILE.json]
 """
 
+import argparse
 import json
-import sys
-from pathlib import Path
 
 import torch
 import triton
 import triton.language as tl
 
 import triton_conv
-from tools.measure.report import save
+from tools.measure.report import add_file, exit_if_done, save
 from triton_conv.autotune.rungs.fft import fft_config
 
 
@@ -56,8 +55,12 @@ def bright_pixel_errors(kernel: str, device: str) -> dict[str, float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure two ways to lose accuracy.")
+    add_file(parser)
+    args = parser.parse_args()
     if not torch.cuda.is_available():
-        sys.exit("this needs a GPU: the interpreter does not round as a tensor core does")
+        parser.exit(2, "this needs a GPU: the interpreter does not round as a tensor core does\n")
+    exit_if_done(parser, args)
     torch.manual_seed(0)
     report = {
         "long_sum": {f"{depth:,}": long_sum_errors(depth, "cuda") for depth in (512, 8192, 131072)},
@@ -66,8 +69,8 @@ def main() -> None:
         },
     }
     print(json.dumps(report, indent=1))
-    if len(sys.argv) > 1:
-        save(Path(sys.argv[1]), "failures", 1, report)
+    if args.file:
+        save(args.file, "failures", 1, report)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,18 @@
 """How `fft_repair` fares over many draws of the ranked shape, for lesson 7. Needs a GPU.
 
-python -m tools.measure.repair_risk [--draws 1000] [FILE.json]
+python -m tools.measure.repair_risk [--draws 1000] [--resume] [FILE.json]
 """
 
 import argparse
 import functools
 import math
 import statistics
-from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 
-from tools.measure.report import save
+from tools.measure.report import add_file, kept, save
 from triton_conv import leaderboard
 from triton_conv.autotune.hardware import gpu_of
 from triton_conv.autotune.rungs.fft_repair import repair_config
@@ -124,23 +123,26 @@ def differences(case: Case) -> dict[str, list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure fft_repair over many draws.")
     parser.add_argument("--draws", type=int, default=1000, help="at each scale")
-    parser.add_argument("file", type=Path, nargs="?", help="where to keep the figures")
+    add_file(parser)
     args = parser.parse_args()
     if args.draws < 1 or not torch.cuda.is_available():
         parser.exit(2, "this needs a GPU, and at least one draw\n")
 
-    case = Case.random(leaderboard.RANKED, "cuda")
-    report: dict[str, Any] = {
+    earlier, case = kept(parser, args), Case.random(leaderboard.RANKED, "cuda")
+    report: dict[str, Any] = earlier or {
         "differences": differences(case),
         "by_parts": by_parts(case),
         "handed_over_ms": handed_over(case),
         "scales": {},
     }
     for index, scale in enumerate(SCALES):
+        if report["scales"].get(str(scale), {}).get("draws") == args.draws:
+            continue
         seeds = range(1 + index * args.draws, 1 + (index + 1) * args.draws)
         found = many_draws(scale, seeds)
         times = found.pop("ms")
-        report.setdefault("ms", times)  # the leaderboard's own scale comes first
+        if scale == 1:  # the leaderboard's own
+            report["ms"] = times
         report["scales"][str(scale)] = found
         print(f"scale {scale}: {found}, ms {times}", flush=True)
         if args.file:

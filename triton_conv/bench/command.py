@@ -1,19 +1,14 @@
 """`triton-conv bench`: turn the flags into work, refuse a wrong call early, print and save."""
 
 import argparse
-import datetime
 import importlib.util
-import platform
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
-import triton
 
-import triton_conv
 from triton_conv import registry
-from triton_conv.bench import arguments, results, roofline, table
+from triton_conv.bench import arguments, provenance, results, roofline, table
 from triton_conv.bench.baselines import BASELINES, usual_baselines
 from triton_conv.bench.case import Case
 from triton_conv.bench.data import KINDS
@@ -55,13 +50,15 @@ def run(args: argparse.Namespace) -> int:
     if not TIMED:
         arguments.check_small(problems, rungs, args.backward)
 
-    report = results.Results(
-        _environment() | {"data": args.data}, args.cuda_graph and TIMED, None, []
-    )
+    about = provenance.machine(TIMED) | {"data": args.data, "flags": provenance.flags(args, files)}
+    report = _resumed(args, about) or results.Results(about, args.cuda_graph and TIMED, None, [])
     try:
-        report.ceilings = roofline.measure_ceilings() if TIMED else None
+        if TIMED and not report.ceilings:
+            report.ceilings = roofline.measure_ceilings()
         print(table.format_environment(report))
-        for problem, bias, _ in workloads:
+        for shape in report.shapes:
+            print(f"\n{table.format_shape(shape)}")
+        for problem, bias, _ in workloads[len(report.shapes) :]:
             case = Case.random(problem, "cuda" if TIMED else "cpu", bias, backward=args.backward)
             case = case.with_epilogue(args.activation, args.residual)
             KINDS[args.data](case)
@@ -126,6 +123,23 @@ def _check_destinations(args: argparse.Namespace) -> None:
         arguments.check_plot(args.plot)
     if args.json and args.plot and args.json.resolve() == args.plot.resolve():
         raise UsageError("--json and --plot name the same file")
+    if args.resume and not args.json:
+        raise UsageError("--resume needs --json, the file to go on with")
+
+
+def _resumed(args: argparse.Namespace, environment: dict[str, object]) -> results.Results | None:
+    """The part of this run that is already done."""
+    if not (args.resume and args.json.is_file()):
+        return None
+    try:
+        earlier = results.load(args.json)
+        if provenance.continues(earlier.environment, environment):
+            print(f"keeping the {len(earlier.shapes)} shape(s) in {args.json}", file=sys.stderr)
+            return earlier
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot resume {args.json}: {error}") from None
+    print(f"{args.json} measured another source, so this run starts afresh", file=sys.stderr)
+    return None
 
 
 def _save(report: results.Results, args: argparse.Namespace) -> None:
@@ -141,21 +155,6 @@ def _save(report: results.Results, args: argparse.Namespace) -> None:
             print(f"nothing was timed, so {path} was not drawn", file=sys.stderr)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _environment() -> dict[str, Any]:
-    cudnn = torch.backends.cudnn.version() if TIMED else None
-    return {
-        "date": datetime.date.today().isoformat(),
-        "gpu": torch.cuda.get_device_name() if TIMED else None,
-        "capability": list(torch.cuda.get_device_capability()) if TIMED else None,
-        "triton_conv": triton_conv.__version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "triton": triton.__version__,
-        "cuda": torch.version.cuda,
-        "cudnn": cudnn and f"{cudnn // 10000}.{cudnn // 100 % 100}.{cudnn % 100}",
-    }
 
 
 def _listing() -> str:

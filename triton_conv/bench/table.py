@@ -108,6 +108,8 @@ def place_on_roofline(row: Row, ceilings: Ceilings) -> str:
 def format_environment(results: Results) -> str:
     env = results.environment
     versions = f"torch {env['torch']}, Triton {env['triton']}"
+    if "source" in env:
+        versions = f"source {env['source']}, {versions}"
     data = "" if env.get("data", "gaussian") == "gaussian" else f", {env['data']} data"
     if results.ceilings is None:
         return f"Triton's interpreter on the CPU, {versions}{data}"
