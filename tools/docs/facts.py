@@ -10,6 +10,7 @@ from typing import Any
 
 from tools.docs import programs, studies, suites
 from tools.docs.studies import markdown, shape_name
+from tools.measure.report import RESULTS
 from triton_conv.autotune import configs
 from triton_conv.bench import results, table
 from triton_conv.bench.baselines import BASELINES
@@ -19,7 +20,6 @@ from triton_conv.practice.catalogue import EXERCISES
 from triton_conv.registry import RUNGS
 
 ROOT = Path(__file__).parents[2]
-RESULTS = ROOT / "docs/results"
 BRIEF = ("kernel", "ms", "TFLOP/s", "vs best", "vs one call", "roofline", "extra MB", "error")
 
 

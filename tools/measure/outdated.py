@@ -7,10 +7,8 @@ import json
 import sys
 from pathlib import Path
 
+from tools.measure.report import RESULTS, SOURCE
 from triton_conv.autotune import store
-from triton_conv.bench.provenance import source_digest
-
-RESULTS = Path(__file__).parents[2] / "docs/results"
 
 
 def outdated(folder: Path) -> dict[Path, str | None]:
@@ -21,12 +19,11 @@ def outdated(folder: Path) -> dict[Path, str | None]:
         for path, fields in files.items()
         if fields["format"] != store.FORMAT
     }
-    present = source_digest()
-    return {path: source for path, source in sources.items() if source != present}
+    return {path: source for path, source in sources.items() if source != SOURCE}
 
 
 def main() -> int:
-    print(f"The present source is {source_digest()}.")
+    print(f"The present source is {SOURCE}.")
     for path, source in (found := outdated(RESULTS)).items():
         print(f"{path.relative_to(RESULTS)}: {source or 'names no source'}")
     return 1 if found else 0
