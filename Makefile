@@ -103,7 +103,7 @@ training: $(SETUP)
 
 # Long filters beside torch.fft, and Winograd's method beside the direct sums.
 transforms: $(SETUP)
-	$(call MEASURE,long) --suite long --kernel polyphase,auto --cuda-graph
+	$(call MEASURE,long) --suite long --kernel auto --cuda-graph
 	$(call MEASURE,winograd) --suite winograd --kernel tensor_core,tma,winograd,auto --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
 
 # What `auto`'s guard costs on data that it lets pass, and on data that it sums again.

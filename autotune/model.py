@@ -2,7 +2,7 @@
 
 A rung's time is a sum of counts, each at a price. The counts follow from the kernel, and stand in
 the rung's file in rungs/. The prices are in prices.json, which `tools/measure/fit_model.py` fits
-to measured timings. The rungs that have no timings choose their configs by estimates.json.
+to measured timings.
 """
 
 import functools
@@ -17,13 +17,12 @@ from triton_conv.autotune.rung import Counts
 from triton_conv.problem import Problem, cdiv
 
 PRICES = Path(__file__).parent / "prices.json"
-ESTIMATES = PRICES.with_name("estimates.json")
 
 
 @functools.cache
 def prices() -> dict[str, dict[str, float]]:
     """By rung and count, in nanoseconds."""
-    return json.loads(ESTIMATES.read_bytes()) | json.loads(PRICES.read_bytes())["prices"]
+    return json.loads(PRICES.read_bytes())["prices"]
 
 
 def milliseconds(rung: str, counts: Counts) -> float:

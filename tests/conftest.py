@@ -8,7 +8,6 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
 
 from tests.helpers import DEVICE
-from triton_conv import registry
 from triton_conv.autotune import hardware, shipped
 from triton_conv.autotune.rungs import fft
 from triton_conv.runtime.cache import plans
@@ -54,15 +53,6 @@ def some_gpu(monkeypatch):
     monkeypatch.setattr(hardware, "gpu_of", lambda device: gpu)
     monkeypatch.setattr(shipped, "table_for", lambda *_: None)
     return gpu
-
-
-@pytest.fixture
-def with_untimed_rungs(monkeypatch):
-    """`auto` also considers `polyphase` and `winograd`, at their estimated prices."""
-    polyphase, winograd = registry.RUNGS["polyphase"], registry.RUNGS["winograd"]
-    gradients = *registry.AUTO_GRADIENTS, polyphase.weight_gradient
-    monkeypatch.setattr(registry, "AUTO", (*registry.AUTO, polyphase, winograd))
-    monkeypatch.setattr(registry, "AUTO_GRADIENTS", gradients)
 
 
 @pytest.fixture

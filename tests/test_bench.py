@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE, ROOT, random_case, run_python
+from tools.docs.suites import long_table
 from triton_conv import registry
 from triton_conv.bench import plot, results, table, timing, zoo
 from triton_conv.bench.baselines import BASELINES, BEST_FFT, usual_baselines
@@ -259,7 +260,7 @@ def test_the_fastest_method_is_kept_and_named(monkeypatch):
     assert list(timing.try_briefly(dict.fromkeys("abcde", slow), cuda_graph=False)) == [*"abc"]
 
 
-def test_speedups_over_torch_fft_reach_the_table_and_the_summary(tmp_path):
+def test_speedups_over_torch_fft_reach_the_table_the_summary_and_the_docs(tmp_path):
     report = results.Results({}, False, None, [])
     for name, ms in (("fir-4097", 0.5), ("psf-63", 8)):
         auto = results.Row("auto", "rung", Cost(1, 1), note="fft, default", error=3e-7, ms=1)
@@ -271,6 +272,9 @@ def test_speedups_over_torch_fft_reach_the_table_and_the_summary(tmp_path):
     report = results.load(tmp_path / "long.json")
     assert "vs torch.fft" in table.format_shape(report.shapes[0])
     assert "vs torch.fft on 2 shapes: geometric mean 2.00x" in table.format_summary(report.shapes)
+    cells = [cell.strip() for cell in long_table(report).splitlines()[-1].split("|")]
+    assert cells[1] == "`psf-63`"
+    assert cells[3:9] == ["whole, 64", "8.000", "`fft`", "1.000", "8.00x", "3.0e-07"]
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 """Where a rung and a config come from, and what `explain` and `inspect` say of them."""
 
 import dataclasses
-import json
 import re
 
 import pytest
@@ -19,7 +18,7 @@ from triton_conv.autotune.hardware import ARCHITECTURES, KNOWN, Gpu
 from triton_conv.autotune.rungs.fft import fft_config
 from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 from triton_conv.bench.suites import RANKED, SUITES
-from triton_conv.problem import PASSES, describe, in_pass
+from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
 from triton_conv.runtime.choice import gpu_times
 from triton_conv.runtime.plan import sketch
@@ -27,7 +26,8 @@ from triton_conv.submit import export
 from triton_conv.user_code.launches import as_code
 
 H100, GEMM = KNOWN["H100"], RUNGS["implicit_gemm"]
-AUTO = [rung for rung in registry.AUTO if rung.name not in ("depthwise", "tma")]  # for any layer
+# Those that take any small 3x3 layer.
+AUTO = [rung for rung in registry.AUTO if rung.name not in ("depthwise", "tma", "polyphase")]
 MINE = gemm_config(16, 32, 16, warps=1)
 
 
@@ -73,7 +73,7 @@ def test_an_entry_that_no_longer_fits_is_skipped(config):
 
 def test_the_cost_model_stands_in_for_the_rungs_that_a_table_lacks(some_gpu):
     case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
-    for rung, ms in zip(AUTO, (3.0, 2.0, 1.0, 4.0), strict=True):
+    for rung, ms in zip(AUTO, (3.0, 2.0, 1.0, 4.0, 5.0), strict=True):
         assert "cost model" in tc.explain(case.x, case.w).reasons[0]
         save(some_gpu, rung.name, case.problem, rung.space.default(case.problem, None), ms)
     save(some_gpu, "fft_repair", case.problem, config_with("fft_repair", T=32), 0.1)
@@ -150,7 +150,7 @@ def test_a_fit_recovers_the_prices_that_made_the_times():
     ],
 )
 def test_the_hosts_time_is_a_floor_and_the_gpus_breaks_a_tie(times, winner):
-    for rung, ms in zip([*AUTO, RUNGS["tma"]], (*times, 9, 9), strict=True):
+    for rung, ms in zip([*AUTO, RUNGS["tma"]], (*times, 9, 9, 9), strict=True):
         save(H100, rung.name, RANKED, rung.space.default(RANKED, None), ms)
     assert sketch(RANKED, H100).rung.name == winner
 
@@ -163,14 +163,6 @@ def test_the_shipped_prices_are_the_fit_of_the_shipped_timings():
     assert not {p.key for p in UNSEEN} & {key for table in tables for _, key in table.entries}
     for rung, prices in fit_model.fit(tables).items():
         assert prices == pytest.approx(model.prices()[rung], rel=0.01)
-
-
-def test_auto_leaves_out_the_rungs_whose_prices_are_estimates():
-    estimated = json.loads(model.ESTIMATES.read_bytes())
-    assert not estimated.keys() & json.loads(model.PRICES.read_bytes())["prices"].keys()
-    for layer in (*SUITES["long"], *SUITES["winograd"]):
-        for name in PASSES:
-            assert sketch(in_pass(layer, name), H100).rung.name not in estimated
 
 
 def test_an_older_gpu_keeps_to_plain_fp32():

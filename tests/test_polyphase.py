@@ -263,7 +263,6 @@ def test_refusals_name_their_cause(x, w, reason):
 
 @pytest.mark.parametrize("size", [(2**16,), (512, 512), (32, 32, 32)])
 @pytest.mark.parametrize("pass_", ["forward", "input_gradient", "weight_gradient"])
-@pytest.mark.usefixtures("with_untimed_rungs")
 def test_auto_takes_it_up_to_its_limit(size, pass_):
     layer = describe((1, 1, *(4 * it for it in size)), (1, 1, *size), padding="same")
     plan = sketch(in_pass(layer, pass_), H100)
@@ -283,7 +282,6 @@ def test_past_the_limit_auto_says_so_once():
 
 @pytest.mark.parametrize("problem", SUITES["long"], ids=lambda it: it.key)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.usefixtures("with_untimed_rungs")
 def test_auto_takes_it_on_the_long_suite(problem, dtype):
     assert sketch(dataclasses.replace(problem, dtype=dtype), H100).rung.name == "polyphase"
 
@@ -295,7 +293,6 @@ def test_auto_takes_it_on_the_long_suite(problem, dtype):
         ((1, 1, 2048, 2048), (7, 8, 9, 15, 21, 31, 33, 45, 63, 65, 91, 127, 129, 181, 201)),
     ],
 )
-@pytest.mark.usefixtures("with_untimed_rungs")
 def test_the_predicted_time_has_no_cliff_as_the_filter_grows(x, sizes):
     """No step costs over half as much again as the direct sum's work grows by."""
     rank = len(x) - 2

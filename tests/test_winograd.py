@@ -207,7 +207,6 @@ def test_refusals(weight, options, reason):
         sketch(problem, KNOWN["H100"], "winograd")
 
 
-@pytest.mark.usefixtures("with_untimed_rungs")
 def test_auto_takes_it_only_for_many_channels():
     narrow = describe((32, 64, 56, 56), (64, 64, 3, 3), padding=1)
     taken = [sketch(it, KNOWN["H100"]).rung is winograd.RUNG for it in (VAE, UNET, narrow)]

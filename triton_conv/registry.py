@@ -30,12 +30,10 @@ _LADDER = (
 RUNGS: dict[str, Rung] = {module.RUNG.name: module.RUNG for module in _LADDER}
 
 # What `auto` picks from: the rungs that can be fastest, and that aim at the true result.
-# `polyphase` and `winograd` have not run on a GPU, so they run only when they are named.
-_FASTEST = implicit_gemm, tensor_core, fft, depthwise, tma, pointwise
+_FASTEST = implicit_gemm, tensor_core, fft, depthwise, tma, pointwise, polyphase, winograd
 AUTO = tuple(it.RUNG for it in _FASTEST)
 AUTO_GRADIENTS = tuple(dict.fromkeys(it.weight_gradient for it in AUTO if it.weight_gradient))
-_GRADIENTS = (it.weight_gradient or gradients.WEIGHT for it in RUNGS.values())
-EVERY_RUNG = {it.name: it for it in (*RUNGS.values(), *_GRADIENTS)}
+EVERY_RUNG = {it.name: it for it in (*RUNGS.values(), *AUTO_GRADIENTS, gradients.WEIGHT)}
 
 
 def rung_for_pass(name: str, problem: Problem) -> Rung:

@@ -7,7 +7,6 @@ interpreter is far too slow. The photo is matplotlib's public-domain portrait of
 """
 
 import argparse
-import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -23,10 +22,9 @@ Tensor = torch.Tensor
 Conv2d = Callable[..., Tensor]
 SIZE, STEPS = 63, 100  # of the point spread function, and of the deconvolution
 PHOTONS = 20_000  # that a white pixel collects
-POLYPHASE = functools.partial(triton_conv.conv2d, kernel="polyphase")
 
 
-def deblur(blurred: Tensor, psf: Tensor, steps: int, conv2d: Conv2d = POLYPHASE) -> Tensor:
+def deblur(blurred: Tensor, psf: Tensor, steps: int, conv2d: Conv2d = triton_conv.conv2d) -> Tensor:
     """`blurred` is [N, 1, H, W] and `psf` is [1, 1, R, R]. Neither has negative values."""
     margin, turned = psf.shape[-1] - 1, psf.flip(2, 3)
     seen = conv2d(torch.ones_like(blurred), psf, padding=margin)  # the share of each point's light
@@ -78,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Blur a photograph, and restore it.")
     parser.add_argument("file", type=Path, nargs="?", help="a PNG file for the three pictures")
     file, on_gpu = parser.parse_args().file, torch.cuda.is_available()
-    found = pictures(POLYPHASE, "cuda") if on_gpu else pictures(fft_conv2d, "cpu")
+    found = pictures(triton_conv.conv2d, "cuda") if on_gpu else pictures(fft_conv2d, "cpu")
     print(f"{STEPS} steps, on {'triton_conv' if on_gpu else 'torch.fft, since there is no GPU'}")
     for name in ("blurred", "restored"):
         print(f"{name}: off by {rms_error(found[name], found['sharp']):.1%} of white")

@@ -1,4 +1,4 @@
-"""`winograd` under a guard: transform, judge each plane, and sum directly what is unsafe.
+"""`winograd` as `auto` runs it: transform, judge each plane, and sum directly what is unsafe.
 
 A tile has too few outputs to be worth a program. So a plane is one channel of 8x8 tiles, and has
 the highest of their levels.

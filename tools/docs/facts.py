@@ -106,9 +106,9 @@ def names() -> dict[str, Any]:
     fft_config = ranked.row("fft").config
     assert ceilings and fft_config
 
-    def compare(*contenders: str, run: results.Results = board) -> str:
-        """On a run's last shape, which is the ranked one unless another run is given."""
-        return table.format_rows([*map(run.shapes[-1].row, contenders)], BRIEF, "pipe")
+    def compare(*contenders: str, run: results.Results = board, shape: int = -1) -> str:
+        """On one shape of a run. The board's last is the ranked one."""
+        return table.format_rows([*map(run.shapes[shape].row, contenders)], BRIEF, "pipe")
 
     def ladder(lessons: str) -> str:
         columns = ("ms", "vs one call", "vs best", "error")

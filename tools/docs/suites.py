@@ -10,6 +10,7 @@ from tools.docs.studies import markdown, shape_name
 from triton_conv.autotune.choice import predict
 from triton_conv.autotune.hardware import KNOWN
 from triton_conv.bench import results, table
+from triton_conv.bench.baselines import BEST_FFT
 from triton_conv.bench.suites import LONG
 from triton_conv.bench.zoo import NETWORKS, ZOO
 from triton_conv.lowering.passes import core_of
@@ -111,6 +112,28 @@ def guard(runs: Runs) -> str:
     return markdown(rows, "input * weight", *headings)
 
 
+def long_table(run: results.Results) -> str:
+    """`auto` beside the fastest `torch.fft` method, on each row of the `long` suite in this run."""
+    named, rows = {shape_name(it.key): name for name, it in LONG.items()}, []
+    for shape in run.shapes:
+        key, auto = shape_name(shape.problem), shape.row("auto")
+        theirs, ours = ms(shape, BEST_FFT.name), ms(shape, "auto")
+        method = shape.row(BEST_FFT.name).note.partition(" (")[0]
+        rows.append([f"`{named[key]}`", key, method, f"{theirs:.3f}", f"`{rung_of(auto)}`"])
+        rows[-1] += [f"{ours:.3f}", f"{theirs / ours:.2f}x", table.COLUMNS["error"](auto)]
+    headings = "best `torch.fft` method", "ms", "`auto`'s rung", "ms", "speed-up", "error"
+    return markdown(rows, "row", "input * weight", *headings)
+
+
+def long_summary(run: results.Results) -> str:
+    rows = [
+        [shape_name(it.problem.partition(" padding")[0]), f"{ms(it, 'auto'):.3f}"]
+        + [f"{ms(it, BEST_FFT.name) / ms(it, 'auto'):.2f}x"]
+        for it in run.shapes[:-1]  # the last is the first again, ten times as long
+    ]
+    return markdown(rows, "input * weight", "ms", "speed-up")
+
+
 def predicted(name: str, layer: str) -> Cost:
     """A rung's own count for a layer of `zoo` or `long`, with the config that an H100 gets."""
     rung, problem = RUNGS[name], core_of((ZOO | LONG)[layer])
@@ -137,6 +160,8 @@ def names(runs: Runs) -> dict[str, Any]:
         "rooflines": functools.partial(rooflines, runs),
         "fused_table": fused(runs["fused"]),
         "guard": guard(runs),
+        "long_table": long_table,
+        "long_summary": long_summary,
         "predicted": predicted,
         "limits": limits,
         "with_configs": with_configs,

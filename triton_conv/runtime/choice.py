@@ -89,8 +89,7 @@ def warn_if_far_slower(problem: Problem, rung: Rung, gpu: Gpu | None) -> None:
     if not rung.guarded and polyphase.is_just_too_long(problem, gpu):
         _warn_once(
             f"polyphase {polyphase.within_limit(problem, gpu)}. So this filter is summed directly, "
-            "which may be hundreds of times slower. Cut it into pieces for kernel='polyphase', "
-            "and add up their results"
+            "which may be hundreds of times slower. Cut it into pieces, and add up their results"
         )
 
 
