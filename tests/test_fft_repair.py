@@ -21,16 +21,25 @@ from triton_conv.autotune.rungs.fft_repair import repair_config
 from triton_conv.bench.baselines import LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
 from triton_conv.kernels.common.packing import pack_weight
-from triton_conv.kernels.fft_repair import launch, resum, suspects
+from triton_conv.kernels.fft_repair import launch, listing, resum, suspects
 from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
 
 
-def in_list_order(tensor):
-    """[N, K, P, Q] -> [lines, N, P, Q, 32], as the marks are stored."""
-    padded = torch.nn.functional.pad(tensor, (0, 0, 0, 0, 0, -tensor.shape[1] % 32))
-    return padded.unflatten(1, (-1, 32)).permute(1, 0, 3, 4, 2)
+def as_marks(chosen):
+    """[parts, N, K, P, Q] of booleans -> the marks and the counts, as `add_and_mark` gives them."""
+    flat = chosen.flatten(3)
+    padded = torch.nn.functional.pad(flat, (0, -flat.shape[3] % 32, 0, -flat.shape[2] % 32))
+    bits = padded.unflatten(3, (-1, 32)).unflatten(2, (-1, 32)).permute(0, 2, 1, 4, 5, 3).long()
+    marks = sum(bit << part for part, bit in enumerate(bits))
+    return marks.to(torch.uint8).contiguous(), bits.sum((4, 5)).flatten(1).contiguous()
+
+
+def as_outputs(marks, shape):
+    """Each output's byte of marks."""
+    _, K, P, Q = shape
+    return marks.permute(1, 0, 4, 2, 3).flatten(3).flatten(1, 2)[:, :K, : P * Q].reshape(shape)
 
 
 @pytest.fixture
@@ -38,10 +47,12 @@ def seen(monkeypatch):
     """The marks of the last `repair`, and whether it handed over to implicit_gemm."""
     facts = {}
 
-    def note_marks(*arguments):
-        facts["marks"], count = suspects.add_and_mark(*arguments)
-        assert count == facts["marks"].sum()
-        return facts["marks"], count
+    def note_marks(parts, bias, y, *rest):
+        marks, counts = suspects.add_and_mark(parts, bias, y, *rest)
+        facts["marks"] = as_outputs(marks, y.shape)
+        bits = torch.stack([facts["marks"] >> part & 1 for part in range(len(counts))])
+        assert all(map(torch.equal, (marks, counts), as_marks(bits)))
+        return marks, counts
 
     def note_flag(*arguments, flag, dense=launch.conv2d_implicit_gemm):
         facts["handed over"] = bool(flag)
@@ -77,11 +88,12 @@ def narrow_config(parts):
 def test_the_listed_outputs_and_no_others_get_the_sequential_sum(arguments, aligned):
     case = random_case(*arguments, bias=True)
     assert resum.rows_are_aligned(case.x, case.problem) == aligned
-    y = case.poisoned_output()
+    y, groups, count = case.poisoned_output(), case.problem.groups, case.w.shape[1]
     chosen = torch.rand(y.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE) < 0.4
-    marks = in_list_order(chosen).flatten()
-    places = torch.nonzero_static(marks, size=y.numel())
-    resum.resum(case.x, pack_weight(case.w), case.bias, y, case.problem, places, marks.sum())
+    # With every part listed, none of the FFT's values may be left in the result.
+    parts = torch.stack([y.unflatten(1, (groups, -1))] * count, 2)
+    listed = listing.list_marks(*as_marks(chosen.expand(count, *y.shape)), parts.numel())
+    resum.resum(case.x, pack_weight(case.w), case.bias, y, parts, listed, case.problem)
 
     assert torch.equal(~y.isnan(), chosen)
     # The bias goes on last. In a kernel whose loop has one step, Triton starts the sum from it.
@@ -91,14 +103,40 @@ def test_the_listed_outputs_and_no_others_get_the_sequential_sum(arguments, alig
     torch.testing.assert_close(y[chosen], direct[chosen], **exact)
 
 
+@pytest.mark.awkward
+def test_a_part_that_is_not_listed_keeps_its_value():
+    """On small integers every sum is exact. The values given for the parts are far off."""
+    case = random_case((1, 4, 10, 10), (32, 4, 2, 2))
+    x, w = case.x.round(), case.w.round()
+    true = torch.stack([torch.conv2d(x[:, [c]].double(), w[:, [c]].double()) for c in range(4)])
+    chosen = torch.rand(true.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE) < 0.4
+    given = 100 * torch.arange(true.numel(), device=DEVICE).view(true.shape).float()
+    y, listed = given.sum(0), listing.list_marks(*as_marks(chosen), true.numel())
+    resum.resum(
+        x, pack_weight(w), None, y, given[None].transpose(1, 2).clone(), listed, case.problem
+    )
+    assert torch.equal(y, torch.where(chosen, true.round().float(), given).sum(0))
+
+
+def test_a_part_rounds_as_it_does_within_the_whole_sum():
+    """Past 2**24, adding 0.75 changes nothing. Summed from zero, the part would add 3."""
+    case = random_case((1, 2, 1, 4), (1, 2, 1, 4))
+    case.x.fill_(1), case.w.fill_(0.75)
+    parts = torch.tensor([2.0**24 + 2, 3], device=DEVICE).view(1, 1, 2, 1, 1, 1)
+    chosen = torch.tensor([False, True], device=DEVICE).view(2, 1, 1, 1, 1)
+    y, listed = case.poisoned_output(), listing.list_marks(*as_marks(chosen), 2)
+    resum.resum(case.x, pack_weight(case.w), None, y, parts, listed, case.problem)
+    assert y.item() == 2**24 + 2
+
+
 @pytest.mark.parametrize(("count", "written"), [(0, 0), (5, 5), (6, 0)])
 def test_an_empty_a_full_and_an_overfull_list(count, written):
     case = random_case((1, 1, 4, 4), (32, 1, 2, 2))
-    y, places = case.poisoned_output(), torch.arange(5, device=DEVICE)
-    resum.resum(
-        case.x, pack_weight(case.w), None, y, case.problem, places, places.new_tensor(count)
-    )
-    assert y.isfinite().sum() == written
+    y = case.poisoned_output()
+    chosen = torch.arange(y.numel(), device=DEVICE).view(1, *y.shape) < count
+    listed = listing.list_marks(*as_marks(chosen), 5)
+    resum.resum(case.x, pack_weight(case.w), None, y, y[None, None].clone(), listed, case.problem)
+    assert y.isfinite().sum() == written and bool(listed.overfull) == (count > 5)
 
 
 @pytest.mark.parametrize("parts", [1, 4])
@@ -107,7 +145,7 @@ def test_the_threshold_follows_the_scale_of_each_image_and_channel(parts, seen):
     case.x[0] *= 1e4
     case.w[0] *= 1e-4
     y = repair(case, narrow_config(parts))
-    marked = seen["marks"][0, ..., :4].permute(0, 3, 1, 2)
+    marked = seen["marks"] != 0
     assert not seen["handed over"] and not marked[1].any() and not marked[0, 0].any()
     assert 0 < marked[0, 1:].float().mean() < 0.03
     assert y[marked].abs().max() < 0.02 * y[0, 1:].std()
@@ -117,19 +155,21 @@ def test_near_zero_is_judged_after_the_bias(seen):
     case = random_case((1, 2, 30, 30), (2, 2, 3, 3), bias=True)
     case.x.mul_(1e4), case.bias.fill_(3e4)
     y = repair(case)
-    marked = seen["marks"][0, ..., :2].permute(0, 3, 1, 2)
+    marked = seen["marks"] != 0
     assert marked.any() and y[marked].abs().max() < 1e3
 
 
-def test_an_output_whose_running_sum_strays_gets_a_wider_margin():
+def test_the_parts_where_the_running_sum_is_largest_are_marked():
     problem = leaderboard.RANKED
     parts = torch.randn(1, 1, 4, 128, 8, 8, generator=torch.Generator().manual_seed(0)) * 181
     parts[0, 0, :, 0, 0, 0] = torch.tensor([12.0, 0, 0, 0])
     parts[0, 0, :, 0, 0, 1] = torch.tensor([500.0, 0, 0, -488])
+    parts[0, 0, :, 0, 0, 2] = torch.tensor([0.0, 0, 900, -888])
+    parts[0, 0, :, 0, 0, 3] = 0
     y = torch.empty(1, 128, 8, 8, device=DEVICE)
     marks, _ = suspects.add_and_mark(parts.to(DEVICE), None, y, problem)
-    assert y[0, 0, 0, :2].tolist() == [12, 12]
-    assert marks[0, 0, 0, :2, 0].tolist() == [False, True]
+    assert y[0, 0, 0, :4].tolist() == [12, 12, 12, 0]
+    assert as_outputs(marks, y.shape)[0, 0, 0, :4].tolist() == [0, 0b1110, 0b1100, 0b1111]
 
 
 @pytest.mark.awkward

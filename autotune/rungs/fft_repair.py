@@ -10,7 +10,7 @@ from triton_conv.problem import Cost, Problem
 
 
 def repair_config(of_fft: triton.Config, parts: int) -> triton.Config:
-    """More parts cost more inverse transforms, and leave fewer outputs to sum again."""
+    """More parts cost more inverse transforms, and leave less to sum again."""
     kwargs = {**of_fft.kwargs, "PARTS": parts}
     return triton.Config(kwargs, num_warps=of_fft.num_warps, num_stages=of_fft.num_stages)
 
@@ -19,7 +19,7 @@ CONFIGS = tuple(
     repair_config(config, parts)
     for config in fft.CONFIGS
     if config.kwargs["T"] < 128
-    for parts in (1, 2, 4)
+    for parts in (1, 2, 4, 8)
 )
 
 
@@ -33,7 +33,7 @@ def misfit(config: triton.Config, problem: Problem) -> str | None:
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
     """The share of outputs to sum again grows with the taps; only a long sum repays checkpoints."""
-    parts = repair.count_parts(problem, 4 if problem.taps > 2**15 else 1)
+    parts = repair.count_parts(problem, 8 if problem.taps > 2**15 else 1)
     if not repair.images_per_chunk(problem, parts):
         parts = 1
     return repair_config(fft.default(repair.in_parts(problem, parts), gpu), parts)

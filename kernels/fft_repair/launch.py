@@ -1,4 +1,4 @@
-"""Rung 7: the FFT's result, with the outputs near zero summed again in (c, r, s) order.
+"""Rung 7: the FFT's result, with parts of the sums near zero done again in (c, r, s) order.
 
 This rung exists to pass a check against a sequential fp32 sum, such as cuDNN's on Hopper. It
 reproduces that reference's rounding errors, so where it repairs it is less accurate than `fft`.
@@ -16,42 +16,51 @@ import triton
 
 from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.kernels.fft.launch import conv2d_fft
+from triton_conv.kernels.fft_repair.listing import list_marks
 from triton_conv.kernels.fft_repair.resum import resum
-from triton_conv.kernels.fft_repair.suspects import LINE, add_and_mark
+from triton_conv.kernels.fft_repair.suspects import (
+    DEVIATIONS,
+    MOST_PARTS,
+    add_and_mark,
+    marks_shape,
+)
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-LIST_SHARE = 8  # the list holds one output in 8; past that, summing them all is about as fast
+LIST_SHARE = 8  # the list holds one part in 8; past that, summing them all is about as fast
 MOST_MARKS = 2**30  # of one launch, which counts them in 32 bits
 
 
 def count_parts(problem: Problem, wanted: int) -> int:
-    return math.gcd(problem.C // problem.groups, wanted)
+    return math.gcd(problem.C // problem.groups, wanted, MOST_PARTS)
 
 
 def marks_per_image(problem: Problem) -> int:
-    return cdiv(problem.K, LINE.value) * LINE.value * problem.P * problem.Q
+    return math.prod(marks_shape(dataclasses.replace(problem, N=1)))
 
 
 def image_bytes(problem: Problem, parts: int) -> int:
-    """Workspace for one image's parts, list, marks and norms."""
+    """Workspace for one image's parts, list, marks, counts and norms."""
     outputs = problem.K * problem.P * problem.Q
-    return (4 * parts + 8 // LIST_SHARE) * outputs + marks_per_image(problem) + 4 * problem.K
+    marks, listed = marks_per_image(problem), cdiv(parts * outputs, LIST_SHARE)
+    counts = 2 * parts * marks // math.prod(marks_shape(problem)[-2:])
+    return 4 * (parts * outputs + listed + problem.K) + marks + 8 * counts
 
 
 def images_per_chunk(problem: Problem, parts: int) -> int:
-    """They get half of the workspace, and the FFT the other half."""
+    """They get up to half of the workspace, and the FFT gets the rest."""
     fit = problem.workspace_bytes // 2 // image_bytes(problem, parts)
     return min(fit, MOST_MARKS // marks_per_image(problem))
 
 
 def in_parts(problem: Problem, parts: int) -> Problem:
     """The sums over each part of the input channels are themselves a convolution, in groups."""
+    held = min(problem.N * image_bytes(problem, parts), problem.workspace_bytes // 2)
     return dataclasses.replace(
         problem,
         K=problem.K * parts,
         groups=problem.groups * parts,
-        workspace_bytes=problem.workspace_bytes // 2,
+        workspace_bytes=problem.workspace_bytes - held,
     )
 
 
@@ -74,6 +83,19 @@ def partial_sums(
     return sums
 
 
+def add_and_repair(
+    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
+    parts: torch.Tensor, problem: Problem, deviations: float = DEVIATIONS,
+) -> None:  # fmt: skip
+    """Write the sum of the `partial_sums` into `y`, and sum again those that are unsafe."""
+    marks, counts = add_and_mark(parts, bias, y, problem, deviations)
+    listing = list_marks(marks, counts, cdiv(parts.numel(), LIST_SHARE))
+    packed = pack_weight(w)
+    # Only one of these two does any work, and the GPU decides which.
+    resum(x, packed, bias, y, parts, listing, problem)
+    conv2d_implicit_gemm(x, packed, bias, y, problem, dense_config(problem), flag=listing.overfull)
+
+
 def conv2d_fft_repair(
     x: torch.Tensor,
     w: torch.Tensor,
@@ -90,13 +112,4 @@ def conv2d_fft_repair(
             conv2d_fft_repair(some_x, w, bias, some_y, chunk, config)
         return
 
-    marks, count = add_and_mark(partial_sums(x, w, problem, config), bias, y, problem)
-    # The list has a fixed size, so the host need not wait to learn how much of it is used.
-    capacity = cdiv(y.numel(), LIST_SHARE)
-    places = y.new_empty((capacity, 1), dtype=torch.int64)
-    torch.nonzero_static(marks.flatten(), size=capacity, out=places)
-    overfull = torch.gt(count, capacity, out=y.new_empty(1, dtype=torch.bool))
-    packed = pack_weight(w)
-    # Only one of these two does any work, and the GPU decides which.
-    resum(x, packed, bias, y, problem, places, count)
-    conv2d_implicit_gemm(x, packed, bias, y, problem, dense_config(problem), flag=overfull)
+    add_and_repair(x, w, bias, y, partial_sums(x, w, problem, config), problem)

@@ -1,4 +1,8 @@
-"""Summing scattered outputs again, each as one chain of multiply-adds in (c, r, s) order.
+"""Summing one part of scattered outputs again, each as a chain of multiply-adds in (c, r, s) order.
+
+How an addition rounds depends on the product and on the running sum's exponent, but hardly on the
+sum's last bits. So a chain that starts from the FFT's checkpoint makes nearly the same errors as
+the whole sequential sum does there. If all of an output's parts are summed, they are the same.
 
 One thread takes one output, so nothing loaded is used twice and the L1 cache sets the pace. It
 serves a warp 32 words a cycle, if they lie close together. The list is ordered for that: a warp's
@@ -11,12 +15,14 @@ import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.indices import index_type
-from triton_conv.kernels.common.launching import sizes_of, strides_of
-from triton_conv.kernels.fft_repair.suspects import LINE
-from triton_conv.problem import Problem, cdiv
+from triton_conv.kernels.common.launching import count_multiprocessors, sizes_of, strides_of
+from triton_conv.kernels.fft_repair.listing import Listing
+from triton_conv.kernels.fft_repair.suspects import LINE, PIXELS
+from triton_conv.problem import Problem
 
-# Under this cap a multiprocessor holds 1,152 threads, so that the ranked shape's list is one wave.
-BLOCK_OUTPUTS, REGISTERS = 64, 56
+# A thread needs this many registers to have a whole row's loads under way at once.
+BLOCK_OUTPUTS, REGISTERS = 64, 80
+RESIDENT = tl.constexpr(12)  # programs that a multiprocessor then has room for
 MOST_COLUMNS = 64  # of the filter at a time: they are unrolled, which is slow to compile
 
 
@@ -52,61 +58,81 @@ def load_row(
     return row
 
 
-@triton.jit(do_not_specialize=["capacity", "sms"])
-def resum_kernel(
-    x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    list_ptr: tl.tensor, count_ptr: tl.tensor, capacity: tl.tensor, sms: tl.tensor,
-    x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
-    GROUPS: tl.constexpr, K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
-    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
-    ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr, BLOCK_S: tl.constexpr,
-) -> None:  # fmt: skip
-    N, H, W, P, Q = sizes
-    # Only the GPU knows the list's length, so the grid is for a full list and the spare programs
-    # return at once. The rest share the list evenly, and every multiprocessor gets as many of them.
-    count = tl.load(count_ptr).to(tl.int32)
-    rounds = tl.cdiv(count, sms * BLOCK)
-    if count > capacity or tl.program_id(0) >= rounds * sms:
-        return
-    share = tl.cdiv(count, rounds * sms)
-    # Programs `sms` apart tend to land on one multiprocessor: give them neighbouring outputs.
-    first = (tl.program_id(0) % sms * rounds + tl.program_id(0) // sms) * share
-    end = tl.minimum(first + share, count)
-    if first >= end:
-        return
-    slot = first + tl.arange(0, BLOCK)  # [OUTPUTS]; those past the end repeat the last one
-    place = tl.load(list_ptr + tl.minimum(slot, end - 1)).to(INDEX)  # in [lines, N, P, Q, LINE]
-
-    pixel = place // LINE
-    n, p, q = pixel // Q // P % N, pixel // Q % P, pixel % Q
-    channel = pixel // Q // P // N * LINE + place % LINE
-    top, left = p * STRIDE[0] - PADDING[0], q * STRIDE[1] - PADDING[1]
-    x_ptr += n * x_strides[0] + channel // K * C * x_strides[1] + top * x_strides[2]
-    packed_ptr += channel
-
-    acc = tl.zeros((BLOCK,), tl.float32)
+@triton.jit
+def sum_part(
+    acc: tl.tensor, x_ptr: tl.tensor, packed_ptr: tl.tensor,  # to the part's first tap: [OUTPUTS]
+    top: tl.tensor, left: tl.tensor, H: tl.tensor, W: tl.tensor, strides: tl.tuple,
+    FILTERS: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
+    DILATION: tl.constexpr, PADDED: tl.constexpr, ALIGNED: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     for filter_row in range(C * R):
         c, down = tl.cast(filter_row // R, INDEX), tl.cast(filter_row % R, INDEX) * DILATION[0]
-        x_row = x_ptr + (c * x_strides[1] + down * x_strides[2])
+        x_row = x_ptr + (c * strides[1] + down * strides[2])
         row_inside = ((top + down >= 0) & (top + down < H)) | (not PADDED)
         for first_s in range(0, S, BLOCK_S):
             start = left + first_s * DILATION[1]
             row = load_row(
-                x_row, row_inside, start, W, x_strides[3], BLOCK_S, DILATION[1], PADDED, ALIGNED
+                x_row, row_inside, start, W, strides[3], BLOCK_S, DILATION[1], PADDED, ALIGNED
             )
             for s in tl.static_range(BLOCK_S):
-                acc = tl.fma(row[s], tl.load(packed_ptr + s * GROUPS * K), acc)
-            packed_ptr += BLOCK_S * GROUPS * K
-
-    acc = add_bias(acc, bias_ptr, channel, None)
-    y_ptr += n * y_strides[0] + channel * y_strides[1] + p * y_strides[2] + q * y_strides[3]
-    tl.store(y_ptr, acc, mask=slot < end)
+                acc = tl.fma(row[s], tl.load(packed_ptr + s * FILTERS), acc)
+            packed_ptr += BLOCK_S * FILTERS
+    return acc
 
 
-def multiprocessors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 2  # the interpreter has none, and any number gives the same result
-    return torch.cuda.get_device_properties(device).multi_processor_count
+@triton.jit(do_not_specialize=["part", "blocks", "sms"])
+def resum_kernel(
+    x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    parts_ptr: tl.tensor, places_ptr: tl.tensor, ends_ptr: tl.tensor, overfull_ptr: tl.tensor,
+    part: tl.tensor, blocks: tl.tensor, sms: tl.tensor,
+    x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
+    GROUPS: tl.constexpr, PARTS: tl.constexpr, K: tl.constexpr,  # K of a group
+    C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,  # C of a part
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
+    ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr, BLOCK_S: tl.constexpr,
+) -> None:  # fmt: skip
+    if tl.load(overfull_ptr):
+        return
+    # Only the GPU knows the list's length. It is cut into equal shares, as many for each
+    # multiprocessor, and programs `sms` apart tend to land on one: give them neighbouring shares.
+    begin = tl.load(ends_ptr + part * blocks - 1, mask=part > 0, other=0)
+    count = (tl.load(ends_ptr + (part + 1) * blocks - 1) - begin).to(tl.int32)
+    shares = tl.cdiv(count, sms * BLOCK)
+    length, share = tl.cdiv(count, tl.maximum(shares, 1) * sms), tl.program_id(0) // sms
+    first = (tl.program_id(0) % sms * shares + share) * length
+    while (share < shares) & (first < count):
+        slot, end = first + tl.arange(0, BLOCK), tl.minimum(first + length, count)  # [OUTPUTS]
+        listed = slot < end  # the other threads repeat the last output, and store nothing
+        place = tl.load(places_ptr + begin + tl.minimum(slot, end - 1)).to(INDEX)
+        N, H, W, P, Q = sizes
+        padded = tl.cdiv(P * Q, PIXELS) * PIXELS
+        pixel, n = place // LINE % padded, place // LINE // padded % N
+        channel = place // LINE // padded // N * LINE + place % LINE
+        group, p, q = channel // K, pixel // Q, pixel % Q
+
+        # The checkpoint is the sum of the earlier parts. This part's slot takes their sum over, so
+        # if the next part is summed again too, it starts from exactly where this one ends.
+        own = parts_ptr + ((n * GROUPS + group).to(tl.int64) * PARTS * K + channel % K) * P * Q
+        own, step, acc = own + pixel, tl.cast(P, tl.int64) * Q * K, tl.zeros((BLOCK,), tl.float32)
+        for other in tl.static_range(PARTS - 1):
+            acc += tl.load(own + step * other, mask=listed & (other < part), other=0.0)
+            tl.store(own + step * other, 0.0, mask=listed & (other < part))
+
+        top, left = p * STRIDE[0] - PADDING[0], q * STRIDE[1] - PADDING[1]
+        window = n * x_strides[0] + (group * PARTS + part) * C * x_strides[1] + top * x_strides[2]
+        weights = part.to(tl.int64) * (C * R * S * GROUPS * K) + channel
+        acc = sum_part(
+            acc, x_ptr + window, packed_ptr + weights, top, left, H, W, x_strides,
+            GROUPS * K, C, R, S, DILATION, PADDED, ALIGNED, INDEX, BLOCK_S,
+        )  # fmt: skip
+        tl.store(own + step * part, acc, mask=listed)
+
+        for other in tl.static_range(1, PARTS):
+            acc += tl.load(own + step * other, mask=listed & (other > part), other=0.0)
+        output = n * y_strides[0] + channel * y_strides[1] + p * y_strides[2] + q * y_strides[3]
+        tl.store(y_ptr + output, add_bias(acc, bias_ptr, channel, None), mask=listed)
+        share, first = share + RESIDENT, first + RESIDENT * length
 
 
 def rows_are_aligned(x: torch.Tensor, problem: Problem) -> bool:
@@ -118,18 +144,20 @@ def rows_are_aligned(x: torch.Tensor, problem: Problem) -> bool:
 
 def resum(
     x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    problem: Problem, places: torch.Tensor, count: torch.Tensor,
+    parts: torch.Tensor, listing: Listing, problem: Problem,
 ) -> None:  # fmt: skip
-    """Overwrite the outputs at the first `count` of `places`; none, if there are more than that."""
-    groups, capacity, sms = problem.groups, len(places), multiprocessors(x.device)
+    """Sum the listed parts again, and correct `parts` and `y`. An overfull list changes nothing."""
+    (_, groups, PARTS, K, _, _), sms = parts.shape, count_multiprocessors(x.device)
     block_s = max(n for n in range(1, MOST_COLUMNS + 1) if problem.S % n == 0)
     aligned, (N, H, W, P, Q) = rows_are_aligned(x, problem), sizes_of(problem)
     # For wide loads the compiler must see that the strides and the width are multiples of 16.
     x_strides, W = (x.stride(), problem.W) if aligned else (strides_of(x), W)
-    resum_kernel[(cdiv(capacity, sms * BLOCK_OUTPUTS) * sms,)](
-        x, packed, bias, y, places, count, capacity, sms, x_strides, strides_of(y), (N, H, W, P, Q),
-        GROUPS=groups, K=problem.K // groups, C=problem.C // groups, R=problem.R, S=problem.S,
-        STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
-        PADDED=problem.padded, ALIGNED=aligned, INDEX=index_type(x, y, problem),
-        BLOCK=BLOCK_OUTPUTS, BLOCK_S=block_s, num_warps=BLOCK_OUTPUTS // 32, maxnreg=REGISTERS,
-    )  # fmt: skip
+    for part in range(PARTS):
+        resum_kernel[(sms * RESIDENT.value,)](
+            x, packed, bias, y, parts, *listing, part, listing.ends.shape[1], sms,
+            x_strides, strides_of(y), (N, H, W, P, Q), GROUPS=groups, PARTS=PARTS, K=K,
+            C=problem.C // groups // PARTS, R=problem.R, S=problem.S,
+            STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
+            PADDED=problem.padded, ALIGNED=aligned, INDEX=index_type(x, y, problem),
+            BLOCK=BLOCK_OUTPUTS, BLOCK_S=block_s, num_warps=BLOCK_OUTPUTS // 32, maxnreg=REGISTERS,
+        )  # fmt: skip

@@ -1,12 +1,13 @@
-"""Which outputs might differ from a sequential fp32 sum by more than the tolerance.
+"""Which parts of which sums might differ from a sequential fp32 sum by more than the tolerance.
 
 The error model: each of a sequential sum's additions rounds the running sum, independently of the
-others. So its error has the variance
+others. So a stretch of the sum adds an error with the variance
 
-    ROUNDING**2 * taps * (the mean square of the running sum along its way).
+    ROUNDING**2 * taps * (the mean square of the running sum along that stretch).
 
 The FFT gives the running sum at a few checkpoints, one after each *part* of the input channels.
-Between them it is taken for a random walk, as wide as that output channel's parts measure.
+Between them it is taken for a random walk, as wide as that output channel's parts measure. An
+output's parts are marked, the largest variance first, until the rest fit within its tolerance.
 """
 
 import torch
@@ -15,6 +16,7 @@ import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.launching import strides_of, varying
+from triton_conv.kernels.common.layout import gather, scatter
 from triton_conv.problem import Problem, cdiv
 
 TOLERANCE = tl.constexpr(1e-3)  # the leaderboard's, both absolute and relative
@@ -22,21 +24,36 @@ ROUNDING = tl.constexpr(2.53e-8)  # root mean square of one fp32 rounding, relat
 FFT_ERROR = tl.constexpr(1e-6)  # relative to the root mean square of an output channel
 DEVIATIONS = 6.7  # of margin: lesson 7 measures the risk that is left
 LINE = tl.constexpr(32)  # output channels whose weights for one tap fill a 128-byte cache line
-MARK_PIXELS = 32
+PIXELS = tl.constexpr(32)  # of a block of marks
+MOST_PARTS = 8  # each has a bit in an output's byte of marks
 
 
 @triton.jit
-def deviation(
-    path: tl.tensor, step: tl.tensor, PARTS: tl.constexpr, TAPS: tl.constexpr
-) -> tl.tensor:
-    """The standard deviation of the FFT's result less the sequential sum.
+def variance(start: tl.tensor, end: tl.tensor, step: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
+    """Of the FFT's value for a part, less the sequential sum's. `step` is a part's mean square."""
+    # The mean square of a straight line between the checkpoints, and of the walk around that line.
+    running = (start * start + start * end + end * end) * (1 / 3) + step * (1 / 6)
+    return running * (TAPS * ROUNDING**2) + step * FFT_ERROR**2
 
-    `path` is the mean square of straight lines through the checkpoints, `step` that of one part.
-    """
-    # Between two checkpoints the sum wanders off the straight line. On average that adds step / 6
-    # to its mean square, and step / PARTS allows for the rare sum that wanders much further.
-    running = path + step * (1 / 6 + 1 / PARTS)
-    return tl.sqrt(running * (TAPS * ROUNDING**2) + step * (PARTS * FFT_ERROR**2))
+
+@triton.jit
+def choose_parts(
+    checkpoints: tl.tuple, step: tl.tensor, allowed: tl.tensor, TAPS: tl.constexpr
+) -> tl.tensor:
+    """Bit j is set if part j must be summed again, so that the variance stays under `allowed`."""
+    variances = ()
+    for j in tl.static_range(len(checkpoints) - 1):
+        variances += (variance(checkpoints[j], checkpoints[j + 1], step, TAPS),)
+
+    marks = tl.zeros(allowed.shape, tl.int32)
+    for j in tl.static_range(len(variances)):
+        # If this part is left alone, so are all that have less variance. One of them may be the
+        # rare walk that strays far from its line, which this first term allows for.
+        left = step * (TAPS * ROUNDING**2)
+        for other in tl.static_range(len(variances)):
+            left += tl.where(variances[other] > variances[j], 0.0, variances[other])
+        marks |= tl.where(left < allowed, 0, 1 << j)  # so an overflow or a NaN is marked
+    return marks
 
 
 @triton.jit
@@ -44,38 +61,41 @@ def mark_kernel(
     parts_ptr: tl.tensor,  # [N, GROUPS, PARTS, K, P, Q]
     norms_ptr: tl.tensor,  # [N, GROUPS, K]: the L2 norm of an output channel's parts
     bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    marks_ptr: tl.tensor,  # [lines, N, P, Q, LINE]
-    count_ptr: tl.tensor, y_strides: tl.tuple, sizes: tl.tuple, deviations: tl.tensor,
-    GROUPS: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr, TAPS: tl.constexpr,
-    BLOCK_PIXELS: tl.constexpr,
+    marks_ptr: tl.tensor,  # [lines, N, blocks, PIXELS, LINE]
+    counts_ptr: tl.tensor,  # [PARTS, lines, N, blocks]
+    y_strides: tl.tuple, sizes: tl.tuple, deviations: tl.tensor,
+    GROUPS: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr, TAPS: tl.constexpr,  # of a part
 ) -> None:  # fmt: skip
-    """Add the parts up into `y`, and mark the outputs whose margin exceeds their tolerance."""
+    """Add the parts up into one block of `y`, and mark and count those to sum again."""
     N, P, Q = sizes
-    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(P * Q, BLOCK_PIXELS)
-    pixel = program % blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[None, :]  # [1, PIXELS]
+    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(P * Q, PIXELS)
     n, line = program // blocks % N, program // blocks // N
-    lane = tl.arange(0, LINE)[:, None]
-    channel = line * LINE + lane  # [LINE, 1]
-    channel_exists = channel < GROUPS * K
-    exists = channel_exists & (pixel < P * Q)
+    pixel = tl.program_id(0) % blocks * PIXELS + tl.arange(0, PIXELS)  # [PIXELS]
+    channel = line.to(tl.int32) * LINE + tl.arange(0, LINE)  # [LINE]
+    real = channel < GROUPS * K
+    exists = (pixel < P * Q)[:, None] & real[None, :]
 
-    y = tl.zeros((LINE, BLOCK_PIXELS), tl.float32)
-    path = tl.zeros((LINE, BLOCK_PIXELS), tl.float32)
-    for part in tl.static_range(PARTS):
-        plane = ((n * GROUPS + channel // K) * PARTS + part) * K + channel % K
-        before = y
-        y += tl.load(parts_ptr + plane * P * Q + pixel, mask=exists, other=0.0)
-        path += (before * before + before * y + y * y) * (1 / 3 / PARTS)
-    y = add_bias(y, bias_ptr, channel, channel_exists)
-    y_ptr += n * y_strides[0] + channel * y_strides[1]
-    tl.store(y_ptr + pixel // Q * y_strides[2] + pixel % Q * y_strides[3], y, mask=exists)
+    checkpoints = (tl.zeros((PIXELS, LINE), tl.float32),)
+    for j in tl.static_range(PARTS):
+        plane = ((n * GROUPS + channel // K) * PARTS + j) * K + channel % K
+        checkpoints += (checkpoints[j] + gather(parts_ptr + pixel, plane * P * Q, exists, True),)
+    y = add_bias(checkpoints[PARTS], bias_ptr, channel[None, :], real[None, :])
+    y_ptr += n * y_strides[0] + (pixel // Q).to(tl.int64) * y_strides[2]
+    y_ptr += (pixel % Q).to(tl.int64) * y_strides[3]
+    scatter(y_ptr, channel.to(tl.int64) * y_strides[1], y, exists)
 
-    norm = tl.load(norms_ptr + n * GROUPS * K + channel, mask=channel_exists, other=0.0)
-    margin = deviation(path, norm * norm / (PARTS * P * Q), PARTS, TAPS) * deviations
-    safe = margin < (1 + tl.abs(y)) * TOLERANCE  # false if the margin overflowed, or is NaN
-    marks_ptr += ((line * N + n) * P * Q + pixel) * LINE + lane
-    tl.store(marks_ptr, exists & ~safe, mask=pixel < P * Q)
-    tl.atomic_add(count_ptr, tl.sum((exists & ~safe).to(tl.int32)), sem="relaxed")
+    norm = tl.load(norms_ptr + n * GROUPS * K + channel, mask=real, other=0.0)[None, :]
+    deviation = (1 + tl.abs(y)) * (TOLERANCE / deviations)  # the most that is allowed
+    marks = choose_parts(checkpoints, norm * norm / PARTS / (P * Q), deviation * deviation, TAPS)
+    marks = tl.where(exists, marks, 0).reshape(PIXELS * LINE)
+    tl.store(marks_ptr + program * (PIXELS * LINE) + tl.arange(0, PIXELS * LINE), marks)
+    for j in tl.static_range(PARTS):
+        tl.store(counts_ptr + j * tl.num_programs(0) + program, tl.sum(marks >> j & 1))
+
+
+def marks_shape(problem: Problem) -> tuple[int, ...]:
+    blocks = cdiv(problem.P * problem.Q, PIXELS.value)
+    return cdiv(problem.K, LINE.value), problem.N, blocks, PIXELS.value, LINE.value
 
 
 def add_and_mark(
@@ -85,14 +105,13 @@ def add_and_mark(
     problem: Problem,
     deviations: float = DEVIATIONS,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Write the sum of the parts into `y`. Returns the marks, in list order, and their number."""
+    """Write the sum of the parts into `y`. Returns the marks, and each part's count by block."""
     N, groups, PARTS, K, P, Q = parts.shape
-    lines = cdiv(groups * K, LINE.value)
     norms = torch.linalg.vector_norm(parts, dim=(2, 4, 5), out=y.new_empty((N, groups, K)))
-    marks = y.new_empty((lines, N, P, Q, LINE.value), dtype=torch.bool)
-    count = y.new_zeros(1, dtype=torch.int32)
-    mark_kernel[(lines * N * cdiv(P * Q, MARK_PIXELS),)](
-        parts, norms, bias, y, marks, count, strides_of(y), varying(N, P, Q), deviations,
-        GROUPS=groups, K=K, PARTS=PARTS, TAPS=problem.taps, BLOCK_PIXELS=MARK_PIXELS,
+    marks = y.new_empty(marks_shape(problem), dtype=torch.uint8)
+    counts = y.new_empty((PARTS, marks.shape[:3].numel()), dtype=torch.int64)
+    mark_kernel[(counts.shape[1],)](
+        parts, norms, bias, y, marks, counts, strides_of(y), varying(N, P, Q), deviations,
+        GROUPS=groups, K=K, PARTS=PARTS, TAPS=problem.taps // PARTS, num_warps=8,
     )  # fmt: skip
-    return marks, count
+    return marks, counts

@@ -20,12 +20,11 @@ from triton_conv.bench import timing
 from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
 from triton_conv.kernels.fft_repair import suspects
-from triton_conv.kernels.fft_repair.launch import partial_sums
-from triton_conv.leaderboard import reference_flags
+from triton_conv.kernels.fft_repair.launch import add_and_repair, partial_sums
 from triton_conv.runtime.plan import sketch
 
 SCALES = (1, 0.01, 100)  # of the input and of the weight
-MARGINS = (2.0, 2.5, 3.0, 3.5, 4.0, 4.5, 5.0, 5.5, 6.0, suspects.DEVIATIONS)
+MARGINS = (3.0, 3.5, 4.0, 4.5, 5.0, 5.5)  # narrower than the one in use
 ENOUGH = 20  # failures, for a count that is more than noise
 
 
@@ -44,37 +43,48 @@ def _config(case: Case) -> triton.Config:
     return sketch(case.problem, gpu_of(case.x.device), "fft_repair").config
 
 
-def _marked(sums: torch.Tensor, y: torch.Tensor, case: Case, margin: float) -> torch.Tensor:
-    """Shaped like `y`, which receives the FFT's result."""
-    marks, _ = suspects.add_and_mark(sums, None, y, case.problem, margin)
-    return marks.permute(1, 0, 4, 2, 3).flatten(1, 2)[:, : case.problem.K]
+def _share(sums: torch.Tensor, case: Case) -> float:
+    """Of all the parts, those that are summed again."""
+    _, counts = suspects.add_and_mark(sums, None, case.poisoned_output(), case.problem)
+    return int(counts.sum()) / sums.numel()
+
+
+def _draw(seed: int, scale: float) -> Case:
+    case = Case.random(leaderboard.RANKED, "cuda", seed=seed)
+    case.x.mul_(scale), case.w.mul_(scale)
+    return case
+
+
+def _reference(case: Case) -> torch.Tensor:
+    return LEADERBOARD_REFERENCE.flags.run(case.in_torch())
 
 
 def many_draws(scale: float, seeds: range) -> dict[str, Any]:
     """As the leaderboard's ranked runs: fresh data, a cold L2 cache, and a check each time."""
-    times, rejected, marked, missed = [], 0, 0, dict.fromkeys(MARGINS, 0)
-    for seed in (seeds[0], *seeds):  # the first call compiles
-        case = Case.random(leaderboard.RANKED, "cuda", seed=seed)
-        case.x.mul_(scale), case.w.mul_(scale)
+    case = _draw(seeds[0], scale)
+    case.convolve(kernel="fft_repair")  # the first call compiles
+    # Where `implicit_gemm` has the reference's bits, it stands in for it, in half the time.
+    same_bits = torch.equal(case.convolve(kernel="implicit_gemm"), _reference(case))
+
+    times, shares, missed = [], [], dict.fromkeys((*MARGINS, suspects.DEVIATIONS), 0)
+    for seed in seeds:
+        case = _draw(seed, scale)
         y = case.poisoned_output()
         torch.cuda.synchronize()
         times.append(timing.time_once(functools.partial(case.convolve, kernel="fft_repair", out=y)))
-        if len(times) == 1:
-            continue
-        with reference_flags():
-            reference = case.in_torch()()
-        rejected += int(leaderboard.rejected(y, reference).sum())
+        reference = case.convolve(kernel="implicit_gemm") if same_bits else _reference(case)
+        missed[suspects.DEVIATIONS] += int(leaderboard.rejected(y, reference).sum())
 
         sums = partial_sums(case.x, case.w, case.problem, _config(case))
-        marked += int(_marked(sums, y, case, suspects.DEVIATIONS).sum())
-        needs_repair = leaderboard.rejected(y, reference)
+        shares.append(_share(sums, case))
         for margin in MARGINS:
-            missed[margin] += int((needs_repair & ~_marked(sums, y, case, margin)).sum())
+            add_and_repair(case.x, case.w, None, y, sums.clone(), case.problem, margin)
+            missed[margin] += int(leaderboard.rejected(y, reference).sum())
     return {
         "draws": len(seeds),
-        "rejected": rejected,
-        "share": marked / len(seeds) / y.numel(),
-        "ms": {"mean": statistics.fmean(times[1:]), "worst": max(times[1:])},
+        "rejected": missed[suspects.DEVIATIONS],
+        "share": statistics.fmean(shares),
+        "ms": {"mean": statistics.fmean(times), "worst": max(times)},
         "missed": list(missed.items()),
     }
 
@@ -85,9 +95,9 @@ def by_parts(case: Case) -> list[dict[str, float]]:
         config = repair_config(_config(case), parts)
         sums = functools.partial(partial_sums, case.x, case.w, case.problem, config)
         whole = functools.partial(case.convolve, kernel="fft_repair", config=config)
-        share = _marked(sums(), whole(), case, suspects.DEVIATIONS).float().mean()
+        share, _ = _share(sums(), case), whole()
         times = {"fft_ms": timing.measure(sums).ms, "ms": timing.measure(whole).ms}
-        rows.append({"parts": parts, "share": float(share), **times})
+        rows.append({"parts": parts, "share": share, **times})
     return rows
 
 
@@ -104,7 +114,7 @@ def handed_over(case: Case) -> dict[str, float]:
 
 def differences(case: Case) -> dict[str, list[float]]:
     """Each answer's largest distance from the reference, in bins of |reference|."""
-    reference = LEADERBOARD_REFERENCE.flags.run(case.in_torch())
+    reference = _reference(case)
     answers = {
         "float64": case.reference().exact.float(),
         "fft": case.convolve(kernel="fft"),
