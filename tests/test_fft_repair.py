@@ -92,7 +92,7 @@ def test_the_listed_outputs_and_no_others_get_the_sequential_sum(arguments, alig
     chosen = torch.rand(y.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE) < 0.4
     # With every part listed, none of the FFT's values may be left in the result.
     parts = torch.stack([y.unflatten(1, (groups, -1))] * count, 2)
-    listed = listing.list_marks(*as_marks(chosen.expand(count, *y.shape)), parts.numel())
+    listed = listing.list_marks(*as_marks(chosen.expand(count, *y.shape)), y.numel())
     resum.resum(case.x, pack_weight(case.w), case.bias, y, parts, listed, case.problem)
 
     assert torch.equal(~y.isnan(), chosen)

@@ -22,11 +22,13 @@ from triton_conv.kernels.fft.spectrum import (
     input_channels,
     locate,
     offset,
-    spectrum_pointers,
+    row_words,
 )
 from triton_conv.kernels.fft.tiling import Tiling
 from triton_conv.kernels.fft.waves import load_waves, wave_table, within_tile
 from triton_conv.problem import Pair, Problem, cdiv, next_power_of_2
+
+WIDE = 8, 16
 
 
 @triton.jit
@@ -48,7 +50,7 @@ def forward_kernel(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,  # samples to read; the rest of the tile is zero
     T: tl.constexpr, PLANES: tl.constexpr, BLOCK_V: tl.constexpr,
 ) -> None:  # fmt: skip
-    # A program takes a few planes and a block of v: all of v, except for the largest tile.
+    # A program takes a few planes and a block of v, as many as its registers can hold.
     v_blocks: tl.constexpr = T // 2 // BLOCK_V
     first_plane = tl.program_id(0) // v_blocks * PLANES
     first_v = tl.program_id(0) % v_blocks * BLOCK_V
@@ -79,9 +81,12 @@ def forward_kernel(
     cc, sc = dot(by_cos, cos_h), dot(by_cos, sin_h)
     cs, ss = dot(by_sin, cos_h), dot(by_sin, sin_h)
 
-    plus, minus = spectrum_pointers(spectrum_ptr, planes, first_plane, first_v, BLOCK_V, T, PLANES)
+    # The stores need no mask, since rows are padded to a multiple of any PLANES.
+    frequency = first_v * (T // 2) + tl.arange(0, BLOCK_V * T // 2)[:, None]
+    word = first_plane * 2 + tl.arange(0, PLANES * 2)[None, :]
+    plus = spectrum_ptr + frequency * row_words(planes) + word
     tl.store(plus, interleave(cc - ss, sc + cs, grow))
-    tl.store(minus, interleave(cc + ss, sc - cs, grow))
+    tl.store(plus + T * T // 4 * row_words(planes), interleave(cc + ss, sc - cs, grow))
 
 
 def transform(
@@ -94,6 +99,8 @@ def transform(
     # Four planes fill a 32-byte sector of memory at each frequency; fewer write much more slowly.
     together = min(4, 128 * 128 // area)
     block_v = 16 if T == 128 else T // 2
+    if T == 64 and area <= 32 * 32:  # a small filter is cheap to read twice, for wider stores
+        together, block_v = WIDE
     warps = 8 if T == 128 or area > 32 * 32 else 4
     # Under this cap, two programs of 8 warps share a multiprocessor.
     registers = 128 if (T, warps) == (64, 8) else None

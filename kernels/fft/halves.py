@@ -21,13 +21,6 @@ def dot(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def dot_sum(a: tl.tuple, b: tl.tuple, c: tl.tuple, d: tl.tuple) -> tl.tensor:
-    """a @ b + c @ d."""
-    small = tl.dot(c[0], d[1], tl.dot(c[1], d[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0]))))
-    return tl.dot(c[0], d[0], tl.dot(a[0], b[0], small))
-
-
-@triton.jit
 def turn(block: tl.tensor, PLANES: tl.constexpr) -> tl.tuple:
     """[PLANES * A, B] -> the pair of [PLANES * B, A], so that the next dot sums the other axis."""
     A: tl.constexpr = block.shape[0] // PLANES

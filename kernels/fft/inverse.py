@@ -1,7 +1,8 @@
 """The inverse transform: both passes, the crop and the bias in one kernel.
 
 It is the forward transform transposed, times 2 / T**2, and is evaluated only at the outputs that
-are kept. A stride just spaces those positions out.
+are kept. A stride just spaces those positions out. With the four real sums of forward.py stacked
+into one T x T matrix, each pass is a single product with the stacked cosines and sines.
 """
 
 import torch
@@ -12,21 +13,43 @@ from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.fallback import originals_of, sum_directly
 from triton_conv.kernels.common.floats import INFINITY, magnitude, scales
 from triton_conv.kernels.common.launching import strides_of, varying
-from triton_conv.kernels.fft.halves import PLANE_EXPONENT, dot_sum, halves, turn
-from triton_conv.kernels.fft.spectrum import locate, offset, spectrum_pointers
+from triton_conv.kernels.fft.halves import PLANE_EXPONENT, dot, halves, turn
+from triton_conv.kernels.fft.spectrum import in_cells, locate, offset, row_words
 from triton_conv.kernels.fft.tiling import Tiling
-from triton_conv.kernels.fft.waves import load_waves, wave_table, within_tile
+from triton_conv.kernels.fft.waves import load_stacked_waves, wave_table, within_tile
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-# By T: planes, rows at a time, warps, and a cap on registers that lets six programs run at once.
-SETTINGS = {32: (4, 32, 4, 80), 64: (2, 16, 2, None), 128: (1, 64, 8, None)}
+# By T: planes, the `RUN` of `load_planes`, warps, and a cap on registers.
+SETTINGS = {32: (4, 4, 4, 80), 64: (2, 8, 4, None), 128: (1, 8, 8, None)}
 
 
 @triton.jit
-def separate(block: tl.tensor, T: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
-    """[v * u, PLANES, 2] -> the real and the imaginary pair, each [PLANES * v, u]."""
-    re, im = tl.split(block.permute(1, 0, 2).reshape(block.shape[1] * T // 2, T // 2, 2))
-    return halves(re), halves(im)
+def load_planes(
+    spectrum_ptr: tl.tensor, first_plane: tl.tensor, planes: tl.tensor,
+    T: tl.constexpr, PLANES: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[v * u, PLANES, 2]. It needs no mask, since rows are padded to a multiple of any PLANES.
+
+    The outermost axis of a load stays within a thread. We put RUN neighbours in v there, so that
+    the thread can later hand them to shared memory in one wide store.
+    """
+    RUNS: tl.constexpr = T // 2 // RUN
+    index = tl.arange(0, T * T // 4)[:, None]  # in [RUN, RUNS, u]
+    v, u = index // (T // 2) % RUNS * RUN + index // (T // 2 * RUNS), index % (T // 2)
+    word = first_plane * 2 + tl.arange(0, PLANES * 2)[None, :]
+    block = tl.load(spectrum_ptr + in_cells(v * (T // 2) + u, word, planes))
+    block = block.reshape(RUN, RUNS, T // 2, PLANES, 2).permute(1, 0, 2, 3, 4)
+    return block.reshape(T * T // 4, PLANES, 2)
+
+
+@triton.jit
+def stack_sums(plus: tl.tensor, minus: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """[PLANES * T, T]. Each plane is the matrix [[cc, sc], [cs, ss]], of blocks that are [v, u]."""
+    cc, sc = tl.split(plus + minus)
+    minus_ss, cs = tl.split(plus - minus)
+    sums = tl.join(tl.join(cc, sc), tl.join(cs, -minus_ss))  # [v * u, PLANES, column, row]
+    sums = sums.reshape(T // 2, T // 2, plus.shape[1], 2, 2).permute(2, 4, 0, 3, 1)
+    return sums.reshape(plus.shape[1] * T, T)
 
 
 @triton.jit(do_not_specialize=["P", "Q", "first_tile", "planes"])
@@ -36,15 +59,13 @@ def inverse_kernel(
     strides: tl.tuple, P: tl.tensor, Q: tl.tensor,
     grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor, K: tl.constexpr,
     KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr, STRIDE: tl.constexpr,
-    T: tl.constexpr, PLANES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    T: tl.constexpr, PLANES: tl.constexpr, RUN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    f, column = tl.arange(0, T // 2)[:, None], tl.arange(0, BLOCK_COLUMNS)
-    first_plane = tl.program_id(0) * PLANES
-    plus_ptrs, minus_ptrs = spectrum_pointers(
-        spectrum_ptr, planes, first_plane, 0, T // 2, T, PLANES
-    )
-    plus = tl.load(plus_ptrs).reshape(T * T // 4, PLANES, 2)
-    minus = tl.load(minus_ptrs).reshape(T * T // 4, PLANES, 2)
+    row, column = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_COLUMNS)
+    first_plane, half = tl.program_id(0) * PLANES, T * T // 4 * row_words(planes)
+    plus = load_planes(spectrum_ptr, first_plane, planes, T, PLANES, RUN)
+    minus = load_planes(spectrum_ptr + half, first_plane, planes, T, PLANES, RUN)
     peak = tl.max(tl.max(tl.maximum(magnitude(plus), magnitude(minus)), 2), 0)  # [PLANES]
 
     plane = first_plane + tl.arange(0, PLANES)
@@ -66,24 +87,18 @@ def inverse_kernel(
         return
 
     shrink, grow = scales(peak, PLANE_EXPONENT)
-    plus, minus = plus * shrink[None, :, None], minus * shrink[None, :, None]
-    cc, sc = separate(plus + minus, T)
-    ss, cs = separate((plus - minus) * (2.0 * tl.arange(0, 2) - 1), T)  # minus the real part
+    sums = halves(stack_sums(plus * shrink[None, :, None], minus * shrink[None, :, None], T))
+    # Along the height: [PLANES * T, T] @ [T, ROWS].
+    lines = turn(dot(sums, load_stacked_waves(waves_ptr, row[None, :] * STRIDE[0], T)), PLANES)
+    if T == 128:  # some GPUs lack the shared memory for loading the next waves any sooner
+        tl.debug_barrier()
+    # Along the width: [PLANES * ROWS, T] @ [T, COLUMNS].
+    y = dot(lines, load_stacked_waves(waves_ptr, column[None, :] * STRIDE[1], T))
 
-    for first_row in tl.static_range(0, KEPT_ROWS, BLOCK_ROWS):
-        # Along the height: [PLANES * v, u] @ [u, ROWS].
-        row = first_row + tl.arange(0, BLOCK_ROWS)
-        cos_h, sin_h = load_waves(waves_ptr, row[None, :] * STRIDE[0], f, T)
-        by_cos = turn(dot_sum(cc, cos_h, sc, sin_h), PLANES)
-        by_sin = turn(dot_sum(cs, cos_h, ss, sin_h), PLANES)
-
-        # Along the width: [PLANES * ROWS, v] @ [v, COLUMNS].
-        if first_row == 0:  # no sooner, or shared memory must hold both passes' operands at once
-            cos_w, sin_w = load_waves(waves_ptr, column[None, :] * STRIDE[1], f, T)
-        y = dot_sum(by_cos, cos_w, by_sin, sin_w).reshape(PLANES, BLOCK_ROWS, BLOCK_COLUMNS)
-        y = add_bias(y * (2 / T**2) * grow[:, None, None], bias_ptr, k, None)
-        p, q = row[None, :, None], column[None, None, :]
-        tl.store(y_ptr + offset(p, strides[2], q, strides[3]), y, mask=(p < rows) & (q < columns))
+    y = y.reshape(PLANES, BLOCK_ROWS, BLOCK_COLUMNS) * (2 / T**2) * grow[:, None, None]
+    p, q = row[None, :, None], column[None, None, :]
+    y_ptr += offset(p, strides[2], q, strides[3])
+    tl.store(y_ptr, add_bias(y, bias_ptr, k, None), mask=(p < rows) & (q < columns))
 
 
 def write_output(
@@ -92,12 +107,12 @@ def write_output(
 ) -> None:  # fmt: skip
     """Write these tiles of `y`, from their spectrum; where that is not finite, from `x` and `w`."""
     (_, K, P, Q), T = y.shape, tiling.T
-    planes, (together, block_rows, warps, registers) = len(tiles) * K, SETTINGS[T]
+    planes, (together, run, warps, registers) = len(tiles) * K, SETTINGS[T]
     rows, columns = (max(next_power_of_2(kept), 16) for kept in tiling.kept)
     inverse_kernel[(cdiv(planes, together),)](
         spectrum, bias, y, wave_table(T, y.device), originals_of(x, w, problem),
         strides_of(y), P, Q, varying(*tiling.grid), tiles.start, planes,
         K=K, KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
-        STRIDE=within_tile(problem.stride, T), T=T, PLANES=together,
-        BLOCK_ROWS=min(block_rows, rows), BLOCK_COLUMNS=columns, num_warps=warps, maxnreg=registers,
+        STRIDE=within_tile(problem.stride, T), T=T, PLANES=together, RUN=run,
+        BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, num_warps=warps, maxnreg=registers,
     )  # fmt: skip

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from triton_conv.kernels.common.floats import tf32_halves
 from triton_conv.kernels.common.launching import Varying, options_of
-from triton_conv.kernels.fft.spectrum import empty_spectrum, row_words
+from triton_conv.kernels.fft.spectrum import empty_spectrum, in_cells, row_words
 from triton_conv.problem import cdiv
 
 
@@ -48,7 +48,6 @@ def product_kernel(
     tile = first_tile + tl.arange(0, BLOCK_TILES)[None, :, None]
     x_ptr += f * row_words(tiles * GROUPS * C) + (tile * GROUPS + group) * C * 2  # [F, TILES, 1]
     w_ptr += f * row_words(GROUPS * K * C) + (group * K + k) * C * 2  # [F, K, 1]
-    y_ptr += f * row_words(tiles * GROUPS * K) + (tile * GROUPS + group) * K * 2  # [F, TILES, 1]
 
     acc = tl.zeros((BLOCK_F, BLOCK_K, BLOCK_TILES * 2), tl.float32)  # real and imaginary alternate
     for first in range(0, 2 * C, 2 * BLOCK_C):
@@ -59,13 +58,18 @@ def product_kernel(
         x_re, x_im = tl.split(x.reshape(BLOCK_F, BLOCK_TILES, BLOCK_C, 2))
         turned = tl.join(x_im, -x_re).reshape(x.shape)
         both = tl.join(x, turned).permute(0, 1, 3, 2).reshape(BLOCK_F, BLOCK_TILES * 2, BLOCK_C * 2)
-        # The weight goes first: that operand is split in registers and can stay there.
-        acc += times_transposed(w, both)
+        # The weight goes first: that operand is split in registers and can stay there. But Hopper's
+        # wide instructions need 64 rows of it, so with fewer output channels the tiles go first.
+        if BLOCK_K < 64 and BLOCK_TILES * 2 >= 64:
+            acc += times_transposed(both, w).permute(0, 2, 1)
+        else:
+            acc += times_transposed(w, both)
 
     y = acc.reshape(BLOCK_F, BLOCK_K, BLOCK_TILES, 2).permute(0, 2, 1, 3)
     word = 2 * first_k + tl.arange(0, 2 * BLOCK_K)[None, None, :]
     y = y.reshape(BLOCK_F, BLOCK_TILES, BLOCK_K * 2)
-    tl.store(y_ptr + word, y, mask=(tile < tiles) & (word < 2 * K))
+    y_ptr += in_cells(f, (tile * GROUPS + group) * K * 2 + word, tiles * GROUPS * K)
+    tl.store(y_ptr, y, mask=(tile < tiles) & (word < 2 * K))
 
 
 def multiply(

@@ -2,6 +2,9 @@
 
 A *plane* is one channel of one tile. A spectrum is [frequency, plane, real or imaginary], so that
 the product over channels reads whole rows. First come all (u, +v), then (u, -v); u runs fastest.
+
+The inverse reads only a few planes of each row, and would use little of each cache line. So the
+output's spectrum lies in *cells* that fill one line: four frequencies of four planes.
 """
 
 import torch
@@ -13,6 +16,7 @@ from triton_conv.kernels.fft.tiling import PLANE_MULTIPLE, padded_planes
 from triton_conv.problem import Problem
 
 ROW_PLANES = tl.constexpr(PLANE_MULTIPLE)
+CELL_ROWS, CELL_WORDS = tl.constexpr(4), tl.constexpr(8)  # frequencies, and words of each
 
 
 def empty_spectrum(like: torch.Tensor, planes: int, T: int) -> torch.Tensor:
@@ -31,18 +35,11 @@ def row_words(planes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def spectrum_pointers(
-    spectrum_ptr: tl.tensor, planes: tl.tensor, first_plane: tl.tensor, first_v: tl.tensor,
-    V: tl.constexpr, T: tl.constexpr, PLANES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """To a few planes at (u, +v) and at (u, -v): each [V * T/2, PLANES * 2].
-
-    They need no mask, since rows are padded to a multiple of any PLANES.
-    """
-    frequency = first_v * (T // 2) + tl.arange(0, V * T // 2)[:, None]
-    word = first_plane * 2 + tl.arange(0, PLANES * 2)[None, :]
-    plus = spectrum_ptr + frequency * row_words(planes) + word
-    return plus, plus + T * T // 4 * row_words(planes)
+def in_cells(frequency: tl.tensor, word: tl.tensor, planes: tl.tensor) -> tl.tensor:
+    """The offset of a word of this frequency's row, in the output's spectrum."""
+    down = frequency // CELL_ROWS * CELL_ROWS * row_words(planes)
+    across = (word // CELL_WORDS).to(tl.int64) * (CELL_ROWS * CELL_WORDS)
+    return (down + frequency % CELL_ROWS * CELL_WORDS) + (across + word % CELL_WORDS)
 
 
 @triton.jit

@@ -31,6 +31,14 @@ def load_waves(
     return cos, sin
 
 
+@triton.jit
+def load_stacked_waves(waves_ptr: tl.tensor, position: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """One pair of [T, positions]: the cosines of all the frequencies, with the sines below them."""
+    row = tl.arange(0, T)[:, None]
+    pointers = waves_ptr + row // (T // 2) * (T * T) + position % T * (T // 2) + row % (T // 2)
+    return tl.load(pointers), tl.load(pointers + T * T // 2)
+
+
 def within_tile(spacing: Pair, T: int) -> Pair:
     """Past T only position 0 is used, and the other positions must not overflow 32 bits."""
     return min(spacing[0], T), min(spacing[1], T)

@@ -27,7 +27,7 @@ from triton_conv.kernels.fft_repair.suspects import (
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-LIST_SHARE = 8  # the list holds one part in 8; past that, summing them all is about as fast
+LIST_SHARE = 8  # the list holds one output in 8; past that, summing them all is about as fast
 MOST_MARKS = 2**30  # of one launch, which counts them in 32 bits
 
 
@@ -42,7 +42,7 @@ def marks_per_image(problem: Problem) -> int:
 def image_bytes(problem: Problem, parts: int) -> int:
     """Workspace for one image's parts, list, marks, counts and norms."""
     outputs = problem.K * problem.P * problem.Q
-    marks, listed = marks_per_image(problem), cdiv(parts * outputs, LIST_SHARE)
+    marks, listed = marks_per_image(problem), parts * cdiv(outputs, LIST_SHARE)
     counts = 2 * parts * marks // math.prod(marks_shape(problem)[-2:])
     return 4 * (parts * outputs + listed + problem.K) + marks + 8 * counts
 
@@ -89,7 +89,7 @@ def add_and_repair(
 ) -> None:  # fmt: skip
     """Write the sum of the `partial_sums` into `y`, and sum again those that are unsafe."""
     marks, counts = add_and_mark(parts, bias, y, problem, deviations)
-    listing = list_marks(marks, counts, cdiv(parts.numel(), LIST_SHARE))
+    listing = list_marks(marks, counts, cdiv(y.numel(), LIST_SHARE))
     packed = pack_weight(w)
     # Only one of these two does any work, and the GPU decides which.
     resum(x, packed, bias, y, parts, listing, problem)

@@ -14,16 +14,19 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.indices import index_type
-from triton_conv.kernels.common.launching import count_multiprocessors, sizes_of, strides_of
-from triton_conv.kernels.fft_repair.listing import Listing
+from triton_conv.kernels.common.indices import divide, index_type
+from triton_conv.kernels.common.launching import (
+    IN_INTERPRETER,
+    count_multiprocessors,
+    sizes_of,
+    strides_of,
+)
+from triton_conv.kernels.fft_repair.listing import Listing, stretch_of
 from triton_conv.kernels.fft_repair.suspects import LINE, PIXELS
-from triton_conv.problem import Problem
+from triton_conv.problem import Problem, cdiv
 
-# A thread needs this many registers to have a whole row's loads under way at once.
-BLOCK_OUTPUTS, REGISTERS = 64, 80
-RESIDENT = tl.constexpr(12)  # programs that a multiprocessor then has room for
-MOST_COLUMNS = 64  # of the filter at a time: they are unrolled, which is slow to compile
+BLOCK_OUTPUTS, RESIDENT, REGISTERS = 256, 3, 80
+MOST_COLUMNS = 32  # of the filter at a time: each takes two registers
 
 
 @triton.jit
@@ -75,64 +78,92 @@ def sum_part(
             row = load_row(
                 x_row, row_inside, start, W, strides[3], BLOCK_S, DILATION[1], PADDED, ALIGNED
             )
+            weights = ()
+            for s in tl.static_range(1, BLOCK_S):
+                weights += (tl.load(packed_ptr + s * FILTERS),)
+            # Few warps share a multiprocessor, so these loads must all be under way together. The
+            # compiler would start the sum sooner, to save registers, if it had the first weight.
+            if acc.numel < 1024:
+                tl.debug_barrier()
+            weights = (tl.load(packed_ptr),) + weights
             for s in tl.static_range(BLOCK_S):
-                acc = tl.fma(row[s], tl.load(packed_ptr + s * FILTERS), acc)
+                acc = tl.fma(row[s], weights[s], acc)
             packed_ptr += BLOCK_S * FILTERS
     return acc
 
 
-@triton.jit(do_not_specialize=["part", "blocks", "sms"])
+@triton.jit
+def add_parts(
+    acc: tl.tensor, parts_ptr: tl.tensor, stride: tl.tensor, first: tl.tensor, end: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    for part in tl.static_range(PARTS):
+        wanted = tl.full(acc.shape, part, tl.int32)
+        acc += tl.load(parts_ptr + stride * part, (wanted >= first) & (wanted < end), other=0.0)
+    return acc
+
+
+@triton.jit
+def end_threads(idle: tl.tensor) -> None:
+    """Only for speed. A warp's load takes as long with all its threads masked as with none."""
+    if not IN_INTERPRETER:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred idle; setp.ne.s32 idle, $1, 0; @idle exit; mov.s32 $0, 0; }",
+            "=r,r", [idle.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["part", "blocks", "wave"])
 def resum_kernel(
     x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     parts_ptr: tl.tensor, places_ptr: tl.tensor, ends_ptr: tl.tensor, overfull_ptr: tl.tensor,
-    part: tl.tensor, blocks: tl.tensor, sms: tl.tensor,
+    part: tl.tensor, blocks: tl.tensor, wave: tl.tensor,  # the programs that the GPU runs at once
     x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
     GROUPS: tl.constexpr, PARTS: tl.constexpr, K: tl.constexpr,  # K of a group
     C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,  # C of a part
     STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
     ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr, BLOCK_S: tl.constexpr,
 ) -> None:  # fmt: skip
-    if tl.load(overfull_ptr):
+    # Only the GPU knows the list's length, so the grid is for a full list and the spare programs
+    # return at once. Whole waves of programs share the list evenly, in whole warps.
+    begin, count = stretch_of(ends_ptr, part, blocks)
+    programs, warps = tl.maximum(tl.cdiv(count, wave * BLOCK), 1) * wave, tl.cdiv(count, 32)
+    program, fewer = tl.program_id(0), programs - warps % programs  # the others get one warp more
+    first = (program * (warps // programs) + tl.maximum(program - fewer, 0)) * 32
+    end = tl.minimum(first + (warps // programs + (program >= fewer)) * 32, count)
+    if tl.load(overfull_ptr) or first >= end:
         return
-    # Only the GPU knows the list's length. It is cut into equal shares, as many for each
-    # multiprocessor, and programs `sms` apart tend to land on one: give them neighbouring shares.
-    begin = tl.load(ends_ptr + part * blocks - 1, mask=part > 0, other=0)
-    count = (tl.load(ends_ptr + (part + 1) * blocks - 1) - begin).to(tl.int32)
-    shares = tl.cdiv(count, sms * BLOCK)
-    length, share = tl.cdiv(count, tl.maximum(shares, 1) * sms), tl.program_id(0) // sms
-    first = (tl.program_id(0) % sms * shares + share) * length
-    while (share < shares) & (first < count):
-        slot, end = first + tl.arange(0, BLOCK), tl.minimum(first + length, count)  # [OUTPUTS]
-        listed = slot < end  # the other threads repeat the last output, and store nothing
-        place = tl.load(places_ptr + begin + tl.minimum(slot, end - 1)).to(INDEX)
-        N, H, W, P, Q = sizes
-        padded = tl.cdiv(P * Q, PIXELS) * PIXELS
-        pixel, n = place // LINE % padded, place // LINE // padded % N
-        channel = place // LINE // padded // N * LINE + place % LINE
-        group, p, q = channel // K, pixel // Q, pixel % Q
+    slot = first + tl.arange(0, BLOCK)  # [OUTPUTS]
+    listed = slot < end
+    end_threads(~listed)
+    place = tl.load(places_ptr + begin + tl.minimum(slot, end - 1)).to(INDEX)
 
-        # The checkpoint is the sum of the earlier parts. This part's slot takes their sum over, so
-        # if the next part is summed again too, it starts from exactly where this one ends.
-        own = parts_ptr + ((n * GROUPS + group).to(tl.int64) * PARTS * K + channel % K) * P * Q
-        own, step, acc = own + pixel, tl.cast(P, tl.int64) * Q * K, tl.zeros((BLOCK,), tl.float32)
-        for other in tl.static_range(PARTS - 1):
-            acc += tl.load(own + step * other, mask=listed & (other < part), other=0.0)
-            tl.store(own + step * other, 0.0, mask=listed & (other < part))
+    N, H, W, P, Q = sizes
+    rest, lane = divide(place, LINE)
+    rest, pixel = divide(rest, tl.cdiv(P * Q, PIXELS) * PIXELS)
+    line, n = divide(rest, N)
+    p, q = divide(pixel, Q)
+    channel, plane = line * LINE + lane, tl.cast(P, tl.int64) * Q
+    group, k = divide(channel, K)
+    parts_ptr += ((n * GROUPS + group).to(tl.int64) * PARTS * K + k) * plane + pixel
+    y_ptr += n * y_strides[0] + channel * y_strides[1] + p * y_strides[2] + q * y_strides[3]
 
-        top, left = p * STRIDE[0] - PADDING[0], q * STRIDE[1] - PADDING[1]
-        window = n * x_strides[0] + (group * PARTS + part) * C * x_strides[1] + top * x_strides[2]
-        weights = part.to(tl.int64) * (C * R * S * GROUPS * K) + channel
-        acc = sum_part(
-            acc, x_ptr + window, packed_ptr + weights, top, left, H, W, x_strides,
-            GROUPS * K, C, R, S, DILATION, PADDED, ALIGNED, INDEX, BLOCK_S,
-        )  # fmt: skip
-        tl.store(own + step * part, acc, mask=listed)
+    # The checkpoint is the sum of the earlier parts. This part takes their sum over, so if the next
+    # part is summed again too, it starts from exactly where this one ends.
+    acc = add_parts(tl.zeros((BLOCK,), tl.float32), parts_ptr, plane * K, 0, part, PARTS)
+    for other in tl.static_range(PARTS - 1):
+        tl.store(parts_ptr + plane * K * other, 0.0, mask=listed & (other < part))
 
-        for other in tl.static_range(1, PARTS):
-            acc += tl.load(own + step * other, mask=listed & (other > part), other=0.0)
-        output = n * y_strides[0] + channel * y_strides[1] + p * y_strides[2] + q * y_strides[3]
-        tl.store(y_ptr + output, add_bias(acc, bias_ptr, channel, None), mask=listed)
-        share, first = share + RESIDENT, first + RESIDENT * length
+    top, left = p * STRIDE[0] - PADDING[0], q * STRIDE[1] - PADDING[1]
+    x_ptr += n * x_strides[0] + (group * PARTS + part) * C * x_strides[1] + top * x_strides[2]
+    packed_ptr += part.to(tl.int64) * (C * R * S * GROUPS * K) + channel
+    acc = sum_part(
+        acc, x_ptr, packed_ptr, top, left, H, W, x_strides,
+        GROUPS * K, C, R, S, DILATION, PADDED, ALIGNED, INDEX, BLOCK_S,
+    )  # fmt: skip
+    tl.store(parts_ptr + plane * K * part, acc, mask=listed)
+    acc = add_parts(acc, parts_ptr, plane * K, part + 1, PARTS, PARTS)
+    tl.store(y_ptr, add_bias(acc, bias_ptr, channel, None), mask=listed)
 
 
 def rows_are_aligned(x: torch.Tensor, problem: Problem) -> bool:
@@ -147,14 +178,15 @@ def resum(
     parts: torch.Tensor, listing: Listing, problem: Problem,
 ) -> None:  # fmt: skip
     """Sum the listed parts again, and correct `parts` and `y`. An overfull list changes nothing."""
-    (_, groups, PARTS, K, _, _), sms = parts.shape, count_multiprocessors(x.device)
+    (_, groups, PARTS, K, _, _), wave = parts.shape, RESIDENT * count_multiprocessors(x.device)
     block_s = max(n for n in range(1, MOST_COLUMNS + 1) if problem.S % n == 0)
     aligned, (N, H, W, P, Q) = rows_are_aligned(x, problem), sizes_of(problem)
     # For wide loads the compiler must see that the strides and the width are multiples of 16.
     x_strides, W = (x.stride(), problem.W) if aligned else (strides_of(x), W)
+    programs = cdiv(len(listing.places) // PARTS, wave * BLOCK_OUTPUTS) * wave
     for part in range(PARTS):
-        resum_kernel[(sms * RESIDENT.value,)](
-            x, packed, bias, y, parts, *listing, part, listing.ends.shape[1], sms,
+        resum_kernel[(programs,)](
+            x, packed, bias, y, parts, *listing, part, listing.ends.shape[1], wave,
             x_strides, strides_of(y), (N, H, W, P, Q), GROUPS=groups, PARTS=PARTS, K=K,
             C=problem.C // groups // PARTS, R=problem.R, S=problem.S,
             STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,

@@ -59,11 +59,11 @@ def choose_parts(
 @triton.jit
 def mark_kernel(
     parts_ptr: tl.tensor,  # [N, GROUPS, PARTS, K, P, Q]
-    norms_ptr: tl.tensor,  # [N, GROUPS, K]: the L2 norm of an output channel's parts
+    norms_ptr: tl.tensor,  # [N, GROUPS, K]: the L2 norm of `samples` of an output channel's parts
     bias_ptr: tl.tensor, y_ptr: tl.tensor,
     marks_ptr: tl.tensor,  # [lines, N, blocks, PIXELS, LINE]
     counts_ptr: tl.tensor,  # [PARTS, lines, N, blocks]
-    y_strides: tl.tuple, sizes: tl.tuple, deviations: tl.tensor,
+    y_strides: tl.tuple, sizes: tl.tuple, samples: tl.tensor, deviations: tl.tensor,
     GROUPS: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr, TAPS: tl.constexpr,  # of a part
 ) -> None:  # fmt: skip
     """Add the parts up into one block of `y`, and mark and count those to sum again."""
@@ -86,7 +86,7 @@ def mark_kernel(
 
     norm = tl.load(norms_ptr + n * GROUPS * K + channel, mask=real, other=0.0)[None, :]
     deviation = (1 + tl.abs(y)) * (TOLERANCE / deviations)  # the most that is allowed
-    marks = choose_parts(checkpoints, norm * norm / PARTS / (P * Q), deviation * deviation, TAPS)
+    marks = choose_parts(checkpoints, norm * norm / samples, deviation * deviation, TAPS)
     marks = tl.where(exists, marks, 0).reshape(PIXELS * LINE)
     tl.store(marks_ptr + program * (PIXELS * LINE) + tl.arange(0, PIXELS * LINE), marks)
     for j in tl.static_range(PARTS):
@@ -107,11 +107,14 @@ def add_and_mark(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Write the sum of the parts into `y`. Returns the marks, and each part's count by block."""
     N, groups, PARTS, K, P, Q = parts.shape
-    norms = torch.linalg.vector_norm(parts, dim=(2, 4, 5), out=y.new_empty((N, groups, K)))
+    # Windows overlap, so in a tall image a few rows of outputs see all of the input.
+    sample = parts[..., :: max(min(problem.R // problem.stride[0], P // 16), 1), :]
+    norms = torch.linalg.vector_norm(sample, dim=(2, 4, 5), out=y.new_empty((N, groups, K)))
     marks = y.new_empty(marks_shape(problem), dtype=torch.uint8)
     counts = y.new_empty((PARTS, marks.shape[:3].numel()), dtype=torch.int64)
     mark_kernel[(counts.shape[1],)](
-        parts, norms, bias, y, marks, counts, strides_of(y), varying(N, P, Q), deviations,
+        parts, norms, bias, y, marks, counts, strides_of(y), varying(N, P, Q),
+        float(PARTS * sample.shape[4] * Q), deviations,
         GROUPS=groups, K=K, PARTS=PARTS, TAPS=problem.taps // PARTS, num_warps=8,
     )  # fmt: skip
     return marks, counts

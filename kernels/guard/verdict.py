@@ -24,7 +24,7 @@ from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.fallback import load_terms, originals_of
 from triton_conv.kernels.common.floats import INFINITY, magnitude, scales
 from triton_conv.kernels.common.launching import strides_of, varying
-from triton_conv.kernels.fft.spectrum import locate, offset, row_words
+from triton_conv.kernels.fft.spectrum import in_cells, locate, offset
 from triton_conv.kernels.fft.tiling import Tiling
 from triton_conv.problem import Problem, next_power_of_2
 
@@ -66,7 +66,7 @@ def level_of_spectrum(
     """
     u, part = tl.arange(0, T) // 2, tl.arange(0, T) % 2
     frequency = (u + T // 4) % (T // 2) * (T // 2) + u
-    words = tl.load(spectrum_ptr + frequency * row_words(planes) + plane * 2 + part)
+    words = tl.load(spectrum_ptr + in_cells(frequency, plane * 2 + part, planes))
     shrink, grow = scales(tl.minimum(tl.max(magnitude(words)), INFINITY - 1), 1)  # for the squares
     return tl.sqrt(tl.sum((words * shrink) * (words * shrink)) / (T // 2)) / T * grow
 

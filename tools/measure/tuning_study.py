@@ -117,7 +117,13 @@ LONG_FILTERS = [
 LONG_FILTERS += map(weight_gradient_of, (*LONG_FILTERS[:4], LONG["fir-4097"], LONG["psf-63"]))
 WIDE_3X3 = [*SUITES["winograd"], *SUITES["cnn"][:2], SUITES["cnn"][4]]
 WIDE_3X3 += [describe((N, 512, 7, 7), (512, 512, 3, 3), padding=1) for N in (1, 64)]
-FIT = [*dict.fromkeys((*FIT, *LONG_FILTERS, *WIDE_3X3))]
+PHASES_AS_CHANNELS = [  # like the problems that `polyphase` hands to `fft`
+    describe((1, 16, 528, 528), (16, 16, 17, 17)),
+    describe((1, 64, 264, 264), (64, 64, 9, 9)),
+    describe((1, 64, 281, 281), (64, 64, 26, 26)),
+    describe((3, 52, 212, 212), (32, 52, 21, 21)),
+]
+FIT = [*dict.fromkeys((*FIT, *LONG_FILTERS, *WIDE_3X3, *PHASES_AS_CHANNELS))]
 
 WARPS_AND_STAGES = dataclasses.replace(
     RUNGS["tensor_core"],
