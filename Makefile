@@ -47,6 +47,7 @@ STUDY = $(PYTHON) -m $(2) $(GO_ON) docs/results/$(1).json
 ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_channels_last,cudnn_tf32
 board: $(SETUP)
 	$(call MEASURE,board) --suite board --kernel all,auto
+	$(call MEASURE,ffts) --suite board --kernel fft,fft_repair,auto --baseline cudnn_benchmark,cudnn_chunked,torch_fft_block
 	$(call MEASURE,batch) --suite batch --kernel tensor_core,fft --baseline none
 	$(call MEASURE,tf32) $(ONE_PART) --precision tf32
 	$(call MEASURE,fp16) $(ONE_PART) --dtype fp16
@@ -104,6 +105,7 @@ training: $(SETUP)
 # Long filters beside torch.fft, and Winograd's method beside the direct sums.
 transforms: $(SETUP)
 	$(call MEASURE,long) --suite long --kernel auto --cuda-graph
+	$(call STUDY,transform_counters,tutorials.counters $(addprefix --only ,fft fft_repair polyphase winograd))
 	$(call MEASURE,winograd) --suite winograd --kernel tensor_core,tma,winograd,auto --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
 
 # What `auto`'s guard costs on data that it lets pass, and on data that it sums again.
@@ -149,7 +151,7 @@ shipped-table: $(SETUP)
 cost-model: $(SETUP)
 	mkdir -p docs/results/tuning
 	$(PYTHON) -m tools.measure.tuning_study docs/results/tuning
-	$(PYTHON) -m tools.measure.fit_model docs/results/tuning/fit.json build/tables/*.json
+	$(PYTHON) -m tools.measure.fit_model docs/results/tuning/fit*.json autotune/tables/*.json
 
 docs: $(SETUP)
 	$(PYTHON) -m tools.docs.build

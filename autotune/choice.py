@@ -104,7 +104,7 @@ def _nearest_power(n: int) -> int:
 def _tables(gpu: Gpu) -> Iterator[tuple[str, store.Table]]:
     if table := store.user_table(gpu)[1]:
         yield "user's table", table
-    if not gpu.amd and (table := shipped.table_for(gpu.name, gpu.capability)):  # gfx90a is 9.0 too
+    for table in () if gpu.amd else shipped.tables_for(gpu.name, gpu.capability):  # gfx90a is 9.0
         yield "table" if table.gpu == gpu.name else f"{table.gpu} table", table
 
 

@@ -51,7 +51,7 @@ def some_gpu(monkeypatch):
     real = hardware.gpu_of(torch.device(DEVICE))
     gpu = hardware.Gpu("Test GPU", real.capability if real else (8, 9), 58)
     monkeypatch.setattr(hardware, "gpu_of", lambda device: gpu)
-    monkeypatch.setattr(shipped, "table_for", lambda *_: None)
+    monkeypatch.setattr(shipped, "tables_for", lambda *_: [])
     return gpu
 
 

@@ -156,10 +156,8 @@ def test_the_hosts_time_is_a_floor_and_the_gpus_breaks_a_tie(times, winner):
 
 
 def test_the_shipped_prices_are_the_fit_of_the_shipped_timings():
-    tables = [
-        store.read_table(facts.RESULTS / "tuning/fit.json"),
-        shipped.table_for(H100.name, H100.capability),
-    ]
+    paths = *facts.RESULTS.glob("tuning/fit*.json"), *shipped.FOLDER.glob("*.json")
+    tables = [store.read_table(path) for path in paths]
     assert not {p.key for p in UNSEEN} & {key for table in tables for _, key in table.entries}
     for rung, prices in fit_model.fit(tables).items():
         assert prices == pytest.approx(model.prices()[rung], rel=0.01)

@@ -28,8 +28,6 @@ from triton_conv.kernels.fft.tiling import Tiling
 from triton_conv.kernels.fft.waves import load_waves, wave_table, within_tile
 from triton_conv.problem import Pair, Problem, cdiv, next_power_of_2
 
-WIDE = 8, 16
-
 
 @triton.jit
 def interleave(re: tl.tensor, im: tl.tensor, grow: tl.tensor) -> tl.tensor:
@@ -100,7 +98,7 @@ def transform(
     together = min(4, 128 * 128 // area)
     block_v = 16 if T == 128 else T // 2
     if T == 64 and area <= 32 * 32:  # a small filter is cheap to read twice, for wider stores
-        together, block_v = WIDE
+        together, block_v = 8, 16
     warps = 8 if T == 128 or area > 32 * 32 else 4
     # Under this cap, two programs of 8 warps share a multiprocessor.
     registers = 128 if (T, warps) == (64, 8) else None

@@ -2,8 +2,7 @@
 
     Y[f, tile, k] = sum over c of X[f, tile, c] * conj(W[f, k, c])
 
-With real and imaginary parts side by side, the real part of Y is a plain product of the rows of X
-and W. The imaginary part is the same product, with X turned by -i.
+That is four real products, and each of those is three in TF32.
 """
 
 import torch
@@ -17,17 +16,53 @@ from triton_conv.problem import cdiv
 
 
 @triton.jit
-def times_transposed(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """[F, M, depth] times [F, N, depth] -> [F, M, N], as three TF32 products."""
-    F: tl.constexpr = a.shape[0]
-    if F == 1:  # only a two-dimensional dot gets Hopper's wide instructions
-        a, b = a.reshape(a.shape[1], a.shape[2]), b.reshape(b.shape[1], b.shape[2]).T
-    else:
-        b = b.permute(0, 2, 1)
-    a_high, a_low = tf32_halves(a)
-    b_high, b_low = tf32_halves(b)
-    product = tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
-    return product.reshape(F, product.shape[-2], product.shape[-1])
+def dot_rows(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """Each row of `a` times each row of `b`. Both may have a first axis of frequencies."""
+    return tl.dot(a, b.T if len(b.shape) == 2 else b.permute(0, 2, 1), acc)
+
+
+@triton.jit
+def one_product(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """For (high, low) pairs. The small terms go first, before the sum can truncate them."""
+    return dot_rows(a[0], b[0], dot_rows(a[0], b[1], dot_rows(a[1], b[0], None)))
+
+
+@triton.jit
+def two_products(a: tl.tuple, b: tl.tuple, c: tl.tuple, d: tl.tuple) -> tl.tensor:
+    """a b + c d."""
+    small = dot_rows(a[0], b[1], dot_rows(a[1], b[0], None))
+    small = dot_rows(c[0], d[1], dot_rows(c[1], d[0], small))
+    return dot_rows(c[0], d[0], dot_rows(a[0], b[0], small))
+
+
+@triton.jit
+def complex_parts(words: tl.tensor) -> tl.tuple:
+    return tl.split(words.reshape(words.shape[:-1] + [words.shape[-1] // 2, 2]))
+
+
+@triton.jit
+def conjugate_product(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    """The real and the imaginary part of each row of conj(a) times each row of `b`."""
+    b_re, b_im = complex_parts(b)
+    if a.shape[-1] >= 32:
+        a_re, a_im = complex_parts(a)
+        a_re, a_im = tf32_halves(a_re), tf32_halves(a_im)
+        b_re, b_im = tf32_halves(b_re), tf32_halves(b_im)
+        re = two_products(a_re, b_re, a_im, b_im)
+        im = two_products(a_re, b_im, (-a_im[0], -a_im[1]), b_re)
+    else:  # `tl.dot` needs 16 terms, so the parts stay side by side, and `b` is turned by -i
+        a, turned = tf32_halves(a), tl.join(b_im, -b_re).reshape(b.shape)
+        re, im = one_product(a, tf32_halves(b)), one_product(a, tf32_halves(turned))
+    return re, im
+
+
+@triton.jit
+def add_products(sums: tl.tuple, a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    """For [F, rows, words]. The sums stay outside the tensor cores, whose rounding would drift."""
+    if a.shape[0] == 1:  # only a two-dimensional dot gets Hopper's wide instructions
+        a, b = a.reshape(a.shape[1:]), b.reshape(b.shape[1:])
+    re, im = conjugate_product(a, b)
+    return sums[0] + re.reshape(sums[0].shape), sums[1] + im.reshape(sums[1].shape)
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -49,23 +84,20 @@ def product_kernel(
     x_ptr += f * row_words(tiles * GROUPS * C) + (tile * GROUPS + group) * C * 2  # [F, TILES, 1]
     w_ptr += f * row_words(GROUPS * K * C) + (group * K + k) * C * 2  # [F, K, 1]
 
-    acc = tl.zeros((BLOCK_F, BLOCK_K, BLOCK_TILES * 2), tl.float32)  # real and imaginary alternate
+    # A dot's first operand is split in registers and can stay there, but Hopper's wide instructions
+    # need 64 rows of it. So the weight goes first, unless it has too few.
+    SWAPPED: tl.constexpr = BLOCK_K < 64 and BLOCK_TILES >= 64
+    zeros = tl.zeros((BLOCK_F, BLOCK_K, BLOCK_TILES), tl.float32)
+    zeros = zeros.permute(0, 2, 1) if SWAPPED else zeros
+    sums = (zeros, zeros)
     for first in range(0, 2 * C, 2 * BLOCK_C):
         word = first + tl.arange(0, 2 * BLOCK_C)[None, None, :]
         exists = (word < 2 * C) | (C % BLOCK_C == 0)
         x = tl.load(x_ptr + word, mask=(tile < tiles) & exists, other=0.0)  # [F, TILES, C * 2]
         w = tl.load(w_ptr + word, mask=(k < K) & exists, other=0.0)  # [F, K, C * 2]
-        x_re, x_im = tl.split(x.reshape(BLOCK_F, BLOCK_TILES, BLOCK_C, 2))
-        turned = tl.join(x_im, -x_re).reshape(x.shape)
-        both = tl.join(x, turned).permute(0, 1, 3, 2).reshape(BLOCK_F, BLOCK_TILES * 2, BLOCK_C * 2)
-        # The weight goes first: that operand is split in registers and can stay there. But Hopper's
-        # wide instructions need 64 rows of it, so with fewer output channels the tiles go first.
-        if BLOCK_K < 64 and BLOCK_TILES * 2 >= 64:
-            acc += times_transposed(both, w).permute(0, 2, 1)
-        else:
-            acc += times_transposed(w, both)
+        sums = add_products(sums, x, w) if SWAPPED else add_products(sums, w, x)
 
-    y = acc.reshape(BLOCK_F, BLOCK_K, BLOCK_TILES, 2).permute(0, 2, 1, 3)
+    y = tl.join(sums[0], -sums[1]) if SWAPPED else tl.join(sums[0], sums[1]).permute(0, 2, 1, 3)
     word = 2 * first_k + tl.arange(0, 2 * BLOCK_K)[None, None, :]
     y = y.reshape(BLOCK_F, BLOCK_TILES, BLOCK_K * 2)
     y_ptr += in_cells(f, (tile * GROUPS + group) * K * 2 + word, tiles * GROUPS * K)

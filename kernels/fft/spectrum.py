@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.indices import unsigned
 from triton_conv.kernels.common.launching import Varying, loop_bound
 from triton_conv.kernels.fft.tiling import PLANE_MULTIPLE, padded_planes
 from triton_conv.problem import Problem
@@ -37,9 +38,10 @@ def row_words(planes: tl.tensor) -> tl.tensor:
 @triton.jit
 def in_cells(frequency: tl.tensor, word: tl.tensor, planes: tl.tensor) -> tl.tensor:
     """The offset of a word of this frequency's row, in the output's spectrum."""
-    down = frequency // CELL_ROWS * CELL_ROWS * row_words(planes)
+    frequency, word = unsigned(frequency), unsigned(word)
+    down = (frequency // CELL_ROWS * CELL_ROWS).to(tl.int64) * row_words(planes)
     across = (word // CELL_WORDS).to(tl.int64) * (CELL_ROWS * CELL_WORDS)
-    return (down + frequency % CELL_ROWS * CELL_WORDS) + (across + word % CELL_WORDS)
+    return down + across + (frequency % CELL_ROWS * CELL_WORDS + word % CELL_WORDS).to(tl.int64)
 
 
 @triton.jit

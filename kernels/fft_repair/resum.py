@@ -25,7 +25,9 @@ from triton_conv.kernels.fft_repair.listing import Listing, stretch_of
 from triton_conv.kernels.fft_repair.suspects import LINE, PIXELS
 from triton_conv.problem import Problem, cdiv
 
-BLOCK_OUTPUTS, RESIDENT, REGISTERS = 256, 3, 80
+# Under this cap a multiprocessor holds six programs, so a part of the ranked shape is one wave.
+BLOCK_OUTPUTS, REGISTERS, RESIDENT = 128, 80, 6
+ROWS_AHEAD = tl.constexpr(8)  # of the filter, whose weights are on their way from device memory
 MOST_COLUMNS = 32  # of the filter at a time: each takes two registers
 
 
@@ -62,6 +64,16 @@ def load_row(
 
 
 @triton.jit
+def fetch_into_l2(pointers: tl.tensor) -> None:
+    """Only for speed. Unlike a load, it needs no register and nothing waits for it."""
+    if not IN_INTERPRETER:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.s32 $0, 0;",
+            "=r,l", [pointers], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
 def sum_part(
     acc: tl.tensor, x_ptr: tl.tensor, packed_ptr: tl.tensor,  # to the part's first tap: [OUTPUTS]
     top: tl.tensor, left: tl.tensor, H: tl.tensor, W: tl.tensor, strides: tl.tuple,
@@ -73,6 +85,9 @@ def sum_part(
         c, down = tl.cast(filter_row // R, INDEX), tl.cast(filter_row % R, INDEX) * DILATION[0]
         x_row = x_ptr + (c * strides[1] + down * strides[2])
         row_inside = ((top + down >= 0) & (top + down < H)) | (not PADDED)
+        # All programs walk the filter at about the same pace, so each fetches one tap of a row.
+        ahead = tl.minimum(C * R - 1 - filter_row, ROWS_AHEAD) * S + tl.program_id(0) % S
+        fetch_into_l2(packed_ptr + tl.cast(ahead, INDEX) * FILTERS)
         for first_s in range(0, S, BLOCK_S):
             start = left + first_s * DILATION[1]
             row = load_row(
@@ -83,8 +98,7 @@ def sum_part(
                 weights += (tl.load(packed_ptr + s * FILTERS),)
             # Few warps share a multiprocessor, so these loads must all be under way together. The
             # compiler would start the sum sooner, to save registers, if it had the first weight.
-            if acc.numel < 1024:
-                tl.debug_barrier()
+            tl.debug_barrier()
             weights = (tl.load(packed_ptr),) + weights
             for s in tl.static_range(BLOCK_S):
                 acc = tl.fma(row[s], weights[s], acc)

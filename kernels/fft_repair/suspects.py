@@ -22,7 +22,7 @@ from triton_conv.problem import Problem, cdiv
 TOLERANCE = tl.constexpr(1e-3)  # the leaderboard's, both absolute and relative
 ROUNDING = tl.constexpr(2.53e-8)  # root mean square of one fp32 rounding, relative to the value
 FFT_ERROR = tl.constexpr(1e-6)  # relative to the root mean square of an output channel
-DEVIATIONS = 6.7  # of margin: lesson 7 measures the risk that is left
+DEVIATIONS = 6.5  # of margin: lesson 7 measures the risk that is left
 LINE = tl.constexpr(32)  # output channels whose weights for one tap fill a 128-byte cache line
 PIXELS = tl.constexpr(32)  # of a block of marks
 MOST_PARTS = 8  # each has a bit in an output's byte of marks
@@ -89,8 +89,9 @@ def mark_kernel(
     marks = choose_parts(checkpoints, norm * norm / samples, deviation * deviation, TAPS)
     marks = tl.where(exists, marks, 0).reshape(PIXELS * LINE)
     tl.store(marks_ptr + program * (PIXELS * LINE) + tl.arange(0, PIXELS * LINE), marks)
-    for j in tl.static_range(PARTS):
-        tl.store(counts_ptr + j * tl.num_programs(0) + program, tl.sum(marks >> j & 1))
+    part = tl.arange(0, PARTS)
+    counts = tl.sum(marks[:, None] >> part[None, :] & 1, 0)
+    tl.store(counts_ptr + part * tl.num_programs(0) + program, counts)
 
 
 def marks_shape(problem: Problem) -> tuple[int, ...]:

@@ -84,7 +84,7 @@ def gather_phases(
         varying(*target.stride()), len(x), varying(*target.shape[2:]),
         GROUPS=inner.groups, C=C, CHANNELS=channels,
         PHASES=constants(phases), STEPS=constants(steps),
-        ALONG_PHASES=phases[-1] >= 8,  # a row of a block then fills a sector
+        ALONG_PHASES=phases[-1] >= 16,  # a row of a block then fills two sectors
         CHANNELS_LAST=inner.layout == "channels_last",
         BLOCK_CHANNELS=block_channels, BLOCK_PIXELS=block_pixels,
     )  # fmt: skip

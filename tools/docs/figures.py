@@ -153,7 +153,7 @@ def tolerance(repair: dict[str, Any]) -> Figure:
     ):
         largest = np.array(repair["differences"][name])
         axes.plot(middles, np.where(largest > 0, largest, np.nan), label=name, **style)
-    axes.text(0.12, 3e-4, "fft_repair: no difference at all", color="C2")
+    axes.text(0.12, 3e-4, "fft_repair: no difference", color="C2")
     axes.set(xscale="log", yscale="log", xlim=edges[[0, -1]], ylim=(2e-4, 3))
     axes.set(xlabel="|y| of the reference", ylabel="largest difference from the reference")
     axes.set_title(f"One draw of the ranked shape: {repair['gpu']}", fontsize=10)

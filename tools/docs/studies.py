@@ -174,11 +174,16 @@ def models(folder: Path) -> SimpleNamespace:
 
 
 def profiles(folder: Path) -> dict[str, Any]:
-    calls = json.loads((folder / "counters.json").read_bytes())["calls"]
+    files = (
+        json.loads((folder / f"{it}.json").read_bytes())
+        for it in ("counters", "transform_counters")
+    )
+    calls = {name: call | {"gpu": it["gpu"]} for it in files for name, call in it["calls"].items()}
 
     def evidence(name: str) -> str:
         command = f"python -m tutorials.counters --only {name}  # needs a GPU"
-        return f"```sh\n{command}\n```\n\n{counters.tables(calls[name], 'pipe')}"
+        tables = counters.tables(calls[name], "pipe")
+        return f"```sh\n{command}\n```\n\nOn an {calls[name]['gpu']}:\n\n{tables}"
 
     def counter(name: str, kernel: str) -> SimpleNamespace:
         kernels = calls[name]["kernels"]

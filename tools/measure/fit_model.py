@@ -1,6 +1,6 @@
-"""Fit the cost model's prices to the trials in tuned tables of one GPU.
+"""Fit the cost model's prices to the trials in tuned tables of GPUs that are alike.
 
-python -m tools.measure.fit_model docs/results/tuning/fit.json autotune/tables/*.json
+python -m tools.measure.fit_model docs/results/tuning/fit*.json autotune/tables/*.json
 """
 
 import argparse
@@ -17,6 +17,8 @@ from triton_conv.registry import AUTO, AUTO_GRADIENTS
 
 # No kernel escapes these, but a rung's trials may all be too large to show them.
 LEAST_PRICES = {"call": 5000, "byte": 0.02}
+# Nor is `polyphase` much quicker than the rung that it hands its work to.
+LEAST_PRICES |= {"inner nanosecond, transform": 0.8, "inner nanosecond, direct sum": 0.8}
 
 
 def _non_negative_solution(matrix: np.ndarray, target: np.ndarray) -> np.ndarray:
