@@ -10,7 +10,7 @@ import triton_conv as tc
 from tests.helpers import check, config_with, random_case
 from tools.docs import facts
 from tools.measure import fit_model
-from tools.measure.tuning_study import FIT, UNSEEN
+from tools.measure.tuning_study import FIT, LONG_FILTERS, UNSEEN
 from triton_conv import cli, leaderboard, registry
 from triton_conv.autotune import configs, model, shipped, store
 from triton_conv.autotune.choice import config_for
@@ -18,6 +18,7 @@ from triton_conv.autotune.hardware import ARCHITECTURES, KNOWN, Gpu
 from triton_conv.autotune.rungs.fft import fft_config
 from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 from triton_conv.bench.suites import RANKED, SUITES
+from triton_conv.lowering.passes import core_of
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
 from triton_conv.runtime.choice import gpu_times
@@ -68,7 +69,7 @@ def test_the_users_table_comes_first_for_its_gpu_and_problem_alone_and_is_export
 )
 def test_an_entry_that_no_longer_fits_is_skipped(config):
     save(H100, "fft", RANKED, config)
-    assert config_for(RUNGS["fft"], RANKED, H100).source == "table"
+    assert config_for(RUNGS["fft"], RANKED, H100).source == "NVIDIA H200 table"
 
 
 def test_the_cost_model_stands_in_for_the_rungs_that_a_table_lacks(some_gpu):
@@ -123,7 +124,7 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
 
 def test_a_fit_recovers_the_prices_that_made_the_times():
     entries, last = {}, dataclasses.replace(SUITES["cnn"][-1], layout="channels_last")
-    problems = [*FIT, *SUITES["depthwise"], last]
+    problems = [*FIT, *SUITES["depthwise"], last, *map(core_of, (*LONG_FILTERS, *SUITES["long"]))]
     for rung, problem in ((rung, it) for it in problems for rung in registry.auto_for(it)):
         is_core = problem.rank == 2 or (problem.rank == 3 and rung.takes_any_layer)
         if not is_core or problem.transposed or rung.refusal(problem, H100):
@@ -207,7 +208,7 @@ def test_the_explain_command_answers_for_the_gpu_that_is_named(capsys):
     assert cli.main(["explain", "--arch", "h100"]) == 0
     gpu, choice, *reasons = capsys.readouterr().out.splitlines()
     assert H100.name in gpu and choice.startswith(f"{RANKED.key}: fft ")
-    assert "shipped table" in reasons[-1]
+    assert "tuned for the NVIDIA H200 table" in reasons[-1]
 
     shape = ["--input", "8x200x30x30", "--weight", "200x1x5x5", "--groups", "200"]
     assert cli.main(["explain", "--arch", "sm80", *shape]) == 0

@@ -22,6 +22,7 @@ from triton_conv.bench.baselines import LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
 from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.kernels.fft_repair import launch, listing, resum, suspects
+from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
@@ -160,7 +161,7 @@ def test_near_zero_is_judged_after_the_bias(seen):
 
 
 def test_the_parts_where_the_running_sum_is_largest_are_marked():
-    problem = leaderboard.RANKED
+    problem = describe((1, 128, 39, 39), (128, 128, 32, 32))  # the ranked shape's sums
     parts = torch.randn(1, 1, 4, 128, 8, 8, generator=torch.Generator().manual_seed(0)) * 181
     parts[0, 0, :, 0, 0, 0] = torch.tensor([12.0, 0, 0, 0])
     parts[0, 0, :, 0, 0, 1] = torch.tensor([500.0, 0, 0, -488])

@@ -12,6 +12,7 @@ from tools.docs import studies
 from triton_conv.autotune import configs, shipped, store
 from triton_conv.bench import results
 from triton_conv.bench.suites import SUITES
+from triton_conv.lowering.passes import core_of
 from triton_conv.problem import describe, from_key
 from triton_conv.registry import AUTO, RUNGS
 
@@ -49,12 +50,15 @@ def test_an_interrupted_save_keeps_the_old_file(tmp_path, monkeypatch):
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
-def test_the_h100_table_covers_both_suites_with_configs_from_the_spaces():
-    table = shipped.table_for("NVIDIA H100 80GB HBM3", (9, 0))
+def test_the_hopper_tables_cover_the_suites_with_configs_from_the_spaces():
+    tables = shipped.tables_for("NVIDIA H100 80GB HBM3", (9, 0))
+    assert shipped.table_for("NVIDIA H100 80GB HBM3", (9, 0)).gpu == "NVIDIA H100 80GB HBM3"
     problems = SUITES["board"] + SUITES["cnn"]
     able = {(rung.name, p.key) for rung in AUTO for p in problems if not rung.refusal(p)}
-    assert {it for it in able if it[0] not in ("tma", "pointwise")} <= set(table.winners)
-    for (kernel, _), config in table.winners.items():
+    wanted = {it for it in able if it[0] not in ("tma", "pointwise")}
+    wanted |= {("polyphase", core_of(p).key) for p in SUITES["long"]}
+    assert wanted <= {key for table in tables for key in table.winners}
+    for (kernel, _), config in (it for table in tables for it in table.winners.items()):
         assert config in RUNGS[kernel].space.configs
 
 
