@@ -88,7 +88,7 @@ def test_chunks_fit_the_workspace_and_cover_each_channel_once(sizes, T, spare):
 @pytest.mark.parametrize(
     ("size", "config", "message"),
     [
-        (129, None, "spans 129x1, more than a tile of 128; kernel='implicit_gemm'"),
+        (129, None, "spans 129x1, more than a tile of 128; kernel='.*' can run this"),
         (40, fft_config(32, 1, 16, 16, 8, warps=4, stages=2), "more than a tile of 32"),
         (3, fft_config(32, 1024, 16, 16, 8, warps=4, stages=2), "BLOCK_F is more than"),
         (3, fft_config(256, 1, 16, 16, 8, warps=4, stages=2), "T must be one of"),

@@ -143,7 +143,12 @@ def test_the_biass_gradient_alone():
 def test_every_config(rung, number_format, config):
     groups = 256 if rung.startswith("depthwise") else 1
     options = FORMATS[number_format] | {"padding": 1, "groups": groups}
-    case = gradient_case((5, 256, 29, 31), (256, 256 // groups, 3, 3), **options)
+    shapes = (5, 256, 29, 31), (256, 256 // groups, 3, 3)
+    if rung.startswith("polyphase"):  # it takes only a long filter on few channels
+        shapes = (2, 2, 90, 170), (2, 2, 35, 67)
+        if config.kwargs["BLOCK_LAYERS"] > 1:
+            shapes = (1, 1, 40, 30, 33), (2, 1, 19, 5, 4)
+    case = gradient_case(*shapes, **options)
     space = next(it.space for it in AUTO_GRADIENTS if it.name == rung)
     if reason := space.misfit(config, core_of(case.problem)):
         pytest.skip(reason)
