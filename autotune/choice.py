@@ -23,7 +23,7 @@ def config_for(rung: Rung, problem: Problem, gpu: Gpu | None) -> Choice:
     """The GPU need not be present."""
     if gpu:
         for source, table in _tables(gpu):
-            if config := _winner(table, rung, problem):
+            if (config := _winner(table, rung, problem)) and rung.space.suits(config, gpu):
                 return Choice(config, source)
         if rung.space.counts and gpu.has_tf32:  # the model knows only those
             return Choice(predict(rung, problem, gpu)[1], "cost model")
@@ -61,6 +61,7 @@ def predict(
     """
     space, room = rung.space, gpu.architecture.shared_kib * 1024
     safe = [it for it in among or space.fitting(problem) if space.shared(it, problem) <= room]
+    safe = [config for config in safe if space.suits(config, gpu)]
 
     def milliseconds(config: triton.Config, sample: Problem) -> float:
         assert space.counts

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import triton
@@ -26,6 +26,10 @@ class Space:
     # For the cost model, if the rung has one: what a config does, and its bytes of shared memory.
     counts: Callable[[triton.Config, Problem, Gpu], Counts] | None = None
     shared: Callable[[triton.Config, Problem], int] = lambda config, problem: 0
+    # Whether a GPU has room for a config in every other way.
+    suits: Callable[[triton.Config, Gpu], bool] = field(
+        default=lambda config, gpu: True, kw_only=True
+    )
     # Those that are worth trying in each number format, if not all are.
     by_format: Mapping[str, Sequence[triton.Config]] | None = None
     largest_side: int = 128  # past this, the shape of an image no longer matters, only its pixels

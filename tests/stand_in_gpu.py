@@ -136,7 +136,7 @@ def sizes_are_run_time_values():
 
 def few_kernels_for_many_sizes():
     for name, most in (
-        ("Four layers, 8 image sizes", 20),
+        ("Four layers, 8 image sizes", 23),  # ten are for `winograd` and its guard
         ("Whisper's two layers, fp16, 10 lengths", 8),
     ):
         work = models.WORKLOADS[name]

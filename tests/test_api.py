@@ -10,6 +10,9 @@ import triton_conv as tc
 from tests.helpers import DEVICE, assert_right, every_rung, random_case, run_python, with_data
 from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 
+# The rung that an error recommends for a tiny layer, in fp32 and in fp16.
+ADVICE = ("'pointwise'",) * 2 if DEVICE == "cuda" else ("'implicit_gemm'", "'tensor_core'")
+
 
 def ones(*shape, **keywords):
     return torch.ones(shape, **{"device": DEVICE} | keywords)
@@ -116,7 +119,7 @@ WRONG_CALLS = [
     ({"padding": "same", "stride": 2}, "padding='same' needs stride 1"),
     ({"groups": 3}, "groups=3 must divide"),
     ({"groups": 0}, "groups must be at least 1"),
-    ({"groups": 2, "weight": ones(2, 2, 3, 3), "kernel": "tiled"}, "groups=2.*'implicit_gemm'"),
+    ({"groups": 2, "weight": ones(2, 2, 3, 3), "kernel": "tiled"}, f"groups=2.*{ADVICE[0]}"),
     ({"out": ones(1, 2, 4, 5)}, r"out has shape \[1, 2, 4, 5\].* \[1, 2, 4, 4\]"),
     ({"out": ones(1, 2, 4, 4).half()}, "out has dtype"),
     ({"out": X[:, :2, :4, :4]}, "out overlaps input"),
@@ -124,7 +127,7 @@ WRONG_CALLS = [
     ({"bias": ones(2, requires_grad=True)}, "out cannot be used while a tensor requires grad"),
     (
         {"input": X.half(), "weight": X.half(), "out": None, "kernel": "fft"},
-        "float16.*'tensor_core'",
+        f"float16.*{ADVICE[1]}",
     ),
     ({"kernel": "strassen"}, "kernel must be one of auto, naive"),
     ({"precision": "fp8"}, "precision must be"),
@@ -147,7 +150,7 @@ def test_wrong_calls_launch_nothing(change, message, plans_run):
 
 @pytest.mark.parametrize(
     ("limit", "message"),
-    [("1", "needs 1440000 bytes .*'implicit_gemm'"), ("lots", "TRITON_CONV_WORKSPACE_MB must be")],
+    [("1", f"needs 1440000 bytes .*{ADVICE[0]}"), ("lots", "TRITON_CONV_WORKSPACE_MB must be")],
 )
 def test_workspace_limit(limit, message, monkeypatch):
     monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", limit)

@@ -12,7 +12,7 @@ import triton_conv as tc
 from tests.helpers import DEVICE, assert_right, layer_case
 from tests.test_operators import BACKEND, LAYERS
 from triton_conv import takeover, tf32
-from triton_conv.runtime import internals
+from triton_conv.runtime import choice, internals
 from triton_conv.tuning.models import find_convolutions
 from triton_conv.warming import find_plans
 
@@ -150,6 +150,7 @@ def test_a_compiled_function_that_falls_back_to_eager(plans_run):
 
 def test_a_gradient_with_no_room_in_the_workspace_goes_to_torch(plans_run, monkeypatch):
     monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "1")
+    monkeypatch.setattr(choice, "gpu_times", lambda *_: ("", {}))  # `pointwise` would need no room
     case = layer_case((1, 1, 3, 50, 50), (20, 1, 3, 1, 1), bias=False)
     with tc.enabled():
         assert case.reference().error(case.in_torch()()) < 1e-5

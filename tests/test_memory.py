@@ -38,7 +38,8 @@ def test_with_little_free_memory(most, prepared, monkeypatch):
     with auto_takes("fft"):
         call = case.prepared() if prepared else case.on_triton()
         assert_right(call(), case)
-        assert asked[0] > most >= asked[-1] and (asked[-1] > 100_000) == (most > 100_000)
+        # Another rung may ask for no workspace at all.
+        assert asked[0] > most and (100_000 < asked[-1] <= most) == (most > 100_000)
         asked.clear()
         case.x.neg_()
         assert_right(call(), case)

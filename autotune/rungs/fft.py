@@ -127,6 +127,11 @@ def shared(config: triton.Config, problem: Problem) -> int:
     return 8 * f * c * ((config.num_stages - 1) * (tiles + k) + halves)
 
 
+def suits(config: triton.Config, gpu: Gpu) -> bool:
+    """Blackwell keeps a dot's operands in its tensor memory, which long steps overflow."""
+    return gpu.capability[0] != 10 or config.kwargs["BLOCK_C"] <= 16
+
+
 def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     f, tiles, k, c = product_blocks(config)
     layout = tiling.cut_tiles(problem, T := config.kwargs["T"])
@@ -205,7 +210,7 @@ RUNG: Rung = Rung(
     "do less arithmetic: overlap-save FFT, transforms as `tl.dot`",
     "06_fft.md",
     conv2d_fft,
-    Space(CONFIGS, default, misfit, counts, shared),
+    Space(CONFIGS, default, misfit, counts, shared, suits=suits),
     (fp32_only, needs_tf32, one_tile_fits),
     cost,
     steps,
@@ -214,7 +219,7 @@ RUNG: Rung = Rung(
         "fft",
         "a convolution with the output's gradient as its filter",
         spectral.weight_gradient_fft,
-        Space(CONFIGS, gradient_default, gradient_misfit, gradient_counts, shared),
+        Space(CONFIGS, gradient_default, gradient_misfit, gradient_counts, shared, suits=suits),
         fp32_only,
         one_tile_fits,
         gradient_fits,

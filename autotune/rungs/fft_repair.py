@@ -65,7 +65,7 @@ RUNG = Rung(
     "`fft`, then the outputs near zero summed again in cuDNN's order",
     "07_leaderboard.md",
     repair.conv2d_fft_repair,
-    Space(CONFIGS, default, misfit),
+    Space(CONFIGS, default, misfit, suits=fft.suits),
     (fp32_only, needs_tf32, one_image_fits),
     cost,
     steps,

@@ -62,6 +62,8 @@ def variant_of(launch: Launch, misalignments: Sequence[int] = ()) -> Variant:
         if isinstance(value, Pointer):
             start = misalignments[value.buffer] if value.buffer < len(misalignments) else 0
             return Address(value.dtype, (start + value.offset) % WIDEST_LOAD == 0)
+        if isinstance(value, float):
+            return 0.0
         specialised = specialised and not isinstance(value, Varying)
         if isinstance(value, bool) or (specialised and value == 1):
             return value
@@ -72,7 +74,7 @@ def variant_of(launch: Launch, misalignments: Sequence[int] = ()) -> Variant:
     args = tuple(
         value
         if constant
-        else replaced(value, functools.partial(typical, specialised=it), Pointer | int)
+        else replaced(value, functools.partial(typical, specialised=it), Pointer | int | float)
         for value, (constant, it) in kinds
     )
     return Variant(launch.kernel, args, launch.options)
