@@ -166,7 +166,7 @@ def resum_kernel(
     # part is summed again too, it starts from exactly where this one ends.
     acc = add_parts(tl.zeros((BLOCK,), tl.float32), parts_ptr, plane * K, 0, part, PARTS)
     for other in tl.static_range(PARTS - 1):
-        tl.store(parts_ptr + plane * K * other, 0.0, mask=listed & (other < part))
+        tl.store(parts_ptr + plane * K * other, 0.0, mask=listed & (other < part[None]))
 
     top, left = p * STRIDE[0] - PADDING[0], q * STRIDE[1] - PADDING[1]
     x_ptr += n * x_strides[0] + (group * PARTS + part) * C * x_strides[1] + top * x_strides[2]
