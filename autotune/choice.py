@@ -23,7 +23,7 @@ def config_for(rung: Rung, problem: Problem, gpu: Gpu | None) -> Choice:
     """The GPU need not be present."""
     if gpu:
         for source, table in _tables(gpu):
-            if (config := _winner(table, rung, problem)) and rung.space.suits(config, gpu):
+            if config := _winner(table, rung, problem, gpu):
                 return Choice(config, source)
         if rung.space.counts and gpu.has_tf32:  # the model knows only those
             return Choice(predict(rung, problem, gpu)[1], "cost model")
@@ -39,7 +39,7 @@ def times_for(problems: Mapping[Rung, Problem], gpu: Gpu) -> tuple[str, dict[str
     sources = [
         (source, {
             rung: table.entries[rung.name, problem.key].ms
-            for rung, problem in problems.items() if _winner(table, rung, problem)
+            for rung, problem in problems.items() if _winner(table, rung, problem, gpu)
         })
         for source, table in _tables(gpu)
     ]  # fmt: skip
@@ -109,10 +109,11 @@ def _tables(gpu: Gpu) -> Iterator[tuple[str, store.Table]]:
         yield "table" if table.gpu == gpu.name else f"{table.gpu} table", table
 
 
-def _winner(table: store.Table, rung: Rung, problem: Problem) -> triton.Config | None:
+def _winner(table: store.Table, rung: Rung, problem: Problem, gpu: Gpu) -> triton.Config | None:
     """An entry may be from a release whose kernel took other constants, or a larger workspace."""
     try:
         config = configs.checked(table.winners[rung.name, problem.key], rung.space)
     except (KeyError, TypeError, ValueError):
         return None
-    return None if rung.space.misfit(config, problem) else config
+    fits = rung.space.suits(config, gpu) and not rung.space.misfit(config, problem)
+    return config if fits else None

@@ -95,7 +95,8 @@ def by_parts(case: Case) -> list[dict[str, float]]:
         config = repair_config(_config(case), parts)
         sums = functools.partial(partial_sums, case.x, case.w, case.problem, config)
         whole = functools.partial(case.convolve, kernel="fft_repair", config=config)
-        share, _ = _share(sums(), case), whole()
+        share = _share(sums(), case)
+        whole()  # the first call compiles
         times = {"fft_ms": timing.measure(sums).ms, "ms": timing.measure(whole).ms}
         rows.append({"parts": parts, "share": share, **times})
     return rows
