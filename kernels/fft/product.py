@@ -11,28 +11,24 @@ import triton.language as tl
 
 from triton_conv.kernels.common.floats import tf32_halves
 from triton_conv.kernels.common.launching import Varying, options_of
+from triton_conv.kernels.fft.halves import dot
 from triton_conv.kernels.fft.spectrum import empty_spectrum, in_cells, row_words
 from triton_conv.problem import cdiv
 
 
 @triton.jit
-def dot_rows(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """Each row of `a` times each row of `b`. Both may have a first axis of frequencies."""
-    return tl.dot(a, b.T if len(b.shape) == 2 else b.permute(0, 2, 1), acc)
-
-
-@triton.jit
-def one_product(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """For (high, low) pairs. The small terms go first, before the sum can truncate them."""
-    return dot_rows(a[0], b[0], dot_rows(a[0], b[1], dot_rows(a[1], b[0], None)))
+def transposed_halves(block: tl.tensor) -> tl.tuple:
+    """A dot's second operand, from its rows. There may be a first axis of frequencies."""
+    high, low = tf32_halves(block)
+    return tl.trans(high), tl.trans(low)
 
 
 @triton.jit
 def two_products(a: tl.tuple, b: tl.tuple, c: tl.tuple, d: tl.tuple) -> tl.tensor:
-    """a b + c d."""
-    small = dot_rows(a[0], b[1], dot_rows(a[1], b[0], None))
-    small = dot_rows(c[0], d[1], dot_rows(c[1], d[0], small))
-    return dot_rows(c[0], d[0], dot_rows(a[0], b[0], small))
+    """a b + c d, for (high, low) pairs. As in `dot`, the small terms go first."""
+    small = tl.dot(a[0], b[1], tl.dot(a[1], b[0]))
+    small = tl.dot(c[0], d[1], tl.dot(c[1], d[0], small))
+    return tl.dot(c[0], d[0], tl.dot(a[0], b[0], small))
 
 
 @triton.jit
@@ -47,12 +43,12 @@ def conjugate_product(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     if a.shape[-1] >= 32:
         a_re, a_im = complex_parts(a)
         a_re, a_im = tf32_halves(a_re), tf32_halves(a_im)
-        b_re, b_im = tf32_halves(b_re), tf32_halves(b_im)
+        b_re, b_im = transposed_halves(b_re), transposed_halves(b_im)
         re = two_products(a_re, b_re, a_im, b_im)
         im = two_products(a_re, b_im, (-a_im[0], -a_im[1]), b_re)
     else:  # `tl.dot` needs 16 terms, so the parts stay side by side, and `b` is turned by -i
         a, turned = tf32_halves(a), tl.join(b_im, -b_re).reshape(b.shape)
-        re, im = one_product(a, tf32_halves(b)), one_product(a, tf32_halves(turned))
+        re, im = dot(a, transposed_halves(b)), dot(a, transposed_halves(turned))
     return re, im
 
 

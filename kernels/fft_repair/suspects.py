@@ -51,7 +51,7 @@ def choose_parts(
         # rare walk that strays far from its line, which this first term allows for.
         left = step * (TAPS * ROUNDING**2)
         for other in tl.static_range(len(variances)):
-            left += tl.where(variances[other] > variances[j], 0.0, variances[other])
+            left = tl.where(variances[other] > variances[j], left, left + variances[other])
         marks |= tl.where(left < allowed, 0, 1 << j)  # so an overflow or a NaN is marked
     return marks
 

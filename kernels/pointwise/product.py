@@ -1,6 +1,6 @@
 """The implicit GEMM over the input as it lies in memory, in any layout.
 
-TF32 has fp32's range, so it needs no scale, and a block can be rounded or split in registers:
+TF32 has fp32's range, so no scale depends on the data, and a block can be split in registers:
 
     x * w = x_high * w_high + x_high * w_low + x_low * w_high
 
@@ -15,6 +15,10 @@ from triton_conv.kernels.common.indices import count, divide, offset_of, times, 
 from triton_conv.kernels.common.layout import gather
 from triton_conv.kernels.common.output import finish_tile
 from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
+
+# A low part is 2**11 times smaller than its value, and would lose its bits at the bottom of fp32's
+# range. So both operands are raised first. A tile that overflows at the top is summed directly.
+RAISED = tl.constexpr(2.0**12)
 
 
 @triton.jit
@@ -76,12 +80,13 @@ def pointwise_kernel(
         w = tl.load(filters + tap[:, None], mask=w_mask, other=0.0)  # [TAPS, K]
 
         if TWO_PARTS:
-            x_high, x_low = tf32_halves(x)
+            x_high, x_low = tf32_halves(x * RAISED)
             if PACKED:
                 w_low = tl.load(filters + LAYER.groups * K * TAPS + tap[:, None], w_mask, 0.0)
             else:
-                w, w_low = tf32_halves(w)
-            acc += tl.dot(x_high, w, tl.dot(x_high, w_low, tl.dot(x_low, w)))  # small ones first
+                w, w_low = tf32_halves(w * RAISED)
+            product = tl.dot(x_high, w, tl.dot(x_high, w_low, tl.dot(x_low, w)))  # small ones first
+            acc = tl.fma(product, 1 / RAISED**2, acc)
         else:
             if x.dtype == tl.float32:
                 x, w = rounded(x), w if PACKED else rounded(w)
@@ -103,7 +108,7 @@ def pack_kernel(
     w_ptr += k * STRIDES[0] + c * STRIDES[1] + offset_of(places, STRIDES)
     w = tl.load(w_ptr, mask=index < COUNT, other=0.0)
     if TWO_PARTS:
-        w, low = tf32_halves(w)
+        w, low = tf32_halves(w * RAISED)
         tl.store(packed_ptr + COUNT + index, low, mask=index < COUNT)
     elif w.dtype == tl.float32:
         w = rounded(w)
