@@ -121,9 +121,9 @@ def product_blocks(config: triton.Config) -> list[int]:
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    """Bytes of shared memory for the product: its stages, and the operands' halves."""
+    """Bytes of shared memory for the product: its stages, and a wide dot's second operand."""
     f, tiles, k, c = product_blocks(config)
-    halves = 4 * tiles if f == 1 else 2 * (tiles + k)
+    halves = 2 * (k if k < 64 <= tiles else tiles) if f == 1 else 0
     return 8 * f * c * ((config.num_stages - 1) * (tiles + k) + halves)
 
 

@@ -52,7 +52,8 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     parts = repair.count_parts(problem, config.kwargs["PARTS"])
     flops, traffic, unit = fft.cost(repair.in_parts(problem, parts), config, False)
     outputs, weights = problem.pixels * problem.K, problem.K * problem.taps
-    return Cost(flops, traffic + 4 * ((parts + 1) * outputs + 2 * weights), unit)  # add; repack
+    copies = 3 if parts > 1 else 2  # the weight is read once, and written in each new order
+    return Cost(flops, traffic + 4 * ((parts + 1) * outputs + copies * weights), unit)
 
 
 def steps(problem: Problem, config: triton.Config) -> int:

@@ -14,7 +14,6 @@ import math
 import torch
 import triton
 
-from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.kernels.fft.launch import conv2d_fft
 from triton_conv.kernels.fft_repair.listing import list_marks
 from triton_conv.kernels.fft_repair.resum import resum
@@ -24,6 +23,7 @@ from triton_conv.kernels.fft_repair.suspects import (
     add_and_mark,
     marks_shape,
 )
+from triton_conv.kernels.fft_repair.weights import reorder_weight
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
@@ -72,25 +72,22 @@ def dense_config(problem: Problem) -> triton.Config:
 
 
 def partial_sums(
-    x: torch.Tensor, w: torch.Tensor, problem: Problem, config: triton.Config
+    x: torch.Tensor, by_part: torch.Tensor, problem: Problem, config: triton.Config
 ) -> torch.Tensor:
     """[N, groups, parts, K, P, Q]: each output's sum over each part of its input channels."""
     groups, parts = problem.groups, count_parts(problem, config.kwargs["PARTS"])
-    # [groups, K, parts, C, R, S] -> [groups * parts * K, C, R, S]
-    w = w.unflatten(1, (parts, -1)).unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 2)
     sums = x.new_empty((problem.N, groups, parts, problem.K // groups, problem.P, problem.Q))
-    conv2d_fft(x, w, None, sums.flatten(1, 3), in_parts(problem, parts), config)
+    conv2d_fft(x, by_part, None, sums.flatten(1, 3), in_parts(problem, parts), config)
     return sums
 
 
 def add_and_repair(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
+    x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     parts: torch.Tensor, problem: Problem, deviations: float = DEVIATIONS,
 ) -> None:  # fmt: skip
     """Write the sum of the `partial_sums` into `y`, and sum again those that are unsafe."""
     marks, counts = add_and_mark(parts, bias, y, problem, deviations)
     listing = list_marks(marks, counts, cdiv(y.numel(), LIST_SHARE))
-    packed = pack_weight(w)
     # Only one of these two does any work, and the GPU decides which.
     resum(x, packed, bias, y, parts, listing, problem)
     conv2d_implicit_gemm(x, packed, bias, y, problem, dense_config(problem), flag=listing.overfull)
@@ -105,11 +102,12 @@ def conv2d_fft_repair(
     config: triton.Config,
 ) -> None:
     """Write the convolution into `y`. The config is the FFT's, and the number of PARTS."""
-    images = images_per_chunk(problem, count_parts(problem, config.kwargs["PARTS"]))
-    if images < problem.N:
-        for some_x, some_y in zip(x.split(images), y.split(images), strict=True):
-            chunk = dataclasses.replace(problem, N=len(some_x))
-            conv2d_fft_repair(some_x, w, bias, some_y, chunk, config)
-        return
-
-    add_and_repair(x, w, bias, y, partial_sums(x, w, problem, config), problem)
+    parts = count_parts(problem, config.kwargs["PARTS"])
+    by_part, packed = reorder_weight(w, problem.groups, parts)
+    images = images_per_chunk(problem, parts)
+    for n in range(0, problem.N, images):
+        some_x, some_y = x[n : n + images], y[n : n + images]
+        chunk = dataclasses.replace(problem, N=len(some_x))
+        sums = partial_sums(some_x, by_part, chunk, config)
+        add_and_repair(some_x, packed, bias, some_y, sums, chunk)
+        del sums  # free each chunk's workspace before the next asks for its own

@@ -28,7 +28,7 @@ from triton_conv.problem import Problem, cdiv
 # Under this cap a multiprocessor holds six programs, so a part of the ranked shape is one wave.
 BLOCK_OUTPUTS, REGISTERS, RESIDENT = 128, 80, 6
 ROWS_AHEAD = tl.constexpr(8)  # of the filter, whose weights are on their way from device memory
-MOST_COLUMNS = 32  # of the filter at a time: each takes two registers
+MOST_COLUMNS = 64  # of the filter at a time. Each takes two registers, so the cap suits only 32
 
 
 @triton.jit
@@ -205,5 +205,6 @@ def resum(
             C=problem.C // groups // PARTS, R=problem.R, S=problem.S,
             STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
             PADDED=problem.padded, ALIGNED=aligned, INDEX=index_type(x, y, problem),
-            BLOCK=BLOCK_OUTPUTS, BLOCK_S=block_s, num_warps=BLOCK_OUTPUTS // 32, maxnreg=REGISTERS,
+            BLOCK=BLOCK_OUTPUTS, BLOCK_S=block_s, num_warps=BLOCK_OUTPUTS // 32,
+            maxnreg=REGISTERS if block_s <= 32 else None,
         )  # fmt: skip

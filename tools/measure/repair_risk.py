@@ -21,6 +21,7 @@ from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
 from triton_conv.kernels.fft_repair import suspects
 from triton_conv.kernels.fft_repair.launch import add_and_repair, partial_sums
+from triton_conv.kernels.fft_repair.weights import reorder_weight
 from triton_conv.runtime.plan import sketch
 
 SCALES = (1, 0.01, 100)  # of the input and of the weight
@@ -66,6 +67,7 @@ def many_draws(scale: float, seeds: range) -> dict[str, Any]:
     # Where `implicit_gemm` has the reference's bits, it stands in for it, in half the time.
     same_bits = torch.equal(case.convolve(kernel="implicit_gemm"), _reference(case))
 
+    config = _config(case)
     times, shares, missed = [], [], dict.fromkeys((*MARGINS, suspects.DEVIATIONS), 0)
     for seed in seeds:
         case = _draw(seed, scale)
@@ -75,10 +77,11 @@ def many_draws(scale: float, seeds: range) -> dict[str, Any]:
         reference = case.convolve(kernel="implicit_gemm") if same_bits else _reference(case)
         missed[suspects.DEVIATIONS] += int(leaderboard.rejected(y, reference).sum())
 
-        sums = partial_sums(case.x, case.w, case.problem, _config(case))
+        by_part, packed = reorder_weight(case.w, 1, config.kwargs["PARTS"])
+        sums = partial_sums(case.x, by_part, case.problem, config)
         shares.append(_share(sums, case))
         for margin in MARGINS:
-            add_and_repair(case.x, case.w, None, y, sums.clone(), case.problem, margin)
+            add_and_repair(case.x, packed, None, y, sums.clone(), case.problem, margin)
             missed[margin] += int(leaderboard.rejected(y, reference).sum())
     return {
         "draws": len(seeds),
@@ -93,7 +96,8 @@ def by_parts(case: Case) -> list[dict[str, float]]:
     rows = []
     for parts in (1, 2, 4, 8):
         config = repair_config(_config(case), parts)
-        sums = functools.partial(partial_sums, case.x, case.w, case.problem, config)
+        by_part, _ = reorder_weight(case.w, 1, parts)
+        sums = functools.partial(partial_sums, case.x, by_part, case.problem, config)
         whole = functools.partial(case.convolve, kernel="fft_repair", config=config)
         share = _share(sums(), case)
         whole()  # the first call compiles
