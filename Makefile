@@ -47,7 +47,6 @@ STUDY = $(PYTHON) -m $(2) $(GO_ON) docs/results/$(1).json
 ONE_PART = --suite ranked --kernel tensor_core --baseline cudnn_benchmark,cudnn_channels_last,cudnn_tf32
 board: $(SETUP)
 	$(call MEASURE,board) --suite board --kernel all,auto
-	$(call MEASURE,ffts) --suite board --kernel fft,fft_repair,auto --baseline cudnn_benchmark,cudnn_chunked,torch_fft_block
 	$(call MEASURE,batch) --suite batch --kernel tensor_core,fft --baseline none
 	$(call MEASURE,tf32) $(ONE_PART) --precision tf32
 	$(call MEASURE,fp16) $(ONE_PART) --dtype fp16
@@ -75,6 +74,7 @@ studies: $(SETUP)
 	$(call STUDY,models,tools.measure.models)
 	$(call STUDY,failures,tools.measure.failures)
 	$(call STUDY,counters,tutorials.counters)
+	$(call STUDY,tuning/study,tools.measure.tuning_costs)
 	$(call STUDY,repair,tools.measure.repair_risk)
 
 # Layers that nobody here chose, in three number formats; then the layers of lessons 12 and 13.
@@ -87,7 +87,6 @@ zoo: $(SETUP)
 	$(call MEASURE,zoo_fp32) $(ZOO) --baseline cudnn_benchmark
 	$(call MEASURE,fused) --suite vae $(BF16) --residual --activation silu --kernel auto --baseline cudnn_benchmark,torch_compile --cuda-graph
 	$(call MEASURE,boxes) --input 2x128x512x512 --weight 128x128x3x3 $(LESSON_12)
-	$(call MEASURE,ranked_split) --suite ranked --kernel tensor_core,tma,pointwise --baseline none
 	$(call MEASURE,split_k) --input 1x512x7x7 --weight 512x512x3x3 $(LESSON_12)
 	$(call MEASURE,one_by_one) --input 64x256x56x56 --weight 64x256x1x1 --kernel implicit_gemm,tensor_core,pointwise --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
 
@@ -105,7 +104,6 @@ training: $(SETUP)
 # Long filters beside torch.fft, and Winograd's method beside the direct sums.
 transforms: $(SETUP)
 	$(call MEASURE,long) --suite long --kernel auto --cuda-graph
-	$(call STUDY,transform_counters,tutorials.counters $(addprefix --only ,fft fft_repair polyphase winograd))
 	$(call MEASURE,winograd) --suite winograd --kernel tensor_core,tma,winograd,auto --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
 
 # What `auto`'s guard costs on data that it lets pass, and on data that it sums again.
@@ -150,7 +148,7 @@ shipped-table: $(SETUP)
 
 cost-model: $(SETUP)
 	mkdir -p docs/results/tuning
-	$(PYTHON) -m tools.measure.tuning_study docs/results/tuning
+	$(PYTHON) -m tools.measure.tuning_study $(GO_ON) docs/results/tuning
 	$(PYTHON) -m tools.measure.fit_model docs/results/tuning/fit*.json autotune/tables/*.json
 
 docs: $(SETUP)

@@ -18,6 +18,7 @@ from triton_conv.kernels.fft.launch import conv2d_fft
 from triton_conv.kernels.fft_repair.listing import list_marks
 from triton_conv.kernels.fft_repair.resum import resum
 from triton_conv.kernels.fft_repair.suspects import (
+    BLOCK_MARKS,
     DEVIATIONS,
     MOST_PARTS,
     add_and_mark,
@@ -36,14 +37,14 @@ def count_parts(problem: Problem, wanted: int) -> int:
 
 
 def marks_per_image(problem: Problem) -> int:
-    return math.prod(marks_shape(dataclasses.replace(problem, N=1)))
+    lines, _, blocks, pixels, channels = marks_shape(problem)
+    return lines * blocks * pixels * channels
 
 
 def image_bytes(problem: Problem, parts: int) -> int:
     """Workspace for one image's parts, list, marks, counts and norms."""
-    outputs = problem.K * problem.P * problem.Q
-    marks, listed = marks_per_image(problem), parts * cdiv(outputs, LIST_SHARE)
-    counts = 2 * parts * marks // math.prod(marks_shape(problem)[-2:])
+    outputs, marks = problem.K * problem.P * problem.Q, marks_per_image(problem)
+    listed, counts = parts * cdiv(outputs, LIST_SHARE), 2 * parts * marks // BLOCK_MARKS
     return 4 * (parts * outputs + listed + problem.K) + marks + 8 * counts
 
 
@@ -107,7 +108,7 @@ def conv2d_fft_repair(
     images = images_per_chunk(problem, parts)
     for n in range(0, problem.N, images):
         some_x, some_y = x[n : n + images], y[n : n + images]
-        chunk = dataclasses.replace(problem, N=len(some_x))
+        chunk = dataclasses.replace(problem, N=len(some_x)) if images < problem.N else problem
         sums = partial_sums(some_x, by_part, chunk, config)
         add_and_repair(some_x, packed, bias, some_y, sums, chunk)
         del sums  # free each chunk's workspace before the next asks for its own

@@ -1,12 +1,12 @@
-"""Summing one part of scattered outputs again, each as a chain of multiply-adds in (c, r, s) order.
+"""Summing the listed parts again, with one launch for each part.
 
 How an addition rounds depends on the product and on the running sum's exponent, but hardly on the
 sum's last bits. So a chain that starts from the FFT's checkpoint makes nearly the same errors as
 the whole sequential sum does there. If all of an output's parts are summed, they are the same.
 
-One thread takes one output, so nothing loaded is used twice and the L1 cache sets the pace. It
-serves a warp 32 words a cycle, if they lie close together. The list is ordered for that: a warp's
-outputs share one cache line of weights, and their windows are neighbours.
+One thread takes one output. The L1 cache serves a warp 32 words a cycle, if they lie close
+together. The list is ordered for that: a warp's outputs share one cache line of weights, and their
+windows are neighbours.
 """
 
 import torch
@@ -21,89 +21,14 @@ from triton_conv.kernels.common.launching import (
     sizes_of,
     strides_of,
 )
+from triton_conv.kernels.fft_repair.chain import sum_part
 from triton_conv.kernels.fft_repair.listing import Listing, stretch_of
 from triton_conv.kernels.fft_repair.suspects import LINE, PIXELS
 from triton_conv.problem import Problem, cdiv
 
-# Under this cap a multiprocessor holds six programs, so a part of the ranked shape is one wave.
-BLOCK_OUTPUTS, REGISTERS, RESIDENT = 128, 80, 6
-ROWS_AHEAD = tl.constexpr(8)  # of the filter, whose weights are on their way from device memory
+# Under this cap a multiprocessor holds five programs, so a part of the ranked shape is one wave.
+BLOCK_OUTPUTS, REGISTERS, RESIDENT = 128, 96, 5
 MOST_COLUMNS = 64  # of the filter at a time. Each takes two registers, so the cap suits only 32
-
-
-@triton.jit
-def load_row(
-    x_row: tl.tensor, row_inside: tl.tensor, left: tl.tensor, W: tl.tensor, stride: tl.tensor,
-    S: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr, ALIGNED: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """One row of each window, from column `left` of `x_row`: a tuple of S vectors [OUTPUTS]."""
-    row: tl.tuple = ()
-    if ALIGNED:
-        # A warp's windows start too far apart for one cycle to serve them a word each. Asked for
-        # 16 bytes each, the cache takes 8 threads at a time, and those are close enough. So load
-        # aligned runs of four around the row, and shift them into place in registers.
-        words: tl.tuple = ()
-        shift = left & 3
-        for first in tl.static_range(0, S + 3, 4):
-            column = left - shift + first
-            inside = (row_inside & (column >= 0) & (column < W)) | (first < S and not PADDED)
-            pointers = x_row[:, None] + (left >> 2)[:, None] * 4 + first + tl.arange(0, 4)
-            run = tl.load(pointers, mask=inside[:, None], other=0.0)  # [OUTPUTS, 4]
-            even, odd = tl.split(run.reshape(left.shape[0], 2, 2))
-            words += (tl.split(even)[0], tl.split(odd)[0], tl.split(even)[1], tl.split(odd)[1])
-        for s in tl.static_range(S):
-            this = tl.where(shift >= 2, words[s + 2], words[s])
-            following = tl.where(shift >= 2, words[s + 3], words[s + 1])  # the next tap's `this`
-            row += (tl.where(shift % 2 == 1, following, this),)
-    else:
-        for s in tl.static_range(S):
-            column = left + s * DILATION
-            inside = (row_inside & (column >= 0) & (column < W)) | (not PADDED)
-            row += (tl.load(x_row + column * stride, mask=inside, other=0.0),)
-    return row
-
-
-@triton.jit
-def fetch_into_l2(pointers: tl.tensor) -> None:
-    """Only for speed. Unlike a load, it needs no register and nothing waits for it."""
-    if not IN_INTERPRETER:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.s32 $0, 0;",
-            "=r,l", [pointers], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
-
-
-@triton.jit
-def sum_part(
-    acc: tl.tensor, x_ptr: tl.tensor, packed_ptr: tl.tensor,  # to the part's first tap: [OUTPUTS]
-    top: tl.tensor, left: tl.tensor, H: tl.tensor, W: tl.tensor, strides: tl.tuple,
-    FILTERS: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
-    DILATION: tl.constexpr, PADDED: tl.constexpr, ALIGNED: tl.constexpr, INDEX: tl.constexpr,
-    BLOCK_S: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    for filter_row in range(C * R):
-        c, down = tl.cast(filter_row // R, INDEX), tl.cast(filter_row % R, INDEX) * DILATION[0]
-        x_row = x_ptr + (c * strides[1] + down * strides[2])
-        row_inside = ((top + down >= 0) & (top + down < H)) | (not PADDED)
-        # All programs walk the filter at about the same pace, so each fetches one tap of a row.
-        ahead = tl.minimum(C * R - 1 - filter_row, ROWS_AHEAD) * S + tl.program_id(0) % S
-        fetch_into_l2(packed_ptr + tl.cast(ahead, INDEX) * FILTERS)
-        for first_s in range(0, S, BLOCK_S):
-            start = left + first_s * DILATION[1]
-            row = load_row(
-                x_row, row_inside, start, W, strides[3], BLOCK_S, DILATION[1], PADDED, ALIGNED
-            )
-            weights = ()
-            for s in tl.static_range(1, BLOCK_S):
-                weights += (tl.load(packed_ptr + s * FILTERS),)
-            # Few warps share a multiprocessor, so these loads must all be under way together. The
-            # compiler would start the sum sooner, to save registers, if it had the first weight.
-            tl.debug_barrier()
-            weights = (tl.load(packed_ptr),) + weights
-            for s in tl.static_range(BLOCK_S):
-                acc = tl.fma(row[s], weights[s], acc)
-            packed_ptr += BLOCK_S * FILTERS
-    return acc
 
 
 @triton.jit

@@ -25,6 +25,7 @@ FFT_ERROR = tl.constexpr(1e-6)  # relative to the root mean square of an output 
 DEVIATIONS = 6.5  # of margin: lesson 7 measures the risk that is left
 LINE = tl.constexpr(32)  # output channels whose weights for one tap fill a 128-byte cache line
 PIXELS = tl.constexpr(32)  # of a block of marks
+BLOCK_MARKS = LINE.value * PIXELS.value
 MOST_PARTS = 8  # each has a bit in an output's byte of marks
 
 

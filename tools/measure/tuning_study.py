@@ -1,33 +1,21 @@
-"""The measurements behind lesson 8 and the cost model. Needs a GPU.
+"""The landscapes behind lesson 8 and the cost model: every config's time. Needs a GPU.
 
 python -m tools.measure.tuning_study FOLDER
 """
 
 import argparse
-import contextlib
 import dataclasses
-import functools
 import os
 import random
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-import triton
 
-from tools.measure.report import save
 from triton_conv.autotune import store
-from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 from triton_conv.autotune.rungs.tensor_core import tensor_core_config
-from triton_conv.bench import timing
-from triton_conv.bench.case import Case
 from triton_conv.bench.suites import LONG, SUITES
 from triton_conv.bench.zoo import ZOO
 from triton_conv.files import write_atomically
@@ -36,6 +24,7 @@ from triton_conv.problem import Problem, describe, weight_gradient_of
 from triton_conv.registry import AUTO, RUNGS, Rung
 from triton_conv.tuning.session import Session, searches
 
+WORK = Path(__file__).parents[2] / "build/landscapes"  # the tuner saves here as it goes
 FILTERS = (1, 3, 5, 7, 31, 3, 9, 11, 15, 21)
 CHANNELS = (3, 16, 24, 32, 48, 64, 96, 128, 160, 256, 384, 512)
 LAYER = SUITES["cnn"][0]
@@ -136,82 +125,39 @@ WARPS_AND_STAGES = dataclasses.replace(
         ),
     ),
 )
-WAVE_CONFIG = gemm_config(64, 64, 16, warps=4, along_pixels=False)
 
 
-@contextlib.contextmanager
-def _empty_folder_as(*variables: str) -> Iterator[None]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, dict.fromkeys(variables, folder)),
-    ):
-        yield
-
-
-def landscapes(session: Session, problems: Sequence[Problem], rungs: Sequence[Rung]) -> bytes:
-    """A table with every config's time on these problems alone."""
+def landscapes(
+    session: Session, problems: Sequence[Problem], rungs: Sequence[Rung], folder: Path
+) -> bytes:
+    """A table with every config's time on these problems. What `folder` holds is not redone."""
     assert session.gpu
-    with _empty_folder_as("TRITON_CONV_CACHE"):
-        for problem in problems:
-            # Those that take only images would meet a volume as a problem of their own.
-            ranking = session.tune(problem, searches(problem, rungs, session.gpu)[problem])
-            print(str(ranking).partition("\n")[0], flush=True)
-        return store.user_table(session.gpu)[0].read_bytes()
-
-
-def staircase() -> list[tuple[int, float]]:
-    """Programs and milliseconds, as the batch grows by images of 33 programs."""
-    steps = []
-    for N in range(1, 49):
-        case = Case.random(describe((N, 256, 35, 66), (64, 256, 3, 3)), "cuda")
-        call = functools.partial(case.convolve, kernel="implicit_gemm", config=WAVE_CONFIG)
-        call()
-        replay = timing.as_graph_replay(call)
-        steps.append(
-            (
-                case.problem.pixels // 64,
-                statistics.median(timing.time_once(replay) for _ in range(9)),
-            )
-        )
-    return steps
-
-
-def tuning_seconds() -> dict[str, float]:
-    """Of the whole command, with nothing compiled before; then of the same command again."""
-    shapes = ["x".join(map(str, shape)) for shape in (LAYER.input_shape, LAYER.weight_shape)]
-    flags = ["--input", shapes[0], "--weight", shapes[1], "--padding", str(LAYER.padding[0])]
-    seconds = {}
-    with _empty_folder_as("TRITON_CONV_CACHE", "TRITON_CACHE_DIR"):
-        for name in ("cold", "again"):
-            start = time.monotonic()
-            command = [sys.executable, "-m", "triton_conv", "tune", *flags]
-            done = subprocess.run(command, check=True, capture_output=True, text=True)
-            seconds[name] = time.monotonic() - start
-            print(done.stdout.partition("\n")[0], flush=True)
-    return seconds
+    os.environ["TRITON_CONV_CACHE"] = str(folder)
+    for problem in problems:
+        # Those that take only images would meet a volume as a problem of their own.
+        ranking = session.tune(problem, searches(problem, rungs, session.gpu)[problem])
+        print(str(ranking).partition("\n")[0], flush=True)
+    return store.user_table(session.gpu)[0].read_bytes()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Measure the tuner and its landscapes.")
-    parser.add_argument("folder", type=Path, help="where to keep the figures")
-    folder = parser.parse_args().folder
-    if not (torch.cuda.is_available() and folder.is_dir()):
+    parser = argparse.ArgumentParser(description="Time every config on many problems.")
+    parser.add_argument("folder", type=Path, help="where to keep the tables")
+    parser.add_argument("--resume", action="store_true", help="go on from an interrupted run")
+    args = parser.parse_args()
+    if not (torch.cuda.is_available() and args.folder.is_dir()):
         parser.exit(2, "this needs a GPU, and a folder that exists\n")
+    if WORK.exists() and not args.resume:
+        shutil.rmtree(WORK)
 
-    with Session(torch.device("cuda"), None, force=True, progress=False).open() as session:
+    with Session(torch.device("cuda"), None, force=False, progress=False).open() as session:
         for name, problems, rungs in (
             ("unseen", UNSEEN, AUTO),
             ("fit", FIT, AUTO),
             ("warps_and_stages", [LAYER], [WARPS_AND_STAGES]),
         ):
-            write_atomically(folder / f"{name}.json", landscapes(session, problems, rungs))
-    report = {
-        "triton": triton.__version__,
-        "cores": len(os.sched_getaffinity(0)),
-        "staircase": staircase(),
-        "seconds": tuning_seconds(),
-    }
-    save(folder / "study.json", "tuning", 2, report)
+            table = landscapes(session, problems, rungs, WORK / name)
+            write_atomically(args.folder / f"{name}.json", table)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,71 @@
+"""For lesson 8: what a part-filled wave costs, and how long a search takes. Needs a GPU.
+
+python -m tools.measure.tuning_costs [--resume] FILE
+"""
+
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import triton
+
+from tools.measure import report
+from tools.measure.tuning_study import LAYER
+from triton_conv.autotune.rungs.implicit_gemm import gemm_config
+from triton_conv.bench import timing
+from triton_conv.bench.case import Case
+from triton_conv.problem import describe
+
+WAVE_CONFIG = gemm_config(64, 64, 16, warps=4, along_pixels=False)
+
+
+def staircase() -> list[tuple[int, float]]:
+    """Programs and milliseconds, as the batch grows by images of 33 programs."""
+    steps = []
+    for N in range(1, 49):
+        case = Case.random(describe((N, 256, 35, 66), (64, 256, 3, 3)), "cuda")
+        call = functools.partial(case.convolve, kernel="implicit_gemm", config=WAVE_CONFIG)
+        call()
+        replay = timing.as_graph_replay(call)
+        steps.append(
+            (
+                case.problem.pixels // 64,
+                statistics.median(timing.time_once(replay) for _ in range(9)),
+            )
+        )
+    return steps
+
+
+def tuning_seconds() -> dict[str, float]:
+    """Of the whole command, with nothing compiled before; then of the same command again."""
+    shapes = ["x".join(map(str, shape)) for shape in (LAYER.input_shape, LAYER.weight_shape)]
+    flags = ["--input", shapes[0], "--weight", shapes[1], "--padding", str(LAYER.padding[0])]
+    seconds = {}
+    with tempfile.TemporaryDirectory() as folder:
+        cold = os.environ | {"TRITON_CONV_CACHE": folder, "TRITON_CACHE_DIR": folder}
+        for name in ("cold", "again"):
+            start = time.monotonic()
+            command = [sys.executable, "-m", "triton_conv", "tune", *flags]
+            done = subprocess.run(command, check=True, capture_output=True, text=True, env=cold)
+            seconds[name] = time.monotonic() - start
+            print(done.stdout.partition("\n")[0], flush=True)
+    return seconds
+
+
+def main() -> None:
+    path = report.destination("Measure wave quantisation, and time the tuner.")
+    fields = {
+        "triton": triton.__version__,
+        "cores": len(os.sched_getaffinity(0)),
+        "staircase": staircase(),
+        "seconds": tuning_seconds(),
+    }
+    report.save(path, "tuning", 2, fields)
+
+
+if __name__ == "__main__":
+    main()
