@@ -55,9 +55,10 @@ def conv2d_fft(
     C = input_channels(problem.C // problem.groups, problem)
 
     for piece, (groups, inputs, outputs) in enumerate(channel_slices(problem, chunk)):
-        some_x, some_w, some_y = x[:, inputs], w[outputs], y[:, outputs]
-        some_bias, K = None if bias is None else bias[outputs], len(some_w) // groups
+        some_w = w[outputs]
         w_spectrum = prepared[piece] if prepared else weight_spectrum(some_w, problem, T)
+        some_x, some_y = x[:, inputs], y[:, outputs]
+        some_bias, K = None if bias is None else bias[outputs], len(some_w) // groups
         for first in range(0, tiling.total, chunk.tiles):
             tiles = range(first, min(first + chunk.tiles, tiling.total))
             spectrum = input_spectrum(some_x, problem, tiling, tiles)

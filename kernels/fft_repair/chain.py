@@ -65,17 +65,18 @@ def load_step(
     PADDED: tl.constexpr, ALIGNED: tl.constexpr, BLOCK_S: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tuple]:  # fmt: skip
     """The step's words of the input, and its BLOCK_S weights."""
-    packed_ptr += step * (BLOCK_S * FILTERS)
-    weights: tl.tuple = ()
-    for s in tl.static_range(BLOCK_S):
-        weights += (tl.load(packed_ptr + s * FILTERS),)
-
     filter_row, block = divide(step, S // BLOCK_S)
     c, r = divide(filter_row, R)
     down, start = r * DILATION[0], left + block * (BLOCK_S * DILATION[1])
     x_row = x_ptr + (c * strides[1] + down * strides[2])
     row_inside = ((top + down >= 0) & (top + down < H)) | (not PADDED)
     words = load_row(x_row, row_inside, start, W, strides[3], BLOCK_S, DILATION[1], PADDED, ALIGNED)
+
+    # The input goes first: its words must be shifted before they are used.
+    packed_ptr += step * (BLOCK_S * FILTERS)
+    weights: tl.tuple = ()
+    for s in tl.static_range(BLOCK_S):
+        weights += (tl.load(packed_ptr + s * FILTERS),)
     return words, weights
 
 
@@ -99,6 +100,7 @@ def sum_part(
         # All programs walk the filter at about the same pace, so each fetches one tap of a step.
         ahead = tl.minimum(step + STEPS_AHEAD, LAST).to(INDEX) * BLOCK_S
         fetch_into_l2(packed_ptr + (ahead + tl.program_id(0) % BLOCK_S) * FILTERS)
+        tl.debug_barrier()  # only for speed: warps that keep in step share their weights in L1
         shift = (left + step % (S // BLOCK_S) * BLOCK_S) & 3
         for s in tl.static_range(BLOCK_S):
             acc = tl.fma(shifted(words, s, shift) if ALIGNED else words[s], weights[s], acc)

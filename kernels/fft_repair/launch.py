@@ -104,11 +104,11 @@ def conv2d_fft_repair(
 ) -> None:
     """Write the convolution into `y`. The config is the FFT's, and the number of PARTS."""
     parts = count_parts(problem, config.kwargs["PARTS"])
+    if (images := images_per_chunk(problem, parts)) < problem.N:
+        for some_x, some_y in zip(x.split(images), y.split(images), strict=True):
+            chunk = dataclasses.replace(problem, N=len(some_x))
+            conv2d_fft_repair(some_x, w, bias, some_y, chunk, config)
+        return
+
     by_part, packed = reorder_weight(w, problem.groups, parts)
-    images = images_per_chunk(problem, parts)
-    for n in range(0, problem.N, images):
-        some_x, some_y = x[n : n + images], y[n : n + images]
-        chunk = dataclasses.replace(problem, N=len(some_x)) if images < problem.N else problem
-        sums = partial_sums(some_x, by_part, chunk, config)
-        add_and_repair(some_x, packed, bias, some_y, sums, chunk)
-        del sums  # free each chunk's workspace before the next asks for its own
+    add_and_repair(x, packed, bias, y, partial_sums(x, by_part, problem, config), problem)
