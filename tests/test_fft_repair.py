@@ -22,6 +22,7 @@ from triton_conv.bench.baselines import LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
 from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.kernels.fft_repair import launch, listing, resum, suspects
+from triton_conv.kernels.fft_repair.weights import reorder_weight
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
 
@@ -117,6 +118,28 @@ def test_a_part_that_is_not_listed_keeps_its_value():
         x, pack_weight(w), None, y, given[None].transpose(1, 2).clone(), listed, case.problem
     )
     assert torch.equal(y, torch.where(chosen, true.round().float(), given).sum(0))
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize(("groups", "parts"), [(1, 1), (3, 2), (1, 4)])
+def test_both_orders_of_the_weight(groups, parts):
+    w = random_case((1, 4, 9, 9), (66, 4, 7, 5)).channels_last().w
+    by_part, packed = reorder_weight(w, groups, parts)
+    expected = w.unflatten(1, (parts, -1)).unflatten(0, (groups, -1)).transpose(1, 2)
+    assert torch.equal(by_part, expected.flatten(0, 2))
+    assert torch.equal(packed, w) and packed.stride() == pack_weight(w).stride()
+
+
+def test_a_list_longer_than_one_wave(monkeypatch):
+    monkeypatch.setattr(resum, "count_multiprocessors", lambda device: 1)
+    case = random_case((1, 1, 9, 9), (33, 1, 2, 2))
+    y = case.poisoned_output()
+    chosen = torch.arange(y.numel(), device=DEVICE).view(y.shape) % 3 > 0
+    listed = listing.list_marks(*as_marks(chosen[None]), y.numel())
+    resum.resum(case.x, pack_weight(case.w), None, y, y[None, None].clone(), listed, case.problem)
+    assert chosen.sum() > 2 * resum.RESIDENT * resum.BLOCK_OUTPUTS
+    assert torch.equal(~y.isnan(), chosen)
+    torch.testing.assert_close(y[chosen], case.reference().exact.float()[chosen])
 
 
 def test_a_part_rounds_as_it_does_within_the_whole_sum():

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from triton_conv.autotune import configs, hardware, model, store
+from triton_conv.autotune.rungs import polyphase
 from triton_conv.files import write_atomically
 from triton_conv.problem import from_key
 from triton_conv.registry import AUTO, AUTO_GRADIENTS
@@ -63,8 +64,12 @@ def main() -> None:
         tables = [store.read_table(path) for path in parser.parse_args().tables]
     except (OSError, ValueError) as error:
         parser.exit(2, f"{error}\n")
-    fields = {"gpu": tables[0].gpu, "prices": fit(tables)}
-    write_atomically(model.PRICES, f"{json.dumps(fields, indent=1)}\n".encode())
+    # `polyphase` counts the predicted time of other rungs, so its fit needs their new prices.
+    for _ in range(2):
+        fields = {"gpu": tables[0].gpu, "prices": fit(tables)}
+        write_atomically(model.PRICES, f"{json.dumps(fields, indent=1)}\n".encode())
+        model.prices.cache_clear()
+        polyphase.best_for.cache_clear()
 
 
 if __name__ == "__main__":

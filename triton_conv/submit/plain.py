@@ -79,4 +79,5 @@ def images_per_chunk(problem: Problem, parts: int) -> int:
 
 def in_parts(problem: Problem, parts: int) -> Problem:
     """The sums over each part of the input channels are themselves a convolution, in groups."""
-    return Problem(*problem.input_shape, problem.K * parts, problem.R, problem.S, groups=parts)
+    N, C, H, W = problem.input_shape
+    return Problem(N, C, H, W, problem.K * parts, problem.R, problem.S, groups=parts)
