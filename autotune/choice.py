@@ -13,6 +13,8 @@ from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.rung import Rung, Space
 from triton_conv.problem import Problem
 
+NEAR_TIE = 1.03  # well within the cost model's own error
+
 
 class Choice(NamedTuple):
     config: triton.Config
@@ -67,8 +69,15 @@ def predict(
         assert space.counts
         return model.milliseconds(rung.name, space.counts(config, sample, gpu))
 
-    samples = size_class(problem, space.largest_side)
-    best = min(safe, key=lambda config: math.prod(milliseconds(config, it) for it in samples))
+    def in_class(config: triton.Config, samples: list[Problem]) -> float:
+        return statistics.geometric_mean(milliseconds(config, it) for it in samples)
+
+    # The next larger class may be in use too, so a near tie goes to its config.
+    own = size_class(problem, space.largest_side)
+    larger = [dataclasses.replace(it, N=2 * it.N) for it in own]
+    best, shared = (min(safe, key=lambda config: in_class(config, it)) for it in (own, larger))
+    if in_class(shared, own) <= NEAR_TIE * in_class(best, own):
+        best = shared
     return milliseconds(best, problem), best
 
 
