@@ -320,3 +320,16 @@ def test_on_a_gpu_every_column_is_filled(flag, tmp_path):
             assert None not in (row.ms, row.spread, row.extra_bytes, row.rejected, row.error)
             assert row.speedups.keys() == {"best", "one_call", "reference"}
     assert (result.row("implicit_gemm").note == "autotune") == (flag == "--autotune")
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"),
+    [([100] * 5, 100), ([120, 110, 105, 100, 100], 130)],
+    ids=["steady", "not"],
+)
+def test_an_unsteady_series_is_replaced_by_a_second_even_if_that_is_slower(
+    first, expected, monkeypatch
+):
+    times = iter([100, *first, *[130] * 5])
+    monkeypatch.setattr(timing, "time_once", lambda call: next(times))
+    assert timing.measure(print).ms == expected

@@ -67,7 +67,7 @@ def forward_kernel(
     tiles = tl.load(corners + samples, mask=inside, other=0.0)  # [PLANES, ROWS, COLUMNS]
 
     # This maximum skips a NaN, which does no harm: the products carry it on to the inverse.
-    peak = magnitude(tl.max(tl.abs(tiles).reshape(PLANES, ROWS * COLUMNS), 1))  # [PLANES]
+    peak = magnitude(tl.max(tl.max(tl.abs(tiles), 1), 1))  # [PLANES]
     shrink, grow = scales(peak, PLANE_EXPONENT)
     lines = halves((tiles * shrink[:, None, None]).reshape(PLANES * ROWS, COLUMNS))
 

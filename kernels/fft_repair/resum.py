@@ -24,7 +24,7 @@ from triton_conv.kernels.common.launching import (
 from triton_conv.kernels.fft_repair.chain import sum_part
 from triton_conv.kernels.fft_repair.listing import Listing, stretch_of
 from triton_conv.kernels.fft_repair.suspects import LINE, PIXELS
-from triton_conv.problem import Problem, cdiv
+from triton_conv.problem import Problem
 
 # Under this cap a multiprocessor holds five programs, so a part of the ranked shape is one wave.
 BLOCK_OUTPUTS, REGISTERS, RESIDENT = 128, 96, 5
@@ -52,31 +52,16 @@ def end_threads(idle: tl.tensor) -> None:
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["part", "blocks", "wave"])
-def resum_kernel(
+@triton.jit
+def resum_outputs(
+    place: tl.tensor, listed: tl.tensor, part: tl.tensor,  # `place` and `listed` are [OUTPUTS]
     x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    parts_ptr: tl.tensor, places_ptr: tl.tensor, ends_ptr: tl.tensor, overfull_ptr: tl.tensor,
-    part: tl.tensor, blocks: tl.tensor, wave: tl.tensor,  # the programs that the GPU runs at once
-    x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
-    GROUPS: tl.constexpr, PARTS: tl.constexpr, K: tl.constexpr,  # K of a group
-    C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,  # C of a part
+    parts_ptr: tl.tensor, x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
+    GROUPS: tl.constexpr, PARTS: tl.constexpr, K: tl.constexpr,
+    C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
     STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
-    ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr, BLOCK_S: tl.constexpr,
+    ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK_S: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Only the GPU knows the list's length, so the grid is for a full list and the spare programs
-    # return at once. Whole waves of programs share the list evenly, in whole warps.
-    begin, count = stretch_of(ends_ptr, part, blocks)
-    programs, warps = tl.maximum(tl.cdiv(count, wave * BLOCK), 1) * wave, tl.cdiv(count, 32)
-    program, fewer = tl.program_id(0), programs - warps % programs  # the others get one warp more
-    first = (program * (warps // programs) + tl.maximum(program - fewer, 0)) * 32
-    end = tl.minimum(first + (warps // programs + (program >= fewer)) * 32, count)
-    if tl.load(overfull_ptr) or first >= end:
-        return
-    slot = first + tl.arange(0, BLOCK)  # [OUTPUTS]
-    listed = slot < end
-    end_threads(~listed)
-    place = tl.load(places_ptr + begin + tl.minimum(slot, end - 1)).to(INDEX)
-
     N, H, W, P, Q = sizes
     rest, lane = divide(place, LINE)
     rest, pixel = divide(rest, tl.cdiv(P * Q, PIXELS) * PIXELS)
@@ -89,7 +74,7 @@ def resum_kernel(
 
     # The checkpoint is the sum of the earlier parts. This part takes their sum over, so if the next
     # part is summed again too, it starts from exactly where this one ends.
-    acc = add_parts(tl.zeros((BLOCK,), tl.float32), parts_ptr, plane * K, 0, part, PARTS)
+    acc = add_parts(tl.zeros(place.shape, tl.float32), parts_ptr, plane * K, 0, part, PARTS)
     for other in tl.static_range(PARTS - 1):
         tl.store(parts_ptr + plane * K * other, 0.0, mask=listed & (other < part[None]))
 
@@ -103,6 +88,42 @@ def resum_kernel(
     tl.store(parts_ptr + plane * K * part, acc, mask=listed)
     acc = add_parts(acc, parts_ptr, plane * K, part + 1, PARTS, PARTS)
     tl.store(y_ptr, add_bias(acc, bias_ptr, channel, None), mask=listed)
+
+
+@triton.jit(do_not_specialize=["part", "blocks"])
+def resum_kernel(
+    x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    parts_ptr: tl.tensor, places_ptr: tl.tensor, ends_ptr: tl.tensor, overfull_ptr: tl.tensor,
+    part: tl.tensor, blocks: tl.tensor,
+    x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
+    GROUPS: tl.constexpr, PARTS: tl.constexpr, K: tl.constexpr,  # K of a group
+    C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,  # C of a part
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
+    ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr, BLOCK_S: tl.constexpr,
+) -> None:  # fmt: skip
+    # Only the GPU knows the list's length. So the grid is one wave of programs, which takes as many
+    # turns as it needs. The list is cut into even shares of whole warps, and the longer go first.
+    if tl.load(overfull_ptr):
+        return
+    begin, count = stretch_of(ends_ptr, part, blocks)
+    wave, warps = tl.num_programs(0), tl.cdiv(count, 32)
+    shares = tl.cdiv(count, wave * BLOCK) * wave
+    share = shares - wave + tl.program_id(0)
+    while share >= 0:
+        shorter = shares - warps % shares  # the other shares have one warp more
+        first = (share * (warps // shares) + tl.maximum(share - shorter, 0)) * 32
+        end = first + (warps // shares + (share >= shorter)) * 32
+        slot = first + tl.arange(0, BLOCK)  # [OUTPUTS]
+        end_threads(slot >= end)
+        if first < end:
+            resum_outputs(
+                tl.load(places_ptr + begin + tl.minimum(slot, count - 1)).to(INDEX),
+                slot < tl.minimum(end, count), part,
+                x_ptr, packed_ptr, bias_ptr, y_ptr, parts_ptr, x_strides, y_strides, sizes,
+                GROUPS, PARTS, K, C, R, S, STRIDE, PADDING, DILATION, PADDED,
+                ALIGNED, INDEX, BLOCK_S,
+            )  # fmt: skip
+        share -= wave
 
 
 def rows_are_aligned(x: torch.Tensor, problem: Problem) -> bool:
@@ -122,10 +143,9 @@ def resum(
     aligned, (N, H, W, P, Q) = rows_are_aligned(x, problem), sizes_of(problem)
     # For wide loads the compiler must see that the strides and the width are multiples of 16.
     x_strides, W = (x.stride(), problem.W) if aligned else (strides_of(x), W)
-    programs = cdiv(len(listing.places) // PARTS, wave * BLOCK_OUTPUTS) * wave
     for part in range(PARTS):
-        resum_kernel[(programs,)](
-            x, packed, bias, y, parts, *listing, part, listing.ends.shape[1], wave,
+        resum_kernel[(wave,)](
+            x, packed, bias, y, parts, *listing, part, listing.ends.shape[1],
             x_strides, strides_of(y), (N, H, W, P, Q), GROUPS=groups, PARTS=PARTS, K=K,
             C=problem.C // groups // PARTS, R=problem.R, S=problem.S,
             STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,

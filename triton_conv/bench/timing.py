@@ -11,6 +11,7 @@ from triton_conv.bench.case import Call
 from triton_conv.runtime.program import leaves
 
 LEAST_RUNS, MOST_RUNS, TARGET_MS = 5, 100, 200
+STEADY_SPREAD = 0.02
 # The first call of a method may be slow: cuFFT makes its plans then. So a search has a budget.
 LEAST_METHODS, SEARCH_SECONDS = 3, 3.0
 
@@ -34,7 +35,13 @@ def time_once(call: Callable[[], object]) -> float:
 
 
 def measure(call: Callable[[], object]) -> Timing:
+    """Heavy work leaves the GPU's clock low for a while, so an unsteady series is run again."""
     runs = min(max(round(TARGET_MS / time_once(call)), LEAST_RUNS), MOST_RUNS)
+    first = _series(call, runs)
+    return first if first.spread <= STEADY_SPREAD else _series(call, runs)
+
+
+def _series(call: Callable[[], object], runs: int) -> Timing:
     low, median, high = statistics.quantiles(
         [time_once(call) for _ in range(runs)], n=4, method="inclusive"
     )
