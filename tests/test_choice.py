@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import types
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 import triton_conv as tc
 from tests.helpers import check, config_with, random_case
 from tools.docs import facts
-from tools.measure import fit_model
+from tools.measure import fit_model, tuning_study
 from tools.measure.tuning_study import FIT, LONG_FILTERS, UNSEEN
 from triton_conv import cli, leaderboard, registry
 from triton_conv.autotune import configs, model, shipped, store
@@ -69,7 +70,7 @@ def test_the_users_table_comes_first_for_its_gpu_and_problem_alone_and_is_export
 )
 def test_an_entry_that_no_longer_fits_is_skipped(config):
     save(H100, "fft", RANKED, config)
-    assert config_for(RUNGS["fft"], RANKED, H100).source == "NVIDIA H200 table"
+    assert config_for(RUNGS["fft"], RANKED, H100).source == "table"
 
 
 def test_the_cost_model_stands_in_for_the_rungs_that_a_table_lacks(some_gpu):
@@ -164,6 +165,14 @@ def test_the_shipped_prices_are_the_fit_of_the_shipped_timings():
         assert prices == pytest.approx(model.prices()[rung], rel=0.01)
 
 
+def test_the_study_of_warps_and_stages_times_its_own_configs(cache):
+    save(H100, "implicit_gemm", RANKED, MINE)  # so that there is a table to return
+    asked = []
+    session = types.SimpleNamespace(gpu=H100, tune=lambda problem, rungs: asked.extend(rungs))
+    tuning_study.landscapes(session, [tuning_study.LAYER], [tuning_study.WARPS_AND_STAGES], cache)
+    assert [rung.space.configs for rung in asked] == [tuning_study.WARPS_AND_STAGES.space.configs]
+
+
 def test_an_older_gpu_keeps_to_plain_fp32():
     assert sketch(RANKED, Gpu("Tesla T4", (7, 5), 40)).rung is GEMM
 
@@ -208,7 +217,7 @@ def test_the_explain_command_answers_for_the_gpu_that_is_named(capsys):
     assert cli.main(["explain", "--arch", "h100"]) == 0
     gpu, choice, *reasons = capsys.readouterr().out.splitlines()
     assert H100.name in gpu and choice.startswith(f"{RANKED.key}: fft ")
-    assert "tuned for the NVIDIA H200 table" in reasons[-1]
+    assert "tuned for the shipped table" in reasons[-1]
 
     shape = ["--input", "8x200x30x30", "--weight", "200x1x5x5", "--groups", "200"]
     assert cli.main(["explain", "--arch", "sm80", *shape]) == 0

@@ -14,6 +14,7 @@ from triton_conv.autotune.choice import config_for
 from triton_conv.bench import results
 from triton_conv.kernels import implicit_gemm
 from triton_conv.kernels.common.indices import index_type
+from triton_conv.kernels.fft_repair import launch as repair
 from triton_conv.submit import join, plain, rules
 from triton_conv.user_code.launches import as_code
 
@@ -60,6 +61,9 @@ def test_an_exports_problem_agrees_with_the_librarys(real):
     assert [getattr(ours, name) for name in members] == [getattr(real, name) for name in members]
     x, y = (torch.empty(it, device="meta") for it in (real.input_shape, real.output_shape))
     assert plain.index_type(x, y, ours) == index_type(x, y, real)
+    assert plain.images_per_chunk(ours, 8) <= repair.images_per_chunk(real, 8)
+    in_parts = plain.in_parts(ours, 8), repair.in_parts(real, 8)
+    assert len({(it.input_shape, it.weight_shape, it.output_shape) for it in in_parts}) == 1
 
 
 def test_a_rung_that_cannot_do_the_task_is_refused(tmp_path, capsys):
@@ -137,9 +141,8 @@ def test_a_comprehensions_variables_are_not_definitions():
 def test_rungs_are_said_to_pass_as_the_benchmark_found():
     board = results.load(ROOT / "docs/results/board.json")
     assert board.environment["gpu"] == leaderboard.GPUS[leaderboard.MEASURED_ON].name
-    shapes = board.shapes + results.load(ROOT / "docs/results/ranked_split.json").shapes
     for rung in registry.RUNGS.values():
-        found = [row for shape in shapes for row in shape.rows if row.name == rung.name]
+        found = [row for shape in board.shapes for row in shape.rows if row.name == rung.name]
         assert found or rung.refusal(leaderboard.RANKED), f"{rung.name} has not been measured"
         passed = bool(found) and all(row.rejected == 0 for row in found)
         assert rung.passes_leaderboard == passed, rung.name

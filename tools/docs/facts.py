@@ -20,6 +20,8 @@ from triton_conv.practice.catalogue import EXERCISES
 from triton_conv.registry import RUNGS
 
 ROOT = Path(__file__).parents[2]
+# The rungs of lessons 1 to 7, which all work on the ranked shape.
+LADDER = "naive", "tiled", "im2col", "implicit_gemm", "tensor_core", "fft", "fft_repair"
 BRIEF = ("kernel", "ms", "TFLOP/s", "vs best", "vs one call", "roofline", "extra MB", "error")
 
 
@@ -118,8 +120,7 @@ def names() -> dict[str, Any]:
                 rung.idea,
                 *(table.COLUMNS[column](ranked.row(rung.name)) for column in columns),
             ]
-            for rung in RUNGS.values()
-            if any(row.name == rung.name and row.ms for row in ranked.rows)
+            for rung in map(RUNGS.__getitem__, LADDER)
         ]
         return markdown(rows, "rung", "idea", "ms", "vs one cuDNN call", "vs best cuDNN", "error")
 

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
 from tools.docs import diagrams, hardware_diagrams
-from tools.docs.facts import RESULTS, ROOT
+from tools.docs.facts import LADDER, RESULTS, ROOT
 from tools.measure.tuning_study import LAYER
 from triton_conv import leaderboard
 from triton_conv.autotune import shipped, store
@@ -27,7 +27,6 @@ from triton_conv.autotune.hardware import KNOWN, gpu_named
 from triton_conv.bench import plot, results
 from triton_conv.bench.suites import RANKED
 from triton_conv.problem import from_key
-from triton_conv.registry import RUNGS
 from triton_conv.tuning.plot import landscape
 
 FOLDER = ROOT / "tutorials/figures"
@@ -39,7 +38,7 @@ def ladder(board: results.Results) -> Figure:
     timed = {
         row.ms: row
         for row in board.shape(RANKED.key).rows
-        if row.ms and (row.name in RUNGS or row.name in LADDER_BASELINES)
+        if row.ms and row.name in LADDER + LADDER_BASELINES
     }
     times = sorted(timed)
     figure = Figure(figsize=(8, 0.3 * len(times) + 1), layout="constrained")
@@ -73,9 +72,7 @@ def path_on_roofline(board: results.Results) -> Figure:
 
     shifts = {"naive": (8, -3), "tiled": (8, -13), "implicit_gemm": (8, -1), "im2col": (-20, -16)}
     points = []
-    for step, name in enumerate(
-        ("naive", "tiled", "im2col", "implicit_gemm", "tensor_core", "fft")
-    ):
+    for step, name in enumerate(LADDER[:-1]):
         row = board.shape(RANKED.key).row(name)
         assert row.ms
         points.append((row.cost.flops / row.cost.bytes, row.cost.flops / row.ms / 1e9))
@@ -175,7 +172,8 @@ def staircase(study: dict[str, Any]) -> Figure:
 
 
 def one_landscape(path: Path) -> Figure:
-    entries = [e for e in store.read_table(path).entries.values() if e.problem == LAYER.key]
+    table = store.read_table(path)
+    entries = [table.entries[name, LAYER.key] for name in ("fft", "implicit_gemm", "tensor_core")]
     points = [
         (entry.kernel, label, ms)
         for entry in entries

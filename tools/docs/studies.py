@@ -56,8 +56,8 @@ def repair(folder: Path) -> SimpleNamespace:
         ),
         by_parts=markdown(parts, "parts", "summed again", "FFT, ms", "whole call, ms"),
         by_margin=markdown(
-            [["missed", *(f"{count:,}" for count in missed)]],
-            "deviations",
+            [["rejected", *(f"{count:,}" for count in missed)]],
+            "margin",
             *(f"{margin:g}" for margin in margins),
         ),
     )
@@ -174,16 +174,13 @@ def models(folder: Path) -> SimpleNamespace:
 
 
 def profiles(folder: Path) -> dict[str, Any]:
-    files = (
-        json.loads((folder / f"{it}.json").read_bytes())
-        for it in ("counters", "transform_counters")
-    )
-    calls = {name: call | {"gpu": it["gpu"]} for it in files for name, call in it["calls"].items()}
+    found = json.loads((folder / "counters.json").read_bytes())
+    calls = found["calls"]
 
     def evidence(name: str) -> str:
         command = f"python -m tutorials.counters --only {name}  # needs a GPU"
         tables = counters.tables(calls[name], "pipe")
-        return f"```sh\n{command}\n```\n\nOn an {calls[name]['gpu']}:\n\n{tables}"
+        return f"```sh\n{command}\n```\n\nOn an {found['gpu']}:\n\n{tables}"
 
     def counter(name: str, kernel: str) -> SimpleNamespace:
         kernels = calls[name]["kernels"]

@@ -133,9 +133,11 @@ def landscapes(
     """A table with every config's time on these problems. What `folder` holds is not redone."""
     assert session.gpu
     os.environ["TRITON_CONV_CACHE"] = str(folder)
+    given = {rung.name: rung for rung in rungs}  # `searches` returns the registry's, by name
     for problem in problems:
         # Those that take only images would meet a volume as a problem of their own.
-        ranking = session.tune(problem, searches(problem, rungs, session.gpu)[problem])
+        suited = searches(problem, rungs, session.gpu)[problem]
+        ranking = session.tune(problem, [given.get(rung.name, rung) for rung in suited])
         print(str(ranking).partition("\n")[0], flush=True)
     return store.user_table(session.gpu)[0].read_bytes()
 
