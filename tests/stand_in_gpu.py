@@ -13,6 +13,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 import torch
 import triton
 from triton.compiler import CompiledKernel
+from triton.runtime.jit import JITCallable
 
 import triton_conv as tc
 from tools.measure import models
@@ -21,10 +22,10 @@ from triton_conv.autotune.rungs import depthwise, polyphase
 from triton_conv.bench.case import Case
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
-from triton_conv.runtime import compiling, internals, tensors
+from triton_conv.runtime import compiling, internals, recorder, tensors
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
-from triton_conv.runtime.program import replaced
+from triton_conv.runtime.program import Launch, replaced
 
 H100, STREAM = hardware.KNOWN["H100"], 77
 launches, compiled = [], {}  # (kernel, grid, stream, hook, arguments); the thread, by kernel's hash
@@ -179,10 +180,29 @@ def a_race_in_the_parser_is_survived():
 
     plan = sketch(describe((2, 16, 9, 9), (16, 16, 1, 1)), H100, "tensor_core")
     variant = compiling.variants_of(plan.program)[-1]
-    assert variant.kernel.cache_key  # which parses too, outside the compiler
     triton.JITFunction.parse = racing
     triton.knobs.compilation.always_compile = True
     assert variant.compile().asm["cubin"] and failures
+
+
+def cache_keys_do_not_depend_on_what_was_compiled_before():
+    """Otherwise a process would not find on disk what an earlier one, or the tuner's, left."""
+    modules = [it for name, it in sys.modules.items() if name.startswith(recorder.KERNELS)]
+    functions = [f for it in modules for f in vars(it).values() if isinstance(f, JITCallable)]
+    kernels = [it for it in functions if it.__name__.endswith("_kernel")]
+
+    def key(kernel):
+        launch = Launch(kernel, (1, 1, 1), (0,) * len(kernel.params), {})
+        return compiling.variant_of(launch).kernel.cache_key
+
+    def keys(order):
+        for function in functions:  # as in a new process
+            function.hash, function.used_global_vals = None, {}
+        return {id(it): key(it) for it in order}
+
+    together = keys(kernels)
+    changed = [it.__name__ for it in kernels if keys([it])[id(it)] != together[id(it)]]
+    assert kernels and not changed, changed
 
 
 def large_filters():

@@ -63,6 +63,7 @@ def test_other_gpus_get_a_rung_that_suits_them_or_a_reason(arch, refused):
         "few_kernels_for_many_sizes",
         "warm_up_leaves_nothing_to_compile",
         "a_race_in_the_parser_is_survived",
+        "cache_keys_do_not_depend_on_what_was_compiled_before",
     ],
 )
 def test_on_a_stand_in_gpu(check):

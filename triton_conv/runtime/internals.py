@@ -28,6 +28,7 @@ from triton.runtime.interpreter import (
     InterpreterBuilder,
     TensorHandle,
 )
+from triton.runtime.jit import JITCallable
 
 __all__ = [
     "Autotuner", "GridExecutor", "InterpreterBuilder", "OutOfResources", "TensorHandle",
@@ -152,6 +153,17 @@ class ConvModule(TorchConvModule):
 def parameter_kinds(kernel: triton.JITFunction) -> Iterator[tuple[bool, bool]]:
     """For each parameter: whether it is a constexpr, and whether its value is specialised on."""
     return ((it.is_constexpr, not it.do_not_specialize) for it in kernel.params)
+
+
+def hash_callees_first(function: Any, callers: tuple[int, ...] = ()) -> None:
+    """Give a kernel the same key in the disk cache, whatever this process has compiled before.
+
+    Triton 3.6 and 3.7 count a callee's global constants only if that callee is already hashed.
+    """
+    if isinstance(function, JITCallable) and not function.hash and id(function) not in callers:
+        for name in function.fn.__code__.co_names:
+            hash_callees_first(function.__globals__.get(name), (*callers, id(function)))
+        _ = function.cache_key
 
 
 def compile_kernel(kernel: triton.JITFunction, *args: Any, **options: Any) -> Any:
