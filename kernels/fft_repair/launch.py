@@ -84,13 +84,13 @@ def partial_sums(
 
 def add_and_repair(
     x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    parts: torch.Tensor, problem: Problem, deviations: float = DEVIATIONS,
+    sums: torch.Tensor, problem: Problem, deviations: float = DEVIATIONS,
 ) -> None:  # fmt: skip
     """Write the sum of the `partial_sums` into `y`, and sum again those that are unsafe."""
-    marks, counts = add_and_mark(parts, bias, y, problem, deviations)
+    marks, counts = add_and_mark(sums, bias, y, problem, deviations)
     listing = list_marks(marks, counts, cdiv(y.numel(), LIST_SHARE))
     # Only one of these two does any work, and the GPU decides which.
-    resum(x, packed, bias, y, parts, listing, problem)
+    resum(x, packed, bias, y, sums, listing, problem)
     conv2d_implicit_gemm(x, packed, bias, y, problem, dense_config(problem), flag=listing.overfull)
 
 
