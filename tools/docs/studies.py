@@ -147,10 +147,10 @@ def host(folder: Path) -> str:
         ]
         return markdown(rows, "call", "launches", "microseconds", "torch", "ratio")
 
-    layers = json.loads((folder / "host.json").read_bytes())["layers"]
-    return "\n\n".join(
+    found = json.loads((folder / "host.json").read_bytes())
+    return f"{found['gpu']}.\n\n" + "\n\n".join(
         f"On {name}, {shape_name(it['problem'])}:\n\n{table(it['calls'])}"
-        for name, it in layers.items()
+        for name, it in found["layers"].items()
     )
 
 
@@ -168,7 +168,7 @@ def models(folder: Path) -> SimpleNamespace:
     return SimpleNamespace(
         gpu=found["gpu"],
         cores=found["cores"],
-        speeds=markdown([it for it in speeds if "training" not in it[0]], "model", "speed"),
+        speeds=markdown(speeds, "model", "speed"),
         table=markdown(rows, *headings),
     )
 
