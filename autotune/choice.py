@@ -72,12 +72,14 @@ def predict(
     def in_class(config: triton.Config, samples: list[Problem]) -> float:
         return statistics.geometric_mean(milliseconds(config, it) for it in samples)
 
-    # The next larger class may be in use too, so a near tie goes to its config.
     own = size_class(problem, space.largest_side)
-    larger = [dataclasses.replace(it, N=2 * it.N) for it in own]
-    best, shared = (min(safe, key=lambda config: in_class(config, it)) for it in (own, larger))
-    if in_class(shared, own) <= NEAR_TIE * in_class(best, own):
-        best = shared
+    times = [(in_class(config, own), config) for config in safe]
+    least, best = min(times, key=lambda it: it[0])
+    near = [config for ms, config in times if ms <= NEAR_TIE * least]
+    if len(near) > 1:  # the next larger class may be in use too, so a near tie goes to its config
+        larger = [dataclasses.replace(it, N=2 * it.N) for it in own]
+        shared = min(safe, key=lambda config: in_class(config, larger))
+        best = shared if shared in near else best
     return milliseconds(best, problem), best
 
 
