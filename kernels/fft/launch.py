@@ -55,7 +55,7 @@ def conv2d_fft(
     C = input_channels(problem.C // problem.groups, problem)
 
     for piece, (groups, inputs, outputs) in enumerate(channel_slices(problem, chunk)):
-        some_w = w[outputs]
+        some_w = w[outputs]  # the other views can wait until the GPU has work
         w_spectrum = prepared[piece] if prepared else weight_spectrum(some_w, problem, T)
         some_x, some_y = x[:, inputs], y[:, outputs]
         some_bias, K = None if bias is None else bias[outputs], len(some_w) // groups
