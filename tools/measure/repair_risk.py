@@ -63,7 +63,8 @@ def _reference(case: Case) -> torch.Tensor:
 def many_draws(scale: float, seeds: range) -> dict[str, Any]:
     """As the leaderboard's ranked runs: fresh data, a cold L2 cache, and a check each time."""
     case = _draw(seeds[0], scale)
-    case.convolve(kernel="fft_repair")  # the first call compiles
+    # The first call compiles. A call with `out` has a plan of its own, so this one passes it too.
+    case.convolve(kernel="fft_repair", out=case.poisoned_output())
     # Where `implicit_gemm` has the reference's bits, it stands in for it, in half the time.
     same_bits = torch.equal(case.convolve(kernel="implicit_gemm"), _reference(case))
 
