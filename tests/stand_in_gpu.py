@@ -20,6 +20,7 @@ from tools.measure import models
 from triton_conv.autotune import hardware
 from triton_conv.autotune.rungs import depthwise, polyphase
 from triton_conv.bench.case import Case
+from triton_conv.bench.suites import SUITES
 from triton_conv.problem import describe
 from triton_conv.registry import RUNGS
 from triton_conv.runtime import compiling, internals, recorder, tensors
@@ -203,6 +204,19 @@ def cache_keys_do_not_depend_on_what_was_compiled_before():
     together = keys(kernels)
     changed = [it.__name__ for it in kernels if keys([it])[id(it)] != together[id(it)]]
     assert kernels and not changed, changed
+
+    # `prepare` launches with no program, and the guard passes kernels as arguments.
+    problem = describe((2, 16, 9, 9), (16, 16, 3, 3))
+    case, guarded = Case.random(problem, "cpu"), sketch(SUITES["board"][0], H100)
+    for work in (
+        lambda: case.prepared(kernel="tensor_core"),
+        lambda: [it.compile() for it in compiling.variants_of(guarded.program)],
+    ):
+        keys([])
+        work()
+        hashed = [it for it in kernels if it.hash]
+        changed = [it.__name__ for it in hashed if it.hash != together[id(it)]]
+        assert hashed and not changed, changed
 
 
 def large_filters():

@@ -70,7 +70,7 @@ def variant_of(launch: Launch, misalignments: Sequence[int] = ()) -> Variant:
         width = 0 if -(2**31) <= value < 2**31 else 2**32  # the argument's type follows its size
         return width + (16 if specialised and value % 16 == 0 else 3)
 
-    internals.hash_callees_first(launch.kernel)  # here, because hashing in threads would race
+    internals.hash_kernels(launch.kernel, *launch.args)  # here, since hashing in threads would race
     kinds = zip(launch.args, internals.parameter_kinds(launch.kernel), strict=True)
     args = tuple(
         value

@@ -155,15 +155,17 @@ def parameter_kinds(kernel: triton.JITFunction) -> Iterator[tuple[bool, bool]]:
     return ((it.is_constexpr, not it.do_not_specialize) for it in kernel.params)
 
 
-def hash_callees_first(function: Any, callers: tuple[int, ...] = ()) -> None:
-    """Give a kernel the same key in the disk cache, whatever this process has compiled before.
+def hash_kernels(*values: Any, callers: tuple[int, ...] = ()) -> None:
+    """Give each kernel among these the same key in the disk cache, whatever compiled before it.
 
-    Triton 3.6 and 3.7 count a callee's global constants only if that callee is already hashed.
+    Triton 3.6 and 3.7 count a callee's global constants only if that callee is already hashed,
+    so the callees go first. Pass a launch's arguments too, since a kernel can be one of them.
     """
-    if isinstance(function, JITCallable) and not function.hash and id(function) not in callers:
-        for name in function.fn.__code__.co_names:
-            hash_callees_first(function.__globals__.get(name), (*callers, id(function)))
-        _ = function.cache_key
+    for it in values:
+        if isinstance(it, JITCallable) and not it.hash and id(it) not in callers:
+            callees = map(it.__globals__.get, it.fn.__code__.co_names)
+            hash_kernels(*callees, callers=(*callers, id(it)))
+            _ = it.cache_key
 
 
 def compile_kernel(kernel: triton.JITFunction, *args: Any, **options: Any) -> Any:

@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import triton_conv.lowering.passes  # noqa: F401
 from triton_conv.runtime import workspace
-from triton_conv.runtime.internals import KERNEL_TYPES
+from triton_conv.runtime.internals import KERNEL_TYPES, hash_kernels
 from triton_conv.runtime.program import (
     Descriptor,
     Launch,
@@ -122,6 +122,7 @@ def _recordable(kind: Any) -> type:
         def launch(*args: Any, **keywords: Any) -> Any:
             for tensor in leaves((*args, *keywords.values()), StandIn):
                 return tensor.recording.note_launch(self, grid, args, keywords)
+            hash_kernels(self, *args, *keywords.values())
             return kind.__getitem__(self, grid)(*args, **keywords)
 
         return launch
