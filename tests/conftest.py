@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import pytest
@@ -29,6 +30,20 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and DEVICE != "cuda":
         pytest.skip("needs a CUDA GPU")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: bool(item.get_closest_marker("alone")))
+
+
+@pytest.fixture(autouse=True)
+def _taking_turns(request):
+    """Under `pytest -n`, tests share the GPU, but one marked `alone` has it to itself."""
+    alone = request.node.get_closest_marker("alone")
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield
+        fcntl.flock(lock, fcntl.LOCK_UN)  # closing would leave it held by any forked process
 
 
 @pytest.fixture(autouse=True)

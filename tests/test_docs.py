@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tools.docs import build, facts, figures
 from tools.measure import failures
 from triton_conv.bench import results
 from triton_conv.registry import RUNGS
+from tutorials import counters
 from tutorials.plain_loops import conv2d_loops
 
 
@@ -64,3 +66,16 @@ def test_a_bright_pixel_costs_fft_its_own_tile_and_no_other():
 def test_a_long_sum_drifts_inside_the_tensor_core():
     errors = failures.long_sum_errors(131072, DEVICE)
     assert errors["outside"] < 2e-6 and errors["inside"] > 2e-5
+
+
+def test_a_failed_profile_gives_the_cause_and_not_the_table(monkeypatch, capsys):
+    cause = "==ERROR== Failed to profile kernel\n"
+    output = "==PROF== Connected to process 1\n" + cause + '"nan",' * 500 + "\n"
+    failed = subprocess.CompletedProcess([], 9, output, "")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: failed)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("sys.argv", ["counters", "--only", "naive"])
+    with pytest.raises(SystemExit, match="1"):
+        counters.main()
+    assert capsys.readouterr().err == f"ncu failed:\n{cause}"

@@ -17,6 +17,7 @@ from triton_conv import cli
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("tutorials/*.md"))]
 GPU, ACCOUNT, FAILS = "# needs a GPU", "# needs an account", "# fails"
 SETUP = {"make bench", "make test", ". .venv/bin/activate"}  # these are how .ci/run got here
+PROFILE = "python -m tutorials.counters"
 _passed = set()  # several pages give the same command
 
 
@@ -65,6 +66,12 @@ def apply(diff, path):
     path.write_text(path.read_text().replace(old, new))
 
 
+def profiled():
+    """The arguments of each distinct command that runs the profiler."""
+    lines = (text for page in PAGES for _, text in actions(page, True) if text.startswith(PROFILE))
+    return {it.removeprefix(PROFILE).removesuffix(GPU).strip() for it in lines}
+
+
 def each_page():
     without = pytest.mark.skipif(DEVICE == "cuda", reason="runs where there is no GPU")
     for page in PAGES:
@@ -81,7 +88,8 @@ def test_page(found, tmp_path, monkeypatch, capsys):
         run("triton-conv new submission.py", tmp_path)
     for kind, text in found:
         if kind == "sh":
-            run(text, tmp_path)
+            if not text.startswith(PROFILE):  # the next test runs those
+                run(text, tmp_path)
         elif kind == "says":
             assert text.removesuffix("...\n") in capsys.readouterr().out
         elif kind == "diff":
@@ -89,6 +97,17 @@ def test_page(found, tmp_path, monkeypatch, capsys):
         else:
             (tmp_path / "page.py").write_text(text)
             run(f"python {tmp_path}/page.py", tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.alone  # ncu sometimes fails while other processes use the GPU
+def test_the_pages_profiles(tmp_path, monkeypatch):
+    """Commands with the same flag are joined into one, because the profiler is slow to start."""
+    monkeypatch.chdir(tmp_path)
+    run("triton-conv new submission.py", tmp_path)
+    assert (found := sorted(profiled()))
+    for _, arguments in itertools.groupby(found, key=lambda it: it.split()[0]):
+        run(" ".join([PROFILE, *arguments]), tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -113,6 +113,12 @@ def read_report(text: str) -> list[dict[str, dict[str, float]]]:
     return calls
 
 
+def complaints(text: str) -> str:
+    """From `ncu --csv`: the lines that are neither its table nor its progress."""
+    lines = text.splitlines(keepends=True)
+    return "".join(line for line in lines if not line.startswith(('"', "==PROF==")))
+
+
 def tables(subject: dict[str, Any], style: str = "simple") -> str:
     """The call's totals beside their prediction, then each kernel that takes 3% of the time."""
     kernels, (flops, traffic, unit) = subject["kernels"], subject["predicted"]
@@ -170,7 +176,7 @@ def main() -> None:
     command += [sys.executable, "-m", "tutorials.counters", "--unprofiled", *only]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        parser.exit(1, f"ncu failed:\n{done.stdout[-1000:]}{done.stderr[-1000:]}")
+        parser.exit(1, f"ncu failed:\n{complaints(done.stdout)}{done.stderr[-1000:]}")
     problems = {name: SUBJECTS.get(name, (name, RANKED))[1] for name in names}
     subjects = {
         name: {"problem": problems[name].key, "predicted": predicted(name), "kernels": kernels}
