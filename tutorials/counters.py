@@ -176,7 +176,7 @@ def main() -> None:
     command += [sys.executable, "-m", "tutorials.counters", "--unprofiled", *only]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        parser.exit(1, f"ncu failed:\n{complaints(done.stdout)}{done.stderr[-1000:]}")
+        parser.exit(1, f"ncu failed:\n{complaints(done.stdout)[-1000:]}{done.stderr[-1000:]}")
     problems = {name: SUBJECTS.get(name, (name, RANKED))[1] for name in names}
     subjects = {
         name: {"problem": problems[name].key, "predicted": predicted(name), "kernels": kernels}
