@@ -84,11 +84,13 @@ class Rung:
     autotuned: Callable[..., triton.Config] | None = None  # a search by `triton.autotune`
     weight_gradient: "Rung | None" = None  # the rung that suits the layers which this one suits
     accuracy: str = "a direct sum, whose errors are relative to each output's own terms"
-    # For a transform, whose errors spread beyond a window: the launcher that `auto` runs in its
-    # place. That one notices unsafe data, and sums it directly.
-    guarded: Callable[[Problem, Gpu | None], Callable[..., None]] | None = None
-    # How much faster than the others it must be for `auto` to take it. On unsafe data a
-    # transform's time is wasted, and a direct sum follows it.
+    # The launcher that `auto` runs in its place, if `launch` alone cannot keep the promise of
+    # docs/accuracy.md. It takes the same arguments.
+    guarded: Callable[..., None] | None = None
+    # Where `auto` does not take it, because its sums would be too long to keep that promise.
+    auto_limits: tuple[Limit, ...] = field(default=(), kw_only=True)
+    # How much faster than the others it must be for `auto` to take it. Where its check
+    # fails, a transform's time is wasted, and a direct sum follows it.
     least_gain: float = 1.0
     # For a rung that hands its work to other rungs: `launch`, with their best configs for a GPU.
     launcher_for: Callable[[Gpu | None], Callable[..., None]] | None = None
@@ -108,6 +110,19 @@ class Rung:
         if not (reason or gpu) and INTERPRETED and problem.dtype == torch.bfloat16:
             return NO_BF16
         return reason
+
+    def suits_auto(self, problem: Problem, gpu: Gpu | None) -> bool:
+        return not any(limit(problem, gpu) for limit in self.auto_limits)
+
+
+def sums_at_most(longest: Callable[[Problem], int]) -> Limit:
+    """An entry of `auto_limits`, from the terms that the rung can sum within the promise."""
+
+    def limit(problem: Problem, gpu: Gpu | None) -> str | None:
+        most = longest(problem)
+        return f"keeps its rounding small only up to {most} terms" if problem.taps > most else None
+
+    return limit
 
 
 def fp32_only(problem: Problem, gpu: Gpu | None) -> str | None:

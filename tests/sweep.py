@@ -5,6 +5,7 @@ The test suite runs a few. For more: python -m tests.sweep 10000
 
 import contextlib
 import dataclasses
+import functools
 import multiprocessing
 import os
 import random
@@ -28,7 +29,6 @@ KERNELS = {
     "auto": 8, "implicit_gemm": 1, "tensor_core": 3, "tma": 3, "pointwise": 2, "depthwise": 3,
     "fft": 1, "guarded": 5,
 }  # fmt: skip
-MOST_ERROR = 1e-3  # of any one fp32 output, as a share of its own terms
 SEEDS_A_LAYER = 40  # on a GPU, compiling a layer takes far longer than running it
 LONGEST = {1: (150, 9), 2: (24, 5), 3: (7, 3)}  # by rank: of the input's axes, of the filter's
 
@@ -130,8 +130,8 @@ def _has_a_slice_of_zeros(case):
 
 def _broken_promise(case, y, kind):
     reference = case.reference()
-    if count := int(reference.spoiled(y, MOST_ERROR).sum()):
-        return f"{count} outputs are far worse than a direct sum's"
+    if found := reference.breach(y):
+        return found
     if kind in ("mask", "counts", "offset") and case.bias is None and (y != reference.exact).any():
         return "a sum of small integers is not exact"
     return None
@@ -142,18 +142,18 @@ def _torch_may_use_cudnn(case):
     return DEVICE == "cuda" and all(map(int.__lt__, extra, case.problem.stride))
 
 
-def _fault_or_error(seed):
+def _fault_or_error(find, seed):
     try:
-        return fault(seed)
+        return find(seed)
     except Exception as error:
         return f"seed {seed}: {error!r}"
 
 
-def main(count):
-    faults = 0
+def search(find, count, seeds_a_layer):
+    """Try so many seeds on all cores. Returns the exit status."""
+    faults, attempt = 0, functools.partial(_fault_or_error, find)
     with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
-        results = pool.imap_unordered(_fault_or_error, range(count), SEEDS_A_LAYER)
-        for done, found in enumerate(results, 1):
+        for done, found in enumerate(pool.imap_unordered(attempt, range(count), seeds_a_layer), 1):
             faults += bool(found)
             if found or done % 1000 == 0 or done == count:
                 print(found or f"{done} problems on {DEVICE}: {faults} wrong", flush=True)
@@ -161,4 +161,4 @@ def main(count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    sys.exit(search(fault, int(sys.argv[1]), SEEDS_A_LAYER))

@@ -17,6 +17,8 @@ from triton_conv.problem import Problem, next_power_of_2, torch_call
 Tensor = torch.Tensor
 Change = Callable[[Tensor], Tensor]
 ALWAYS_ALLOWED = {"fp32": 2e-6, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3}
+# What `auto` promises of every element, as a share of the sum of its terms' magnitudes.
+PROMISED = {"fp32": 3e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.6e-2}
 TIMES_SEQUENTIAL = 1.5
 OF_UNCANCELLED = 5e-7  # of sqrt(conv(x**2, w**2)): the size that terms of random signs would sum to
 FEW_ELEMENTS = 64  # a slice this small can cancel to nearly nothing
@@ -56,11 +58,8 @@ class Judge(abc.ABC):
         """How `y` breaks the contract, or None if it keeps it."""
         if y.shape != self.exact.shape:
             return f"shape {list(y.shape)} in place of {list(self.exact.shape)}"
-        finite = self.exact.isfinite() & y.isfinite()
-        misplaced = ~(finite | (y == self.exact) | (y.isnan() & self.exact.isnan()))
-        if misplaced.any():
-            where = misplaced.nonzero()
-            return f"inf or NaN differs at {len(where)} elements, the first at {where[0].tolist()}"
+        if fault := self._misplaced(y):
+            return fault
 
         errors, allowed = self._slice_errors(y), ALWAYS_ALLOWED[self.problem.number_format]
         if (errors <= allowed).all():
@@ -75,10 +74,31 @@ class Judge(abc.ABC):
             f"error {errors[n, k]:.1e} in image {n}, channel {k}; the limit is {limits[n, k]:.1e}"
         )
 
-    def spoiled(self, y: Tensor, share: float) -> Tensor:
-        """The elements whose error is over this share of their own terms. A zero allows none."""
-        own = self._float64(torch.square).sqrt() + self.exact.abs()
-        return ~((y.double() - self.exact).abs() <= share * own) & own.isfinite()
+    def breach(self, y: Tensor) -> str | None:
+        """How `y` breaks the promise that `auto` makes of every element, or None if it keeps it."""
+        shares, promised = self.element_errors(y), PROMISED[self.problem.number_format]
+        if (fault := self._misplaced(y)) or not (shares > promised).any():
+            return fault
+        where = [int(it) for it in torch.unravel_index(shares.argmax(), shares.shape)]
+        count = int((shares > promised).sum())
+        return f"{count} elements are off, by up to {shares.max():.1e} of their terms at {where}"
+
+    def element_errors(self, y: Tensor) -> Tensor:
+        """As shares of their terms' magnitudes. A sum of zeros allows no error.
+
+        Nothing is promised where the allowed error is no normal number of the result's type.
+        """
+        terms, error = self._float64(torch.abs), (y.double() - self.exact).abs()
+        allowed = terms * PROMISED[self.problem.number_format]
+        counts = (terms == 0) | (allowed >= torch.finfo(y.dtype).tiny)
+        return (error / terms).where(counts & (error > 0) & terms.isfinite(), 0)
+
+    def _misplaced(self, y: Tensor) -> str | None:
+        finite = self.exact.isfinite() & y.isfinite()
+        where = (~(finite | (y == self.exact) | (y.isnan() & self.exact.isnan()))).nonzero()
+        if len(where):
+            return f"inf or NaN differs at {len(where)} elements, the first at {where[0].tolist()}"
+        return None
 
     def _slice_errors(self, y: Tensor) -> Tensor:
         """[N, K]: the relative L2 error of each image's each output channel."""

@@ -5,8 +5,9 @@ import math
 import triton
 
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.rung import Counts, Rung, Space, scalar_cost
+from triton_conv.autotune.rung import Counts, Rung, Space, scalar_cost, sums_at_most
 from triton_conv.autotune.rungs import depthwise_gradient
+from triton_conv.kernels.common.rounding import most_roundings
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.depthwise.bands import INPUTS, OUTPUTS
 from triton_conv.kernels.depthwise.launch import (
@@ -109,6 +110,11 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     }
 
 
+def longest_sum(problem: Problem) -> int:
+    """The window compensates a long sum, but the kernel for transposed layers does not."""
+    return most_roundings(problem) if problem.phases else problem.taps
+
+
 RUNG = Rung(
     "depthwise",
     "one channel a group: slide a window, or make the filter a banded matrix",
@@ -120,6 +126,7 @@ RUNG = Rung(
     steps,
     takes_any_layer=True,
     weight_gradient=depthwise_gradient.RUNG,
-    accuracy="a direct sum; where a huge value costs the bands bits, the image is summed again",
+    accuracy="a direct sum; outputs for which the bands lose bits are recomputed",
+    auto_limits=(sums_at_most(longest_sum),),
     passes_leaderboard=False,
 )

@@ -1,22 +1,19 @@
 """The configs, limits and costs of `fft`, and the weight's gradient that goes with it."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+import math
 
 import triton
 
-from triton_conv.autotune import choice
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.model import schedule
-from triton_conv.autotune.rung import Counts, Rung, Space, fp32_only, needs_tf32
-from triton_conv.autotune.rungs import implicit_gemm, tensor_core
+from triton_conv.autotune.rung import Counts, Rung, Space, fp32_only, needs_tf32, over_workspace
 from triton_conv.autotune.rungs.gradients import weight_gradient_rung
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.fft.launch import conv2d_fft, transform_weight
 from triton_conv.kernels.gradients import spectral
+from triton_conv.kernels.guard.check import checked_shape
 from triton_conv.kernels.guard.launch import conv2d_fft_guarded, weight_gradient_fft_guarded
-from triton_conv.kernels.guard.redo import redo_on_implicit_gemm, redo_on_tensor_core
 from triton_conv.problem import Cost, Problem, cdiv
 
 
@@ -79,6 +76,15 @@ def one_tile_fits(problem: Problem, gpu: Gpu | None) -> str | None:
     smallest = next((T for T in sizes if max(problem.reach) <= T), sizes[-1])
     reason = tile_misfit(smallest, problem)
     return reason and f"has no tile size to use: {reason}"
+
+
+def guard_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    """Its floors and marks are for the whole batch. They follow the chunks in the workspace."""
+    tiles = max(
+        tiling.cut_tiles(problem, T).total for T in tiling.TILE_SIZES if max(problem.reach) <= T
+    )
+    size = 4 * tiles * problem.K + math.prod(checked_shape(problem))
+    return over_workspace(2 * size, "its guard") if 2 * size > problem.workspace_bytes else None
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
@@ -153,18 +159,6 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     }
 
 
-def direct_redo(problem: Problem, gpu: Gpu | None) -> Callable[..., None]:
-    """The launcher that sums the images again which a guard has flagged."""
-    rung, redo = tensor_core.RUNG, redo_on_tensor_core
-    if rung.refusal(problem, gpu):
-        rung, redo = implicit_gemm.RUNG, redo_on_implicit_gemm
-    return functools.partial(redo, config=choice.config_for(rung, problem, gpu).config)
-
-
-def guarded(problem: Problem, gpu: Gpu | None) -> Callable[..., None]:
-    return functools.partial(conv2d_fft_guarded, redo=direct_redo(problem, gpu))
-
-
 def swapped_problem(problem: Problem, T: int) -> Problem:
     """The weight's gradient of one chunk of images, as a forward problem."""
     chunk = dataclasses.replace(problem, N=spectral.images_whose_tiles_fit(problem, T))
@@ -226,11 +220,12 @@ RUNG: Rung = Rung(
         cost=gradient_cost,
         takes_any_layer=False,
         accuracy="not guarded. Errors are relative to a whole tile",
-        guarded=lambda problem, gpu: weight_gradient_fft_guarded,
+        guarded=weight_gradient_fft_guarded,
         least_gain=1.5,
     ),
     accuracy="not guarded. Errors are relative to a whole tile, so zeros and integers are inexact",
-    guarded=guarded,
+    guarded=conv2d_fft_guarded,
+    auto_limits=(guard_fits,),
     least_gain=1.5,
     passes_leaderboard=False,
 )

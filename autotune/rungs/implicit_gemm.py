@@ -8,7 +8,9 @@ import triton
 
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.model import schedule
-from triton_conv.autotune.rung import Counts, Rung, Space, fp32_only
+from triton_conv.autotune.rung import Counts, Rung, Space, fp32_only, sums_at_most
+from triton_conv.kernels.common.rounding import most_roundings
+from triton_conv.kernels.guard.launch import implicit_gemm_guarded
 from triton_conv.kernels.implicit_gemm import (
     count_programs,
     implicit_gemm_kernel,
@@ -128,4 +130,6 @@ RUNG = Rung(
     (fp32_only,),
     packs_weight=True,
     autotuned=search,
+    auto_limits=(sums_at_most(most_roundings),),
+    guarded=implicit_gemm_guarded,  # for a GPU that has no other rung for a longer sum
 )

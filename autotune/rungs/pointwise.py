@@ -13,9 +13,10 @@ from triton_conv.autotune.model import (
     schedule,
     with_shares,
 )
-from triton_conv.autotune.rung import Counts, Rung, Space, needs_tf32
+from triton_conv.autotune.rung import Counts, Rung, Space, needs_tf32, sums_at_most
 from triton_conv.autotune.rungs import pointwise_gradient
 from triton_conv.kernels.common.finish import count_shares
+from triton_conv.kernels.common.rounding import most_iterations
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.implicit_gemm import count_programs
 from triton_conv.kernels.pointwise.launch import (
@@ -113,6 +114,12 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     }
 
 
+def longest_sum(problem: Problem) -> int:
+    """With any config. Each iteration is one addition outside the tensor cores."""
+    narrowest = min(config.kwargs["BLOCK_TAPS"] for config in BY_FORMAT[problem.number_format])
+    return most_iterations(problem, narrowest, additions=1) * narrowest
+
+
 RUNG = Rung(
     "pointwise",
     "a layer that is bound by memory: split in registers, touch each byte once",
@@ -126,5 +133,6 @@ RUNG = Rung(
     prepare=pack_taps,
     weight_gradient=pointwise_gradient.RUNG,
     accuracy="a direct sum; in fp32 each operand has 22 bits, at any magnitude",
+    auto_limits=(sums_at_most(longest_sum),),
     passes_leaderboard=False,
 )

@@ -25,7 +25,9 @@ from triton_conv.autotune.rung import (
 )
 from triton_conv.autotune.rungs import fft, tensor_core, tma
 from triton_conv.autotune.rungs.gradients import weight_gradient_rung
-from triton_conv.kernels.polyphase import blocks, on_chip, signals
+from triton_conv.kernels.guard import recompute, tiles
+from triton_conv.kernels.guard.check import checked_shape
+from triton_conv.kernels.polyphase import blocks, signals
 from triton_conv.kernels.polyphase.launch import conv_polyphase, weight_gradient_polyphase
 from triton_conv.problem import Cost, Problem, cdiv, next_power_of_2
 
@@ -44,7 +46,7 @@ def polyphase_config(
     return triton.Config(phases | {"ON_CHIP": on_chip, "TRANSFORM": transform})
 
 
-PRODUCT_ON_CHIP = polyphase_config(1, 1, on_chip.B.value, on_chip=True)
+PRODUCT_ON_CHIP = polyphase_config(1, 1, tiles.SEGMENT.value, on_chip=True)
 TRANSFORM_ON_CHIP = polyphase_config(1, 1, signals.KEPT.value, on_chip=True, transform=True)
 BY_PHASES = (
     *(
@@ -119,6 +121,7 @@ def best_for(inner: Problem, transform: bool, gpu: Gpu | None) -> tuple[Rung, tr
     if not gpu:
         return rungs[0], rungs[0].space.default(inner, gpu), math.nan
     able = [rungs[0], *(it for it in rungs[1:] if not it.refusal(inner, gpu))]
+    able = [it for it in able if it is rungs[0] or it.suits_auto(inner, gpu)]
     (ms, config), rung = min(
         ((choice.predict(it, inner, gpu), it) for it in able), key=lambda it: it[0][0]
     )
@@ -133,9 +136,7 @@ def in_pass(rung: Rung, problem: Problem) -> Rung:
 def inner_rung(gpu: Gpu | None, inner: Problem, transform: bool) -> Callable[..., None]:
     """A transform always runs under its guard here."""
     rung, config, _ = best_for(inner, transform, gpu)
-    return functools.partial(
-        rung.guarded(inner, gpu) if rung.guarded else rung.launch, config=config
-    )
+    return functools.partial(rung.guarded or rung.launch, config=config)
 
 
 def first_inner(problem: Problem, config: triton.Config) -> tuple[Problem, int]:
@@ -176,8 +177,9 @@ def on_chip_misfit(config: triton.Config, problem: Problem) -> str | None:
         return None
     if problem.padded_size[:-1] != (1,) or (problem.stride[-1], problem.dilation[-1]) != (1, 1):
         return "the transform on the chip takes only signals, with no stride or dilation"
-    flags = signals.count_pairs(problem) + problem.N * problem.K * on_chip.count_runs(problem) + 1
-    size = 4 * (math.prod(signals.spectrum_shape(problem)) + flags)
+    *filters, words = signals.spectrum_shape(problem)
+    size = 4 * (math.prod(filters) * (words + 1) + signals.count_pairs(problem))
+    size += math.prod(checked_shape(problem))
     return over_workspace(size, "the filters' spectra") if size > problem.workspace_bytes else None
 
 
@@ -224,8 +226,7 @@ def steps(problem: Problem, config: triton.Config) -> int:
     C = problem.C // problem.groups
     if config.kwargs["TRANSFORM"]:  # a transform is about as many operations as 20 products
         return 20 * signals.count_pairs(problem) * (C * signals.count_pieces(problem) + 1)
-    runs = problem.N * problem.K * on_chip.count_runs(problem)
-    return runs * C * math.prod(on_chip.walk_of(problem))
+    return recompute.count_tiles(problem, 1, True) * tiles.count_segmented_steps(problem)
 
 
 def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
@@ -251,8 +252,8 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
             "transform": load * (depth + 1) + problem.K * depth * each,
             "transform of a wave": cdiv(load, 2) * (depth + 1),
         }
-    load = cdiv(problem.N * problem.K * on_chip.count_runs(problem), gpu.multiprocessors)
-    depth = C * math.prod(on_chip.walk_of(problem))
+    load = cdiv(recompute.count_tiles(problem, 1, True), gpu.multiprocessors) * recompute.WARPS
+    depth = tiles.count_segmented_steps(problem)
     return found | {"step": load * depth, "step of a wave": cdiv(load, 8) * depth}
 
 

@@ -158,6 +158,6 @@ RUNG = Rung(
     prepare=split_weight,
     reads_channels_last=True,
     weight_gradient=tensor_core_gradient.RUNG,
-    accuracy="a direct sum; in fp32, one pixel's channels or one filter may span a factor of 2**27",
+    accuracy="a direct sum; outputs for which the split loses bits are recomputed",
     passes_leaderboard=False,
 )

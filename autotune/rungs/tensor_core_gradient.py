@@ -113,5 +113,5 @@ RUNG = weight_gradient_rung(
     one_image_fits,
     cost=cost,
     reads_channels_last=True,
-    accuracy="a direct sum; in fp32, a channel that lost bits in the split is summed again",
+    accuracy="a direct sum; elements for which the split loses bits are recomputed",
 )

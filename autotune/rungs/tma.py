@@ -12,10 +12,18 @@ from triton_conv.autotune.model import (
     is_stored_in_rows,
     with_shares,
 )
-from triton_conv.autotune.rung import Counts, Rung, Space, needs_hopper, stride_divides_row
+from triton_conv.autotune.rung import (
+    Counts,
+    Rung,
+    Space,
+    needs_hopper,
+    stride_divides_row,
+    sums_at_most,
+)
 from triton_conv.autotune.rungs import tensor_core, tma_gradient
 from triton_conv.kernels.common.folding import folded
-from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts
+from triton_conv.kernels.common.rounding import LONGEST_SUM_INSIDE, most_iterations
+from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.tensor_core.launch import split_weight
 from triton_conv.kernels.tensor_core.split import SHORTEST_RUN
 from triton_conv.kernels.tma.launch import (
@@ -100,8 +108,8 @@ def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
         return f"takes more than {SHORTEST_RUN // 2} input channels a group, not {channels}"
     if channels_a_step(problem, default(problem, gpu)) < SHORTEST_RUN:
         return f"takes 16-bit channels only in multiples of {SHORTEST_RUN}, not {channels}"
-    if problem.taps > LONGEST_SUM_INSIDE and not has_two_parts(problem):
-        return f"sums at most {LONGEST_SUM_INSIDE} taps inside the tensor cores"
+    if problem.taps > (most := max(LONGEST_SUM_INSIDE.values())) and not has_two_parts(problem):
+        return f"sums at most {most} taps inside the tensor cores"
     return tensor_core.row_misfit(default(problem, gpu), problem)
 
 
@@ -157,6 +165,14 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
     }
 
 
+def longest_sum(problem: Problem) -> int:
+    """With any config. One part is summed inside the tensor cores, and two parts outside."""
+    if not has_two_parts(problem):
+        return LONGEST_SUM_INSIDE[problem.number_format]
+    narrowest = min(channels_a_step(problem, config) for config in BY_FORMAT["fp32"])
+    return most_iterations(problem, narrowest) * narrowest
+
+
 RUNG = Rung(
     "tma",
     "let Hopper's copy engine fetch boxes of pixels, padding included",
@@ -172,5 +188,6 @@ RUNG = Rung(
     reads_flipped=True,
     weight_gradient=tma_gradient.RUNG,
     accuracy=tensor_core.RUNG.accuracy,
+    auto_limits=(sums_at_most(longest_sum),),
     passes_leaderboard=False,
 )

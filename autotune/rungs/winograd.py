@@ -1,8 +1,5 @@
 """The configs, limits and costs of `winograd`."""
 
-import functools
-from collections.abc import Callable
-
 import triton
 
 from triton_conv.autotune.hardware import Gpu
@@ -16,11 +13,10 @@ from triton_conv.autotune.rung import (
     no_groups,
     over_workspace,
 )
-from triton_conv.autotune.rungs import fft, tensor_core_gradient
+from triton_conv.autotune.rungs import tensor_core_gradient
 from triton_conv.geometry import joined
-from triton_conv.kernels.guard.winograd import conv2d_winograd_guarded
-from triton_conv.kernels.winograd.forward import transform_filters
-from triton_conv.kernels.winograd.launch import conv2d_winograd
+from triton_conv.kernels.guard.launch import conv2d_winograd_guarded
+from triton_conv.kernels.winograd.launch import conv2d_winograd, prepare_filters
 from triton_conv.kernels.winograd.product import count_product_programs
 from triton_conv.kernels.winograd.tiling import (
     FREQUENCIES,
@@ -126,10 +122,6 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     }
 
 
-def guarded(problem: Problem, gpu: Gpu | None) -> Callable[..., None]:
-    return functools.partial(conv2d_winograd_guarded, redo=fft.direct_redo(problem, gpu))
-
-
 RUNG = Rung(
     "winograd",
     "a quarter of the products for 3x3 filters: F(4x4, 3x3) on split operands",
@@ -139,10 +131,10 @@ RUNG = Rung(
     (fp32_only, needs_tf32, plain_3x3, no_groups, one_tile_fits),
     cost,
     steps,
-    prepare=transform_filters,
+    prepare=prepare_filters,
     weight_gradient=tensor_core_gradient.RUNG,
     accuracy="not guarded. Errors are relative to a 4x4 tile, so zeros and integers are inexact",
-    guarded=guarded,
+    guarded=conv2d_winograd_guarded,
     least_gain=1.2,
     passes_leaderboard=False,
 )

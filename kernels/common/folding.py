@@ -12,7 +12,7 @@ import dataclasses
 import torch
 import triton
 
-from triton_conv.kernels.common.spreading import spread, spread_kernel
+from triton_conv.kernels.common.spreading import spread
 from triton_conv.problem import Phases, Problem
 
 NARROWEST_TILE, FEWEST_INPUTS, MOST_ROWS = 64, 16, 8
@@ -46,9 +46,8 @@ def folded(problem: Problem, config: triton.Config) -> Problem:
 
 
 def fold_rows(
-    w: torch.Tensor, problem: Problem, config: triton.Config,
-    kernel: triton.KernelInterface = spread_kernel,
-) -> tuple[torch.Tensor, Problem]:  # fmt: skip
+    w: torch.Tensor, problem: Problem, config: triton.Config
+) -> tuple[torch.Tensor, Problem]:
     """The weight and the problem that the product gets."""
     wide = folded(problem, config)
-    return (w, problem) if wide is problem else (spread(w, problem, wide, kernel), wide)
+    return (w, problem) if wide is problem else (spread(w, problem, wide), wide)

@@ -14,7 +14,6 @@ import triton.language as tl
 
 from triton_conv.kernels.common.activations import in_triton
 from triton_conv.kernels.common.epilogue import add_and_activate, add_bias
-from triton_conv.kernels.common.fallback import is_spoiled, may_spoil, originals_of, sum_directly
 from triton_conv.kernels.common.indices import divide, offset_of, times, unravel, within
 from triton_conv.kernels.common.launching import constants, in_units, varying
 from triton_conv.kernels.common.layout import FIRST_AXIS_WINS
@@ -38,7 +37,7 @@ class Store(NamedTuple):
 
 def output_of(
     y: Tensor, bias: Tensor | None = None, residual: Tensor | None = None,
-    problem: Problem | None = None, originals: Any = None, run: int = 1,
+    problem: Problem | None = None, run: int = 1,
 ) -> dict[str, Any]:  # fmt: skip
     """Three arguments of a kernel. With no `problem`, y receives the sums as they are.
 
@@ -54,13 +53,8 @@ def output_of(
         )
         bounds = varying(*phases.offsets), varying(*y.shape[2:])
     # Inside a loop, Triton 3.6 loses the constants of nested tuples unless a constant follows them.
-    output = y, bias, residual, strides, bounds, originals, None
+    output = y, bias, residual, strides, bounds, None
     return {"output": output, "STORE": store, "ACTIVATION": in_triton(activation)}
-
-
-def originals_if_needed(x: Tensor, w: Tensor, problem: Problem) -> Any:
-    """What `finish_tile` needs in order to sum a tile directly."""
-    return originals_of(x, w, problem) if may_spoil(problem) else None
 
 
 @triton.jit
@@ -144,23 +138,6 @@ def finish_tile(
     K: tl.constexpr, BLOCK_K: tl.constexpr,
     output: tl.tuple, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store the channels from `first_k` on of a group that has K. Spoiled sums are made again."""
-    n, places, exists = pixels
-    first, originals = group * K + first_k, output[5]
+    """Store the channels from `first_k` on of a group that has K."""
     existing = BLOCK_K if K % BLOCK_K == 0 else K - first_k
-    if originals is not None and is_spoiled(acc):
-        # A few channels at a time, or they would take the product's registers.
-        FEW: tl.constexpr = min(BLOCK_K, max(STORE.together, 4))
-        columns = ()
-        for axis in tl.static_range(len(places)):
-            columns += (places[axis][:, None],)
-        done = tl.minimum(originals[5], 0)  # zero, but not known to be, so nothing is unrolled
-        while done < tl.minimum(existing, BLOCK_K):
-            few = done + tl.arange(0, FEW)
-            channel = first + tl.minimum(few, existing - 1)
-            mask = exists[:, None] & (few < existing)[None, :]
-            sums = sum_directly(originals, n[:, None], channel[None, :], columns, mask)
-            store_tile(sums, pixels, first + done, existing - done, output, STORE, ACTIVATION)
-            done += FEW
-    else:
-        store_tile(acc, pixels, first, existing, output, STORE, ACTIVATION)
+    store_tile(acc, pixels, group * K + first_k, existing, output, STORE, ACTIVATION)

@@ -2,8 +2,9 @@
 
 A value v becomes two fp16 values, with v = (high + low / 2048) * scale to 22 bits. The scale is a
 power of two that brings the *peak*, the largest magnitude of the values that share it, just under
-fp16's limit. Values down to 2**-27 of their peak keep full precision; smaller ones lose it bit by
-bit.
+fp16's limit. Values down to 2**-27 of their peak keep full precision. Smaller ones *underflow*:
+they lose it bit by bit. The split notes where that happened, and the product then has an error
+floor there (see suspects.py).
 """
 
 from typing import NamedTuple
@@ -12,13 +13,13 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.floats import exponent_of, two_to_the
+from triton_conv.kernels.common.floats import exponent_of, magnitude, two_to_the
 from triton_conv.kernels.common.indices import offset_of, unravel
 from triton_conv.kernels.common.layout import gather
 from triton_conv.problem import Problem, cdiv
 
 LOW_SCALE = tl.constexpr(2048.0)  # lifts the low part clear of fp16's subnormals
-LONGEST_SUM_INSIDE = 2**16  # terms: up to here a tensor core's drift is small beside 11 bits
+SMALLEST_NORMAL = tl.constexpr(2.0**-14)  # of fp16
 CHANNEL_MULTIPLE = 8  # 16 bytes, the widest load
 BLOCK_ELEMENTS = 4096  # of a program that splits
 
@@ -83,18 +84,26 @@ def shrunk(block: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_faint(block: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """Which values lose bits in the split, because they lie too far below their peak."""
-    return (block != 0) & (tl.abs(block) < peak.to(tl.float32, bitcast=True) * 2.0**-27)
+def floor_of_a_term(TWO_PARTS: tl.constexpr) -> tl.constexpr:
+    """What each term adds to the error floor, in units of its two operands' scales.
+
+    An underflowed value is off by up to 2**-35 in two parts, and by 2**-25 in one. The other
+    operand is under 2**15, and both may have underflowed. A sum that reaches its floor has
+    therefore lost at most 2**-20 of itself in two parts, and 2**-14 in one.
+    """
+    return 2.0 if TWO_PARTS else 32.0
 
 
 @triton.jit
-def is_drowned(size: tl.tensor, terms: tl.tensor) -> tl.tensor:
-    """Whether a sum of scaled values is so small that those bits matter.
+def least_nonzero(block: tl.tensor) -> tl.tensor:
+    """Keys whose minimum finds the smallest `magnitude` above zero: 0 wraps round to the top."""
+    return (magnitude(block) - 1).to(tl.uint32, bitcast=True)
 
-    Each term may be off by 2**-36 * 2**14. So a sum of at least terms / 2 is still good to 2**-21.
-    """
-    return 2 * size < terms
+
+@triton.jit
+def underflows(scaled: tl.tensor) -> tl.tensor:
+    """Whether a value that is not zero loses bits in fp16, once it is scaled to this."""
+    return scaled < SMALLEST_NORMAL
 
 
 @triton.jit

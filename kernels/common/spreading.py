@@ -1,7 +1,7 @@
 """Rearranging a weight for a transposed layer's phases, for merged groups and for folded rows.
 
 All leave places that no real weight fills. Those get minus zero, and a real minus zero becomes
-plus zero. A product cannot tell the two apart, but the direct sum can: it skips the filled places,
+plus zero. A product cannot tell the two apart, but a recomputation can: it skips the filled places,
 so that an inf under one of them does not turn into a NaN.
 """
 
@@ -57,17 +57,14 @@ def spread_kernel(
     tl.store(spread_ptr + row[:, None] * (MERGED * C) + column[None, :], block, mask=mask)
 
 
-def spread(
-    w: torch.Tensor, problem: Problem, plain: Problem,
-    kernel: triton.KernelInterface = spread_kernel,
-) -> torch.Tensor:  # fmt: skip
+def spread(w: torch.Tensor, problem: Problem, plain: Problem) -> torch.Tensor:
     """The weight of `problem` as the forward problem `plain` takes it, channels-last."""
     (K, columns, *places), phases = plain.weight_shape, plain.phases
     counts = phases.counts if phases else (1,) * problem.rank
     spacing = tuple(map(int.__floordiv__, problem.dilation, (phases or problem).dilation))
     result, rows = w.new_empty((K, *places, columns)), K * math.prod(places)
     block_c = min(next_power_of_2(columns), 32)
-    kernel[(cdiv(rows, 1024 // block_c) * cdiv(columns, block_c),)](
+    spread_kernel[(cdiv(rows, 1024 // block_c) * cdiv(columns, block_c),)](
         w, result, STRIDES=constants(w.stride()), FILTER=tuple(w.shape[2:]),
         K=problem.K // problem.groups, C=problem.C // problem.groups,
         PLACES=constants(places), ROWS=rows, MERGED=problem.groups // plain.groups,

@@ -12,19 +12,27 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.fallback import is_spoiled
 from triton_conv.kernels.common.floats import magnitude
-from triton_conv.kernels.common.indices import divide
+from triton_conv.kernels.common.indices import divide, ravel
 from triton_conv.kernels.common.split import (
     LOW_SCALE,
-    is_drowned,
-    is_faint,
+    floor_of_a_term,
+    least_nonzero,
     root_of_scale,
     shrunk,
     store_parts,
+    underflows,
 )
+from triton_conv.kernels.common.suspects import marks_of
 
 OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(64)  # of a band
+
+
+@triton.jit
+def signed_peak(peak: tl.tensor, least: tl.tensor) -> tl.tensor:
+    """A peak as it is stored: negative if the value with this `least_nonzero` key underflows."""
+    is_lossy = underflows(shrunk(least.to(tl.float32, bitcast=True), peak))
+    return tl.where(is_lossy, -peak, peak)
 
 
 @triton.jit
@@ -38,8 +46,9 @@ def bands_kernel(
     band = tl.load(w_ptr + (k * R + r) * S + w - q, mask=(w >= q) & (w - q < S), other=0.0)
     if peaks_ptr is not None:
         tap = tl.arange(0, BLOCK_TAPS)
-        peak = tl.max(magnitude(tl.load(w_ptr + k * R * S + tap, mask=tap < R * S, other=0.0)))
-        tl.store(peaks_ptr + k, peak)
+        taps = tl.load(w_ptr + k * R * S + tap, mask=tap < R * S, other=0.0)
+        peak = tl.max(magnitude(taps))
+        tl.store(peaks_ptr + k, signed_peak(peak, tl.min(least_nonzero(taps))))
         band = shrunk(band, peak)
     target = bands_ptr + (tl.program_id(0) * OUTPUTS + q) * INPUTS + w
     store_parts(target, low_offset, band, None)
@@ -47,21 +56,17 @@ def bands_kernel(
 
 @triton.jit(do_not_specialize=["H", "W", "tiles"])
 def planes_kernel(
-    x_ptr: tl.tensor, planes_ptr: tl.tensor,
-    peaks_ptr: tl.tensor, faint_ptr: tl.tensor, flags_ptr: tl.tensor,
+    x_ptr: tl.tensor, planes_ptr: tl.tensor, peaks_ptr: tl.tensor,
     low_offset: tl.tensor, strides: tl.tuple, H: tl.tensor, W: tl.tensor, tiles: tl.tensor,
     C: tl.constexpr, LEFT_PADDING: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write [parts, N, C, H, WIDTH], padded left and right so that every band's inputs align.
-
-    Note each plane's peak, and whether it has values that are faint beside it. Clear the flags.
-    """
+    """Write [parts, N, C, H, WIDTH], padded left and right so that every band's inputs align."""
     plane, WIDTH = tl.program_id(0).to(tl.int64), (tiles - 1) * OUTPUTS + INPUTS
     x_ptr += plane // C * strides[0] + plane % C * strides[1]
     planes_ptr += plane * H * WIDTH
     row, column = tl.arange(0, 64)[:, None], tl.arange(0, OUTPUTS)[None, :]
 
-    peak, faint = 0, 0
+    peak, least = 0, least_nonzero(tl.zeros((), tl.float32))
     for WRITING in tl.static_range(1 if peaks_ptr is None else 0, 2):  # first find the peak
         step, across = 0, WIDTH // OUTPUTS
         while step < tl.cdiv(H, 64) * across:
@@ -73,23 +78,20 @@ def planes_kernel(
                 peak = tl.maximum(peak, tl.max(magnitude(block)))
             else:
                 if peaks_ptr is not None:
-                    faint |= tl.max(is_faint(block, peak))
+                    least = tl.minimum(least, tl.min(least_nonzero(block)))
                     block = shrunk(block, peak)
                 store_parts(planes_ptr + h * WIDTH + place, low_offset, block, h < H)
             step += 1
     if peaks_ptr is not None:
-        tl.store(peaks_ptr + plane, peak)
-        tl.store(faint_ptr + plane, faint)
-    tl.store(flags_ptr + plane // C, 0)
+        tl.store(peaks_ptr + plane, signed_peak(peak, least))
 
 
 @triton.jit(do_not_specialize=["tiles"])
 def banded_kernel(
-    planes_ptr: tl.tensor, x_peaks_ptr: tl.tensor, faint_ptr: tl.tensor,
-    bands_ptr: tl.tensor, w_peaks_ptr: tl.tensor,
-    bias_ptr: tl.tensor, y_ptr: tl.tensor, flags_ptr: tl.tensor,
+    planes_ptr: tl.tensor, x_peaks_ptr: tl.tensor, bands_ptr: tl.tensor, w_peaks_ptr: tl.tensor,
+    bias_ptr: tl.tensor, y_ptr: tl.tensor, marks_ptr: tl.tensor,  # the marks are [K, N, P, tiles]
     y_strides: tl.tuple, sizes: tl.tuple, tiles: tl.tensor,  # tiles: bands across an output row
-    C: tl.constexpr, K: tl.constexpr, R: tl.constexpr, TOP_PADDING: tl.constexpr,
+    C: tl.constexpr, K: tl.constexpr, R: tl.constexpr, S: tl.constexpr, TOP_PADDING: tl.constexpr,
     TWO_PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK_LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     N, H, _, P, Q = sizes
@@ -126,22 +128,26 @@ def banded_kernel(
         x_ptrs += WIDTH
         band_ptrs += OUTPUTS * INPUTS
 
-    if x_peaks_ptr is not None:
+    # A band's zeros turn an inf into NaN in outputs that it cannot reach, and a huge value takes
+    # bits from its whole plane. Each row of a patch gets a mark.
+    exists = (n < N) & (p < P - down) & (left < Q - right)
+    if x_peaks_ptr is None:
+        marks = marks_of(acc.reshape(BLOCK_LANES, ROWS, OUTPUTS))
+    else:
         acc += cross * (1 / LOW_SCALE)
-        # A huge value takes bits from its whole plane. That shows in the outputs it cannot reach.
-        has_faint = tl.load(faint_ptr + plane, mask=n < N, other=0) != 0
-        if tl.max(has_faint) != 0:
-            sizes_kept = tl.where((down < P - p) & (right < Q - left), tl.abs(acc), float("inf"))
-            least = tl.min(sizes_kept, 1, keep_dims=True)
-            tl.store(flags_ptr + n, 1, mask=has_faint & is_drowned(least, R * OUTPUTS))
-        x_peak = tl.load(x_peaks_ptr + plane, mask=n < N, other=0)
-        root = root_of_scale(x_peak) * root_of_scale(tl.load(w_peaks_ptr + k))
+        x_peak, w_peak = tl.load(x_peaks_ptr + plane, n < N, 0), tl.load(w_peaks_ptr + k)
+        FLOOR: tl.constexpr = R * S * floor_of_a_term(TWO_PARTS)
+        is_lossy = ((x_peak < 0) | (w_peak < 0)) & (x_peak != 0) & (w_peak != 0)
+        kept = tl.where(exists, tl.abs(acc), float("inf")).reshape(BLOCK_LANES, ROWS, OUTPUTS)
+        below = is_lossy & (tl.min(kept, 2) < FLOOR)
+        root = root_of_scale(tl.abs(x_peak)) * root_of_scale(tl.abs(w_peak))
         acc = acc * root * root
-    # A band's zeros turn an inf into NaN in outputs that it cannot reach.
-    tl.store(flags_ptr + n, 1, mask=is_spoiled(acc, 1)[:, None] & (n < N))
+        marks = marks_of(acc.reshape(BLOCK_LANES, ROWS, OUTPUTS), below, root * FLOOR * root)
+    row = p + tl.arange(0, ROWS)[None, :]
+    marks_ptr += ravel(k.to(tl.int64) * N + n, (row, tile), (P, tiles))
+    tl.store(marks_ptr, marks, mask=(n < N) & (row < P))
     acc = add_bias(acc, bias_ptr, k, None)
 
     patches = n * y_strides[0] + k * y_strides[1] + p * y_strides[2] + left * y_strides[3]
     y_ptr += patches + (down * y_strides[2] + right * y_strides[3])
-    exists = (n < N) & (p < P - down) & (left < Q - right)
     tl.store(y_ptr, acc.to(y_ptr.dtype.element_ty), mask=exists)

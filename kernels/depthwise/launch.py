@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.activations import in_triton
-from triton_conv.kernels.common.fallback import only_flagged_images
 from triton_conv.kernels.common.finish import then_finish
 from triton_conv.kernels.common.indices import index_type
 from triton_conv.kernels.common.launching import (
@@ -24,7 +23,9 @@ from triton_conv.kernels.common.launching import (
     varying,
 )
 from triton_conv.kernels.common.packing import pack_weight
+from triton_conv.kernels.common.rounding import most_roundings
 from triton_conv.kernels.common.split import has_two_parts
+from triton_conv.kernels.common.suspects import Suspects, empty_marks
 from triton_conv.kernels.depthwise.bands import (
     INPUTS,
     OUTPUTS,
@@ -34,6 +35,7 @@ from triton_conv.kernels.depthwise.bands import (
 )
 from triton_conv.kernels.depthwise.phases import phases_kernel
 from triton_conv.kernels.depthwise.window import window_kernel
+from triton_conv.kernels.guard.recompute import recompute
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 MOST_REACH = 128  # rows that the filter may span
@@ -41,7 +43,6 @@ MOST_REACH = 128  # rows that the filter may span
 MOST_COLUMN = 64  # rows of input that a strip steps over
 MOST_UNROLLED = 24  # rows of input that one piece of the filter spans
 WIDEST_BAND = INPUTS.value - OUTPUTS.value + 1
-REDO_ROWS, REDO_LANES = 16, 256  # few programs, since they nearly always return at once
 
 
 def strip_rows(problem: Problem, most: int) -> int:
@@ -77,25 +78,20 @@ def volume_strides(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def slide_window(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    problem: Problem, rows: int, lanes: int,
-    residual: torch.Tensor | None = None, flags: torch.Tensor | None = None, **options: Any,
+    problem: Problem, rows: int, lanes: int, residual: torch.Tensor | None, **options: Any,
 ) -> None:  # fmt: skip
-    """With `flags`, only for the images whose flags are raised."""
     # Channels-last lanes are neighbouring channels, whose weights should be neighbours too.
-    channels_last = x.stride(1) == 1 and problem.C > 1
-    packed = channels_last and flags is None
-    kernel, count = window_kernel, count_lanes(problem, rows)
-    if flags is not None:
-        kernel = only_flagged_images(flags, kernel, count // problem.N, lanes)
+    packed = x.stride(1) == 1 and problem.C > 1
     flat = (1,) * (3 - problem.rank)
-    kernel[(cdiv(count, lanes),)](
+    window_kernel[(cdiv(count_lanes(problem, rows), lanes),)](
         x, pack_weight(w.flatten(2, -2)) if packed else w.contiguous(), bias, y, residual,
         volume_strides(x), volume_strides(y), volume_sizes(problem),
         W_STRIDES=(problem.K, 1) if packed else (1, problem.taps),
         C=problem.C, K=problem.K, L=problem.L, R=problem.R, S=problem.S,
         STRIDE=flat + problem.stride, PADDING=(0,) * len(flat) + problem.padding,
         DILATION=flat + problem.dilation, ACTIVATION=in_triton(problem.activation),
-        CHANNELS_LAST=channels_last, INDEX=index_type(x, y, problem),
+        CHANNELS_LAST=packed, INDEX=index_type(x, y, problem),
+        COMPENSATED=problem.taps > most_roundings(problem),
         ROWS=rows, BLOCK_LANES=lanes, BLOCK_R=piece_rows(problem), **options,
     )  # fmt: skip
 
@@ -123,11 +119,12 @@ def padded_width(problem: Problem) -> int:
 
 
 def banded_bytes(problem: Problem) -> int:
-    """Workspace: the planes, the bands, what is noted of each, and the flags."""
+    """Workspace: the planes, the bands, their peaks, and the marks."""
     halves = problem.N * problem.C * problem.H * padded_width(problem)
     halves += problem.K * problem.R * OUTPUTS.value * INPUTS.value
-    words = 2 * problem.N * problem.C + problem.K + problem.N
-    return halves * (4 if has_two_parts(problem) else 2) + 4 * words
+    peaks = problem.N * problem.C + problem.K
+    marks = problem.K * problem.N * problem.P * cdiv(problem.Q, OUTPUTS.value)
+    return halves * (4 if has_two_parts(problem) else 2) + 4 * peaks + marks
 
 
 def count_banded_programs(problem: Problem, rows: int, lanes: int) -> int:
@@ -144,24 +141,25 @@ def multiply_bands(
     dtype = torch.float16 if scaled else x.dtype
     bands = x.new_empty((1 + two_parts, K, R, OUTPUTS.value, INPUTS.value), dtype=dtype)
     planes = x.new_empty((1 + two_parts, N, C, H, width), dtype=dtype)
-    flags = x.new_empty(N, dtype=torch.int32)  # the images that the window must do again
-    w_peaks, x_peaks, faint = (flags.new_empty(n) if scaled else None for n in (K, N * C, N * C))
-
+    w_peaks, x_peaks = (x.new_empty(n, dtype=torch.int32) if scaled else None for n in (K, N * C))
     tiles = cdiv(problem.Q, OUTPUTS.value)
+    marks = empty_marks(x, (K, 1, N * problem.P * tiles))
+
     bands_kernel[(K * R,)](
         w.contiguous(), bands, w_peaks, bands.stride(0) if two_parts else None,
         R=R, S=S, BLOCK_TAPS=next_power_of_2(R * S),
     )  # fmt: skip
     planes_kernel[(N * C,)](
-        x, planes, x_peaks, faint, flags, planes.stride(0) if two_parts else None,
+        x, planes, x_peaks, planes.stride(0) if two_parts else None,
         strides_of(x), H, W, tiles, C=C, LEFT_PADDING=problem.padding[1],
     )  # fmt: skip
     banded_kernel[(count_banded_programs(problem, rows, lanes),)](
-        planes, x_peaks, faint, bands, w_peaks, bias, y, flags,
-        strides_of(y), sizes_of(problem), tiles, C=C, K=K, R=R, TOP_PADDING=problem.padding[0],
+        planes, x_peaks, bands, w_peaks, bias, y, marks, strides_of(y), sizes_of(problem), tiles,
+        C=C, K=K, R=R, S=S, TOP_PADDING=problem.padding[0],
         TWO_PARTS=two_parts, ROWS=rows, BLOCK_LANES=lanes, **options,
     )  # fmt: skip
-    slide_window(x, w, bias, y, problem, REDO_ROWS, REDO_LANES, flags=flags, num_warps=8)
+    suspects = Suspects(marks, 1, "check" if scaled else "plain", segmented=True)
+    recompute(x, w, bias, y, None, problem, suspects)
 
 
 def takes_bands(problem: Problem, config: triton.Config) -> bool:

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_and_activate, add_bias
 from triton_conv.kernels.common.indices import unravel, within
+from triton_conv.kernels.common.rounding import add_compensated, with_lost
 
 
 @triton.jit
@@ -36,6 +37,7 @@ def window_kernel(
     STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, ACTIVATION: tl.constexpr,
     CHANNELS_LAST: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr, BLOCK_LANES: tl.constexpr,
     BLOCK_R: tl.constexpr,  # rows of the filter at a time: all of them, unless it is very tall
+    COMPENSATED: tl.constexpr,  # for a filter so long that the roundings of one sum could add up
 ) -> None:  # fmt: skip
     N, D, H, W, Z, P, Q = sizes
     strips = tl.cdiv(P, ROWS)
@@ -53,9 +55,8 @@ def window_kernel(
     top, left = p * STRIDE[1] - PADDING[1], q * STRIDE[2] - PADDING[2]
     x_ptr += n * x_strides[0] + k // (K // C) * x_strides[1] + top * x_strides[3]
 
-    acc = ()
-    for _ in tl.static_range(ROWS):
-        acc += (tl.zeros((BLOCK_LANES,), tl.float32),)
+    zeros = (tl.zeros((BLOCK_LANES,), tl.float32),) * ROWS
+    acc, lost = zeros, zeros
     PIECES: tl.constexpr = (R + BLOCK_R - 1) // BLOCK_R
     for step in range(L * S * PIECES):
         layer, s, first_r = step // (S * PIECES), step // PIECES % S, step % PIECES * BLOCK_R
@@ -67,6 +68,7 @@ def window_kernel(
             (ROWS - 1) * STRIDE[1] + (BLOCK_R - 1) * DILATION[1] + 1, PADDING[1],
         )  # fmt: skip
         taps = w_ptr + (k * W_STRIDES[1] + ((layer * R + first_r) * S + s) * W_STRIDES[0])
+        column_sums = zeros if COMPENSATED else acc
         for r in tl.static_range(BLOCK_R):
             # Only the last piece can be short, so most rows are known to exist at compile time.
             # Adding `0 * k` gives the mask the shape of the block.
@@ -74,15 +76,23 @@ def window_kernel(
             weight = tl.load(taps + r * S * W_STRIDES[0], mask=exists).to(tl.float32)  # [LANES]
             sums = ()
             for i in tl.static_range(ROWS):
-                total = tl.fma(column[i * STRIDE[1] + r * DILATION[1]], weight, acc[i])
-                sums += (total if exists is None else tl.where(exists, total, acc[i]),)
-            acc = sums
+                total = tl.fma(column[i * STRIDE[1] + r * DILATION[1]], weight, column_sums[i])
+                sums += (total if exists is None else tl.where(exists, total, column_sums[i]),)
+            column_sums = sums
+        if COMPENSATED:
+            sums, losses = (), ()
+            for i in tl.static_range(ROWS):
+                total, loss = add_compensated(acc[i], lost[i], column_sums[i])
+                sums, losses = sums + (total,), losses + (loss,)
+            column_sums, lost = sums, losses
+        acc = column_sums
 
     bias = add_bias(tl.zeros((BLOCK_LANES,), tl.float32), bias_ptr, k, None)
     offset = n * y_strides[0] + k * y_strides[1]
     offset += z * y_strides[2] + p * y_strides[3] + q * y_strides[4]
     for i in tl.static_range(ROWS):
         mask = (n < N) & (p + i < P)
-        y = add_and_activate(acc[i] + bias, residual_ptr, offset, mask, ACTIVATION)
+        total = with_lost(acc[i], lost[i]) if COMPENSATED else acc[i]
+        y = add_and_activate(total + bias, residual_ptr, offset, mask, ACTIVATION)
         tl.store(y_ptr + offset, y.to(y_ptr.dtype.element_ty), mask=mask)
         offset += y_strides[3]

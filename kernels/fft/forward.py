@@ -14,9 +14,10 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.floats import magnitude, scales
-from triton_conv.kernels.common.launching import strides_of, varying
-from triton_conv.kernels.fft.halves import PLANE_EXPONENT, dot, halves, turn
+from triton_conv.kernels.common.floats import magnitude, scales, three_products
+from triton_conv.kernels.common.launching import Varying, strides_of, varying
+from triton_conv.kernels.common.statistics import size_from
+from triton_conv.kernels.fft.halves import PLANE_EXPONENT, halves, turn
 from triton_conv.kernels.fft.spectrum import (
     empty_spectrum,
     input_channels,
@@ -43,6 +44,8 @@ def forward_kernel(
     source_ptr: tl.tensor, spectrum_ptr: tl.tensor, waves_ptr: tl.tensor,
     strides: tl.tuple, H: tl.tensor, W: tl.tensor, C: tl.tensor,
     grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor,
+    sizes_ptr: tl.tensor, sizes_stride: tl.tensor,  # [tiles, C], if the guard wants them
+    gains_ptr: tl.tensor,  # the same for a weight: [planes, blocks of v]
     STEP: tl.constexpr, PADDING: tl.constexpr,  # tile (i, j) starts at (i, j) * STEP - PADDING
     SPACING: tl.constexpr,  # between the samples within a tile: a weight's dilation
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,  # samples to read; the rest of the tile is zero
@@ -69,15 +72,24 @@ def forward_kernel(
     # This maximum skips a NaN, which does no harm: the products carry it on to the inverse.
     peak = magnitude(tl.max(tl.max(tl.abs(tiles), 1), 1))  # [PLANES]
     shrink, grow = scales(peak, PLANE_EXPONENT)
+    own = first_plane + tl.arange(0, PLANES)
+    if sizes_ptr is not None:
+        mean = tl.sum(tl.sum(tl.abs(tiles), 1), 1) * (1 / (ROWS * COLUMNS))
+        sizes_ptr += (first_tile + own // C).to(tl.int64) * sizes_stride + own % C
+        size = size_from(mean, peak.to(tl.float32, bitcast=True))
+        tl.store(sizes_ptr, size, mask=(own < planes) & (first_v + 0 * own == 0))
     lines = halves((tiles * shrink[:, None, None]).reshape(PLANES * ROWS, COLUMNS))
 
     # Along the width: [PLANES * ROWS, COLUMNS] @ [COLUMNS, v].
-    by_cos, by_sin = turn(dot(lines, cos_w), PLANES), turn(dot(lines, sin_w), PLANES)
+    by_cos, by_sin = (
+        turn(three_products(lines, cos_w), PLANES),
+        turn(three_products(lines, sin_w), PLANES),
+    )
 
     # Along the height: [PLANES * v, ROWS] @ [ROWS, u].
     cos_h, sin_h = load_waves(waves_ptr, row[:, None] * SPACING[0], u[None, :], T)
-    cc, sc = dot(by_cos, cos_h), dot(by_cos, sin_h)
-    cs, ss = dot(by_sin, cos_h), dot(by_sin, sin_h)
+    cc, sc = three_products(by_cos, cos_h), three_products(by_cos, sin_h)
+    cs, ss = three_products(by_sin, cos_h), three_products(by_sin, sin_h)
 
     # The stores need no mask, since rows are padded to a multiple of any PLANES.
     frequency = first_v * (T // 2) + tl.arange(0, BLOCK_V * T // 2)[:, None]
@@ -85,44 +97,69 @@ def forward_kernel(
     plus = spectrum_ptr + frequency * row_words(planes) + word
     tl.store(plus, interleave(cc - ss, sc + cs, grow))
     tl.store(plus + T * T // 4 * row_words(planes), interleave(cc + ss, sc - cs, grow))
+    if gains_ptr is not None:  # the larger of the two squared magnitudes, at (u, +v) and at (u, -v)
+        squares = cc * cc + ss * ss + sc * sc + cs * cs + 2 * tl.abs(sc * cs - cc * ss)
+        largest = tl.max(tl.max(magnitude(squares), 1).reshape(PLANES, BLOCK_V), 1)
+        gain = tl.sqrt(largest.to(tl.float32, bitcast=True)) * grow
+        tl.store(gains_ptr + own.to(tl.int64) * v_blocks + first_v // BLOCK_V, gain, own < planes)
+
+
+def block_of_v(T: int, area: int) -> int:
+    """For planes of which so many samples are read. A small filter is cheap to read twice."""
+    return 16 if T == 128 or (T == 64 and area <= 32 * 32) else T // 2
+
+
+def filter_block(problem: Problem) -> Pair:
+    return max(next_power_of_2(problem.R), 16), max(next_power_of_2(problem.S), 16)
+
+
+def gains_shape(problem: Problem, T: int) -> tuple[int, int, int]:
+    """Each program that transforms a filter notes the gain at its own frequencies."""
+    rows, columns = filter_block(problem)
+    return problem.K, problem.C // problem.groups, T // 2 // block_of_v(T, rows * columns)
 
 
 def transform(
     source: torch.Tensor, shape: tuple[Any, ...], T: int, tiles: range,
     step: Pair, padding: Pair, spacing: Pair, size: Pair,
+    sizes: torch.Tensor | None = None, gains: torch.Tensor | None = None,
 ) -> torch.Tensor:  # fmt: skip
     """The spectrum of these tiles. `shape` is the kernel's arguments from `strides` to `grid`."""
     planes, area = len(tiles) * source.shape[1], size[0] * size[1]
     spectrum = empty_spectrum(source, planes, T)
     # Four planes fill a 32-byte sector of memory at each frequency; fewer write much more slowly.
     together = min(4, 128 * 128 // area)
-    block_v = 16 if T == 128 else T // 2
-    if T == 64 and area <= 32 * 32:  # a small filter is cheap to read twice, for wider stores
-        together, block_v = 8, 16
+    block_v = block_of_v(T, area)
+    if T == 64 and block_v == 16:  # half the frequencies leave room for wider stores
+        together = 8
     warps = 8 if T == 128 or area > 32 * 32 else 4
     # Under this cap, two programs of 8 warps share a multiprocessor.
     registers = 128 if (T, warps) == (64, 8) else None
     forward_kernel[(cdiv(planes, together) * (T // 2 // block_v),)](
         source, spectrum, wave_table(T, source.device), *shape, tiles.start, planes,
+        sizes, None if sizes is None else Varying(sizes.stride(0)), gains,
         STEP=step, PADDING=padding, SPACING=spacing, ROWS=size[0], COLUMNS=size[1],
         T=T, PLANES=together, BLOCK_V=block_v, num_warps=warps, maxnreg=registers,
     )  # fmt: skip
     return spectrum
 
 
-def input_spectrum(x: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range) -> torch.Tensor:
+def input_spectrum(
+    x: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range, sizes: torch.Tensor | None
+) -> torch.Tensor:
     T, step = tiling.T, (tiling.kept[0] * problem.stride[0], tiling.kept[1] * problem.stride[1])
     C = input_channels(x.shape[1], problem)
     # A stride may leave the last rows in no window. Unread, their values cannot add to the errors.
     H = min(problem.H, (problem.P - 1) * problem.stride[0] + problem.reach[0] - problem.padding[0])
     W = min(problem.W, (problem.Q - 1) * problem.stride[1] + problem.reach[1] - problem.padding[1])
     shape = strides_of(x), *varying(H, W), C, varying(*tiling.grid)
-    return transform(x, shape, T, tiles, step, problem.padding, (1, 1), (T, T))
+    return transform(x, shape, T, tiles, step, problem.padding, (1, 1), (T, T), sizes=sizes)
 
 
-def weight_spectrum(w: torch.Tensor, problem: Problem, T: int) -> torch.Tensor:
+def weight_spectrum(
+    w: torch.Tensor, problem: Problem, T: int, gains: torch.Tensor | None
+) -> torch.Tensor:
     """A weight is K images of one tile each. Only the filter is read, not the zeros around it."""
-    size = max(next_power_of_2(problem.R), 16), max(next_power_of_2(problem.S), 16)
     shape = w.stride(), problem.R, problem.S, input_channels(w.shape[1], problem), (1, 1)
-    spacing = within_tile(problem.dilation, T)
-    return transform(w, shape, T, range(len(w)), (0, 0), (0, 0), spacing, size)
+    spacing, size = within_tile(problem.dilation, T), filter_block(problem)
+    return transform(w, shape, T, range(len(w)), (0, 0), (0, 0), spacing, size, gains=gains)

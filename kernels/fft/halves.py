@@ -15,12 +15,6 @@ def halves(block: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def dot(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """a @ b. The small terms go first, before the sum is large enough to truncate them."""
-    return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0])))
-
-
-@triton.jit
 def turn(block: tl.tensor, PLANES: tl.constexpr) -> tl.tuple:
     """[PLANES * A, B] -> the pair of [PLANES * B, A], so that the next dot sums the other axis."""
     A: tl.constexpr = block.shape[0] // PLANES

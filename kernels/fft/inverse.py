@@ -5,15 +5,17 @@ are kept. A stride just spaces those positions out. With the four real sums of f
 into one T x T matrix, each pass is a single product with the stacked cosines and sines.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.fallback import originals_of, sum_directly
-from triton_conv.kernels.common.floats import INFINITY, magnitude, scales
+from triton_conv.kernels.common.fallback import sum_directly
+from triton_conv.kernels.common.floats import INFINITY, magnitude, scales, three_products
 from triton_conv.kernels.common.launching import strides_of, varying
-from triton_conv.kernels.fft.halves import PLANE_EXPONENT, dot, halves, turn
+from triton_conv.kernels.fft.halves import PLANE_EXPONENT, halves, turn
 from triton_conv.kernels.fft.spectrum import in_cells, locate, offset, row_words
 from triton_conv.kernels.fft.tiling import Tiling
 from triton_conv.kernels.fft.waves import load_stacked_waves, wave_table, within_tile
@@ -77,7 +79,7 @@ def inverse_kernel(
 
     # An inf or a NaN in an operand, or an overflow on the way, shows in the plane's peak. It has
     # spread over the whole tile, so these outputs need the direct sum.
-    if tl.max(tl.where(plane < planes, peak, 0)) >= INFINITY:
+    if originals is not None and tl.max(tl.where(plane < planes, peak, 0)) >= INFINITY:
         for first in range(0, KEPT_ROWS, 4):
             down, across = first + tl.arange(0, 4)[None, :, None], column[None, None, :]
             kept = (down < rows) & (across < columns)
@@ -89,11 +91,13 @@ def inverse_kernel(
     shrink, grow = scales(peak, PLANE_EXPONENT)
     sums = halves(stack_sums(plus * shrink[None, :, None], minus * shrink[None, :, None], T))
     # Along the height: [PLANES * T, T] @ [T, ROWS].
-    lines = turn(dot(sums, load_stacked_waves(waves_ptr, row[None, :] * STRIDE[0], T)), PLANES)
+    lines = turn(
+        three_products(sums, load_stacked_waves(waves_ptr, row[None, :] * STRIDE[0], T)), PLANES
+    )
     if T == 128:  # some GPUs lack the shared memory for loading the next waves any sooner
         tl.debug_barrier()
     # Along the width: [PLANES * ROWS, T] @ [T, COLUMNS].
-    y = dot(lines, load_stacked_waves(waves_ptr, column[None, :] * STRIDE[1], T))
+    y = three_products(lines, load_stacked_waves(waves_ptr, column[None, :] * STRIDE[1], T))
 
     y = y.reshape(PLANES, BLOCK_ROWS, BLOCK_COLUMNS) * (2 / T**2) * grow[:, None, None]
     p, q = row[None, :, None], column[None, None, :]
@@ -102,15 +106,15 @@ def inverse_kernel(
 
 
 def write_output(
-    spectrum: torch.Tensor, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None,
+    spectrum: torch.Tensor, originals: tuple[Any, ...] | None, bias: torch.Tensor | None,
     y: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range,
 ) -> None:  # fmt: skip
-    """Write these tiles of `y`, from their spectrum; where that is not finite, from `x` and `w`."""
+    """Write these tiles of `y`, from their spectrum. Where that is not finite, sum directly."""
     (_, K, P, Q), T = y.shape, tiling.T
     planes, (together, run, warps, registers) = len(tiles) * K, SETTINGS[T]
     rows, columns = (max(next_power_of_2(kept), 16) for kept in tiling.kept)
     inverse_kernel[(cdiv(planes, together),)](
-        spectrum, bias, y, wave_table(T, y.device), originals_of(x, w, problem),
+        spectrum, bias, y, wave_table(T, y.device), originals,
         strides_of(y), P, Q, varying(*tiling.grid), tiles.start, planes,
         K=K, KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
         STRIDE=within_tile(problem.stride, T), T=T, PLANES=together, RUN=run,

@@ -6,12 +6,14 @@ Rounding errors are relative to a whole tile, not to each output: a small output
 with a huge input is less precise than a direct sum would make it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import triton
 
-from triton_conv.kernels.fft.forward import input_spectrum, weight_spectrum
+from triton_conv.kernels.common.fallback import originals_of
+from triton_conv.kernels.common.statistics import Statistics
+from triton_conv.kernels.fft.forward import gains_shape, input_spectrum, weight_spectrum
 from triton_conv.kernels.fft.inverse import write_output
 from triton_conv.kernels.fft.product import multiply
 from triton_conv.kernels.fft.spectrum import input_channels
@@ -32,10 +34,13 @@ def channel_slices(problem: Problem, chunk: Chunk) -> Iterator[tuple[int, slice,
 def transform_weight(
     w: torch.Tensor, problem: Problem, config: triton.Config
 ) -> list[torch.Tensor]:
-    """The weight's spectrum, one piece for each of `channel_slices`."""
+    """The weight's spectrum, one piece for each of `channel_slices`, and last its gains."""
     T = config.kwargs["T"]
-    slices = channel_slices(problem, choose_chunk(problem, T))
-    return [weight_spectrum(w[outputs], problem, T) for _, _, outputs in slices]
+    slices, gains = (
+        channel_slices(problem, choose_chunk(problem, T)),
+        w.new_empty(gains_shape(problem, T)),
+    )
+    return [*(weight_spectrum(w[some], problem, T, gains[some]) for _, _, some in slices), gains]
 
 
 def conv2d_fft(
@@ -46,23 +51,28 @@ def conv2d_fft(
     problem: Problem,
     config: triton.Config,
     prepared: Sequence[torch.Tensor] | None = None,
-    multiply: Callable[..., torch.Tensor] = multiply,
-    write: Callable[..., None] = write_output,
+    statistics: Statistics | None = None,
 ) -> None:
-    """Write the convolution into `y`. `prepared` is the result of `transform_weight`."""
+    """Write the convolution into `y`. `prepared` is the result of `transform_weight`.
+
+    The guard passes `statistics` to be filled in. It then also sees to inf and NaN.
+    """
     T = config.kwargs["T"]
     tiling, chunk = cut_tiles(problem, T), choose_chunk(problem, T)
     C = input_channels(problem.C // problem.groups, problem)
 
     for piece, (groups, inputs, outputs) in enumerate(channel_slices(problem, chunk)):
         some_w = w[outputs]  # the other views can wait until the GPU has work
-        w_spectrum = prepared[piece] if prepared else weight_spectrum(some_w, problem, T)
+        gains = statistics.gains[outputs] if statistics else None
+        w_spectrum = prepared[piece] if prepared else weight_spectrum(some_w, problem, T, gains)
         some_x, some_y = x[:, inputs], y[:, outputs]
         some_bias, K = None if bias is None else bias[outputs], len(some_w) // groups
+        sizes = statistics.sizes[:, inputs] if statistics else None
         for first in range(0, tiling.total, chunk.tiles):
             tiles = range(first, min(first + chunk.tiles, tiling.total))
-            spectrum = input_spectrum(some_x, problem, tiling, tiles)
+            spectrum = input_spectrum(some_x, problem, tiling, tiles, sizes)
             spectrum = multiply(spectrum, w_spectrum, len(tiles), groups, K, C, config)
-            write(spectrum, some_x, some_w, some_bias, some_y, problem, tiling, tiles)
+            originals = None if statistics else originals_of(some_x, some_w, problem)
+            write_output(spectrum, originals, some_bias, some_y, problem, tiling, tiles)
             del spectrum  # free each chunk's workspace before the next asks for its own
         del w_spectrum

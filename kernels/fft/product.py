@@ -9,9 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.floats import tf32_halves
+from triton_conv.kernels.common.floats import tf32_halves, three_products
 from triton_conv.kernels.common.launching import Varying, options_of
-from triton_conv.kernels.fft.halves import dot
 from triton_conv.kernels.fft.spectrum import empty_spectrum, in_cells, row_words
 from triton_conv.problem import cdiv
 
@@ -25,7 +24,7 @@ def transposed_halves(block: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def two_products(a: tl.tuple, b: tl.tuple, c: tl.tuple, d: tl.tuple) -> tl.tensor:
-    """a b + c d, for (high, low) pairs. As in `dot`, the small terms go first."""
+    """a b + c d, for (high, low) pairs. As in `three_products`, the small terms go first."""
     small = tl.dot(a[0], b[1], tl.dot(a[1], b[0]))
     small = tl.dot(c[0], d[1], tl.dot(c[1], d[0], small))
     return tl.dot(c[0], d[0], tl.dot(a[0], b[0], small))
@@ -48,7 +47,10 @@ def conjugate_product(a: tl.tensor, b: tl.tensor) -> tl.tuple:
         im = two_products(a_re, b_im, (-a_im[0], -a_im[1]), b_re)
     else:  # `tl.dot` needs 16 terms, so the parts stay side by side, and `b` is turned by -i
         a, turned = tf32_halves(a), tl.join(b_im, -b_re).reshape(b.shape)
-        re, im = dot(a, transposed_halves(b)), dot(a, transposed_halves(turned))
+        re, im = (
+            three_products(a, transposed_halves(b)),
+            three_products(a, transposed_halves(turned)),
+        )
     return re, im
 
 
@@ -102,14 +104,14 @@ def product_kernel(
 
 def multiply(
     x_spectrum: torch.Tensor, w_spectrum: torch.Tensor, tiles: int, groups: int, K: int, C: int,
-    config: triton.Config, kernel: triton.KernelInterface = product_kernel,
+    config: triton.Config,
 ) -> torch.Tensor:  # fmt: skip
     """The output's spectrum. K and C count the channels of one group."""
     y_spectrum = empty_spectrum(x_spectrum, tiles * groups * K, config.kwargs["T"])
     blocks = {name: size for name, size in config.kwargs.items() if name.startswith("BLOCK_")}
     programs = len(x_spectrum) // blocks["BLOCK_F"] * groups
     programs *= cdiv(tiles, blocks["BLOCK_TILES"]) * cdiv(K, blocks["BLOCK_K"])
-    kernel[(programs,)](
+    product_kernel[(programs,)](
         x_spectrum, w_spectrum, y_spectrum, Varying(tiles),
         C=C, K=K, GROUPS=groups, **blocks, **options_of(config),
     )  # fmt: skip

@@ -53,9 +53,15 @@ def overhead_bytes(T: int) -> int:
     return 3 * PLANE_MULTIPLE * 4 * T * T
 
 
+def statistics_bytes(problem: Problem, T: int) -> int:
+    """What the guard keeps beside the chunks: each plane's size, and up to four gains a filter."""
+    return 4 * problem.C * (cut_tiles(problem, T).total + 4 * problem.K // problem.groups)
+
+
 def least_workspace(problem: Problem, T: int) -> int:
     """Bytes for the smallest chunk: one tile and one output channel."""
-    return (2 * (problem.C // problem.groups) + 1) * 4 * T * T + overhead_bytes(T)
+    planes = 2 * (problem.C // problem.groups) + 1
+    return planes * 4 * T * T + overhead_bytes(T) + 2 * statistics_bytes(problem, T)
 
 
 def choose_chunk(problem: Problem, T: int) -> Chunk:
@@ -65,7 +71,8 @@ def choose_chunk(problem: Problem, T: int) -> Chunk:
 
     filters = max(room // 2 // (C + 1), 1)  # each has C planes, and one more in every tile
     groups, K = min(max(filters // K, 1), problem.groups), min(filters, K)
-    tiles = (room - groups * K * C) // (groups * (C + K))
+    room -= statistics_bytes(problem, T) // (4 * T * T)  # not sooner: `prepare` knows no batch
+    tiles = max((room - groups * K * C) // (groups * (C + K)), 1)
 
     count = max(cut_tiles(problem, T).total, 1)
     return Chunk(groups, K, cdiv(count, cdiv(count, tiles)))  # chunks of equal size

@@ -11,7 +11,6 @@ the product before is still reading them.
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.fallback import is_spoiled
 from triton_conv.kernels.common.indices import divide, unravel
 from triton_conv.kernels.common.windows import shifts_of, window_starts
 from triton_conv.kernels.gradients.product import store_share
@@ -76,7 +75,7 @@ def boxes_kernel(
     )  # fmt: skip
     # Past the output's edge `dy` is zero, but the input may hold an inf, and 0 * inf is a NaN. For
     # fp32 operands the notes catch that.
-    if notes_ptr is None and AXIS > 0 and length % BLOCK_PIXELS != 0 and is_spoiled(acc):
+    if notes_ptr is None and AXIS > 0 and length % BLOCK_PIXELS != 0 and tl.sum(acc * 0.0) != 0:
         acc = sum_lines(
             x_descs, dy_descs, lines, length, share * steps, steps, of_dy, place, of_x,
             LAYER, True, AXIS, BLOCK_PIXELS, BLOCK_K, BLOCK_C,
@@ -84,6 +83,4 @@ def boxes_kernel(
 
     k, c = first_k + tl.arange(0, BLOCK_K), first_c + tl.arange(0, BLOCK_C)
     place = tl.broadcast_to(place, (BLOCK_C,))
-    store_share(
-        acc, shares_ptr, notes_ptr, steps * BLOCK_PIXELS, share, group, k, place, c, LAYER, WEIGHT
-    )
+    store_share(acc, shares_ptr, notes_ptr, share, group, k, place, c, LAYER, WEIGHT)

@@ -1,12 +1,10 @@
 """The launchers of `one_pass_kernel`: on the tensor cores, and as the direct sum."""
 
 import dataclasses
-from typing import Any
 
 import torch
 import triton
 
-from triton_conv.kernels.common.fallback import OnlyIf
 from triton_conv.kernels.common.indices import index_type
 from triton_conv.kernels.common.launching import (
     Varying,
@@ -14,13 +12,12 @@ from triton_conv.kernels.common.launching import (
     in_units,
     loop_bound,
     options_of,
-    packed,
 )
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.common.windows import extents_of, layer_of
 from triton_conv.kernels.gradients import shares as sums
-from triton_conv.kernels.gradients.notes import meets_an_unsafe_channel
 from triton_conv.kernels.gradients.one_pass import one_pass_kernel
+from triton_conv.kernels.guard.weight_gradient import guard_gradient
 from triton_conv.kernels.pointwise.launch import pixel_run
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
@@ -43,7 +40,7 @@ def count_tiles(problem: Problem, config: triton.Config) -> int:
 
 def sum_shares(
     x: Tensor, dy: Tensor, shares: Tensor, bias_shares: Tensor | None, count: int,
-    problem: Problem, config: triton.Config, products: int = 0, kernel: Any = one_pass_kernel,
+    problem: Problem, config: triton.Config, products: int,
 ) -> None:  # fmt: skip
     run = pixel_run(problem) if products and x.is_contiguous() and dy.is_contiguous() else 1
     if run > 1:  # see each image as one row, so that runs of pixels go on past the end of a row
@@ -53,7 +50,7 @@ def sum_shares(
     N, input_size, (*rows, row) = extents_of(problem)
     extents = N, input_size, (*rows, Varying(row // run))
     block_pixels, block_k, block_taps = tile_for(problem, config)
-    kernel[(count * count_tiles(problem, config),)](
+    one_pass_kernel[(count * count_tiles(problem, config),)](
         x, dy, shares, bias_shares, x_units, dy_units, extents,
         loop_bound(cdiv(problem.pixels, count * block_pixels)),
         X_MULTIPLES=x_multiples, DY_MULTIPLES=dy_multiples, RUNS=(*[1] * len(rows), run),
@@ -65,16 +62,15 @@ def sum_shares(
 
 def sum_and_add(
     x: Tensor, dy: Tensor, dw: Tensor, db: Tensor | None, problem: Problem, config: triton.Config,
-    products: int, flag: Tensor | None = None,
+    products: int,
 ) -> None:  # fmt: skip
     programs = config.kwargs["PROGRAMS"] * count_multiprocessors(x.device)
     fewest = sums.fewest_shares(problem) if products else 1
     count = sums.count_shares(problem, count_tiles(problem, config), programs, fewest)
     shares = sums.empty_shares(dw, count)
     bias_shares = None if db is None else db.new_empty((count, problem.K), dtype=torch.float32)
-    kernel = one_pass_kernel if flag is None else OnlyIf(flag, one_pass_kernel)
-    sum_shares(x, dy, shares, bias_shares, count, problem, config, products, kernel)
-    sums.add_shares(shares, dw, bias_shares, db, flag)
+    sum_shares(x, dy, shares, bias_shares, count, problem, config, products)
+    sums.add_shares(shares, dw, bias_shares, db)
 
 
 def weight_gradient_pointwise(
@@ -82,20 +78,13 @@ def weight_gradient_pointwise(
     db: Tensor | None = None,
 ) -> None:  # fmt: skip
     sum_and_add(x, dy, dw, db, problem, config, products=3 if has_two_parts(problem) else 1)
+    if problem.dtype == torch.float32:  # an inf cannot be split or rounded, and makes NaN
+        guard_gradient(x, dy, dw, problem)
 
 
 def weight_gradient_direct(
     x: Tensor, dy: Tensor, dw: Tensor, problem: Problem, config: triton.Config,
-    db: Tensor | None = None, flag: Tensor | None = None,  # with one, only if that is raised
+    db: Tensor | None = None,
 ) -> None:  # fmt: skip
     """For fp32, with no tensor cores."""
-    sum_and_add(x, dy, dw, db, problem, config, products=0, flag=flag)
-
-
-def redo_unsafe_channels(
-    x: Tensor, dy: Tensor, shares: Tensor, count: int, notes: Tensor, problem: Problem
-) -> None:
-    layer = layer_of(problem, problem.C // problem.groups)
-    flag = packed(meets_an_unsafe_channel, notes, layer, *tile_for(problem, DIRECT)[1:])
-    kernel = OnlyIf(flag, one_pass_kernel, meets_an_unsafe_channel)
-    sum_shares(x, dy, shares, None, count, problem, DIRECT, kernel=kernel)
+    sum_and_add(x, dy, dw, db, problem, config, products=0)

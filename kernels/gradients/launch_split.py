@@ -1,4 +1,4 @@
-"""The launchers on split operands: split, multiply, redo what was unsafe, and add the shares."""
+"""The launchers on split operands: split, multiply, add the shares, and check the result."""
 
 import dataclasses
 import functools
@@ -18,7 +18,6 @@ from triton_conv.kernels.common.launching import (
     varying,
 )
 from triton_conv.kernels.common.split import (
-    LONGEST_SUM_INSIDE,
     has_two_parts,
     lies_ready,
     padded_channels,
@@ -26,9 +25,10 @@ from triton_conv.kernels.common.split import (
 from triton_conv.kernels.common.windows import extents_of, layer_of
 from triton_conv.kernels.gradients import shares as sums
 from triton_conv.kernels.gradients.boxes import boxes_kernel
-from triton_conv.kernels.gradients.launch_one_pass import redo_unsafe_channels
+from triton_conv.kernels.gradients.notes import floors_from_notes
 from triton_conv.kernels.gradients.product import Weight, split_product_kernel
 from triton_conv.kernels.gradients.split import bias_gradient, split_by_channel
+from triton_conv.kernels.guard.weight_gradient import Floors, guard_gradient
 from triton_conv.kernels.pointwise.launch import is_one_by_one
 from triton_conv.kernels.tma.launch import best_box, count_boxes, descriptor_of
 from triton_conv.problem import Problem, cdiv, next_power_of_2
@@ -42,6 +42,7 @@ class Product(NamedTuple):
     """A way to multiply split operands. Its functions take the problem with merged groups."""
 
     count_tiles: Callable[[Problem, triton.Config], int]
+    count_steps: Callable[[Problem, triton.Config], int]  # of one tile, in all its shares
     multiply: Callable[..., None]
 
 
@@ -68,7 +69,9 @@ def images_that_fit(problem: Problem, in_place: bool) -> int:
     each = (inputs * C + outputs * K) * (4 if has_two_parts(problem) else 2)
     if in_place and problem.dtype != torch.float32 and (problem.C, problem.K) == (C, K):
         each = 1
-    each += outputs * problem.K // 16 + outputs * size // LONGEST_SUM_INSIDE  # further shares
+    # Further shares. Steps that hang over an image's edge make up to twice as many.
+    longest = sums.longest_share(problem) // (4 if has_two_parts(problem) else 1)
+    each += outputs * problem.K // 16 + outputs * size // longest
     room = problem.workspace_bytes - max(problem.workspace_bytes // 4, size) - 16 * (C + K)
     most = MOST_SPLIT_PIXELS // max(inputs, outputs)
     if min(room // each, most) < problem.N:
@@ -104,18 +107,20 @@ def split_and_sum(
         x, problem = x[:, :, *(slice(None, None, step) for step in problem.stride)], smaller
     wide, notes = merged(problem), None
     if problem.dtype == torch.float32:
-        notes = x.new_zeros((3, problem.C + problem.K), dtype=torch.int32)
+        notes = x.new_zeros((2, problem.C + problem.K), dtype=torch.int32)
     x_parts, dy_parts, bias_shares = split_by_channel(x, dy, notes, wide, summed=db is not None)
 
     tiles = product.count_tiles(wide, config)
     programs = config.kwargs["PROGRAMS"] * count_multiprocessors(x.device)
-    count = sums.count_shares(problem, tiles, programs, sums.fewest_shares(problem))
+    steps = product.count_steps(wide, config)
+    fewest = sums.fewest_shares(problem, steps, config.kwargs["BLOCK_PIXELS"])
+    count = sums.count_shares(problem, tiles, programs, fewest)
     shares, (K, C, *places) = sums.empty_shares(dw, count), problem.weight_shape
     weight = Weight(problem.groups, K // problem.groups, C, math.prod(places))
     product.multiply(x_parts, dy_parts, shares, notes, count, weight, wide, config)
-    if notes is not None:
-        redo_unsafe_channels(x, dy, shares, count, notes, problem)
     sums.add_shares(shares, dw, bias_shares, db)
+    if notes is not None:
+        guard_gradient(x, dy, dw, problem, Floors(floors_from_notes, notes))
 
 
 # With a pointer for each run of 8 channels.
@@ -139,6 +144,10 @@ def count_gathered_tiles(problem: Problem, config: triton.Config) -> int:
 def gathered_box(problem: Problem, config: triton.Config) -> tuple[int, ...]:
     size, ones = (problem.N, *problem.output_shape[2:]), (1,) * problem.rank
     return best_box(size, ones, config.kwargs["BLOCK_PIXELS"], "channels_last")
+
+
+def count_gathered_steps(problem: Problem, config: triton.Config) -> int:
+    return math.prod(count_boxes(problem, gathered_box(problem, config)))
 
 
 def multiply_gathered(
@@ -190,6 +199,11 @@ def lines_for(problem: Problem, config: triton.Config) -> tuple[Problem, int, tu
     return problem, axis, boxes[axis]
 
 
+def count_line_steps(problem: Problem, config: triton.Config) -> int:
+    problem, _, box = lines_for(problem, config)
+    return math.prod(count_boxes(problem, box))
+
+
 def in_lines(descriptor: TensorDescriptor, axis: int) -> TensorDescriptor:
     """With this axis next to the channels, so that the box's axes of length 1 come first."""
     fields = descriptor.shape, descriptor.strides, descriptor.block_shape
@@ -221,7 +235,7 @@ def multiply_boxes(
     )  # fmt: skip
 
 
-GATHERED = Product(count_gathered_tiles, multiply_gathered)
-BOXES = Product(count_box_tiles, multiply_boxes)
+GATHERED = Product(count_gathered_tiles, count_gathered_steps, multiply_gathered)
+BOXES = Product(count_box_tiles, count_line_steps, multiply_boxes)
 weight_gradient_tensor_core = functools.partial(on_split_operands, GATHERED)
 weight_gradient_tma = functools.partial(on_split_operands, BOXES)

@@ -4,19 +4,23 @@
 
 The result is small and the sum is long, so tiles of the result alone would leave most of the GPU
 idle. The pixels are cut into shares too. As in `pointwise`, fp32 blocks are rounded or split into
-TF32 in registers. With no TF32 products, this is also the direct sum that others fall back on.
+TF32 in registers. With no TF32 products, it is the direct sum, for GPUs that have none.
 """
 
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.fallback import is_spoiled
-from triton_conv.kernels.common.floats import tf32_halves
+from triton_conv.kernels.common.floats import (
+    RAISED,
+    raised_and_rounded,
+    raised_halves,
+    three_products,
+)
 from triton_conv.kernels.common.indices import count, divide, offset_of, times, unravel
 from triton_conv.kernels.common.layout import gather
+from triton_conv.kernels.common.rounding import add_compensated, with_lost
 from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
 from triton_conv.kernels.gradients.shares import find_tile
-from triton_conv.kernels.pointwise.product import rounded
 
 
 @triton.jit
@@ -66,6 +70,7 @@ def one_pass_kernel(
     shifts, first_step = shifts_of(place[None, :], LAYER), share.to(INDEX) * steps
 
     acc, bias = tl.zeros((BLOCK_K, BLOCK_TAPS), tl.float32), tl.zeros((BLOCK_K,), tl.float32)
+    lost, bias_lost = tl.zeros_like(acc), tl.zeros_like(bias)
     tl.assume(steps > 0)  # if the loop might not run, the assembler serialises its products
     for step in range(steps):
         dy, x = load_operands(
@@ -73,17 +78,19 @@ def one_pass_kernel(
             input_size, output_size, x_ptr, x_strides, x_taps, tap_exists, shifts,
             dy_ptr, dy_strides, dy_channels, k_exists, LAYER,
         )  # fmt: skip
-        bias += tl.sum(dy.to(tl.float32), 1)
-        if PRODUCTS == 0:  # not `acc + dot`: Triton would fold that back into one long sum
-            acc = tl.fma(tl.dot(dy, x, input_precision="ieee"), 1.0, acc)
+        bias, bias_lost = add_compensated(bias, bias_lost, tl.sum(dy.to(tl.float32), 1))
+        if PRODUCTS == 0:  # this one takes sums of any length
+            acc, lost = add_compensated(acc, lost, tl.dot(dy, x, input_precision="ieee"))
         elif PRODUCTS == 3:
-            dy_high, dy_low = tf32_halves(dy)
-            x_high, x_low = tf32_halves(x)
-            acc += tl.dot(dy_high, x_high, tl.dot(dy_high, x_low, tl.dot(dy_low, x_high)))
+            acc += three_products(raised_halves(dy), raised_halves(x))
         elif x.dtype == tl.float32:
-            acc = tl.dot(rounded(dy), rounded(x), acc)
+            acc = tl.dot(raised_and_rounded(dy), raised_and_rounded(x), acc)
         else:
             acc = tl.dot(dy, x, acc)
+    if PRODUCTS == 0:
+        acc = with_lost(acc, lost)
+    elif x_ptr.dtype.element_ty == tl.float32:
+        acc *= 1 / RAISED**2
 
     rows = (share.to(tl.int64) * LAYER.groups + group) * K + k  # [K]
     tile_ptr = shares_ptr + ((share.to(tl.int64) * LAYER.groups + group) * K + first_k) * TAPS
@@ -92,19 +99,4 @@ def one_pass_kernel(
     tl.store(tile_ptr + offsets, acc, mask=exists)
     if bias_shares_ptr is not None:
         is_first = tap_block[None] == 0  # [1]: Triton 3.9's interpreter takes no scalar in a mask
-        tl.store(bias_shares_ptr + rows, bias, mask=k_exists & is_first)
-
-    # An inf cannot be split or rounded, so it made NaN of a whole row or column. A product of the
-    # values as they are tells which of those sums are infinite instead.
-    if PRODUCTS > 0 and x_ptr.dtype.element_ty == tl.float32 and is_spoiled(acc):
-        of_rows, of_columns = tl.max(acc, 1), tl.max(acc, 0)  # NaN only if all of them are
-        acc = tl.zeros_like(acc)
-        for step in tl.range(steps, num_stages=1):
-            dy, x = load_operands(
-                (first_step + step) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS), PIXELS,
-                input_size, output_size, x_ptr, x_strides, x_taps, tap_exists, shifts,
-                dy_ptr, dy_strides, dy_channels, k_exists, LAYER,
-            )  # fmt: skip
-            acc = tl.dot(dy, x, acc)
-        lost = (of_rows != of_rows)[:, None] | (of_columns != of_columns)[None, :]
-        tl.store(tile_ptr + offsets, acc, mask=exists & lost)
+        tl.store(bias_shares_ptr + rows, with_lost(bias, bias_lost), mask=k_exists & is_first)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from triton_conv.kernels.common.indices import count, divide, ravel, unravel
 from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
-from triton_conv.kernels.gradients.notes import unscale_and_note
+from triton_conv.kernels.gradients.notes import unscaled
 from triton_conv.kernels.gradients.shares import find_tile
 from triton_conv.kernels.tensor_core.product import add_split_product
 
@@ -28,7 +28,7 @@ class Weight(NamedTuple):
 
 @triton.jit
 def store_share(
-    acc: tl.tensor, shares_ptr: tl.tensor, notes_ptr: tl.tensor, terms: tl.tensor,
+    acc: tl.tensor, shares_ptr: tl.tensor, notes_ptr: tl.tensor,
     share: tl.tensor, group: tl.tensor, k: tl.tensor, place: tl.tensor, c: tl.tensor,
     LAYER: tl.constexpr, WEIGHT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -43,7 +43,7 @@ def store_share(
         exists &= (k // K)[:, None] == owner[None, :]
     if notes_ptr is not None:
         of_dy, of_x = WEIGHT.groups * C + channel, group * (MERGED * C) + c
-        acc = unscale_and_note(acc, notes_ptr, of_dy, of_x, exists, terms, WEIGHT.groups * (C + K))
+        acc = unscaled(acc, notes_ptr, of_dy, of_x, WEIGHT.groups * (C + K))
     shares_ptr += (share.to(tl.int64) * (WEIGHT.groups * K) + channel) * (WEIGHT.places * C)
     tl.store(shares_ptr[:, None] + (place * C + own_c)[None, :], acc, mask=exists)
 
@@ -114,6 +114,5 @@ def split_product_kernel(
     if TWO_PARTS:
         acc = sums[0] + sums[1]
     store_share(
-        acc if K_FIRST else acc.T, shares_ptr, notes_ptr, steps * BLOCK_PIXELS,
-        share, group, k, place, c, LAYER, WEIGHT,
-    )  # fmt: skip
+        acc if K_FIRST else acc.T, shares_ptr, notes_ptr, share, group, k, place, c, LAYER, WEIGHT
+    )

@@ -16,7 +16,8 @@ import triton.language as tl
 from triton_conv.kernels.common.indices import divide, offset_of, unravel
 from triton_conv.kernels.common.launching import Varying, packed
 from triton_conv.kernels.common.layout import scatter
-from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts, lies_ready
+from triton_conv.kernels.common.rounding import LONGEST_SUM_INSIDE, most_iterations
+from triton_conv.kernels.common.split import has_two_parts, lies_ready
 from triton_conv.kernels.gradients.jobs import Job, launch_both, run_both
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
@@ -48,15 +49,28 @@ def share_bytes(problem: Problem) -> int:
     return 4 * problem.K * problem.taps
 
 
-def fewest_shares(problem: Problem) -> int:
-    """A product in one part keeps its sum inside the tensor cores, where a long one would drift."""
-    return 1 if has_two_parts(problem) else cdiv(problem.pixels, LONGEST_SUM_INSIDE)
+def longest_share(problem: Problem) -> int:
+    """The pixels that one accumulator may sum, with any config: see common/rounding.py."""
+    if has_two_parts(problem):
+        return most_iterations(problem, 32, additions=1) * 32
+    return LONGEST_SUM_INSIDE[problem.number_format]
+
+
+def fewest_shares(problem: Problem, steps: int = 0, block_pixels: int = 32) -> int:
+    """A product of fp16 parts says how many steps it takes, since each is two additions."""
+    if steps and has_two_parts(problem):
+        return cdiv(steps, most_iterations(problem, block_pixels))
+    return cdiv(problem.pixels, longest_share(problem))
 
 
 def count_shares(problem: Problem, tiles: int, programs: int, fewest: int = 1) -> int:
-    """As many as keep within so many programs, and within a quarter of the workspace."""
+    """As many as keep within so many programs, and within a quarter of the workspace.
+
+    If the sum is so long that it needs more, they come as further whole waves of programs.
+    """
     room = problem.workspace_bytes // 4 // share_bytes(problem)
-    return max(min(programs // tiles, problem.pixels // LEAST_SHARE, room), fewest, 1)
+    wave = max(min(programs // tiles, problem.pixels // LEAST_SHARE, room), 1)
+    return max(min(cdiv(fewest, wave) * wave, room), fewest, 1)
 
 
 def empty_shares(dw: torch.Tensor, count: int) -> torch.Tensor:
@@ -69,29 +83,29 @@ def empty_shares(dw: torch.Tensor, count: int) -> torch.Tensor:
 
 @triton.jit
 def sum_of_shares(
-    program: tl.tensor, shares_ptr: tl.tensor, total_ptr: tl.tensor, flag_ptr: tl.tensor,
+    program: tl.tensor, shares_ptr: tl.tensor, total_ptr: tl.tensor,
     shares: tl.tensor, strides: tl.tuple, places: tl.tuple,
     ROWS: tl.constexpr, C: tl.constexpr,  # a row is one place of one filter
     BLOCK_SHARES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    if flag_ptr is None or tl.load(flag_ptr) != 0:
-        row_block, c_block = divide(program, tl.cdiv(C, BLOCK_C))
-        row = row_block.to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)  # [ROWS]
-        c = c_block * BLOCK_C + tl.arange(0, BLOCK_C)  # [C]
-        exists = (row < ROWS)[:, None] & (c < C)[None, :]
-        pointers = shares_ptr + (row[:, None] * C + c[None, :])[None, :, :]
+    """In float64, so that the error does not grow with the number of shares."""
+    row_block, c_block = divide(program, tl.cdiv(C, BLOCK_C))
+    row = row_block.to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)  # [ROWS]
+    c = c_block * BLOCK_C + tl.arange(0, BLOCK_C)  # [C]
+    exists = (row < ROWS)[:, None] & (c < C)[None, :]
+    pointers = shares_ptr + (row[:, None] * C + c[None, :])[None, :, :]
 
-        acc, first = tl.zeros((BLOCK_SHARES, BLOCK_ROWS, BLOCK_C), tl.float32), 0
-        while first < shares:
-            share = first + tl.arange(0, BLOCK_SHARES)[:, None, None].to(tl.int64)
-            mask = (share < shares) & exists[None, :, :]
-            acc += tl.load(pointers + share * (ROWS * C), mask=mask, other=0.0)
-            first += BLOCK_SHARES
+    acc, first = tl.zeros((BLOCK_SHARES, BLOCK_ROWS, BLOCK_C), tl.float64), 0
+    while first < shares:
+        share = first + tl.arange(0, BLOCK_SHARES)[:, None, None].to(tl.int64)
+        mask = (share < shares) & exists[None, :, :]
+        acc += tl.load(pointers + share * (ROWS * C), mask=mask, other=0.0)
+        first += BLOCK_SHARES
 
-        k, place = unravel(row, places)
-        rows = total_ptr + k * strides[0] + offset_of(place, strides)
-        total = tl.sum(acc, 0).to(total_ptr.dtype.element_ty)
-        scatter(rows, c.to(tl.int64) * strides[1], total, exists)
+    k, place = unravel(row, places)
+    rows = total_ptr + k * strides[0] + offset_of(place, strides)
+    total = tl.sum(acc.to(tl.float32), 0).to(total_ptr.dtype.element_ty)
+    scatter(rows, c.to(tl.int64) * strides[1], total, exists)
 
 
 @triton.jit
@@ -99,7 +113,7 @@ def add_kernel(first: tl.tuple, second: tl.tuple, split: tl.tensor, PRESENT: tl.
     run_both(sum_of_shares, first, second, split, PRESENT)
 
 
-def adding_job(shares: torch.Tensor, total: torch.Tensor, flag: torch.Tensor | None) -> Job:
+def adding_job(shares: torch.Tensor, total: torch.Tensor) -> Job:
     """A small result has many shares and few programs, so each program loads more at a time."""
     (_, C, *places), size = total.shape, total.numel()
     block_shares = 128 if size <= 2**13 else 16 if size <= 2**18 else 1
@@ -107,7 +121,7 @@ def adding_job(shares: torch.Tensor, total: torch.Tensor, flag: torch.Tensor | N
     block_rows, rows = (1024 if block_shares == 1 else 2048) // block_shares // block_c, size // C
     strides, filter_size = (tuple(map(tl.constexpr, it)) for it in (total.stride(), places))
     arguments = packed(
-        sum_of_shares, None, shares, total, flag, Varying(len(shares)), strides, filter_size,
+        sum_of_shares, None, shares, total, Varying(len(shares)), strides, filter_size,
         ROWS=rows, C=C, BLOCK_SHARES=block_shares, BLOCK_ROWS=block_rows, BLOCK_C=block_c,
     )  # fmt: skip
     return Job(cdiv(rows, block_rows) * cdiv(C, block_c), arguments[1:])
@@ -116,14 +130,13 @@ def adding_job(shares: torch.Tensor, total: torch.Tensor, flag: torch.Tensor | N
 def add_shares(
     shares: torch.Tensor | None, dw: torch.Tensor | None,
     bias_shares: torch.Tensor | None = None, db: torch.Tensor | None = None,
-    flag: torch.Tensor | None = None,  # with one, it runs only if that is raised
 ) -> None:  # fmt: skip
     """Both gradients in one launch. They may have any dtype, and `dw` any strides."""
     for_weight = for_bias = Job()
     if shares is not None and dw is not None and shares is not dw:
-        for_weight = adding_job(shares, dw, flag)
+        for_weight = adding_job(shares, dw)
     if bias_shares is not None and db is not None:
-        for_bias = adding_job(bias_shares, db.view(1, -1, 1), flag)
+        for_bias = adding_job(bias_shares, db.view(1, -1, 1))
     launch_both(add_kernel, for_bias, for_weight)
 
 

@@ -14,13 +14,11 @@ from collections.abc import Callable
 import torch
 import triton
 
-from triton_conv.kernels.common.fallback import OnlyIf
 from triton_conv.kernels.common.launching import Varying
 from triton_conv.kernels.fft.launch import conv2d_fft
 from triton_conv.kernels.fft.tiling import cut_tiles
-from triton_conv.kernels.gradients.launch_one_pass import DIRECT, sum_shares
-from triton_conv.kernels.gradients.one_pass import one_pass_kernel
-from triton_conv.kernels.gradients.shares import add_shares, in_chunks
+from triton_conv.kernels.gradients.shares import in_chunks
+from triton_conv.kernels.guard.weight_gradient import Floors, guard_gradient
 from triton_conv.problem import Pair, Problem
 
 
@@ -54,15 +52,15 @@ def framed(x: torch.Tensor, corner: Pair, size: Pair) -> torch.Tensor:
 
 def weight_gradient_fft(
     x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config,
-    convolve: Callable[..., None] = conv2d_fft,
+    convolve: Callable[..., Floors | None] = conv2d_fft,
 ) -> None:  # fmt: skip
-    """`config` is one of the `fft` rung."""
+    """`config` is one of the `fft` rung. Under the guard, `convolve` returns its error floors."""
     images = images_whose_tiles_fit(problem, config.kwargs["T"])
     in_chunks(functools.partial(correlate_tiles, convolve), images, x, dy, dw, problem, config)
 
 
 def correlate_tiles(
-    convolve: Callable[..., None],
+    convolve: Callable[..., Floors | None],
     x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config,
 ) -> None:  # fmt: skip
     inner, grid = swapped(problem, T := config.kwargs["T"]), cut_tiles(problem, T).grid
@@ -77,11 +75,7 @@ def correlate_tiles(
     filters = filters.unfold(2, inner.R, inner.R).unfold(3, inner.S, inner.S)  # [N, K, i, j, R, S]
     filters = filters.transpose(0, 1).reshape(inner.weight_shape)
 
-    share = x.new_empty((1, problem.K, problem.R, problem.S, inner.N))
-    convolve(tiles, filters, None, share[0].permute(3, 0, 1, 2), inner, config)
-    # The zeros that fill the last tiles turn an inf into NaN in taps that it does not reach. The
-    # flag is the sum of every value times zero, which is zero only if all are finite.
-    vanished = torch.mul(share.flatten(), 0, out=share.new_empty(share.numel()))
-    flag = torch.sum(vanished, 0, keepdim=True, out=share.new_empty(1))
-    sum_shares(x, dy, share, None, 1, problem, DIRECT, kernel=OnlyIf(flag, one_pass_kernel))
-    add_shares(share, dw)
+    floors = convolve(tiles, filters, None, dw.transpose(0, 1), inner, config)
+    # Even with no floors: the zeros that fill the last tiles turn an inf into NaN in taps that it
+    # does not reach.
+    guard_gradient(x, dy, dw, problem, floors)

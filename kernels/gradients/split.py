@@ -17,9 +17,11 @@ from triton_conv.kernels.common.floats import magnitude
 from triton_conv.kernels.common.indices import count, divide, offset_of, times, unravel
 from triton_conv.kernels.common.launching import Varying, in_units, packed, varying
 from triton_conv.kernels.common.layout import gather
+from triton_conv.kernels.common.rounding import MOST_ROUNDINGS
 from triton_conv.kernels.common.split import (
     BLOCK_ELEMENTS,
     has_two_parts,
+    least_nonzero,
     lies_ready,
     padded_channels,
     shrunk,
@@ -76,16 +78,17 @@ def find_peaks(
     share, c_block = divide(program, tl.cdiv(CHANNELS, BLOCK_C))
     c, block = c_block * BLOCK_C + tl.arange(0, BLOCK_C), share.to(PIXELS.dtype)
     peaks = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.int32)
-    troughs = tl.zeros_like(peaks)
+    least = least_nonzero(peaks)
     while block * BLOCK_PIXELS < PIXELS:
         pixel = block * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
         mask = (pixel < PIXELS)[:, None] & (c < CHANNELS)[None, :]
-        bits = magnitude(load_block(x_ptr, strides, size, pixel, c, mask))
-        peaks = tl.maximum(peaks, bits)
-        troughs = tl.maximum(troughs, tl.where(bits == 0, 0, bits ^ ALL_BITS))
+        values = load_block(x_ptr, strides, size, pixel, c, mask)
+        peaks = tl.maximum(peaks, magnitude(values))
+        least = tl.minimum(least, least_nonzero(values))
         block += shares
     tl.atomic_max(peaks_ptr + c, tl.max(peaks, 0), mask=c < CHANNELS, sem="relaxed")
-    tl.atomic_max(troughs_ptr + c, tl.max(troughs, 0), mask=c < CHANNELS, sem="relaxed")
+    troughs = ~tl.min(least, 0).to(tl.int32, bitcast=True) & ALL_BITS
+    tl.atomic_max(troughs_ptr + c, troughs, mask=c < CHANNELS, sem="relaxed")
 
 
 @triton.jit
@@ -135,7 +138,8 @@ def parts_kernel(
 def count_readers(x: Tensor, block_pixels: int, channel_blocks: int) -> int:
     """The programs for each block of channels. All get the same number of blocks, or one fewer."""
     blocks = cdiv(x.numel() // x.shape[1], block_pixels)
-    return cdiv(blocks, cdiv(blocks, cdiv(PROGRAMS, channel_blocks)))
+    each = cdiv(blocks, cdiv(PROGRAMS, channel_blocks))
+    return cdiv(blocks, min(each, MOST_ROUNDINGS["fp32"]))  # a program also adds its blocks up
 
 
 def peaks_job(x: Tensor, notes: Tensor) -> Job:

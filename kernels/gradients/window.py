@@ -9,6 +9,7 @@ from triton_conv.kernels.common.launching import (
     count_multiprocessors,
     options_of,
 )
+from triton_conv.kernels.common.rounding import most_roundings
 from triton_conv.kernels.depthwise.launch import (
     piece_rows,
     strip_rows,
@@ -117,7 +118,10 @@ def count_work(problem: Problem, config: triton.Config, multiprocessors: int) ->
     tiles = problem.L * cdiv(problem.R, block_r) * problem.S // block_s * cdiv(problem.K, block_k)
     steps = cdiv(problem.pixels // problem.P * cdiv(problem.P, rows), lanes)
     room = problem.workspace_bytes // 2 // share_bytes(problem)  # the bias's take the rest at most
-    each = cdiv(steps, max(min(config.kwargs["PROGRAMS"] * multiprocessors // tiles, room), 1))
+    # A thread's accumulator takes one addition for each row of each step.
+    fewest = cdiv(steps, max(most_roundings(problem) // rows, 1))
+    wanted = max(config.kwargs["PROGRAMS"] * multiprocessors // tiles, fewest)
+    each = cdiv(steps, max(min(wanted, room), 1))
     return tiles, cdiv(steps, each), each
 
 

@@ -1,70 +1,88 @@
-"""`fft` as `auto` runs it: transform, judge each tile, and sum directly what was found unsafe."""
+"""The rungs as `auto` runs them, where a rung alone could break the promise of docs/accuracy.md.
 
-import functools
-from collections.abc import Callable, Sequence
+A transform notes the size of its operands. Those give its error floors, every output is checked
+against its floor, and the outputs that fall short are recomputed.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.fallback import OnlyIf
-from triton_conv.kernels.common.launching import Varying
-from triton_conv.kernels.fft.inverse import write_output
+from triton_conv.kernels.common.rounding import most_roundings
+from triton_conv.kernels.common.statistics import Statistics
+from triton_conv.kernels.fft.forward import gains_shape
 from triton_conv.kernels.fft.launch import conv2d_fft
-from triton_conv.kernels.fft.product import multiply, product_kernel
-from triton_conv.kernels.gradients.launch_one_pass import DIRECT, weight_gradient_direct
+from triton_conv.kernels.fft.tiling import cut_tiles
 from triton_conv.kernels.gradients.spectral import weight_gradient_fft
-from triton_conv.kernels.guard.verdict import QUIET, judge_tiles
+from triton_conv.kernels.guard.check import check
+from triton_conv.kernels.guard.floors import floors_of, scale_in_format
+from triton_conv.kernels.guard.recompute import recompute
+from triton_conv.kernels.guard.weight_gradient import Floors
+from triton_conv.kernels.implicit_gemm import launch_implicit_gemm
+from triton_conv.kernels.winograd.launch import conv2d_winograd
+from triton_conv.kernels.winograd.tiling import count_tiles
 from triton_conv.problem import Problem
 
-# A weight's gradient keeps few outputs of its one tile, and a huge value may reach none of them.
-# No larger outputs then hide their error, so the limit is the accuracy contract's: 4 * 5e-7.
-QUIET_GRADIENT = 1 / 4
+Tensor = torch.Tensor
+FFT_SCALE, WINOGRAD_SCALE = 0.2, 0.6  # of the error floors: see floors.py
 
 
-@triton.jit
-def lower_flags(flags_ptr: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """As a test for `OnlyIf` that always holds: the first program does this before its own work."""
-    first = 0
-    while (tl.program_id(0) == 0) & (first < count):
-        index = first + tl.arange(0, 256)
-        tl.store(flags_ptr + index, 0, mask=index < count)
-        first += 256
-    return True
-
-
-def watched_fft(flags: torch.Tensor, quiet_plane: float) -> Callable[..., None]:
-    """`conv2d_fft`, with a verdict after each inverse transform.
-
-    Its first product also lowers the flags: a launch for that alone would cost a small layer 3%.
-    """
-    first = iter([OnlyIf((flags, Varying(len(flags))), product_kernel, lower_flags)])
-
-    def multiply_after_lowering(*arguments: Any) -> torch.Tensor:
-        return multiply(*arguments, kernel=next(first, product_kernel))  # type: ignore[misc]
-
-    def write_and_judge(*arguments: Any) -> None:
-        write_output(*arguments)
-        judge_tiles(*arguments, flags=flags, quiet_plane=quiet_plane)  # type: ignore[misc]
-
-    return functools.partial(conv2d_fft, multiply=multiply_after_lowering, write=write_and_judge)
+def fft_with_floors(
+    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem, config: triton.Config,
+    prepared: Sequence[Tensor] | None = None,
+) -> Tensor:  # fmt: skip
+    T = config.kwargs["T"]
+    gains = prepared[-1] if prepared else w.new_empty(gains_shape(problem, T))
+    statistics = Statistics(x.new_empty((cut_tiles(problem, T).total, problem.C)), gains)
+    conv2d_fft(x, w, bias, y, problem, config, prepared, statistics)
+    return floors_of(statistics, problem.groups, scale_in_format(FFT_SCALE, problem))
 
 
 def conv2d_fft_guarded(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    problem: Problem, config: triton.Config, prepared: Sequence[torch.Tensor] | None = None,
-    *, redo: Callable[..., None],  # from redo.py, with its config given
+    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem, config: triton.Config,
+    prepared: Sequence[Tensor] | None = None,
 ) -> None:  # fmt: skip
-    flags = x.new_empty(1 + problem.N, dtype=torch.int32)
-    watched_fft(flags, QUIET.value)(x, w, bias, y, problem, config, prepared)
-    redo(x, w, bias, y, flags, problem)
+    floors = fft_with_floors(x, w, bias, y, problem, config, prepared)
+    suspects = check(x, w, floors, cut_tiles(problem, config.kwargs["T"]).kept, problem)
+    recompute(x, w, bias, y, None, problem, suspects)
+
+
+@triton.jit
+def floors_from_table(
+    floors_ptr: tl.tensor, group: tl.tensor, k: tl.tensor, c: tl.tensor, pixels: tl.tensor,
+    LAYER: tl.constexpr, WALK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The table is [C, groups * K]: the input's channels were the transform's images."""
+    return tl.load(floors_ptr + (c.to(tl.int64) * LAYER.groups + group) * LAYER.K + k)
 
 
 def weight_gradient_fft_guarded(
-    x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config
+    x: Tensor, dy: Tensor, dw: Tensor, problem: Problem, config: triton.Config
 ) -> None:
-    """The input's channels are this convolution's images. If one is unsafe, all are redone."""
-    flags = x.new_empty(1 + problem.C, dtype=torch.int32)
-    weight_gradient_fft(x, dy, dw, problem, config, watched_fft(flags, QUIET_GRADIENT))
-    weight_gradient_direct(x, dy, dw, problem, DIRECT, flag=flags)
+    def convolve(*arguments: Any) -> Floors:
+        return Floors(floors_from_table, fft_with_floors(*arguments), is_transform=True)
+
+    weight_gradient_fft(x, dy, dw, problem, config, convolve)
+
+
+def conv2d_winograd_guarded(
+    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem, config: triton.Config,
+    prepared: Sequence[Tensor] | None = None,
+) -> None:  # fmt: skip
+    gains = prepared[-1] if prepared else w.new_empty((problem.K, problem.C, 1))
+    statistics = Statistics(x.new_empty((count_tiles(problem), problem.C)), gains)
+    conv2d_winograd(x, w, bias, y, problem, config, prepared, statistics)
+    floors = floors_of(statistics, 1, scale_in_format(WINOGRAD_SCALE, problem))
+    recompute(x, w, bias, y, None, problem, check(x, w, floors, (4, 4), problem))
+
+
+def implicit_gemm_guarded(
+    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem, config: triton.Config
+) -> None:
+    """Its one chain of additions is safe only while it is short."""
+    if problem.taps > most_roundings(problem):
+        return recompute(x, w, bias, y, None, problem)
+    launch_implicit_gemm(x, w, bias, y, problem, config)

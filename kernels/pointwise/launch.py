@@ -15,7 +15,8 @@ import triton
 from triton_conv.kernels.common.finish import count_shares, in_shares
 from triton_conv.kernels.common.indices import index_type
 from triton_conv.kernels.common.launching import Varying, constants, in_units, options_of
-from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts, lies_ready
+from triton_conv.kernels.common.rounding import is_too_long_inside
+from triton_conv.kernels.common.split import has_two_parts, lies_ready
 from triton_conv.kernels.common.windows import extents_of, layer_of
 from triton_conv.kernels.pointwise.product import pack_kernel, pointwise_kernel
 from triton_conv.problem import Problem, cdiv, next_power_of_2
@@ -84,9 +85,9 @@ def conv2d_pointwise(
         pointwise_kernel[programs, shares], x, packed[0] if packed else w,
         units, (N, input_size, (*rows, Varying(row // run))), X_MULTIPLES=multiples, RUNS=runs,
         LAYER=layer, TWO_PARTS=has_two_parts(problem),
-        SUM_OUTSIDE=problem.taps > LONGEST_SUM_INSIDE, PACKED=bool(packed),
+        SUM_OUTSIDE=is_too_long_inside(problem), PACKED=bool(packed),
         CHANNELS_FASTEST=bool(packed) or lies_ready(w, layer.C),
         STEPS=steps // shares, UNROLL=steps if unroll else None, INDEX=index_type(x, y, problem),
         BLOCK_PIXELS=block_pixels, BLOCK_K=block_k, BLOCK_TAPS=block_taps, **options_of(config),
     )  # fmt: skip
-    in_shares(product, shares, x, w, bias, y, residual, problem, run)
+    in_shares(product, shares, block_k, x, w, bias, y, residual, problem, run=run)

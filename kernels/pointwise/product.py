@@ -10,30 +10,23 @@ TF32 products run at half the speed of fp16 ones. That is a good trade where mem
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.floats import tf32_halves
+from triton_conv.kernels.common.floats import (
+    RAISED,
+    raised_and_rounded,
+    raised_halves,
+    three_products,
+)
 from triton_conv.kernels.common.indices import count, divide, offset_of, times, unravel
 from triton_conv.kernels.common.layout import gather
 from triton_conv.kernels.common.output import finish_tile
+from triton_conv.kernels.common.suspects import marks_of
 from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
-
-# A low part is 2**11 times smaller than its value, and would lose its bits at the bottom of fp32's
-# range. So both operands are raised first. A tile that overflows at the top is summed directly.
-RAISED = tl.constexpr(2.0**12)
-
-
-@triton.jit
-def rounded(block: tl.tensor) -> tl.tensor:
-    """To the nearest TF32 value: a tensor core would cut the bits off, and so shrink every sum.
-
-    Rounding the bits of a NaN can give a number, which `block * 0` makes a NaN again.
-    """
-    return tl.fma(block, 0.0, tf32_halves(block)[0])
 
 
 @triton.jit
 def pointwise_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor,  # the weight is [parts, groups * K, taps]
-    x_units: tl.tuple, extents: tl.tuple, output: tl.tuple,
+    x_units: tl.tuple, extents: tl.tuple, output: tl.tuple, marks_ptr: tl.tensor,
     X_MULTIPLES: tl.constexpr, RUNS: tl.constexpr,  # what strides and sizes are multiples of
     LAYER: tl.constexpr, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
     TWO_PARTS: tl.constexpr, SUM_OUTSIDE: tl.constexpr,
@@ -80,18 +73,22 @@ def pointwise_kernel(
         w = tl.load(filters + tap[:, None], mask=w_mask, other=0.0)  # [TAPS, K]
 
         if TWO_PARTS:
-            x_high, x_low = tf32_halves(x * RAISED)
             if PACKED:
                 w_low = tl.load(filters + LAYER.groups * K * TAPS + tap[:, None], w_mask, 0.0)
             else:
-                w, w_low = tf32_halves(w * RAISED)
-            product = tl.dot(x_high, w, tl.dot(x_high, w_low, tl.dot(x_low, w)))  # small ones first
-            acc = tl.fma(product, 1 / RAISED**2, acc)
+                w, w_low = raised_halves(w)
+            acc = tl.fma(three_products(raised_halves(x), (w, w_low)), 1.0, acc)
         else:
             if x.dtype == tl.float32:
-                x, w = rounded(x), w if PACKED else rounded(w)
+                x, w = raised_and_rounded(x), w if PACKED else raised_and_rounded(w)
             acc = tl.fma(tl.dot(x, w), 1.0, acc) if SUM_OUTSIDE else tl.dot(x, w, acc)
 
+    if x_ptr.dtype.element_ty == tl.float32:
+        acc *= 1 / RAISED**2
+    if marks_ptr is not None:
+        plane = (group * tl.cdiv(K, BLOCK_K) + k_block).to(tl.int64)
+        marks_ptr += (plane * tl.num_programs(1) + share) * count(N, output_size)
+        tl.store(marks_ptr + pixel, marks_of(acc), mask=exists)
     pixels = share * N + n, places, exists
     finish_tile(acc, pixels, group, k_block * BLOCK_K, K, BLOCK_K, output, STORE, ACTIVATION)
 
@@ -108,8 +105,8 @@ def pack_kernel(
     w_ptr += k * STRIDES[0] + c * STRIDES[1] + offset_of(places, STRIDES)
     w = tl.load(w_ptr, mask=index < COUNT, other=0.0)
     if TWO_PARTS:
-        w, low = tf32_halves(w * RAISED)
+        w, low = raised_halves(w)
         tl.store(packed_ptr + COUNT + index, low, mask=index < COUNT)
     elif w.dtype == tl.float32:
-        w = rounded(w)
+        w = raised_and_rounded(w)
     tl.store(packed_ptr + index, w, mask=index < COUNT)

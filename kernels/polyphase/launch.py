@@ -2,7 +2,7 @@
 
 The input's phases are gathered into channels, the filter is spread into Toeplitz matrices, and
 another rung runs that inner problem (blocks.py). Two configs do without it and stay on the chip:
-on_chip.py builds the matrices in registers, and signals.py transforms there.
+the guard's segmented kernel builds the matrices in registers, and signals.py transforms there.
 """
 
 import dataclasses
@@ -14,11 +14,11 @@ import triton
 
 from triton_conv.kernels.common.finish import finish, then_finish
 from triton_conv.kernels.common.output import output_of
-from triton_conv.kernels.gradients.launch_one_pass import DIRECT, weight_gradient_direct
 from triton_conv.kernels.gradients.shares import added_up
 from triton_conv.kernels.gradients.split import bias_gradient
+from triton_conv.kernels.guard.recompute import recompute
+from triton_conv.kernels.guard.weight_gradient import guard_gradient
 from triton_conv.kernels.polyphase.blocks import Piece, cut_blocks, output_phases, pieces
-from triton_conv.kernels.polyphase.on_chip import convolve_on_chip
 from triton_conv.kernels.polyphase.phases import by_image, empty_phases, gather_phases
 from triton_conv.kernels.polyphase.signals import convolve_signals
 from triton_conv.kernels.polyphase.toeplitz import sum_diagonals, toeplitz_weight
@@ -35,7 +35,6 @@ def conv_polyphase(
 ) -> None:  # fmt: skip
     """Write the convolution of images or volumes into `y`."""
     if config.kwargs["ON_CHIP"] and config.kwargs["TRANSFORM"]:
-        # The guard has to see the sums before any activation does.
         return then_finish(convolve_signals, x, w, bias, y, problem, residual)
     launch: Callable[..., None] = convolve_on_chip
     if not config.kwargs["ON_CHIP"]:
@@ -45,19 +44,25 @@ def conv_polyphase(
     launch(x, w, bias, y, problem, residual)
 
 
+def convolve_on_chip(
+    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem,
+    residual: Tensor | None = None,
+) -> None:  # fmt: skip
+    """With no workspace: each Toeplitz matrix is loaded straight from the filter."""
+    recompute(x, w, bias, y, residual, problem, segmented=True)
+
+
 def by_phases(
     x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem,
     residual: Tensor | None = None, *, config: triton.Config, inner_rung: InnerRung,
 ) -> None:  # fmt: skip
     blocks, transform = cut_blocks(problem, config), config.kwargs["TRANSFORM"]
     phases, parts = output_phases(blocks), pieces(problem, config)
-    first = parts[0].inner
-    flag = x.new_empty(1, dtype=torch.int32) if first.dtype == torch.float32 else None
-    inner_w = toeplitz_weight(w, problem, blocks, first, flag)
+    inner_w = toeplitz_weight(w, problem, blocks, parts[0].inner)
 
     for images, outputs, origin, inner in parts:
         inner_x = gather_phases(
-            x[images], inner.input_shape, inner, blocks.inputs, blocks.steps, origin, flag
+            x[images], inner.input_shape, inner, blocks.inputs, blocks.steps, origin
         )
         some_y, some_residual = y[outputs], None if residual is None else residual[outputs]
         launch = inner_rung(inner, transform)
@@ -71,9 +76,6 @@ def by_phases(
             finish(by_image(sums, len(some_y), problem.rank), 1, output)
             del sums
         del inner_x  # before the next piece asks for its own
-
-    if flag is not None:
-        convolve_on_chip(x, w, bias, y, problem, residual, flag)
 
 
 def weight_gradient_polyphase(
@@ -93,10 +95,7 @@ def weight_gradient_polyphase(
         )
         inner_rung(inner, config.kwargs["TRANSFORM"])(inner_x, inner_dy, inner_dw, inner)
 
+    sum_diagonals(added_up(parts, compute, dw, parts[0].inner.weight_shape), dw, problem, blocks)
     # The zeros that fill the last blocks of `dy` would turn an inf in `x` into a NaN.
-    flag = x.new_zeros(1, dtype=torch.int32)
-    sum_diagonals(
-        added_up(parts, compute, dw, parts[0].inner.weight_shape), dw, flag, problem, blocks
-    )
-    weight_gradient_direct(x, dy, dw, problem, DIRECT, flag=flag)
+    guard_gradient(x, dy, dw, problem)
     bias_gradient(dy, db)

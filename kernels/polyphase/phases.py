@@ -12,15 +12,12 @@ from triton_conv.kernels.common.launching import constants, varying
 from triton_conv.kernels.common.layout import gather, scatter
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-# A block's values become one pixel's channels, and share a scale when they are split into fp16
-# parts. A value this far below the largest would keep fewer than 13 bits.
-FAINT = tl.constexpr(2.0**-36)
-MOST_CHANNELS, TILE = 128, 2048  # of a program. No more channels than that share a scale
+MOST_CHANNELS, TILE = 128, 2048  # of a program
 
 
 @triton.jit(do_not_specialize=["N"])
 def phases_kernel(
-    x_ptr: tl.tensor, phases_ptr: tl.tensor, flag_ptr: tl.tensor,
+    x_ptr: tl.tensor, phases_ptr: tl.tensor,
     x_strides: tl.tuple, size: tl.tuple, origin: tl.tuple,
     strides: tl.tuple, N: tl.tensor, blocks: tl.tuple,  # of the result: [N, channels, *blocks]
     GROUPS: tl.constexpr, C: tl.constexpr, CHANNELS: tl.constexpr,  # a group's, before and after
@@ -49,11 +46,6 @@ def phases_kernel(
     else:
         scatter(phases_ptr + of_pixel, of_channel, values.T, exists.T)
 
-    if flag_ptr is not None:
-        sizes = tl.abs(values.to(tl.float32))
-        faint = (sizes != 0) & (sizes < tl.max(sizes, 0)[None, :] * FAINT)
-        tl.store(flag_ptr, 1, mask=tl.max(faint.to(tl.int32)) != 0)
-
 
 def by_image(inner: torch.Tensor, N: int, rank: int) -> torch.Tensor:
     """An inner problem's tensor as [N, channels, *blocks]. A volume is several of its images."""
@@ -68,19 +60,15 @@ def empty_phases(like: torch.Tensor, shape: Sizes, inner: Problem) -> torch.Tens
 
 def gather_phases(
     x: torch.Tensor, shape: Sizes, inner: Problem, phases: Sizes, steps: Sizes, origin: Sizes,
-    flag: torch.Tensor | None = None,
 ) -> torch.Tensor:  # fmt: skip
-    """A tensor of this shape for the inner problem. Its first block starts at `origin` in x.
-
-    The flag is raised if a block's values are too far apart in size to share a scale.
-    """
+    """A tensor of this shape for the inner problem. Its first block starts at `origin` in x."""
     result, C = empty_phases(x, shape, inner), x.shape[1] // inner.groups
     target, channels = by_image(result, len(x), len(phases)), C * math.prod(phases)
     block_channels = min(next_power_of_2(channels), MOST_CHANNELS)
     block_pixels = TILE // block_channels
     programs = cdiv(len(x) * math.prod(target.shape[2:]), block_pixels)
     phases_kernel[(programs * inner.groups * cdiv(channels, block_channels),)](
-        x, target, flag, varying(*x.stride()), varying(*x.shape[2:]), varying(*origin),
+        x, target, varying(*x.stride()), varying(*x.shape[2:]), varying(*origin),
         varying(*target.stride()), len(x), varying(*target.shape[2:]),
         GROUPS=inner.groups, C=C, CHANNELS=channels,
         PHASES=constants(phases), STEPS=constants(steps),

@@ -10,7 +10,6 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.fallback import is_spoiled
 from triton_conv.kernels.common.floats import MINUS_ZERO
 from triton_conv.kernels.common.indices import divide, offset_of, unravel, within
 from triton_conv.kernels.common.launching import constants
@@ -23,13 +22,13 @@ TILE = 1024
 
 @triton.jit
 def toeplitz_kernel(
-    w_ptr: tl.tensor, inner_ptr: tl.tensor, flag_ptr: tl.tensor,
+    w_ptr: tl.tensor, inner_ptr: tl.tensor,
     STRIDES: tl.constexpr, FILTER: tl.constexpr, STRIDE: tl.constexpr, DILATION: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TAPS: tl.constexpr,  # as in `Blocks`
     CHANNELS: tl.constexpr, PLACES: tl.constexpr,  # of an inner filter
     CHANNELS_LAST: tl.constexpr, FILLED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program writes a stretch of one inner filter. The first one also lowers the flag."""
+    """A program writes a stretch of one inner filter."""
     row, stretch = divide(tl.program_id(0), tl.cdiv(CHANNELS * PLACES, BLOCK))
     column = stretch * BLOCK + tl.arange(0, BLOCK)
     if CHANNELS_LAST:
@@ -54,16 +53,14 @@ def toeplitz_kernel(
         bits = tl.where(values == 0, 0, bits)
     values = tl.where(real, bits, MINUS_ZERO).to(tl.float32, bitcast=True)
     tl.store(inner_ptr + row.to(tl.int64) * (CHANNELS * PLACES) + column, values, mask=exists)
-    if flag_ptr is not None:
-        tl.store(flag_ptr, 0, mask=tl.program_id(0) == 0)
 
 
 def toeplitz_weight(
-    w: torch.Tensor, problem: Problem, blocks: Blocks, inner: Problem, flag: torch.Tensor | None
+    w: torch.Tensor, problem: Problem, blocks: Blocks, inner: Problem
 ) -> torch.Tensor:
     result = empty_phases(w, inner.weight_shape, inner)
     toeplitz_kernel[(inner.K * cdiv(inner.taps, TILE),)](
-        w, result, flag, STRIDES=constants(w.stride()), FILTER=tuple(w.shape[2:]),
+        w, result, STRIDES=constants(w.stride()), FILTER=tuple(w.shape[2:]),
         STRIDE=problem.stride, DILATION=problem.dilation, OUTPUTS=constants(blocks.outputs),
         INPUTS=constants(blocks.inputs), TAPS=constants(blocks.taps),
         CHANNELS=inner.weight_shape[1], PLACES=math.prod(blocks.taps),
@@ -74,7 +71,7 @@ def toeplitz_weight(
 
 @triton.jit
 def diagonals_kernel(
-    inner_ptr: tl.tensor, dw_ptr: tl.tensor, flag_ptr: tl.tensor,
+    inner_ptr: tl.tensor, dw_ptr: tl.tensor,
     INNER_STRIDES: tl.constexpr, STRIDES: tl.constexpr, FILTER: tl.constexpr,
     STRIDE: tl.constexpr, DILATION: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     TAPS: tl.constexpr, PHASES: tl.constexpr, BLOCK_TAPS: tl.constexpr,
@@ -96,20 +93,18 @@ def diagonals_kernel(
 
     dw_ptr += k.to(tl.int64) * STRIDES[0] + c.to(tl.int64) * STRIDES[1] + offset_of(places, STRIDES)
     tl.store(dw_ptr, sums, mask=tap < TAPS)
-    tl.store(flag_ptr, 1, mask=is_spoiled(sums))
 
 
 def sum_diagonals(
-    inner_dw: torch.Tensor, dw: torch.Tensor, flag: torch.Tensor, problem: Problem, blocks: Blocks
+    inner_dw: torch.Tensor, dw: torch.Tensor, problem: Problem, blocks: Blocks
 ) -> None:
-    """The flag is raised if a sum is not finite."""
     inner_dw, phases = (
         inner_dw if dw.dim() == 4 else inner_dw.unsqueeze(2),
         math.prod(blocks.outputs),
     )
     block_taps = max(TILE // phases, 1)
     diagonals_kernel[(problem.K * cdiv(problem.taps, block_taps),)](
-        inner_dw, dw, flag, INNER_STRIDES=constants(inner_dw.stride()),
+        inner_dw, dw, INNER_STRIDES=constants(inner_dw.stride()),
         STRIDES=constants(dw.stride()), FILTER=constants(dw.shape[2:]),
         STRIDE=problem.stride, DILATION=problem.dilation,
         OUTPUTS=constants(blocks.outputs), INPUTS=blocks.inputs,

@@ -1,10 +1,11 @@
 """Rung 5: tensor-core speed at fp32 accuracy, from operands split once into fp16 parts.
 
-A call is two launches: the split, and the product. The same kernel serves fp16, bf16 and
-`precision="tf32"`, with one part in place of two.
+A call launches the split, the product, and a recomputation that usually finds nothing to do. The
+same product serves fp16, bf16 and `precision="tf32"`, with one part in place of two.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,13 +13,15 @@ from typing import Any
 import torch
 import triton
 
+from triton_conv.kernels.common.finish import in_shares
 from triton_conv.kernels.common.folding import fold_rows
 from triton_conv.kernels.common.launching import options_of
-from triton_conv.kernels.common.output import originals_if_needed, output_of
-from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, Split, has_two_parts
+from triton_conv.kernels.common.rounding import is_too_long_inside, most_iterations
+from triton_conv.kernels.common.split import Split, has_two_parts
+from triton_conv.kernels.common.suspects import marks_shape, may_spoil
 from triton_conv.kernels.common.windows import extents_of, layer_of
 from triton_conv.kernels.tensor_core.product import tensor_core_kernel
-from triton_conv.kernels.tensor_core.split import run_length, split, split_kernel, stored_channels
+from triton_conv.kernels.tensor_core.split import run_length, split, stored_channels
 from triton_conv.problem import Problem, cdiv
 
 Index = tuple[slice, ...]
@@ -34,6 +37,14 @@ def blocks_for(problem: Problem, config: triton.Config) -> tuple[int, int, int]:
     return pixels, k, run_length(problem, config) or taps
 
 
+def cut_reduction(problem: Problem, config: triton.Config) -> tuple[int, int]:
+    """The split-K slices and the iterations of each. Only a very long sum needs more than one."""
+    block_taps = blocks_for(problem, config)[2]
+    steps = cdiv(stored_channels(problem, config) * math.prod(problem.weight_shape[2:]), block_taps)
+    shares = cdiv(steps, most_iterations(problem, block_taps))
+    return shares, cdiv(steps, shares)
+
+
 def row_bytes(problem: Problem, config: triton.Config) -> int:
     """Workspace for one row of an image, or one layer of a volume: its parts and their scales."""
     channels, run = stored_channels(problem, config), run_length(problem, config)
@@ -44,14 +55,28 @@ def row_bytes(problem: Problem, config: triton.Config) -> int:
     return pixels * problem.groups * (parts + 4 * channels // run)
 
 
+def output_row_bytes(problem: Problem, config: triton.Config) -> int:
+    """Workspace for one row of the output: its marks, and its sums if there are split-K slices."""
+    shares = cut_reduction(problem, config)[0]
+    marks = marks_shape(problem, config.kwargs["BLOCK_K"])[0] * may_spoil(problem)
+    return math.prod(problem.output_shape[3:]) * shares * (marks + 4 * problem.K * (shares > 1))
+
+
 def chunk_size(problem: Problem, config: triton.Config) -> tuple[int, int]:
     """How many whole images fit the workspace; if none does, how many output rows of one."""
     (H, *row), (P, *output_row) = problem.input_shape[2:], problem.output_shape[2:]
-    room = problem.workspace_bytes // row_bytes(problem, config)  # in input rows
-    room, most_rows = min(room, MOST_PIXELS // math.prod(row)), MOST_PIXELS // math.prod(output_row)
-    if images := min(room // H, most_rows // P):
+    room, stride, reach = problem.workspace_bytes, problem.stride[0], problem.reach[0]
+    reading, writing = row_bytes(problem, config), output_row_bytes(problem, config)
+    most_inputs, most_outputs = (MOST_PIXELS // math.prod(it) for it in (row, output_row))
+    if images := min(room // (H * reading + P * writing), most_inputs // H, most_outputs // P):
         return images, P
-    return 0, min(P if room >= H else (room - problem.reach[0]) // problem.stride[0] + 1, most_rows)
+    # A band of p output rows reads (p - 1) * stride + reach rows, or else the whole image.
+    rows = (room - (reach - stride) * reading) // (stride * reading + writing)
+    if room > H * reading:
+        rows = max(rows, (room - H * reading) // max(writing, 1))
+    if most_inputs < H:
+        rows = min(rows, (most_inputs - reach) // stride + 1)
+    return 0, min(rows, most_outputs, P)
 
 
 def split_weight(w: torch.Tensor, problem: Problem, config: triton.Config) -> Split:
@@ -112,16 +137,17 @@ def split_and_multiply(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     residual: torch.Tensor | None, problem: Problem, config: triton.Config,
     prepared: Sequence[torch.Tensor | None] | None,
-    splitter: triton.KernelInterface = split_kernel,
-    product: triton.KernelInterface = tensor_core_kernel,
 ) -> None:  # fmt: skip
-    x_split, *w_split = split(x, None if prepared else w, problem, config, splitter)
+    x_split, *w_split = split(x, None if prepared else w, problem, config)
+    w_parts, w_scales = prepared or w_split[0]
     layer = layer_of(problem, stored_channels(problem, config))
     block_pixels, block_k, block_taps = blocks_for(problem, config)
-    product[(cdiv(problem.pixels, block_pixels) * layer.groups * cdiv(layer.K, block_k),)](
-        *x_split, *(prepared or w_split[0]), extents_of(problem),
-        **output_of(y, bias, residual, problem, originals_if_needed(x, w, problem)),
-        LAYER=layer, TWO_PARTS=has_two_parts(problem),
-        SUM_OUTSIDE=problem.taps > LONGEST_SUM_INSIDE,
+    shares, steps = cut_reduction(problem, config)
+    tiles = cdiv(problem.pixels, block_pixels) * layer.groups * cdiv(layer.K, block_k)
+    product = functools.partial(
+        tensor_core_kernel[tiles, shares], *x_split, w_parts, w_scales, extents_of(problem),
+        LAYER=layer, TWO_PARTS=has_two_parts(problem), SUM_OUTSIDE=is_too_long_inside(problem),
+        SHARES=shares, STEPS=steps,
         BLOCK_PIXELS=block_pixels, BLOCK_K=block_k, BLOCK_TAPS=block_taps, **options_of(config),
     )  # fmt: skip
+    in_shares(product, shares, block_k, x, w, bias, y, residual, problem, w_scales)

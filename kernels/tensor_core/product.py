@@ -11,7 +11,8 @@ import triton.language as tl
 from triton_conv.kernels.common.indices import count, divide, ravel, unravel
 from triton_conv.kernels.common.launching import IN_INTERPRETER
 from triton_conv.kernels.common.output import finish_tile
-from triton_conv.kernels.common.split import LOW_SCALE, high_and_low
+from triton_conv.kernels.common.split import LOW_SCALE, floor_of_a_term, high_and_low
+from triton_conv.kernels.common.suspects import marks_of
 from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
 from triton_conv.kernels.tensor_core.split import scale_rows
 
@@ -47,12 +48,36 @@ def add_split_product(
 
 
 @triton.jit
+def note_scale(seen: tl.tuple, scale: tl.tensor) -> tl.tuple:
+    """Keep each pixel's largest scale by magnitude, and its lowest by value: [PIXELS, 1]."""
+    largest, lowest = seen
+    return tl.maximum(largest, tl.abs(scale)), tl.minimum(lowest, scale)
+
+
+@triton.jit
+def marks_of_split_product(
+    acc: tl.tensor, seen: tl.tuple, filter_scales: tl.tensor,
+    TAPS: tl.constexpr, TWO_PARTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A pixel has an error floor if a scale in its window, or that of a filter, is negative.
+
+    `acc` is still in units of the filters' scales. A filter of zeros makes no error.
+    """
+    largest, lowest = seen
+    is_lossy = (tl.min(lowest, 1) < 0) | (tl.min(filter_scales, 1) < 0)
+    floor = tl.max(largest, 1) * (TAPS * floor_of_a_term(TWO_PARTS))
+    least = tl.min(tl.abs(acc) + tl.where(filter_scales == 0, float("inf"), 0.0), 1)
+    return marks_of(acc, is_lossy & (least < floor), floor)
+
+
+@triton.jit
 def tensor_core_kernel(
     x_ptr: tl.tensor, x_scales_ptr: tl.tensor,  # [parts, N, *size, groups, C], [runs, N, *size]
     w_ptr: tl.tensor, w_scales_ptr: tl.tensor,  # [parts, groups * K, *filter, C], [groups * K]
-    extents: tl.tuple, output: tl.tuple,
+    extents: tl.tuple, output: tl.tuple, marks_ptr: tl.tensor,
     LAYER: tl.constexpr, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
     TWO_PARTS: tl.constexpr, SUM_OUTSIDE: tl.constexpr,
+    SHARES: tl.constexpr, STEPS: tl.constexpr,  # of each share
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUPS: tl.constexpr = LAYER.groups
@@ -78,15 +103,17 @@ def tensor_core_kernel(
     filters = channel[None, :] * TAPS  # [1, K]
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
-    sums = acc, acc, acc
-    for first in range(0, TAPS, BLOCK_TAPS):
+    sums, seen = (acc, acc, acc), (tl.zeros((BLOCK_PIXELS, 1), tl.float32),) * 2
+    share = tl.program_id(1) if SHARES > 1 else 0
+    for step in range(STEPS):
         # Taps go in (r, s, c) order, so that each 8 of them are one 16-byte load.
+        first = (share * STEPS + step) * BLOCK_TAPS
         tap = first + tl.arange(0, BLOCK_TAPS)
         shifts = shifts_of(tap[None, :] // C, LAYER)  # each [1, TAPS]
         x_offsets = windows + (ravel(0, shifts, input_size) * (GROUPS * C) + tap[None, :] % C)
         w_offsets = filters + tap[:, None]
 
-        tap_exists = (tap < TAPS) | (TAPS % BLOCK_TAPS == 0)
+        tap_exists = (tap < TAPS) | (TAPS == SHARES * STEPS * BLOCK_TAPS)
         x_mask = is_inside(tap_exists[None, :], starts, shifts, input_size, LAYER)
         w_mask = tap_exists[:, None] & k_exists[None, :]
         x_high = tl.load(x_ptr + x_offsets, mask=x_mask, other=0.0)  # [PIXELS, TAPS]
@@ -96,7 +123,8 @@ def tensor_core_kernel(
             place, c = divide(tl.cast(first, tl.int32), C)
             shift, run = shifts_of(place, LAYER), (group * C + c) // BLOCK_TAPS
             scales_ptr = x_scales_ptr + (run * INPUTS + ravel(0, shift, input_size))
-            exists = is_inside(tl.full((1, 1), 1, tl.int1), starts, shift, input_size, LAYER)
+            exists = (tl.full((1, 1), first, tl.int32) < TAPS) | (SHARES == 1)
+            exists = is_inside(exists, starts, shift, input_size, LAYER)
             scale = tl.load(scales_ptr + corner, mask=exists, other=0.0)  # [PIXELS, 1]
             x_low = tl.load(x_low_ptr + x_offsets, mask=x_mask, other=0.0) if TWO_PARTS else None
         elif x_high.dtype == tl.float32:  # a narrow layer's step spans several pixels: split it now
@@ -104,6 +132,8 @@ def tensor_core_kernel(
             x_high, x_low = high_and_low(scaled)
             scale = scales[:, None]
 
+        if w_scales_ptr is not None:
+            seen = note_scale(seen, scale)
         if TWO_PARTS:
             w_low = tl.load(w_low_ptr + w_offsets, mask=w_mask, other=0.0)
             sums = add_split_product(sums, x_high, x_low, w_high, w_low, scale)
@@ -117,7 +147,13 @@ def tensor_core_kernel(
     if TWO_PARTS:
         acc = fma_here(sums[1], sums[2], sums[0])
     if w_scales_ptr is not None:
-        acc *= tl.load(w_scales_ptr + channel, mask=k_exists, other=0.0)[None, :]
-    finish_tile(
-        acc, (n, places, pixel < PIXELS), group, first_k, K, BLOCK_K, output, STORE, ACTIVATION
-    )
+        filter_scales = tl.load(w_scales_ptr + channel, mask=k_exists, other=0.0)[None, :]
+        marks = marks_of_split_product(acc, seen, filter_scales, TAPS, TWO_PARTS)
+        acc *= filter_scales
+    else:
+        marks = marks_of(acc)
+    if marks_ptr is not None:
+        plane = (program % (GROUPS * k_blocks)).to(tl.int64)
+        tl.store(marks_ptr + (plane * SHARES + share) * PIXELS + pixel, marks, pixel < PIXELS)
+    pixels = share * N + n, places, pixel < PIXELS
+    finish_tile(acc, pixels, group, first_k, K, BLOCK_K, output, STORE, ACTIVATION)

@@ -3,6 +3,9 @@
 Each filter has one scale. Each pixel of the input has one for every *run* of its channels, which
 is what one step of the product reads. A program holds whole runs, so it finds their peaks and
 writes their parts in one pass.
+
+A scale is negative if any of its values may lose bits. The parts then change their sign too, so
+the product is the same, and the main loop learns of the loss with no further load.
 """
 
 import math
@@ -17,23 +20,38 @@ from triton_conv.kernels.common.split import (
     BLOCK_ELEMENTS,
     Split,
     has_two_parts,
+    least_nonzero,
     lies_ready,
     load_pixels,
     padded_channels,
     store_parts,
+    underflows,
 )
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 PEAK_EXPONENT = tl.constexpr(14)  # a peak lands in [2**14, 2**15); fp16 ends just under 2**16
 SHORTEST_RUN = 16  # tl.dot sums at least this many terms
+# An accumulator holds terms in units of the input's scales. Between these bounds, none of those
+# terms can underflow there.
+LEAST_PLAIN, MOST_PLAIN = tl.constexpr(2.0**-48), tl.constexpr(2.0**48)
+
+
+@triton.jit
+def signed_scales(peak: tl.tensor, least: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What to multiply values by, and their scale. `least` is their least `least_nonzero` key."""
+    shrink, scale = scales(peak, PEAK_EXPONENT)
+    largest = peak.to(tl.float32, bitcast=True)
+    lossy = underflows(least.to(tl.float32, bitcast=True) * shrink)
+    lossy |= (largest < LEAST_PLAIN) | (largest > MOST_PLAIN)
+    sign = tl.where(lossy & (peak != 0), -1.0, 1.0)
+    return shrink * sign, tl.where(peak == 0, 0.0, scale * sign)
 
 
 @triton.jit
 def scale_rows(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Bring each row's peak just under fp16's limit. Returns the block and the rows' scales."""
-    peak = tl.max(magnitude(block), 1)
-    shrink, scale = scales(peak, PEAK_EXPONENT)
-    return block * shrink[:, None], tl.where(peak == 0, 0.0, scale)
+    shrink, scale = signed_scales(tl.max(magnitude(block), 1), tl.min(least_nonzero(block), 1))
+    return block * shrink[:, None], scale
 
 
 @triton.jit
@@ -70,6 +88,7 @@ def split_filter(
     w_ptr += k.to(tl.int64) * STRIDES[0]
     parts_ptr += k.to(tl.int64) * RS * PADDED_C
     peaks, shrink = tl.zeros((BLOCK_PLACES, BLOCK_C), tl.int32), 1.0
+    least = least_nonzero(peaks)
     for WRITING in tl.static_range(1 if scales_ptr is None else 0, 2):
         for first_place in range(0, RS, BLOCK_PLACES):
             for first_c in range(0, PADDED_C, BLOCK_C):
@@ -84,8 +103,9 @@ def split_filter(
                     )  # fmt: skip
                 else:
                     peaks = tl.maximum(peaks, magnitude(block))
+                    least = tl.minimum(least, least_nonzero(block))
         if not WRITING:
-            shrink, scale = scales(tl.max(peaks), PEAK_EXPONENT)
+            shrink, scale = signed_scales(tl.max(peaks), tl.min(least))
             tl.store(scales_ptr + k, scale)
 
 
@@ -132,9 +152,8 @@ def stored_channels(problem: Problem, config: triton.Config) -> int:
 
 
 def split(
-    x: torch.Tensor | None, w: torch.Tensor | None, problem: Problem, config: triton.Config,
-    kernel: triton.KernelInterface = split_kernel,
-) -> list[Split]:  # fmt: skip
+    x: torch.Tensor | None, w: torch.Tensor | None, problem: Problem, config: triton.Config
+) -> list[Split]:
     """The `Split` of each operand that is given, in one launch at most."""
     groups, two_parts = problem.groups, has_two_parts(problem)
     RS = math.prod(problem.weight_shape[2:])
@@ -167,7 +186,7 @@ def split(
         w_tensors, w_strides = (w, *splits[-1]), w.stride()
 
     if filters + programs:
-        kernel[(filters + programs,)](
+        split_kernel[(filters + programs,)](
             *x_tensors, *w_tensors, x_strides, sizes, W_STRIDES=w_strides, FILTERS=filters,
             GROUPS=groups, C=problem.C // groups, RS=RS, PADDED_C=channels, TWO_PARTS=two_parts,
             BLOCK_PIXELS=block_pixels, RUN=block_c, BLOCK_PLACES=block_places,

@@ -14,7 +14,6 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triton_conv.geometry import Sizes
-from triton_conv.kernels.common.fallback import may_spoil
 from triton_conv.kernels.common.finish import count_shares, in_shares
 from triton_conv.kernels.common.launching import (
     constants,
@@ -23,6 +22,7 @@ from triton_conv.kernels.common.launching import (
     varying,
 )
 from triton_conv.kernels.common.split import has_two_parts, lies_ready
+from triton_conv.kernels.common.suspects import may_spoil
 from triton_conv.kernels.common.windows import Layer, extents_of, layer_of
 from triton_conv.kernels.tensor_core.launch import piece_by_piece, row_bytes
 from triton_conv.kernels.tensor_core.split import run_length, split, stored_channels
@@ -97,7 +97,7 @@ def programs_at_once(problem: Problem, config: triton.Config) -> int:
 
 
 def is_flattened(problem: Problem, shares: int) -> bool:
-    """A flattened loop has no room for the direct sum that some layers fall back on."""
+    """A flattened loop keeps its stages in use, so it has no shared memory to spare for marks."""
     return not may_spoil(problem) and shares == 1
 
 
@@ -200,4 +200,4 @@ def multiply_boxes(
         BOX=constants(box[1:]), BLOCK_N=box[0], BLOCK_PIXELS=block_pixels, BLOCK_K=block_k,
         BLOCK_C=block_c, **options_of(config) | {"num_stages": stages},
     )  # fmt: skip
-    in_shares(product, shares, x, w, bias, y, residual, problem)
+    in_shares(product, shares, block_k, x, w, bias, y, residual, problem, w_scales)

@@ -12,8 +12,14 @@ from triton_conv.kernels.common.epilogue import add_and_activate, add_bias
 from triton_conv.kernels.common.indices import count, divide, ravel, unravel
 from triton_conv.kernels.common.launching import as_bound
 from triton_conv.kernels.common.output import finish_tile
+from triton_conv.kernels.common.suspects import marks_of
 from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
-from triton_conv.kernels.tensor_core.product import add_split_product, fma_here
+from triton_conv.kernels.tensor_core.product import (
+    add_split_product,
+    fma_here,
+    marks_of_split_product,
+    note_scale,
+)
 
 
 @triton.jit
@@ -80,7 +86,7 @@ def add_in_one_part(sums: tl.tuple, x: tl.tensor, w: tl.tensor, scale: tl.tensor
     it lies. So it takes half the registers of a sum kept outside. A run of zeros has scale 0.
     """
     acc, unit = sums
-    new_unit = tl.where(scale > 0, scale, unit)
+    new_unit = tl.where(scale != 0, scale, unit)
     return tl.dot(x, w, acc * (unit / new_unit)), new_unit
 
 
@@ -89,7 +95,7 @@ def tma_kernel(
     x_desc: tl.tensor_descriptor, x_scales_ptr: tl.tensor,  # [parts * N, *size, groups * C]
     w_desc: tl.tensor_descriptor, w_scales_ptr: tl.tensor,  # [places, parts * groups * K, C]
     y_desc: tl.tensor_descriptor,  # if TMA can store the output
-    extents: tl.tuple, boxes: tl.tuple, tiles: tl.tensor, output: tl.tuple,
+    extents: tl.tuple, boxes: tl.tuple, tiles: tl.tensor, output: tl.tuple, marks_ptr: tl.tensor,
     LAYER: tl.constexpr, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
     TWO_PARTS: tl.constexpr, FLATTEN: tl.constexpr,
     FLIPPED: tl.constexpr,  # then the weight is [places in reverse, C, K]
@@ -122,7 +128,7 @@ def tma_kernel(
             acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
             starts = window_starts(places, LAYER)
             scales_ptrs = x_scales_ptr + ravel(n, starts, input_size)[:, None]
-            sums = acc, acc, acc
+            sums, seen = (acc, acc, acc), (tl.zeros((BLOCK_PIXELS, 1), tl.float32),) * 2
             if not TWO_PARTS:
                 sums = acc, tl.full((BLOCK_PIXELS, 1), 1, tl.float32)
 
@@ -150,6 +156,7 @@ def tma_kernel(
                 run = (group * C + c) // BLOCK_C * count(N, input_size)
                 inside = is_inside(exists[:, None], starts, shifts, input_size, LAYER)
                 scale = tl.load(scales_ptrs + (run + ravel(0, shifts, input_size)), inside, 0.0)
+                seen = note_scale(seen, scale)
                 if TWO_PARTS:
                     x_low = load_box(
                         x_desc, N + first_n, box_starts, shifts, group * C + c,
@@ -162,10 +169,17 @@ def tma_kernel(
 
         if WEIGHTS_FIRST:
             total = acc.T
+            marks = marks_of(total)
         else:
             total = fma_here(sums[1], sums[2], sums[0]) if TWO_PARTS else sums[0] * sums[1]
             k = tl.arange(0, BLOCK_K)
-            total *= tl.load(w_scales_ptr + filters + k, first_k + k < K, 0.0)[None, :]
+            filter_scales = tl.load(w_scales_ptr + filters + k, first_k + k < K, 0.0)[None, :]
+            marks = marks_of_split_product(total, seen, filter_scales, LAYER.taps, TWO_PARTS)
+            total *= filter_scales
+        if marks_ptr is not None:
+            plane = (group * tl.cdiv(K, BLOCK_K) + k_block).to(tl.int64)
+            pixel = ravel((plane * SHARES + share) * N + n, places, output_size)
+            tl.store(marks_ptr + pixel, marks, mask=exists)
         if y_desc is None:
             pixels = share * N + n, places, exists
             finish_tile(total, pixels, group, first_k, K, BLOCK_K, output, STORE, ACTIVATION)

@@ -13,6 +13,7 @@ from triton_conv.kernels.common.indices import divide, offset_of, unravel, withi
 from triton_conv.kernels.common.launching import constants, strides_of, varying
 from triton_conv.kernels.common.layout import gather
 from triton_conv.kernels.common.split import Split, store_parts
+from triton_conv.kernels.common.statistics import size_from
 from triton_conv.kernels.tensor_core.split import PEAK_EXPONENT
 from triton_conv.kernels.winograd.tiling import FREQUENCIES, runs_of, tile_grid
 from triton_conv.kernels.winograd.transforms import (
@@ -43,6 +44,7 @@ def store_frequencies(
 @triton.jit(do_not_specialize=["first_tile", "tiles"])
 def winograd_input_kernel(
     x_ptr: tl.tensor, parts_ptr: tl.tensor, scales_ptr: tl.tensor,  # the scales are [RUNS, tiles]
+    sizes_ptr: tl.tensor,  # [all tiles, C], if the guard wants them
     strides: tl.tuple, size: tl.tuple, grid: tl.tuple, first_tile: tl.tensor, tiles: tl.tensor,
     C: tl.constexpr, PADDING: tl.constexpr,
     RUNS: tl.constexpr, RUN: tl.constexpr, BLOCK_TILES: tl.constexpr,
@@ -63,6 +65,9 @@ def winograd_input_kernel(
             inside = within(top + r, size[0]) & within(left + s, size[1])
             shift = tl.cast(strides[2], tl.int64) * r + tl.cast(strides[3], tl.int64) * s
             inputs += (gather(corners + shift, channels, exists & inside[:, None], True),)
+    if sizes_ptr is not None:
+        sizes_ptr += (first_tile + tile).to(tl.int64)[:, None] * C + c[None, :]
+        tl.store(sizes_ptr, peaks_of(inputs).to(tl.float32, bitcast=True), mask=exists)
     transformed = along_both_axes(input_transform, inputs, 6)
 
     shrink, scale = scales(tl.max(peaks_of(transformed), 1), PEAK_EXPONENT)  # [TILES]
@@ -85,7 +90,7 @@ def load_filter(w_ptr: tl.tensor, c: tl.tensor, C: tl.constexpr, STRIDES: tl.con
 
 @triton.jit
 def winograd_weight_kernel(
-    w_ptr: tl.tensor, parts_ptr: tl.tensor, scales_ptr: tl.tensor,
+    w_ptr: tl.tensor, parts_ptr: tl.tensor, scales_ptr: tl.tensor, gains_ptr: tl.tensor,
     STRIDES: tl.constexpr, K: tl.constexpr, C: tl.constexpr, PADDED_C: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -98,7 +103,14 @@ def winograd_weight_kernel(
     peaks = tl.zeros((1, BLOCK_C), tl.int32)
     for first in range(0, C, BLOCK_C):
         c = first + tl.arange(0, BLOCK_C)[None, :]
-        peaks = tl.maximum(peaks, peaks_of(load_filter(w_ptr, c, C, STRIDES)))
+        taps = load_filter(w_ptr, c, C, STRIDES)
+        peaks = tl.maximum(peaks, peaks_of(taps))
+        if gains_ptr is not None:  # at least the root of the sum of the nine squares
+            total = tl.zeros((1, BLOCK_C), tl.float32)
+            for tap in tl.static_range(9):
+                total += tl.abs(taps[tap])
+            gains = 3 * size_from(total / 9, peaks_of(taps).to(tl.float32, bitcast=True))
+            tl.store(gains_ptr + k * C + c, gains, mask=c < C)
     shrink, scale = scales(tl.max(peaks), PEAK_EXPONENT)
     tl.store(scales_ptr + k, scale)
 
@@ -110,26 +122,30 @@ def winograd_weight_kernel(
 
 
 def transform_tiles(
-    x: torch.Tensor, tiles: range, problem: Problem, config: triton.Config
-) -> Split:
+    x: torch.Tensor, tiles: range, problem: Problem, config: triton.Config,
+    sizes: torch.Tensor | None,
+) -> Split:  # fmt: skip
     runs, run = runs_of(problem, config)
     parts = x.new_empty((2, FREQUENCIES, len(tiles), runs * run), dtype=torch.float16)
     result = Split(parts, x.new_empty((runs, len(tiles))))
     block_tiles = 512 // run  # two channels of a tile for each thread, which makes 72 values
     winograd_input_kernel[(cdiv(len(tiles), block_tiles) * runs,)](
-        x, *result, strides_of(x), varying(problem.H, problem.W), varying(*tile_grid(problem)),
-        tiles.start, len(tiles), C=problem.C, PADDING=constants(problem.padding),
+        x, *result, sizes, strides_of(x), varying(problem.H, problem.W),
+        varying(*tile_grid(problem)), tiles.start, len(tiles),
+        C=problem.C, PADDING=constants(problem.padding),
         RUNS=runs, RUN=run, BLOCK_TILES=block_tiles, num_warps=8, maxnreg=128,
     )  # fmt: skip
     return result
 
 
-def transform_filters(w: torch.Tensor, problem: Problem, config: triton.Config) -> Split:
+def transform_filters(
+    w: torch.Tensor, problem: Problem, config: triton.Config, gains: torch.Tensor | None
+) -> Split:
     runs, run = runs_of(problem, config)
     parts = w.new_empty((2, FREQUENCIES, problem.K, runs * run), dtype=torch.float16)
     result = Split(parts, w.new_empty(problem.K))
     winograd_weight_kernel[(problem.K,)](
-        w, *result, STRIDES=constants(w.stride()), K=problem.K, C=problem.C, PADDED_C=runs * run,
-        BLOCK_C=min(next_power_of_2(runs * run), 256),
+        w, *result, gains, STRIDES=constants(w.stride()), K=problem.K, C=problem.C,
+        PADDED_C=runs * run, BLOCK_C=min(next_power_of_2(runs * run), 256),
     )  # fmt: skip
     return result

@@ -13,25 +13,38 @@ import torch
 import triton
 
 from triton_conv.kernels.common.split import Split
+from triton_conv.kernels.common.statistics import Statistics
+from triton_conv.kernels.common.suspects import Suspects, empty_marks, marks_shape
+from triton_conv.kernels.guard.recompute import recompute
 from triton_conv.kernels.winograd.forward import transform_filters, transform_tiles
-from triton_conv.kernels.winograd.inverse import write_tiles
+from triton_conv.kernels.winograd.inverse import OUTPUT_CHANNELS, write_tiles
 from triton_conv.kernels.winograd.product import multiply_frequencies
 from triton_conv.kernels.winograd.tiling import tile_chunks
 from triton_conv.problem import Problem
 
 
+def prepare_filters(w: torch.Tensor, problem: Problem, config: triton.Config) -> list[Any]:
+    """The transformed weight's parts and scales, and last its gains."""
+    gains = w.new_empty((problem.K, problem.C, 1))
+    return [*transform_filters(w, problem, config, gains), gains]
+
+
 def conv2d_winograd(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     problem: Problem, config: triton.Config,
-    prepared: Sequence[Any] | None = None, levels: torch.Tensor | None = None,
+    prepared: Sequence[Any] | None = None, statistics: Statistics | None = None,
 ) -> None:  # fmt: skip
-    """Write the convolution into `y`. `prepared` is the result of `transform_filters`.
+    """Write the convolution into `y`. `prepared` is the result of `prepare_filters`.
 
-    `levels`, if given, is [tiles, K], and receives the sizes that the errors are relative to.
+    The guard passes `statistics` to be filled in. It then also sees to inf and NaN.
     """
-    filters = Split(*prepared) if prepared else transform_filters(w, problem, config)
+    sizes, gains = statistics or (None, None)
+    filters = Split(*prepared[:-1]) if prepared else transform_filters(w, problem, config, gains)
+    marks = None if statistics else empty_marks(x, marks_shape(problem, OUTPUT_CHANNELS))
     for tiles in tile_chunks(problem, config):
-        inputs = transform_tiles(x, tiles, problem, config)
+        inputs = transform_tiles(x, tiles, problem, config, sizes)
         products = multiply_frequencies(inputs, filters, problem, config)
-        write_tiles(products, levels, x, w, bias, y, tiles, problem)
+        write_tiles(products, marks, bias, y, tiles, problem)
         del inputs, products  # free each chunk's workspace before the next asks for its own
+    if marks is not None:
+        recompute(x, w, bias, y, None, problem, Suspects(marks, OUTPUT_CHANNELS, "plain"))

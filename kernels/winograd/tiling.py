@@ -34,9 +34,13 @@ def tile_bytes(problem: Problem, config: triton.Config) -> int:
 
 
 def lasting_bytes(problem: Problem, config: triton.Config) -> int:
-    """Workspace that outlasts a chunk: each filter's parts and scale, and the guard's levels."""
+    """Workspace that outlasts a chunk: each filter's parts and scale, and what the guard keeps.
+
+    That is a gain for each filter's channel, and for each tile its sizes, floors and marks.
+    """
     runs, run = runs_of(problem, config)
-    return 4 * problem.K * (FREQUENCIES * runs * run + 1 + count_tiles(problem))
+    filters = 4 * problem.K * (FREQUENCIES * runs * run + 1 + problem.C)
+    return filters + count_tiles(problem) * (4 * problem.C + 5 * problem.K + 16)
 
 
 def tile_chunks(problem: Problem, config: triton.Config) -> list[range]:

@@ -251,6 +251,10 @@ class Judges:
         faults = ((name, judge.violation(y)) for name, judge, y in self._paired(results))
         return next((f"{name}: {fault}" for name, fault in faults if fault), None)
 
+    def breach(self, results: Sequence[Tensor]) -> str | None:
+        faults = ((name, judge.breach(y)) for name, judge, y in self._paired(results))
+        return next((f"{name}: {fault}" for name, fault in faults if fault), None)
+
     def _paired(self, results: Sequence[Tensor]) -> Iterator[tuple[str, Judge, Tensor]]:
         for (name, judge), y in zip(self.judges.items(), results, strict=True):
             y = y[:, None] if isinstance(judge, BiasGradient) else y

@@ -38,6 +38,7 @@ def gpu_times(problem: Problem, gpu: Gpu | None) -> tuple[str, dict[str, float]]
         return "", {}
     rungs = registry.auto_for(problem)
     own = {it: as_run_by(it, problem) for it in rungs if not refusal(it, problem, gpu)}
+    own = {rung: it for rung, it in own.items() if rung.suits_auto(it, gpu)}
     source, times = times_for(own, gpu)
     for rung, images in own.items():
         if images.rank < problem.rank and images.N:  # each chunk of images is copied out first
@@ -63,7 +64,11 @@ def fastest(problem: Problem, gpu: Gpu | None, launches: Launches) -> Rung:
     if best:
         return registry.EVERY_RUNG[best]
     depthwise = registry.rung_for_pass("depthwise", problem)
-    if problem.groups > 1 and not refusal(depthwise, problem, gpu):
+    if (
+        problem.groups > 1
+        and not refusal(depthwise, problem, gpu)
+        and depthwise.suits_auto(problem, gpu)
+    ):
         return depthwise
     halves = problem.pass_ == "forward" and not problem.number_format.endswith("32")
     return registry.rung_for_pass("tensor_core" if halves else "implicit_gemm", problem)
@@ -86,7 +91,7 @@ def forward_rung(
 
 def warn_if_far_slower(problem: Problem, rung: Rung, gpu: Gpu | None) -> None:
     """For a call that `auto` is about to run on this rung."""
-    if not rung.guarded and polyphase.is_just_too_long(problem, gpu):
+    if rung.least_gain == 1 and polyphase.is_just_too_long(problem, gpu):
         _warn_once(
             f"polyphase {polyphase.within_limit(problem, gpu)}. So this filter is summed directly, "
             "which may be hundreds of times slower. Cut it into pieces, and add up their results"

@@ -47,7 +47,7 @@ class Plan:
     def __post_init__(self) -> None:
         rung, result = self.rung, self.operands[-1]
         if rung.guarded and self.guarded:
-            rung = dataclasses.replace(rung, launch=rung.guarded(self.core, self.gpu))
+            rung = dataclasses.replace(rung, launch=rung.guarded)
         launcher = whole_call(self.problem, rung.on(self.gpu), self.config)
         assert result is not None
         self.program: Program | None = record(launcher, self.operands, self.device)

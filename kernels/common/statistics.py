@@ -1,0 +1,24 @@
+"""What a transform notes of its operands, from which guard/floors.py finds its error floor."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+
+class Statistics(NamedTuple):
+    sizes: torch.Tensor  # [tiles, channels] of the input
+    gains: (
+        torch.Tensor
+    )  # [output channels, input channels of a group, parts]: take the largest part
+
+
+@triton.jit
+def size_from(mean: tl.tensor, amax: tl.tensor) -> tl.tensor:
+    """A size for values whose magnitudes have this mean and this maximum. It keeps a NaN.
+
+    It is never below their root mean square, and needs no squares, which could leave fp32's range.
+    It is also well above that for a lone spike, whose errors gather in its own row and column.
+    """
+    return mean + amax * 0.25
