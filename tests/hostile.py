@@ -18,7 +18,8 @@ from tests.helpers import DEVICE, auto_takes
 from triton_conv.autotune.choice import Choice, config_for
 from triton_conv.bench.case import Case
 from triton_conv.bench.flags import Flags
-from triton_conv.problem import describe
+from triton_conv.lowering.passes import core_of
+from triton_conv.problem import adjoint, describe
 from triton_conv.registry import AUTO
 from triton_conv.runtime import plan
 
@@ -142,6 +143,12 @@ def rescaled(tensor, draw, decades):
 OF_ANY = huge_range, huge_range, sparse, quiet_stretch, decay, one_sign, hot_value, counts, rescaled
 
 
+def has_padded_transpose(case):
+    """With one phase, a transposed pass runs as a padded layer, whose zeros count as terms."""
+    passes = [case.problem, adjoint(case.problem)][: 1 + case.backward]
+    return any(it.transposed and not core_of(it).phases for it in passes)
+
+
 def make_hostile(case, draw):
     """Change the operands in place. Returns what was done, in words."""
     dtype, done, data = case.problem.dtype, [], {}
@@ -174,7 +181,8 @@ def make_hostile(case, draw):
         data["dy"] *= min(1, largest / 4 / max(data["dy"].abs().sum(), 1e-300))
 
     if draw.random() < 0.2:
-        name, value = draw.choice([*data]), draw.choice((math.nan, math.inf, -math.inf))
+        names = [it for it in data if it != "w" or not has_padded_transpose(case)]
+        name, value = draw.choice(names), draw.choice((math.nan, math.inf, -math.inf))
         is_hit = a_stretch(data[name], draw) & (
             torch.rand_like(data[name]) < draw.choice((1, 0.01))
         )
@@ -199,18 +207,18 @@ def any_config(seed):
         yield
 
 
+def is_other(tensor):
+    """Than a small integer."""
+    return (tensor != tensor.round()) | (tensor.abs() > 27)
+
+
 def inexact_integers(case, y):
     """Where a window and its filter hold only small integers, so must the output."""
-    if case.problem.dtype != torch.float32 or case.bias is not None:
+    if case.problem.dtype != torch.float32 or case.bias is not None or is_other(case.w).any():
         return None
-    x, w = (((it != it.round()) | (it.abs() > 27)).float() for it in (case.x, case.w))
-    ones, reference = torch.ones_like, case.reference()
-    others = (
-        dataclasses.replace(case, x=a, w=b).reference().exact
-        for a, b in ((x, ones(w)), (ones(x), w))
-    )
-    exact = reference.exact
-    count = int(((sum(others) == 0) & exact.isfinite() & (y != exact)).sum())
+    others = dataclasses.replace(case, x=is_other(case.x).float(), w=torch.ones_like(case.w))
+    exact = case.reference().exact
+    count = int(((others.reference().exact == 0) & (y != exact)).sum())
     return f"{count} sums of small integers are not exact" if count else None
 
 

@@ -79,12 +79,9 @@ def one_tile_fits(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def guard_fits(problem: Problem, gpu: Gpu | None) -> str | None:
-    """Its floors and marks are for the whole batch. They follow the chunks in the workspace."""
-    tiles = max(
-        tiling.cut_tiles(problem, T).total for T in tiling.TILE_SIZES if max(problem.reach) <= T
-    )
-    size = 4 * tiles * problem.K + math.prod(checked_shape(problem))
-    return over_workspace(2 * size, "its guard") if 2 * size > problem.workspace_bytes else None
+    """Its marks are for the whole batch. They follow the chunks in the workspace."""
+    size = 2 * math.prod(checked_shape(problem))
+    return over_workspace(size, "its guard") if size > problem.workspace_bytes else None
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:

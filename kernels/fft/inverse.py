@@ -14,7 +14,7 @@ import triton.language as tl
 from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.fallback import sum_directly
 from triton_conv.kernels.common.floats import INFINITY, magnitude, scales, three_products
-from triton_conv.kernels.common.launching import strides_of, varying
+from triton_conv.kernels.common.launching import Varying, strides_of, varying
 from triton_conv.kernels.fft.halves import PLANE_EXPONENT, halves, turn
 from triton_conv.kernels.fft.spectrum import in_cells, locate, offset, row_words
 from triton_conv.kernels.fft.tiling import Tiling
@@ -58,6 +58,7 @@ def stack_sums(plus: tl.tensor, minus: tl.tensor, T: tl.constexpr) -> tl.tensor:
 def inverse_kernel(
     spectrum_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     waves_ptr: tl.tensor, originals: tl.tuple,
+    levels_ptr: tl.tensor, levels_stride: tl.tensor,  # [tiles, K], if the guard wants them
     strides: tl.tuple, P: tl.tensor, Q: tl.tensor,
     grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor, K: tl.constexpr,
     KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr, STRIDE: tl.constexpr,
@@ -89,7 +90,12 @@ def inverse_kernel(
         return
 
     shrink, grow = scales(peak, PLANE_EXPONENT)
-    sums = halves(stack_sums(plus * shrink[None, :, None], minus * shrink[None, :, None], T))
+    plus, minus = plus * shrink[None, :, None], minus * shrink[None, :, None]
+    if levels_ptr is not None:  # the root mean square of all T x T outputs, by Parseval's theorem
+        squares = tl.sum(tl.sum(plus * plus + minus * minus, 2), 0)
+        levels_ptr += (first_tile + plane // K).to(tl.int64) * levels_stride + plane % K
+        tl.store(levels_ptr, tl.sqrt(2 * squares) * (1 / T**2) * grow, mask=plane < planes)
+    sums = halves(stack_sums(plus, minus, T))
     # Along the height: [PLANES * T, T] @ [T, ROWS].
     lines = turn(
         three_products(sums, load_stacked_waves(waves_ptr, row[None, :] * STRIDE[0], T)), PLANES
@@ -107,7 +113,7 @@ def inverse_kernel(
 
 def write_output(
     spectrum: torch.Tensor, originals: tuple[Any, ...] | None, bias: torch.Tensor | None,
-    y: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range,
+    y: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range, levels: torch.Tensor | None,
 ) -> None:  # fmt: skip
     """Write these tiles of `y`, from their spectrum. Where that is not finite, sum directly."""
     (_, K, P, Q), T = y.shape, tiling.T
@@ -115,6 +121,7 @@ def write_output(
     rows, columns = (max(next_power_of_2(kept), 16) for kept in tiling.kept)
     inverse_kernel[(cdiv(planes, together),)](
         spectrum, bias, y, wave_table(T, y.device), originals,
+        levels, None if levels is None else Varying(levels.stride(0)),
         strides_of(y), P, Q, varying(*tiling.grid), tiles.start, planes,
         K=K, KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
         STRIDE=within_tile(problem.stride, T), T=T, PLANES=together, RUN=run,

@@ -68,11 +68,12 @@ def conv2d_fft(
         some_x, some_y = x[:, inputs], y[:, outputs]
         some_bias, K = None if bias is None else bias[outputs], len(some_w) // groups
         sizes = statistics.sizes[:, inputs] if statistics else None
+        levels = statistics.levels[:, outputs] if statistics else None
         for first in range(0, tiling.total, chunk.tiles):
             tiles = range(first, min(first + chunk.tiles, tiling.total))
             spectrum = input_spectrum(some_x, problem, tiling, tiles, sizes)
             spectrum = multiply(spectrum, w_spectrum, len(tiles), groups, K, C, config)
             originals = None if statistics else originals_of(some_x, some_w, problem)
-            write_output(spectrum, originals, some_bias, some_y, problem, tiling, tiles)
+            write_output(spectrum, originals, some_bias, some_y, problem, tiling, tiles, levels)
             del spectrum  # free each chunk's workspace before the next asks for its own
         del w_spectrum

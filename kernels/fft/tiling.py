@@ -54,8 +54,9 @@ def overhead_bytes(T: int) -> int:
 
 
 def statistics_bytes(problem: Problem, T: int) -> int:
-    """What the guard keeps beside the chunks: each plane's size, and up to four gains a filter."""
-    return 4 * problem.C * (cut_tiles(problem, T).total + 4 * problem.K // problem.groups)
+    """What the guard keeps: a word for each plane, and up to four for each channel of a filter."""
+    planes = cut_tiles(problem, T).total * (problem.C + problem.K)
+    return 4 * (planes + 4 * problem.K * problem.C // problem.groups)
 
 
 def least_workspace(problem: Problem, T: int) -> int:

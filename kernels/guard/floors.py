@@ -2,9 +2,10 @@
 
 A transform spreads its rounding errors over a tile. One channel of the input brings errors in
 proportion to its *size* in that tile, and its filter amplifies them by at most its *gain*. The
-errors of different channels are independent, so they add as squares:
+errors of different channels usually add as squares. If the channels are so alike that their errors
+add up in step, then so do their terms, and the *level* of the tile's outputs shows it:
 
-    floor[tile, k] = scale * sqrt(sum over c of (size[tile, c] * gain[k, c])**2)
+    floor = scale * max(level[tile, k], sqrt(sum over c of (size[tile, c] * gain[k, c])**2))
 
 Each transform has its own scale, which docs/accuracy.md derives. An output whose terms add up to
 its floor, in magnitude, is within the promise.
@@ -73,7 +74,7 @@ def squared_shares(bits: tl.tensor, largest: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["tiles"])
 def floors_kernel(
     sizes_ptr: tl.tensor, gains_ptr: tl.tensor,  # [tiles, GROUPS * C], [GROUPS * K, C, PARTS]
-    floors_ptr: tl.tensor, tiles: tl.tensor, C: tl.tensor,  # [tiles, GROUPS * K]
+    levels_ptr: tl.tensor, tiles: tl.tensor, C: tl.tensor,  # [tiles, GROUPS * K]
     GROUPS: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     tile_block, block = unravel(tl.program_id(0), (GROUPS, (K + BLOCK - 1) // BLOCK))
@@ -97,15 +98,16 @@ def floors_kernel(
         squares = tl.dot(of_sizes, of_gains.T, squares)
         first += BLOCK
     floors = floor_or_inf(size[:, None], gain[None, :], SCALE * tl.sqrt(squares))
-    floors_ptr += (tile[:, None] * GROUPS + group) * K + k[None, :]
-    tl.store(floors_ptr, floors, mask=(tile < tiles)[:, None] & (k < K)[None, :])
+    levels_ptr += (tile[:, None] * GROUPS + group) * K + k[None, :]
+    exists = (tile < tiles)[:, None] & (k < K)[None, :]
+    tl.store(levels_ptr, tl.maximum(floors, tl.load(levels_ptr, exists, 0.0) * SCALE), exists)
 
 
 def floors_of(statistics: Statistics, groups: int, scale: float) -> torch.Tensor:
-    """[tiles, output channels]."""
+    """[tiles, output channels]. They take the place of the levels."""
     tiles, (filters, C, parts) = len(statistics.sizes), statistics.gains.shape
-    floors, K = statistics.sizes.new_empty((tiles, filters)), filters // groups
+    K = filters // groups
     floors_kernel[(cdiv(tiles, BLOCK.value) * groups * cdiv(K, BLOCK.value),)](
-        *statistics, floors, tiles, Varying(C), GROUPS=groups, K=K, PARTS=parts, SCALE=scale
+        *statistics, tiles, Varying(C), GROUPS=groups, K=K, PARTS=parts, SCALE=scale
     )
-    return floors
+    return statistics.levels

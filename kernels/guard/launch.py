@@ -30,13 +30,17 @@ Tensor = torch.Tensor
 FFT_SCALE, WINOGRAD_SCALE = 0.2, 0.6  # of the error floors: see floors.py
 
 
+def empty_statistics(x: Tensor, tiles: int, problem: Problem, gains: Tensor) -> Statistics:
+    return Statistics(x.new_empty((tiles, problem.C)), gains, x.new_empty((tiles, problem.K)))
+
+
 def fft_with_floors(
     x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem, config: triton.Config,
     prepared: Sequence[Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
     T = config.kwargs["T"]
     gains = prepared[-1] if prepared else w.new_empty(gains_shape(problem, T))
-    statistics = Statistics(x.new_empty((cut_tiles(problem, T).total, problem.C)), gains)
+    statistics = empty_statistics(x, cut_tiles(problem, T).total, problem, gains)
     conv2d_fft(x, w, bias, y, problem, config, prepared, statistics)
     return floors_of(statistics, problem.groups, scale_in_format(FFT_SCALE, problem))
 
@@ -73,7 +77,7 @@ def conv2d_winograd_guarded(
     prepared: Sequence[Tensor] | None = None,
 ) -> None:  # fmt: skip
     gains = prepared[-1] if prepared else w.new_empty((problem.K, problem.C, 1))
-    statistics = Statistics(x.new_empty((count_tiles(problem), problem.C)), gains)
+    statistics = empty_statistics(x, count_tiles(problem), problem, gains)
     conv2d_winograd(x, w, bias, y, problem, config, prepared, statistics)
     floors = floors_of(statistics, 1, scale_in_format(WINOGRAD_SCALE, problem))
     recompute(x, w, bias, y, None, problem, check(x, w, floors, (4, 4), problem))

@@ -196,9 +196,7 @@ def guard_gradient(
     tiles = layer.groups * cdiv(layer.K, columns) * cdiv(layer.taps, ROWS)
     wanted = 2 * count_multiprocessors(x.device) // tiles
     room = problem.workspace_bytes // 8 // (4 * tiles * ROWS * columns)
-    slices = max(
-        min(wanted, room, problem.pixels // (LEAST_SLICE * STEP_TERMS), MOST_SLICES), 1
-    )
+    slices = max(min(wanted, room, problem.pixels // (LEAST_SLICE * STEP_TERMS), MOST_SLICES), 1)
 
     sums = flags = None
     if slices > 1:

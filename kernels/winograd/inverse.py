@@ -12,6 +12,7 @@ from triton_conv.kernels.winograd.tiling import tile_grid
 from triton_conv.kernels.winograd.transforms import (
     along_both_axes,
     output_transform,
+    peaks_of,
     stack_four,
 )
 from triton_conv.problem import Problem, cdiv
@@ -34,9 +35,10 @@ def as_pixels(outputs: tl.tuple, TILES: tl.constexpr, K: tl.constexpr) -> tl.ten
 
 @triton.jit(do_not_specialize=["N", "first_tile", "tiles"])
 def winograd_output_kernel(
-    products_ptr: tl.tensor, marks_ptr: tl.tensor,  # the products are [36, tiles, K]
-    N: tl.tensor, size: tl.tuple, grid: tl.tuple, first_tile: tl.tensor, tiles: tl.tensor,
-    output: tl.tuple, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
+    products_ptr: tl.tensor, levels_ptr: tl.tensor,  # [36, tiles, K], [all tiles, K] or None
+    marks_ptr: tl.tensor, N: tl.tensor, size: tl.tuple, grid: tl.tuple,
+    first_tile: tl.tensor, tiles: tl.tensor, output: tl.tuple,
+    STORE: tl.constexpr, ACTIVATION: tl.constexpr,
     K: tl.constexpr, BLOCK_TILES: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     tile_block, k_block = divide(tl.program_id(0), tl.cdiv(K, BLOCK_K))
@@ -47,6 +49,9 @@ def winograd_output_kernel(
     products, step = (), tiles.to(tl.int64) * K  # 36 blocks of [TILES, K]
     for frequency in tl.static_range(36):
         products += (tl.load(products_ptr + step * frequency + offsets, mask=mask, other=0.0),)
+    if levels_ptr is not None:  # on random data, an eighth of the peak is about an output's size
+        levels = peaks_of(products).to(tl.float32, bitcast=True) / 8
+        tl.store(levels_ptr + first_tile.to(tl.int64) * K + offsets, levels, mask=mask)
     acc = as_pixels(along_both_axes(output_transform, products, 6), BLOCK_TILES, BLOCK_K)
 
     pixel = tl.arange(0, 16 * BLOCK_TILES)  # [PIXELS]
@@ -61,12 +66,12 @@ def winograd_output_kernel(
 
 
 def write_tiles(
-    products: torch.Tensor, marks: torch.Tensor | None, bias: torch.Tensor | None, y: torch.Tensor,
-    tiles: range, problem: Problem,
+    products: torch.Tensor, levels: torch.Tensor | None, marks: torch.Tensor | None,
+    bias: torch.Tensor | None, y: torch.Tensor, tiles: range, problem: Problem,
 ) -> None:  # fmt: skip
     block_tiles, block_k = 16, OUTPUT_CHANNELS
     winograd_output_kernel[(cdiv(len(tiles), block_tiles) * cdiv(problem.K, block_k),)](
-        products, marks, problem.N, varying(problem.P, problem.Q), varying(*tile_grid(problem)),
-        tiles.start, len(tiles), **output_of(y, bias, None, problem),
+        products, levels, marks, problem.N, varying(problem.P, problem.Q),
+        varying(*tile_grid(problem)), tiles.start, len(tiles), **output_of(y, bias, None, problem),
         K=problem.K, BLOCK_TILES=block_tiles, BLOCK_K=block_k, num_warps=8, maxnreg=128,
     )  # fmt: skip

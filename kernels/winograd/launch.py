@@ -38,13 +38,13 @@ def conv2d_winograd(
 
     The guard passes `statistics` to be filled in. It then also sees to inf and NaN.
     """
-    sizes, gains = statistics or (None, None)
+    sizes, gains, levels = statistics or (None, None, None)
     filters = Split(*prepared[:-1]) if prepared else transform_filters(w, problem, config, gains)
     marks = None if statistics else empty_marks(x, marks_shape(problem, OUTPUT_CHANNELS))
     for tiles in tile_chunks(problem, config):
         inputs = transform_tiles(x, tiles, problem, config, sizes)
         products = multiply_frequencies(inputs, filters, problem, config)
-        write_tiles(products, marks, bias, y, tiles, problem)
+        write_tiles(products, levels, marks, bias, y, tiles, problem)
         del inputs, products  # free each chunk's workspace before the next asks for its own
     if marks is not None:
         recompute(x, w, bias, y, None, problem, Suspects(marks, OUTPUT_CHANNELS, "plain"))
