@@ -54,11 +54,11 @@ def nearest_rank(shape: Sequence[int]) -> int:
 
 def check_ranks(input_shape: Sequence[int], weight_shape: Sequence[int], rank: int) -> None:
     image, filter_axes = AXES[rank]
-    if len(input_shape) != rank + 2 or input_shape[0] < 0 or any(n < 1 for n in input_shape[1:]):
+    if len(input_shape) != rank + 2 or input_shape[0] < 0 or _any_empty(input_shape[1:]):
         raise ValueError(
             f"input must be [N, C, {image}] with C, {image} >= 1, got {list(input_shape)}"
         )
-    if len(weight_shape) != rank + 2 or any(n < 1 for n in weight_shape):
+    if len(weight_shape) != rank + 2 or _any_empty(weight_shape):
         raise ValueError(
             f"weight must be [K, C, {filter_axes}], each at least 1, got {list(weight_shape)}"
         )
@@ -104,9 +104,9 @@ def result_shape(
     groups, expected = geometry.groups, group_channels * geometry.groups
     if transposed:  # its weight is that of the convolution which it undoes
         K, expected = expected, K
-    if C % groups or K % groups:
+    if _known(C % groups != 0) or _known(K % groups != 0):
         raise ValueError(f"groups={groups} must divide the {C} input and the {K} output channels")
-    if expected != C:
+    if _known(expected != C):
         raise ValueError(
             f"weight {joined(weight_shape)} with groups={groups} expects "
             f"{expected} input channels, but input {joined(input_shape)} has {C}"
@@ -115,12 +115,12 @@ def result_shape(
     if transposed:
         (before, after), covered = geometry.padding, geometry.covered(size, filter_size)
         result = [n - before[i] - after[i] for i, n in enumerate(covered)]
-        if any(n < 1 for n in result):
+        if _any_empty(result):
             raise ValueError(f"padding {before} leaves nothing of an output of {joined(covered)}")
         _check_size("the output", covered)
         return N, K, *result
     padded, reach = geometry.padded(size), geometry.reach(filter_size)
-    if any(padded[i] < n for i, n in enumerate(reach)):
+    if any(_known(padded[i] < n) for i, n in enumerate(reach)):
         raise ValueError(
             f"weight's filter spans {joined(reach)} with dilation, "
             f"but input is only {joined(padded)} with padding"
@@ -132,6 +132,19 @@ def result_shape(
 def _surely(condition: Any) -> bool:
     """False for a condition on symbols."""
     return condition is True
+
+
+def _known(condition: Any) -> bool:
+    """False for a condition on a size that depends on data, such as how many a mask selects."""
+    if condition is True or condition is False:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow, but a tracer has it
+
+    return guard_or_false(condition)
+
+
+def _any_empty(sizes: Sequence[int]) -> bool:
+    return any(_known(n < 1) for n in sizes)
 
 
 def _check_size(name: str, size: Sequence[int]) -> None:
