@@ -154,7 +154,103 @@ def test_a_gradient_with_no_room_in_the_workspace_goes_to_torch(plans_run, monke
     case = layer_case((1, 1, 3, 50, 50), (20, 1, 3, 1, 1), bias=False)
     with tc.enabled():
         assert case.reference().error(case.in_torch()()) < 1e-5
+        tc.warm_up(F.conv3d, case.x.requires_grad_(), case.w.requires_grad_())
     assert passes(plans_run) == ["forward"]
+
+
+@pytest.mark.parametrize("how", ["enabled", "convert"])
+@pytest.mark.parametrize("pass_", ["forward", "weight_gradient"])
+@pytest.mark.parametrize("error", [ValueError, TypeError])
+def test_a_fault_in_planning_is_raised_and_not_left_to_torch(how, pass_, error, monkeypatch):
+    def fastest(problem, *rest, real=choice.fastest):
+        if problem.pass_ == pass_:
+            raise error("min() arg is an empty sequence")
+        return real(problem, *rest)
+
+    monkeypatch.setattr(choice, "fastest", fastest)
+    model, x = network()
+    layer = tc.convert(model[0]) if how == "convert" else model[0]
+    for run in (step, tc.explain, tc.warm_up):
+        with pytest.raises(error, match="empty sequence"):
+            (run if how == "convert" else tc.enabled()(run))(layer, x)
+
+
+def test_a_fault_in_compiling_a_gradient_is_raised_too(monkeypatch):
+    def compile_all(*_):
+        raise ValueError("a fault")
+
+    monkeypatch.setattr("triton_conv.eager.INTERPRETED", False)
+    monkeypatch.setattr("triton_conv.eager.compile_all", compile_all)
+    with tc.enabled(), pytest.raises(ValueError, match="a fault"):
+        step(*network())
+
+
+def test_a_refused_forward_pass_goes_to_torch_and_explain_says_why(plans_run, monkeypatch):
+    monkeypatch.setattr(choice, "refusal", lambda *_: "has no room")
+    model, x = network()
+    with tc.enabled():
+        assert_same_step(step(model, x), model, x)
+        assert all("has no room" in row.reason for row in tc.explain(model, x))
+    assert not plans_run
+
+
+def layouts_case(function, x_shape, w_shape, last):
+    """`last` names the tensors that are channels-last."""
+
+    def make(name, shape):
+        if name not in last:
+            return torch.randn(shape, device=DEVICE)
+        return torch.randn(shape[0], *shape[2:], shape[1], device=DEVICE).movedim(-1, 1)
+
+    x, w = make("x", x_shape).requires_grad_(), make("w", w_shape).requires_grad_()
+    dy = make("y", function(x, w).shape)
+    return lambda function=function: torch.autograd.grad(function(x, w), (x, w), dy)
+
+
+def strides_that_matter(tensors):
+    return [
+        [n for n, size in zip(it.stride(), it.shape, strict=True) if size > 1] for it in tensors
+    ]
+
+
+ONE_CHANNEL = F.conv_transpose2d, (2, 1, 4, 3), (1, 2, 3, 4), "w"
+
+
+def test_gradients_take_cudnns_layout_but_a_compiled_graph_gets_the_predicted_one(monkeypatch):
+    monkeypatch.setattr(internals, "would_use_cudnn", lambda *_: True, raising=False)
+    monkeypatch.setattr(internals, "torch_takes_channels_last", lambda *_: True)
+    torch.compiler.reset()
+    run = layouts_case(*ONE_CHANNEL)
+    compiled = torch.compile(lambda x, w: F.conv_transpose2d(x, w), backend="aot_eager")
+    with tc.enabled():
+        eager, in_graph = run(), run(compiled)
+    assert (eager[1].stride(), in_graph[1].stride()) == ((24, 12, 4, 1), (24, 1, 8, 2))
+    torch.testing.assert_close((eager, in_graph), (run(), run()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("C", "K", "size"), [(1, 2, 4), (2, 1, 4), (3, 2, 1), (3, 2, 2), (3, 2, 4)]
+)
+def test_gradients_have_torchs_strides(rank, transposed, C, K, size):
+    function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+    w_shape = *((C, K) if transposed else (K, C)), *[2 if transposed else min(size, 2)] * rank
+    for last in ("", "x", "w", "y", "xw", "xy", "wy", "xwy"):
+        run = layouts_case(function, (2, C, *[size] * rank), w_shape, last)
+        ours, theirs = tc.enabled()(run)(), run()
+        assert strides_that_matter(ours) == strides_that_matter(theirs), last
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_inductor_accepts_the_gradients_of_one_input_channel():
+    torch.compiler.reset()
+    run = layouts_case(*ONE_CHANNEL)
+    with tc.enabled():
+        ours = run(torch.compile(lambda x, w: F.conv_transpose2d(x, w), fullgraph=True))
+    torch.testing.assert_close(ours, run(), atol=1e-4, rtol=1e-4)
 
 
 def test_precision_torch_is_fp32_where_torch_does_not_use_cudnn(plans_run, monkeypatch):

@@ -78,6 +78,16 @@ def test_a_lazy_norm_layer():
     assert not model[1].running_mean.any() and model[1].num_batches_tracked == 0
 
 
+@pytest.mark.parametrize("how", ["converted", "a function", "enabled"])
+def test_on_the_meta_device_it_asks_for_the_real_one(how):
+    model, x = (it.to("meta") for it in network())
+    with pytest.raises(ValueError, match="the device that will run it, not on meta"):
+        if how == "enabled":
+            tc.enabled()(tc.warm_up)(tc.revert(model), x)
+        else:
+            tc.warm_up(*((model, x) if how == "converted" else [lambda: model(x)]))
+
+
 def test_wrong_calls():
     with pytest.warns(UserWarning, match="convert it first"):
         tc.warm_up(nn.Conv2d(2, 2, 1), torch.ones(1, 2, 3, 3))

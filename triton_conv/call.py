@@ -3,6 +3,8 @@
 Models saved by torch.fx name `call` and its arguments, so the name and their order must stay.
 """
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -118,11 +120,12 @@ def _through_operator(
     activation: str | None, residual: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """For tracers and tensor subclasses, whose sizes may be symbols."""
-    if isinstance(input, torch.fx.Proxy):  # torch.fx keeps the whole call as one node
-        arguments = rank, input, weight, bias, options, kernel, precision, config, out
-        return input.tracer.create_proxy(
-            "call_function", call, (*arguments, activation, residual), {}
-        )
+    for it in (input, weight, bias, out, residual):
+        if isinstance(it, torch.fx.Proxy):  # torch.fx keeps the whole call as one node
+            arguments = rank, input, weight, bias, options, kernel, precision, config, out
+            return it.tracer.create_proxy(
+                "call_function", call, (*arguments, activation, residual), {}
+            )
     tensors.check_operands(
         meta=True, input=input, weight=weight, bias=bias, out=out, residual=residual
     )
@@ -139,12 +142,14 @@ def _through_operator(
     given = given_config(kernel, config)
     label = "" if given is None else configs.label(given.config)
     rest = len(options) == 5, label, *operators.shared_arguments(geometry, kernel, precision, True)
-    if (activation is None and residual is None) or needs_gradients(x, weight, bias, residual):
-        y = torch.ops.triton_conv.convolution.default(x, weight, bias, *rest)
-        y = activated(y if residual is None else y + residual, activation)
-    else:
-        fused = torch.ops.triton_conv.fused_convolution.default
-        y = fused(x, weight, bias, residual, activation, *rest)
+    stays = out is not None and not x.is_meta and any_autocast()  # a call with `out` is not cast
+    with torch.autocast(x.device.type, enabled=False) if stays else contextlib.nullcontext():
+        if (activation is None and residual is None) or needs_gradients(x, weight, bias, residual):
+            y = torch.ops.triton_conv.convolution.default(x, weight, bias, *rest)
+            y = activated(y if residual is None else y + residual, activation)
+        else:
+            fused = torch.ops.triton_conv.fused_convolution.default
+            y = fused(x, weight, bias, residual, activation, *rest)
     y = y if batched else y[0]
     return y if out is None else out.copy_(y)
 
@@ -178,3 +183,19 @@ def _autocast(tensor: Any, fp32: bool) -> Any:
         if device != "meta" and torch.is_autocast_enabled(device):
             return tensor.to(torch.float32 if fp32 else torch.get_autocast_dtype(device))
     return tensor
+
+
+def _operator_under_autocast(name: str, *args: Any) -> Tensor:
+    """A saved graph holds the operator without `call`, so the operator must cast as well."""
+    if name == "prepared":  # what it holds cannot be cast
+        args = args[0].to(args[1].dtype), *args[1:]
+    elif args[-1]:  # only a gradient does not insist on its kernel, and torch casts no gradient
+        args = tuple(_autocast(it, args[-3] not in AUTOCAST_KERNELS) for it in args)
+    with internals.no_autocast():
+        return getattr(torch.ops.triton_conv, name).default(*args)
+
+
+_library = torch.library.Library("triton_conv", "IMPL")
+for _name in ("convolution", "fused_convolution", "prepared"):
+    for _key in ("AutocastCUDA", "AutocastCPU"):
+        _library.impl(_name, functools.partial(_operator_under_autocast, _name), _key)

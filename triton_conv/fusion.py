@@ -60,7 +60,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     """Only a model that was traced without gradients gets here. It computes the sums again."""
     (x, w, bias, residual), (transposed, _, *shared) = ctx.saved_tensors, ctx.rest
-    z = fused_convolution(x, w, bias, residual, None, *ctx.rest)
+    with internals.no_autocast():  # the saved operands have the forward pass's dtype
+        z = fused_convolution(x, w, bias, residual, None, *ctx.rest)
     (dz,) = torch.func.vjp(lambda z: activated(z, ctx.activation), z)[1](dy)
     notes = operators.notes_on(
         x, w, z, transposed, operators.geometry_of(*shared[:5]), *shared[5:7]

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from triton_conv import api, registry
-from triton_conv.runtime.internals import ConvModule, TorchConvModule
+from triton_conv import api, registry, takeover
+from triton_conv.runtime.internals import ConvModule, TorchConvModule, may_be_redefined
 from triton_conv.runtime.tensors import why_not_here
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
@@ -55,10 +55,26 @@ class _OnTriton(ConvModule):
         if causal:
             self.padding = "causal"
         self.kernel, self.precision = kernel, precision
+        _mark_as_leaf(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _mark_as_leaf(self)
 
     def extra_repr(self) -> str:
         kernel, precision = _settings(self)
         return f"{super().extra_repr()}, kernel={kernel!r}, precision={precision!r}"
+
+
+def _mark_as_leaf(layer: torch.nn.Module) -> None:
+    """torch.fx keeps a layer as one `call_module` node if its `__module__` begins with "torch.nn".
+
+    The mark is on the layer, since pickle finds a class by the class's own `__module__`.
+    A user's subclass gets none, so it is traced through, like a subclass of torch's layer.
+    """
+    vars(layer).pop("__module__", None)
+    if parametrize.type_before_parametrizations(layer) in ORIGINALS:
+        layer.__module__ = "torch.nn"
 
 
 def _is_causal(padding: Any) -> bool:
@@ -69,12 +85,23 @@ def _settings(layer: _OnTriton) -> tuple[str, str]:
     return layer.triton_kernel or layer.kernel, layer.triton_precision or layer.precision
 
 
-def _run(layer: _OnTriton, name: str, input: Tensor, *arguments: Any) -> Tensor:
-    """One of `torch.nn.functional`'s convolutions: ours, or torch's if ours cannot run."""
+def _needs_torch(input: Any, weight: Any, bias: Any) -> bool:
+    """Whether the call must be made through `torch.nn.functional`."""
+    return may_be_redefined(input, weight, bias) or (
+        isinstance(input, Tensor) and why_not_here(input) is not None
+    )
+
+
+def _run(
+    layer: _OnTriton, name: str, input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> Tensor:
+    """One of `torch.nn.functional`'s convolutions, on these kernels if they can run it."""
+    (kernel, precision), arguments = _settings(layer), (input, weight, bias, *options)
+    if may_be_redefined(input, weight, bias):
+        return takeover.under_torchs_rules(kernel, precision, getattr(F, name), *arguments)
     if isinstance(input, Tensor) and why_not_here(input):
-        return getattr(F, name)(input, *arguments)
-    kernel, precision = _settings(layer)
-    return getattr(api, name)(input, *arguments, kernel=kernel, precision=precision)
+        return getattr(F, name)(*arguments)
+    return getattr(api, name)(*arguments, kernel=kernel, precision=precision)
 
 
 class _Plain(_OnTriton):
@@ -89,8 +116,8 @@ class _Plain(_OnTriton):
         padding: Any = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self.pad_widths(), mode=self.padding_mode), 0
-        elif _is_causal(padding) and isinstance(input, Tensor) and why_not_here(input):
-            input, padding = F.pad(input, self.pad_widths()), 0  # torch will run this call
+        elif _is_causal(padding) and _needs_torch(input, weight, bias):
+            input, padding = F.pad(input, self.pad_widths()), 0  # torch does not know the word
         options = self.stride, padding, self.dilation, self.groups
         return _run(self, PLAIN[len(self.kernel_size)], input, weight, bias, *options)
 
@@ -188,6 +215,7 @@ def _swap_class(layer: torch.nn.Module, classes: dict[type, type]) -> bool:
         if parametrize.is_parametrized(layer):  # torch made it a subclass of its own
             new = type(type(layer).__name__, (new,), dict(vars(type(layer))))
         layer.__class__ = new
+        _mark_as_leaf(layer)
     return new is not None
 
 

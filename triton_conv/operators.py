@@ -173,6 +173,21 @@ count_flops_as("convolution", _convolution_flops)
 count_flops_as("weight_gradient", _weight_gradient_flops)
 
 
+# Selective checkpointing asks a policy which operators' results to keep. Policies name torch's.
+
+
+def _as_torchs(
+    x: Tensor, w: Tensor, bias: Tensor | None, transposed: bool, config: str,
+    stride: Ints, before: Ints, after: Ints, dilation: Ints, groups: int, *_: Any,
+) -> tuple[Any, ...]:  # fmt: skip
+    output_padding = [before[i] - n if transposed else 0 for i, n in enumerate(after)]
+    options = stride, before, dilation, transposed, output_padding, groups
+    return torch.ops.aten.convolution.default, x, w, bias, *options
+
+
+internals.checkpoint_also_as(convolution, _as_torchs)
+
+
 # The derivatives.
 
 
@@ -206,8 +221,15 @@ def notes_on(
 
 
 def save_operands(ctx: Any, x: Tensor, w: Tensor) -> None:
-    """Each gradient needs only the other operand: a frozen layer lets go of its input."""
-    ctx.save_for_backward(x if w.requires_grad else None, w if x.requires_grad else None)
+    """Each gradient needs only the other operand: a frozen layer lets go of its input.
+
+    Under a checkpoint both are saved, as by torch. A layer's two runs must save the same tensors,
+    and a mode may send just one of them through torch's operator.
+    """
+    if internals.has_saved_tensor_hooks():
+        ctx.save_for_backward(x, w)
+    else:
+        ctx.save_for_backward(x if w.requires_grad else None, w if x.requires_grad else None)
 
 
 def gradients(

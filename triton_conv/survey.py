@@ -15,6 +15,7 @@ from triton_conv.autotune import configs
 from triton_conv.geometry import joined
 from triton_conv.rehearsal import unchanged
 from triton_conv.runtime import internals
+from triton_conv.runtime.choice import Refusal
 from triton_conv.runtime.gradients import gradient_plans, needed_by
 from triton_conv.runtime.plan import Plan, heard_by
 from triton_conv.runtime.replay import Operands
@@ -68,7 +69,7 @@ def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
     def note_ours(plan: Plan, operands: Operands) -> bool:
         rows.append(_row(running[-1], plan))
         if trains and plan.core.pass_ == "forward":
-            with contextlib.suppress(ValueError):  # a gradient may not fit the workspace
+            with contextlib.suppress(Refusal):  # a gradient may not fit the workspace
                 gradients = gradient_plans(plan, needed_by(operands))[:2]
                 rows.gradients += [_row(running[-1], it) for it in gradients if it]
         assert operands[-1] is not None
@@ -76,7 +77,8 @@ def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
         return False
 
     def note_torchs(x: torch.Tensor, w: torch.Tensor, bias: Any, *options: Any) -> None:
-        if isinstance(found := takeover.plan_or_reason(x, w, bias, options[:6]), str):
+        found = takeover.plan_or_reason(takeover.settings_here(), x, w, bias, options[:6])
+        if isinstance(found, str):
             shapes = f"{joined(x.shape)} * {joined(w.shape)}"
             rows.append(Row(running[-1], shapes, "torch", "", found))
 
@@ -92,21 +94,16 @@ def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
     return rows
 
 
-class _TorchConvolutions(internals.TorchDispatchMode):
+class _TorchConvolutions(internals.PlainTensorMode):
     """Tells `note` the arguments of each convolution that reaches torch's operator."""
 
     def __init__(self, note: Callable[..., None]) -> None:
         super().__init__()
         self._note = note
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.overloadpacket in internals.ATEN_CONVOLUTIONS:
+    def run(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if func in internals.ATEN_CONVOLUTIONS:
             self._note(*args)
         elif func.namespace == "triton_conv" and args[0].is_meta:
             raise ValueError("explain needs the model on the device that will run it, not on meta")
-        elif "conv" in func.name():  # in inference mode, torch's conv2d arrives whole
-            with self:
-                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
         return func(*args, **kwargs)

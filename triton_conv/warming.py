@@ -1,5 +1,6 @@
 """`triton_conv.warm_up`: compile all of a model's kernels at once, before its first real call."""
 
+import contextlib
 import sys
 import threading
 import warnings
@@ -12,8 +13,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from triton_conv.registry import INTERPRETED
 from triton_conv.rehearsal import check_model, unchanged
+from triton_conv.runtime.choice import Refusal
 from triton_conv.runtime.compiling import Variant, compile_all, variants_of
 from triton_conv.runtime.gradients import gradient_plans, needed_by
+from triton_conv.runtime.internals import tree_leaves
 from triton_conv.runtime.plan import Plan, heard_by
 from triton_conv.runtime.replay import Operands, misalignments_of
 
@@ -61,10 +64,14 @@ def find_plans(
             raise ValueError("the model steps an optimizer; give warm_up the forward pass alone")
 
     with unchanged(model), heard_by(note), register_optimizer_step_pre_hook(refuse_step):
-        model(*args, **kwargs)
+        result = model(*args, **kwargs)
+    tensors = [it for it in tree_leaves((args, kwargs, result)) if isinstance(it, torch.Tensor)]
+    if not calls and any(it.is_meta for it in tensors):
+        raise ValueError("warm_up needs the model on the device that will run it, not on meta")
     found = [(plan, misalignments) for plan, misalignments, _ in calls]
     for plan, _, needed in calls:
-        found += [(it, ()) for it in gradient_plans(plan, needed) if it] if any(needed) else []
+        with contextlib.suppress(Refusal):  # under `enabled`, torch will run these gradients
+            found += [(it, ()) for it in gradient_plans(plan, needed) if it] if any(needed) else []
     return found
 
 

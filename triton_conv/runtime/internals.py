@@ -8,14 +8,17 @@ import copy
 import os
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import triton
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler.errors import CompileTimeAssertionFailure
@@ -32,7 +35,7 @@ from triton.runtime.jit import JITCallable
 
 __all__ = [
     "Autotuner", "GridExecutor", "InterpreterBuilder", "OutOfResources", "TensorHandle",
-    "TorchDispatchMode", "interpreter_module", "suggest_memory_format",
+    "interpreter_module", "suggest_memory_format", "tree_leaves",
 ]  # fmt: skip
 
 Tensor = torch.Tensor
@@ -46,6 +49,7 @@ PATCH_LANGUAGE, PATCH_TENSOR, NUMPY_TYPE = "_patch_lang", "_patch_lang_tensor", 
 # torch's state. The public forms of these take microseconds, which a small layer does not have.
 
 any_autocast = torch._C._is_any_autocast_enabled
+no_autocast = torch._C._DisableAutocast
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # of a device
 environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
@@ -87,6 +91,10 @@ def is_traced(x: Any, w: Any, bias: Any) -> bool:
     )
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
     """`torch.empty_strided(shape, strides, dtype=dtype)` on the device, which must be current."""
 
@@ -107,13 +115,126 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def open_flop_counters() -> list[Any]:
     """The `FlopCounterMode`s in use. Each has its own copy of the formulas, as `flop_registry`."""
-    return [it.counter for it in _get_current_dispatch_mode_stack() if hasattr(it, "counter")]
+    return [it.counter for it in dispatch_modes() if hasattr(it, "counter")]
+
+
+# Tensor subclasses, modes and the transforms of `torch.func`: torch's ways to redefine a function.
+
+dispatch_modes = _get_current_dispatch_mode_stack  # the last one sees an operator first
+next_node_number = torch._C._autograd._get_sequence_nr  # autograd numbers each thread's nodes
+_function_modes = torch._C._len_torch_function_stack
+
+
+def set_dispatch_modes(modes: Sequence[Any]) -> None:
+    """For this thread. No mode is told that it is entered or left."""
+    while _dispatch_modes():
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def is_recorded() -> bool:
+    """Whether a tracer is making a graph, or the tensors are fake."""
+    return (
+        torch.compiler.is_compiling()
+        or _jit_is_tracing()
+        or any(mode.is_infra_mode() for mode in dispatch_modes())
+    )
+
+
+def may_be_redefined(*operands: Any) -> bool:
+    """Whether a subclass, a mode or a transform may have its own rule for torch's convolution."""
+    for it in operands:
+        if type(it) not in PLAIN_TYPES and isinstance(it, Tensor) and _has_rules(type(it)):
+            return True
+    if _functorch_is_active() or forward_ad._current_level >= 0:
+        return True
+    # torch's own function modes, such as `torch.device`, have no such rule. Nor have its tracers.
+    if _function_modes() and _any_from_outside(_get_current_function_mode_stack(), True):
+        return True
+    if torch.compiler.is_dynamo_compiling() or not _dispatch_modes():
+        return False
+    return _any_from_outside(dispatch_modes(), is_recorded())
+
+
+def _has_rules(subclass: type) -> bool:
+    if subclass.__module__.startswith("torch._subclasses."):  # the tracers' fake tensors
+        return False
+    return any(
+        "__torch_function__" in vars(base) or "__torch_dispatch__" in vars(base)
+        for base in subclass.__mro__
+        if base not in PLAIN_TYPES and base is not torch._C.TensorBase
+    )
+
+
+def _any_from_outside(modes: Sequence[Any], torch_is_inside: bool) -> bool:
+    inside = ("triton_conv.", "torch.") if torch_is_inside else "triton_conv."
+    return any(not type(mode).__module__.startswith(inside) for mode in modes)
+
+
+def nodes_since(number: int, results: Sequence[Any]) -> set[Any]:
+    """The nodes of autograd that lead to `results`, from that `next_node_number` on."""
+    waiting, found, end = [], set(), next_node_number()
+    with torch._C.DisableTorchFunction():
+        for it in results:
+            while isinstance(it, Tensor):  # each transform has a wrapper with a graph of its own
+                waiting.append(it.grad_fn)
+                wraps = torch._C._functorch.is_functorch_wrapped_tensor(it)
+                it = torch._C._functorch.get_unwrapped(it) if wraps else None
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in found and number <= node._sequence_nr() < end:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+class PlainTensorMode(TorchDispatchMode):
+    """A dispatch mode that lets subclasses go first, and then gets what they ask of torch."""
+
+    def run(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():  # those rules have had their turn
+            if is_recorded():  # a subclass may try an operator on fake tensors, to learn a shape
+                return func(*args, **kwargs)
+            if any(it.__torch_dispatch__ is not Tensor.__torch_dispatch__ for it in types):
+                return NotImplemented
+            if func.name().startswith("aten::conv") and "convolution" not in func.name():
+                with self:  # in inference mode, torch's conv2d arrives whole
+                    if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                        return result
+            return self.run(func, *args, **kwargs)
+
+
+def checkpoint_also_as(operator: Any, other: Callable[..., tuple[Any, ...]]) -> None:
+    """Where a policy would recompute `operator`, ask it about the call that `other` returns."""
+
+    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        policy: Any
+
+        def ask_twice(context: Any, *_: Any) -> Any:
+            answer = policy(context, func, *args)
+            is_default = answer in (False, checkpoint.CheckpointPolicy.PREFER_RECOMPUTE)
+            return policy(context, *other(*args)) if is_default else answer
+
+        # In torch 2.13 the second mode follows the first's answers, and has no policy.
+        policy, mode.policy_fn = getattr(mode, "policy_fn", None), ask_twice
+        try:
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        finally:
+            mode.policy_fn = policy
+
+    for mode in (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode):
+        operator.register_torch_dispatch(mode, rule)
 
 
 # torch's own convolutions. All of them, TorchScript's too, come down to the first two operators.
 
 ATEN_FORWARD, ATEN_BACKWARD = "_convolution", "convolution_backward"
-ATEN_CONVOLUTIONS = torch.ops.aten.convolution, torch.ops.aten._convolution
+ATEN_CONVOLUTIONS = torch.ops.aten.convolution.default, torch.ops.aten._convolution.default
 TorchConvModule = torch.nn.modules.conv._ConvNd
 
 
@@ -129,6 +250,16 @@ def torch_takes_channels_last(x: Tensor, w: Tensor, *options: Any) -> bool:
         x, w = x.contiguous().unsqueeze(2), w.unsqueeze(2)
     found = torch._C._conv_determine_backend_memory_format(x, w, backend)
     return found != torch.contiguous_format
+
+
+def would_use_cudnn(x: Tensor, w: Tensor, *options: Any) -> bool:
+    return torch._C._select_conv_backend(x, w, None, *options).name.startswith("Cudnn")
+
+
+def in_eager_backward() -> bool:
+    """Whether autograd is running the node of torch's convolution, and not a compiled graph."""
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name().startswith("ConvolutionBackward")
 
 
 class ConvModule(TorchConvModule):

@@ -73,6 +73,12 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     return "channels_last" if tensor.movedim(1, -1).is_contiguous() else "strided"
 
 
+def fits_both_layouts(tensor: torch.Tensor) -> bool:
+    """With one channel or one pixel, contiguous and channels-last are the same in memory."""
+    shape = tensor.shape
+    return shape[1] == 1 or tensor.numel() == shape[0] * shape[1]
+
+
 def result_format(x: torch.Tensor, w: torch.Tensor) -> torch.memory_format:
     """As in torch: channels-last if the strides of either look so. 1-D results are contiguous."""
     for tensor in (x, w):
