@@ -110,7 +110,9 @@ def read(
     registry.check_name(kernel)
     if options[4:] and options[4] is None:
         raise TypeError("output_padding takes integers, got None")
-    geometry = read_geometry(weight.shape[2:], *options)
+    # Under torch.jit.trace sizes are tensors, and the operator's padding must be integers.
+    filter_size = [int(n) if isinstance(n, Tensor) else n for n in weight.shape[2:]]
+    geometry = read_geometry(filter_size, *options)
     return geometry, result_shape(input_shape, weight.shape, geometry, len(options) == 5)
 
 

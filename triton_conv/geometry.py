@@ -136,8 +136,8 @@ def _surely(condition: Any) -> bool:
 
 def _known(condition: Any) -> bool:
     """False for a condition on a size that depends on data, such as how many a mask selects."""
-    if condition is True or condition is False:
-        return condition
+    if condition is True or condition is False or isinstance(condition, torch.Tensor):
+        return bool(condition)  # under torch.jit.trace, sizes are tensors
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow, but a tracer has it
 
     return guard_or_false(condition)
