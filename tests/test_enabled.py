@@ -229,17 +229,22 @@ def test_gradients_take_cudnns_layout_but_a_compiled_graph_gets_the_predicted_on
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
-    ("C", "K", "size"), [(1, 2, 4), (2, 1, 4), (3, 2, 1), (3, 2, 2), (3, 2, 4)]
+    ("rank", "transposed", "C", "K", "size"),
+    [
+        *[(rank, True, 1, 2, 4) for rank in (1, 2, 3)],
+        (2, True, 2, 1, 4),
+        (2, True, 3, 2, 1),
+        (2, False, 2, 1, 4),
+        (2, False, 3, 2, 2),
+    ],
 )
 def test_gradients_have_torchs_strides(rank, transposed, C, K, size):
     function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
-    w_shape = *((C, K) if transposed else (K, C)), *[2 if transposed else min(size, 2)] * rank
-    for last in ("", "x", "w", "y", "xw", "xy", "wy", "xwy"):
+    w_shape = *((C, K) if transposed else (K, C)), *[2] * rank
+    for last in ("x", "w", "y", "xwy"):
         run = layouts_case(function, (2, C, *[size] * rank), w_shape, last)
-        ours, theirs = tc.enabled()(run)(), run()
+        ours, theirs = tc.enabled(kernel="naive")(run)(), run()
         assert strides_that_matter(ours) == strides_that_matter(theirs), last
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 

@@ -15,10 +15,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import triton_conv as tc
 from tests.helpers import DEVICE, ROOT
 from triton_conv import tf32
+from triton_conv.runtime.plan import Plan
 
 aten = torch.ops.aten
 LAYERS = {
@@ -187,6 +189,15 @@ def test_second_derivatives_under_a_rule_run_here(plans_run):
     assert "forward" in passes(plans_run) and "weight_gradient" in passes(plans_run)
 
 
+def test_gradients_under_a_rule_run_here_on_autograds_own_thread(monkeypatch):
+    """A GPU's backward pass has a thread of its own, which `plans_run` would turn off."""
+    plans, run = [], Plan.run
+    monkeypatch.setattr(Plan, "run", lambda it, *a, **k: plans.append(it) or run(it, *a, **k))
+    *layers, x = twins()
+    close(*(step(with_subclass(it), x) for it in layers))
+    assert_each_pass_ran_here(plans)
+
+
 def test_an_error_under_a_rule_leaves_no_mode_behind():
     ours, _, x = twins("3-D")
     with pytest.raises(RuntimeError, match="channels"):
@@ -282,6 +293,10 @@ def test_a_checkpoint_may_recompute_outside_the_mode():
     with Watching():
         y = checkpoint(ours, x, use_reentrant=False)
     close(torch.autograd.grad(y.sin().sum(), ours.weight), step(theirs, x)[2:3])
+    loss = checkpoint(ours, x, use_reentrant=False).sin().sum()
+    with FlopCounterMode(display=False):  # and here it recomputes inside one
+        loss.backward()
+    close(ours.weight.grad, step(theirs, x)[2])
 
 
 class AfterLinear(nn.Module):
@@ -316,6 +331,16 @@ def test_autocast_casts_no_gradient_and_no_call_with_out(plans_run):
         y.sum().backward()
         into(x.detach(), x.new_empty(2, 2, 1, 1, 1))
     assert {plan.problem.number_format for plan in plans_run} == {"fp32"}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@every_layer
+def test_jit_trace(name, plans_run):
+    ours, theirs, x = twins(name)
+    traced = torch.jit.trace(ours, x, check_trace=False)
+    plans_run.clear()
+    close(traced(-x), theirs(-x))
+    assert len(plans_run) == 1
 
 
 def nodes(model):

@@ -226,7 +226,7 @@ def save_operands(ctx: Any, x: Tensor, w: Tensor) -> None:
     Under a checkpoint both are saved, as by torch. A layer's two runs must save the same tensors,
     and a mode may send just one of them through torch's operator.
     """
-    if internals.has_saved_tensor_hooks():
+    if internals.in_checkpoint():
         ctx.save_for_backward(x, w)
     else:
         ctx.save_for_backward(x if w.requires_grad else None, w if x.requires_grad else None)

@@ -91,8 +91,10 @@ def is_traced(x: Any, w: Any, bias: Any) -> bool:
     )
 
 
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def in_checkpoint() -> bool:
+    """In either run of a function under `torch.utils.checkpoint`, which hooks what is saved."""
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[1], "__module__", "") == checkpoint.__name__
 
 
 def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
