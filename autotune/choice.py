@@ -121,10 +121,13 @@ def _tables(gpu: Gpu) -> Iterator[tuple[str, store.Table]]:
 
 
 def _winner(table: store.Table, rung: Rung, problem: Problem, gpu: Gpu) -> triton.Config | None:
-    """An entry may be from a release whose kernel took other constants, or a larger workspace."""
+    """An entry may have been edited, or tuned for other constants or with a larger workspace."""
+    if (key := (rung.name, problem.key)) not in table.winners:
+        return None
     try:
-        config = configs.checked(table.winners[rung.name, problem.key], rung.space)
-    except (KeyError, TypeError, ValueError):
+        config = configs.checked(table.winners[key], rung.space)
+    except ValueError as error:
+        table.warn_of(key, error)
         return None
     fits = rung.space.suits(config, gpu) and not rung.space.misfit(config, problem)
     return config if fits else None

@@ -1,5 +1,6 @@
 """A `triton.Config` as JSON, as a short label, and checked against a space."""
 
+import math
 import re
 from typing import Any
 
@@ -8,7 +9,13 @@ import triton
 from triton_conv.autotune.rung import Space
 
 FIELDS = {"kwargs", "num_warps", "num_stages", "maxnreg"}
-MOST_SHARES = 256
+MOST_TILE = 2**20  # elements, which is Triton's limit for one block
+COUNTS = {  # the least and the most of the settings that need not be powers of two
+    "SHARES": (1, 256),  # any number of them may suit the GPU's number of SMs
+    "num_stages": (0, 64),
+    "maxnreg": (0, 256),
+}
+MOST = {"num_warps": 32}  # a thread block has at most 1,024 threads
 LEAST = {"BLOCK_TAPS": 16, "BLOCK_C": 8}  # tl.dot sums 16 terms or more; a complex channel is two
 
 
@@ -22,7 +29,19 @@ def to_json(config: triton.Config) -> dict[str, Any]:
 
 
 def from_json(fields: dict[str, Any]) -> triton.Config:
-    return triton.Config(**fields)
+    """JSON has one type of number, and some programs write 64 as 64.0."""
+
+    def whole(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: whole(it) for name, it in value.items()}
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    if not (fields.keys() <= FIELDS and isinstance(fields.get("kwargs"), dict)):
+        raise ValueError(
+            "config must have the object kwargs, and besides only num_warps, num_stages and "
+            f"maxnreg; got {fields}"
+        )
+    return triton.Config(**whole(fields))
 
 
 def label(config: triton.Config) -> str:
@@ -77,18 +96,27 @@ def checked(config: triton.Config, space: Space) -> triton.Config:
     example = space.configs[0].kwargs
     if config.kwargs.keys() != example.keys():
         raise ValueError(f"config must set {', '.join(example)}; got {', '.join(config.kwargs)}")
-    for name, value in {**config.kwargs, "num_warps": config.num_warps}.items():
-        if isinstance(example.get(name), bool):
-            if not isinstance(value, bool):
-                raise ValueError(f"config's {name} must be True or False, got {value!r}")
-            continue
-        if name == "SHARES" and isinstance(value, int) and 0 < value <= MOST_SHARES:
-            continue  # any number of them may suit the GPU's number of multiprocessors
-        least = LEAST.get(name, 1)
-        if not isinstance(value, int) or value < least or value & (value - 1):
-            raise ValueError(f"config's {name} must be a power of two >= {least}, got {value!r}")
-    for name, value in (("num_stages", config.num_stages), ("maxnreg", config.maxnreg)):
-        if value is not None and not (isinstance(value, int) and value >= 0):
-            raise ValueError(f"config's {name} must be a whole number, got {value!r}")
+    settings = config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    if config.maxnreg is not None:
+        settings["maxnreg"] = config.maxnreg
+    for name, value in settings.items():
+        if wanted := _unmet(name, value, is_flag=isinstance(example.get(name), bool)):
+            raise ValueError(f"config's {name} must be {wanted}, got {value!r}")
+    blocks = sorted(size for name, size in config.kwargs.items() if name.startswith("BLOCK_"))
+    if (tile := math.prod(blocks[-2:])) > MOST_TILE:
+        raise ValueError(f"config's blocks make a tile of {tile} elements, of at most {MOST_TILE}")
     ordered = {name: config.kwargs[name] for name in example}
     return from_json(to_json(config) | {"kwargs": ordered})
+
+
+def _unmet(name: str, value: object, is_flag: bool) -> str | None:
+    """What a setting must be, if it is not. True is an `int` to Python, but it is no size."""
+    if is_flag:
+        return None if isinstance(value, bool) else "True or False"
+    if name in COUNTS:
+        least, most = COUNTS[name]
+        fits = type(value) is int and least <= value <= most
+        return None if fits else f"a whole number from {least} to {most}"
+    least, most = LEAST.get(name, 1), MOST.get(name, MOST_TILE)
+    fits = type(value) is int and least <= value <= most and value.bit_count() == 1
+    return None if fits else f"a power of two >= {least} and <= {most}"

@@ -23,6 +23,10 @@ FORMAT, VERSION = "triton-conv-table", 2  # version 1 is version 2 without `tria
 Key = tuple[str, str]  # (rung, Problem.key)
 
 
+def _is_time(ms: object) -> bool:
+    return isinstance(ms, int | float) and not isinstance(ms, bool) and 0 < ms < math.inf
+
+
 @dataclasses.dataclass(frozen=True)
 class Entry:
     """The winner of one rung on one problem."""
@@ -37,8 +41,12 @@ class Entry:
 
     def __post_init__(self) -> None:
         kinds = str, str, dict, int | float, str, dict
-        if not all(map(isinstance, vars(self).values(), kinds)) or not 0 < self.ms < math.inf:
-            raise ValueError(f"the entry for {self.kernel} on {self.problem} is malformed")
+        for (name, value), kind in zip(vars(self).items(), kinds, strict=True):
+            if not isinstance(value, kind) or (name == "ms" and not _is_time(value)):
+                raise ValueError(f"its {name} cannot be {value!r}")
+        for label, value in self.trials.items():
+            if not (isinstance(value, str) or _is_time(value)):
+                raise ValueError(f"its trial {label!r} cannot be {value!r}")
 
     def merged_with(self, newer: "Entry") -> "Entry":
         """Two tuners may each have tried a part of the space."""
@@ -56,6 +64,12 @@ class Table(NamedTuple):
     capability: tuple[int, int]
     winners: dict[Key, triton.Config]  # of the entries whose config can be read
     entries: dict[Key, Entry]
+    path: Path | None = None
+
+    def warn_of(self, key: Key, fault: Exception) -> None:
+        """One bad config costs only its own entry, which stays in the file."""
+        entry = f"{self.path}: the entry for {key[0]} on {key[1]}"
+        warnings.warn(f"{entry} is skipped: {fault}. Mend it or delete it", stacklevel=1)
 
 
 def read_fields(path: Path) -> dict[str, Any]:
@@ -72,14 +86,26 @@ def read_fields(path: Path) -> dict[str, Any]:
 def read_table(path: Path) -> Table:
     fields = read_fields(path)
     try:
-        entries = {(e["kernel"], e["problem"]): Entry(**e) for e in fields["entries"]}
-        table = Table(fields["gpu"], tuple(fields["capability"]), {}, entries)
+        listed = itertools.starmap(_entry, enumerate(fields["entries"], 1))
+        entries = {(it.kernel, it.problem): it for it in listed}
+        table = Table(fields["gpu"], tuple(fields["capability"]), {}, entries, path)
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
     for key, entry in entries.items():
-        if entry.config.keys() <= configs.FIELDS and isinstance(entry.config.get("kwargs"), dict):
+        try:
             table.winners[key] = configs.from_json(entry.config)
+        except ValueError as error:
+            table.warn_of(key, error)
     return table
+
+
+def _entry(number: int, fields: Any) -> Entry:
+    try:
+        return Entry(**fields)
+    except (ValueError, TypeError) as error:
+        known = fields if isinstance(fields, dict) else {}
+        name = f"entry {number}, for {known.get('kernel')} on {known.get('problem')}"
+        raise ValueError(f"{name}: {error}") from None
 
 
 def file_name(gpu: str) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -9,8 +10,13 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, run_python
-from triton_conv.autotune import store
+from triton_conv import cli
+from triton_conv.autotune import configs, store
+from triton_conv.autotune.choice import config_for
 from triton_conv.autotune.hardware import KNOWN
+from triton_conv.autotune.rungs.implicit_gemm import gemm_config
+from triton_conv.leaderboard import RANKED
+from triton_conv.registry import RUNGS
 
 GPU = KNOWN["L4"]
 WRITER = """
@@ -64,10 +70,13 @@ def test_a_kill_in_mid_write_leaves_the_table_whole_and_unlocked():
     [
         (lambda text: text[:-20], "is damaged"),
         (lambda text: "", "is damaged"),
-        (lambda text: text.replace('"ms": 1.0', '"ms": "fast"'), "is damaged"),
+        (lambda text: text.replace('"ms": 1.0', '"ms": "fast"'), "is damaged.*on old: its ms"),
+        (lambda text: text.replace('"ms": 1.0', '"ms": true'), "is damaged.*on old: its ms"),
+        (lambda text: text.replace('"ms"', '"time"'), "is damaged.*entry 1, for fft on old.*time"),
+        (lambda text: text.replace('"trials": {}', '"trials": {"a": null}'), "is damaged.*'a'"),
         (lambda text: text.replace('"version": 2', '"version": 3'), "is version 3"),
     ],
-    ids=["cut short", "empty", "wrong type", "newer"],
+    ids=["cut short", "empty", "wrong type", "true", "other field", "trial", "newer"],
 )
 def test_an_unreadable_file_is_named_and_never_overwritten(change, message):
     path = store.save(GPU, [entry("old")])
@@ -91,9 +100,57 @@ def test_two_partial_searches_of_one_problem_are_merged():
 def test_a_config_that_cannot_be_read_is_skipped_but_kept():
     odd = dataclasses.replace(entry("odd"), config={"kwargs": {}, "num_clusters": 2})
     store.save(GPU, [odd])
-    path = store.save(GPU, [entry("plain")])
-    assert list(store.read_table(path).winners) == [("fft", "plain")]
+    with pytest.warns(UserWarning, match="the entry for fft on odd is skipped.*num_clusters"):
+        path = store.save(GPU, [entry("plain")])
+        assert list(store.read_table(path).winners) == [("fft", "plain")]
     assert json.loads(path.read_text())["entries"][0]["config"] == odd.config
+
+
+def edited(**changes):
+    """Saves a sound entry with these changes to its config. Gives the sound config."""
+    config = gemm_config(16, 64, 16, warps=2)
+    fields = configs.to_json(config) | {"kwargs": dict(config.kwargs)}
+    for name, value in changes.items():
+        (fields["kwargs"] if name.isupper() else fields)[name] = value
+    store.save(GPU, [store.Entry("implicit_gemm", RANKED.key, fields, 1.0, "3.6.0")])
+    return config
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("num_warps", 1048576),
+        ("num_warps", True),
+        ("num_warps", "4"),
+        ("num_stages", None),
+        ("num_stages", 10**6),
+        ("maxnreg", 10**6),
+        ("BLOCK_K", True),
+        ("BLOCK_K", 64.5),
+        ("BLOCK_K", float("inf")),
+        ("BLOCK_K", 2**40),
+        ("BLOCK_Q", 64),
+        ("kwargs", None),
+    ],
+)
+def test_an_edited_config_that_cannot_run_is_named_and_skipped(name, value):
+    edited(**{name: value})
+    named = f"l4.json: the entry for implicit_gemm on {re.escape(RANKED.key)} is skipped.*{name}"
+    with pytest.warns(UserWarning, match=named):
+        assert config_for(RUNGS["implicit_gemm"], RANKED, GPU).source == "cost model"
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_whole_number_may_be_written_as_a_float():
+    sound = edited(BLOCK_K=64.0, num_warps=2.0)
+    config, source = config_for(RUNGS["implicit_gemm"], RANKED, GPU)
+    assert (configs.label(config), source) == (configs.label(sound), "user's table")
+
+
+@pytest.mark.parametrize("label", ["64x64x16 w1048576", "64x64x16 s999", "65536x65536x16"])
+def test_an_absurd_config_on_the_command_line(label, capsys):
+    assert cli.main(["inspect", "--config", label]) == 2
+    assert "--config: config's" in capsys.readouterr().err
 
 
 def test_where_it_lives(monkeypatch, tmp_path):
