@@ -26,6 +26,7 @@ from triton_conv.runtime.plan import sketch
 T = TypeVar("T")
 MOST_INTERPRETER_STEPS = 10_000  # a minute or two
 MOST_INTERPRETER_BYTES = 10**9
+MOST_BYTES = 10**12  # several times the memory of the largest GPU
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -140,6 +141,12 @@ def _shape(args: argparse.Namespace) -> Problem | None:
         raise UsageError(error) from None
     if problem.N == 0:
         raise UsageError("--input has an empty batch: there is nothing to measure")
+    # Even planning such a layer would overflow torch's sizes, or take hours.
+    if max(problem.least_bytes, _padded_elements(problem) * problem.dtype.itemsize) > MOST_BYTES:
+        raise UsageError(
+            f"{problem.key} is too large for any GPU: its tensors, with any padding, would take "
+            f"over {MOST_BYTES // 10**9:,} GB"
+        )
     return problem
 
 
@@ -169,13 +176,17 @@ def _suite_problems(names: str | None) -> list[Problem]:
     return list(dict.fromkeys(problem for suite in suites for problem in suite))
 
 
+def _padded_elements(problem: Problem) -> int:
+    return problem.N * problem.C * math.prod(problem.padded_size) * (not problem.transposed)
+
+
 def check_room(problems: Sequence[Problem]) -> None:
     """The operands and the output are held again in float64, and so is the padded input."""
     room = MOST_INTERPRETER_BYTES
     if not registry.INTERPRETED:
         room = torch.cuda.get_device_properties().total_memory
     for problem in problems:
-        padded = problem.N * problem.C * math.prod(problem.padded_size) * (not problem.transposed)
+        padded = _padded_elements(problem)
         if (size := problem.least_bytes * (1 + 8 // problem.dtype.itemsize) + 8 * padded) > room:
             where = "without a GPU" if registry.INTERPRETED else "for this GPU"
             raise UsageError(
@@ -203,6 +214,7 @@ def check_small(
                 f"{problem.key} is too large without a GPU: {rung.name} would take "
                 f"{steps:,} interpreter steps, and the limit is {MOST_INTERPRETER_STEPS:,}"
             )
+    check_room(problems)  # a large stride makes huge tensors in few steps
 
 
 def check_plot(path: Path) -> None:
