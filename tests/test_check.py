@@ -12,6 +12,7 @@ from triton_conv.bench.case import Case
 from triton_conv.submit import rules
 from triton_conv.submit.diagnose import diagnose
 from triton_conv.user_code import child
+from triton_conv.user_code.imitation import poison
 
 HEADER = "#!POPCORN leaderboard conv2d_v2\n#!POPCORN gpu H100\n"
 PRELUDE = f"""{HEADER}import torch
@@ -126,6 +127,8 @@ def test_wrong_calls(flags, capsys):
         (f"{HEADER}#!POPCORN", "FAIL", "line 3 must set leaderboard or gpu"),
         (f"{HEADER}import triton_conv.api", "FAIL", "line 3 imports triton_conv"),
         (f"{HEADER}@triton.jit\ndef f(h): return 0 <= h < 9", "FAIL", "line 4 has a chained"),
+        (HEADER.replace("gpu H100", "gpus H100 A100"), "warning", "popcorn-cli refuses"),
+        (HEADER.replace("H100", "H100\tH100"), "warning", "line 2 names several GPUs"),
         ("pass", "warning", "the header names no leaderboard"),
     ],
 )
@@ -159,14 +162,25 @@ def _with(y, index, value):
     return y
 
 
+def _unwritten(y, index):
+    poison(y[index])
+    return y
+
+
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
         (lambda case, y, old: _rounded(case, torch.float16), "TF32 or fp16"),
         (lambda case, y, old: _rounded(case, torch.bfloat16), "bf16"),
         (lambda case, y, old: _with(y, (..., -1), 0), "unwritten edge, or a mask that is off"),
-        (lambda case, y, old: _with(y, (..., slice(16, None), slice(None)), torch.nan), "16 to 24"),
-        (lambda case, y, old: _with(y, (0, 3, 5, 5), torch.nan), "never written"),
+        (lambda case, y, old: _unwritten(y, (..., slice(16, None), slice(None))), "16 to 24"),
+        (lambda case, y, old: _unwritten(y, (0, 3, 5, 5)), "elements that were never written"),
+        (lambda case, y, old: poison(y), "nothing was written"),
+        (lambda case, y, old: y * torch.nan, "NaN was stored"),
+        (lambda case, y, old: _with(y, (0, 3, 5, 5), torch.nan), "NaN was stored"),
+        (lambda case, y, old: poison(y.clone()) + y, "an output that it has not zeroed"),
+        (lambda case, y, old: y / 0, "inf was stored"),
+        (lambda case, y, old: y * 0, "only zeros were stored"),
         (lambda case, y, old: old.in_torch()(), "earlier call's output"),
         (lambda case, y, old: with_data(case, w=old.w).in_torch()(), "earlier call's weight"),
         (lambda case, y, old: with_data(case, w=case.w.flip(2, 3)).in_torch()(), "flipped"),

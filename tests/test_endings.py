@@ -74,13 +74,38 @@ assert cli.main({[*BENCH[:-1], "torch_im2col"]}) == 0 and flags() == before"""
     assert done.returncode == 0, done.stderr
 
 
-def test_check_takes_a_file_that_sets_torchs_newer_flags(tmp_path, capsys):
+def test_check_fails_a_file_whose_flags_make_the_leaderboards_reference_raise(tmp_path, capsys):
     body = """
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     def custom_kernel(data):
         return torch.conv2d(data[0], data[1])
     """
-    cli.main(["check", write(tmp_path, body)])
+    assert cli.main(["check", write(tmp_path, body)]) == 1
     findings = capsys.readouterr().out
-    assert "crashed" not in findings and "need a GPU" not in findings
-    assert "passes" in findings or torch.cuda.is_available()  # there, cuDNN chooses the order
+    assert "reference reads cudnn.allow_tf32" in findings and "need a GPU" not in findings
+
+
+@pytest.mark.parametrize("command", ["explain", "inspect", "tune", "bench"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "--input 99999999999x3x99999999x8 --weight 4x3x3x3",
+        f"--input {10**400}x3x8x8 --weight 4x3x3x3",
+        "--input 1x3x8x8 --weight 4x3x3x3 --padding 500000000",
+        "--input 1x3x8x8x8 --weight 4x3x3x3x3 --padding 400000000 --stride 400000000",
+        "--input 1x3x8x8 --weight 3x3x3x3 --stride 100000000 --transposed",
+        "--input 1x3x8x8 --weight 99999999999x3x3x3 --pass weight_gradient",
+    ],
+    ids=["input", "past floats", "output", "padding", "transposed", "weight"],
+)
+def test_a_shape_that_no_gpu_holds_is_refused_in_one_line(command, shape, capsys):
+    assert cli.main([command, *shape.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "too large for any GPU" in line
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU may have the room")
+def test_tune_refuses_huge_tensors_that_take_few_steps(capsys):
+    shape = "--input 1x3x8x8 --weight 3x3x3x3 --stride 30000 --transposed"
+    assert cli.main(["tune", *shape.split()]) == 2
+    assert "too large without a GPU" in capsys.readouterr().err

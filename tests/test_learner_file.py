@@ -114,8 +114,8 @@ def test_a_masked_load_with_no_other_that_feeds_a_sum(tool):
     past_the_end = "C * R * R, BLOCK_T)", "C * R * R + 1, BLOCK_T)"
     masks = "mask=n < N,", "mask=(n < N) & (t < C * R * R),", "mask=k < C, other=0.0"
     status, out = tool("check", *past_the_end, *masks, "mask=(k < C) & (t < C * R * R)[:, None]")
-    assert re.search("no `other`.*Line 25: b = ", out), out
-    assert status == 1 or GPU  # where a GPU judges the results, it is a warning
+    assert re.search(r"warning .*no `other`.*\s+Line 25: b = ", out), out
+    assert status == 0 and "ok      ranked runs" in out, out
 
 
 @pytest.mark.skipif(GPU, reason="a GPU finds these by running the ranked shape")

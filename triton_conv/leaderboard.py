@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from triton_conv import tf32
 from triton_conv.autotune.hardware import KNOWN
 from triton_conv.problem import Problem, describe
 
@@ -51,15 +50,24 @@ def is_task(problem: Problem) -> bool:
 
 @contextlib.contextmanager
 def reference_flags() -> Iterator[None]:
-    """Only those that the leaderboard sets: any other that a submission changed stays changed."""
+    """Only those that the leaderboard sets: any other that a submission changed stays changed.
+
+    It uses torch's older flag for TF32. So do we, to meet whatever the newer flags do to that one.
+    """
     cudnn = torch.backends.cudnn
-    before, cudnn.deterministic = cudnn.deterministic, True
+    try:
+        before = cudnn.allow_tf32, cudnn.deterministic
+    except RuntimeError:
+        raise RuntimeError(
+            "the leaderboard's reference reads cudnn.allow_tf32, which torch refuses because the "
+            "file has set an fp32_precision flag. Set torch.backends.cudnn.allow_tf32 in its place"
+        ) from None
+    cudnn.allow_tf32, cudnn.deterministic = False, True
     torch.use_deterministic_algorithms(True)
     try:
-        with tf32.allowed(in_cudnn=False):
-            yield
+        yield
     finally:
-        cudnn.deterministic = before
+        cudnn.allow_tf32, cudnn.deterministic = before
         torch.use_deterministic_algorithms(False)
 
 

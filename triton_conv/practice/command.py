@@ -99,5 +99,5 @@ def compile_faults(exercise: Exercise, text: str) -> Iterator[str]:
     call, _ = Trial.of(exercise, exercise.layers[0], "cpu").bound(source.load(text).run)
     for it in compiling.compile_call(call, KNOWN["H100"]):
         if it.fault:
-            yield from (f"The result is right, but {it.name} does not compile:", it.fault)
+            yield from (f"The result is right, but {it.name} {it.failure}:", it.fault)
             return

@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import itertools
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
@@ -117,8 +118,7 @@ def _compile_findings(
                     "warning", f"the autotuner will skip {it.pin} {where}\n{it.fault}"
                 )
             elif it.fault:
-                verb = "does not compile" if "its grid" not in it.fault else "cannot start"
-                finding = Finding("FAIL", f"{it.name} {verb} {where}\n{it.fault}")
+                finding = Finding("FAIL", f"{it.name} {it.failure} {where}\n{it.fault}")
             elif it.tf32 and not tf32_is_judged:
                 finding = Finding("warning", f"{it.name} compiles to TF32 {where}\n{UNTRIED_TF32}")
             else:
@@ -162,11 +162,14 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.seed < 2**62:
         raise UsageError(f"--seed must be at least 0 and below 2**62, got {args.seed}")
     on_gpu = not registry.INTERPRETED
-    failed = show(findings(read_file(args.file), on_gpu, args.seed, args.timeout))
+    shown, kept = itertools.tee(findings(read_file(args.file), on_gpu, args.seed, args.timeout))
+    failed = show(shown)
     if failed:
         print(f"triton-conv: {args.file} fails the check", file=sys.stderr)
     elif on_gpu:
         print(f"{args.file} passes")
+    elif any(sweep.UNCHECKED in it.text for it in kept):
+        print(f"{args.file} shows no fault, but its results {sweep.UNCHECKED}: that needs a GPU.")
     else:
         print(
             f"{args.file} passes on small shapes. No GPU in use: nothing was timed, and the "

@@ -75,13 +75,18 @@ def _check_each_config(row: Row, runner: Runner) -> Iterator[child.Step]:
             "a call" if pin == NO_PIN else f"a call of {pin}", leaderboard.TEST_SECONDS
         )
         try:
-            with interpreter.checked(most_accesses=MOST_ACCESSES) as notes, pinned(pin):
+            with (
+                interpreter.checked(most_accesses=MOST_ACCESSES, undefined=0) as notes,
+                pinned(pin),
+            ):
                 runner.measure_submission(row, functools.partial(convolve, x, w))
         except interpreter.TooSlow:
             row.status, row.note = "skipped", "the interpreter would take minutes on this shape"
         except Exception as error:
             skipped += 1
-            if skipped == len(pins) or not is_skippable(error):
+            if gap := interpreter.gap(error):
+                row.status, row.note = "skipped", gap
+            elif skipped == len(pins) or not is_skippable(error):
                 raise
         if notes.strays:
             row.status, row.note = "wrong", notes.faults()[0]

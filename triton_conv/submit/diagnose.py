@@ -8,6 +8,7 @@ import torch
 
 from triton_conv import leaderboard
 from triton_conv.bench.case import Case
+from triton_conv.user_code.imitation import unwritten
 
 # Relative L2 errors. fp32 sums stay under the first; TF32 and fp16 give 3e-4, and bf16 3e-3.
 FP32_ERROR, TF32_ERROR, BF16_ERROR = 3e-5, 1e-3, 1e-2
@@ -22,6 +23,7 @@ def diagnose(y: Any, reference: torch.Tensor, case: Case, earlier: Sequence[Case
     if (y.shape, y.device) != (reference.shape, reference.device):
         got, wanted = (f"{list(t.shape)} on {t.device}" for t in (y, reference))
         return f"the output is {got}, but must be {wanted}"
+    untouched = unwritten(y.detach())
     y = y.detach().to(torch.promote_types(y.dtype, reference.dtype))
     wrong = leaderboard.rejected(y, reference.to(y.dtype))
     if not wrong.any():
@@ -30,20 +32,38 @@ def diagnose(y: Any, reference: torch.Tensor, case: Case, earlier: Sequence[Case
     first, exact = tuple(wrong.nonzero()[0].tolist()), case.reference()
     error, reference_error = exact.error(y), exact.error(reference)
     nearer = "the submission" if error < reference_error else "the reference"
+    if error < FP32_ERROR < reference_error:
+        cause = "that the reference ran in TF32, as it does if the file sets fp32_precision to tf32"
+    else:
+        cause = _unfinished(y, wrong, untouched) or _suggestion(y, wrong, error, case, earlier)
     return (
         f"{int(wrong.sum()):,} of {wrong.numel():,} elements are rejected; the first, at "
         f"{list(first)}, is {y[first]:.6g} in place of {reference[first]:.6g}\n"
         f"error against float64: submission {error:.1e}, reference {reference_error:.1e}; "
         f"{nearer} is nearer\n"
-        f"this suggests {_suggestion(y, wrong, error, case, earlier)}"
+        f"this suggests {cause}"
     )
+
+
+def _unfinished(y: torch.Tensor, wrong: torch.Tensor, untouched: torch.Tensor) -> str | None:
+    """For an output that holds something other than sums."""
+    if untouched.all():
+        return "that nothing was written: an empty grid, or a CUDA graph that is never replayed"
+    if (wrong & y.isnan() & ~untouched).any():
+        return (
+            "that NaN was stored: the kernel computes 0 / 0 or inf - inf, or uses memory that was "
+            "never written, as by adding to an output that it has not zeroed"
+        )
+    if (wrong & y.isinf()).any():
+        return "that inf was stored: the kernel divides by 0, or a value leaves fp16's range"
+    if not y.any():
+        return "that only zeros were stored, or that nothing was added to a tensor of zeros"
+    return None
 
 
 def _suggestion(
     y: torch.Tensor, wrong: torch.Tensor, error: float, case: Case, earlier: Sequence[Case]
 ) -> str:
-    if y.isnan().all() or not y.any():
-        return "that nothing was written: an empty grid, or a CUDA graph that is never replayed"
     exact = case.reference().exact
     times = float((y * exact).sum() / exact.square().sum())
     if times > 1.5 and _explains(y / times, error, case):

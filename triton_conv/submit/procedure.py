@@ -57,7 +57,8 @@ class Judge:
     def call(self, case: Case, timed: bool = False) -> float:
         """Returns the call's milliseconds, or NaN if it is not timed."""
         kept = Case(case.x.clone(), case.w.clone(), None, case.problem)  # it may write its inputs
-        data, answers, ms = (case.x, case.w, case.poisoned_output()), [], math.nan
+        data = case.x, case.w, imitation.poison(case.poisoned_output())
+        answers, ms = [], math.nan
         if timed:
             torch.cuda.synchronize()
             ms = timing.time_once(lambda: answers.append(self.kernel(*data)))
@@ -159,11 +160,12 @@ def in_the_interpreter(
     yield Step("the import", seconds or leaderboard.TEST_SECONDS)
     with imitation.cuda_on("cpu"):
         judge = Judge(source.custom_kernel(source.load()), "cpu", seed)
-    if summary := (yield from sweep.in_the_interpreter(seed, seconds)):
+    summary = yield from sweep.in_the_interpreter(seed, seconds)
+    if summary and summary.was_run:
         tests = [leaderboard.task(size, 4, summary.channels, n) for size, n in ((8, 1), (6, 2))]
         for stage, limit in SECONDS.items():
             yield Step(stage, seconds or limit)
-            with interpreter.checked():
+            with interpreter.checked(undefined=0):
                 if not (yield from _stage(stage, judge, tests, tests[0])):
                     break
     yield from _changed_flags(flags)

@@ -68,6 +68,9 @@ def _header(lines: list[str]) -> Iterator[Finding]:
             yield _broken(number, line, "must set leaderboard or gpu, each once")
         elif not values or not set(values) <= set(allowed[key]):
             yield _broken(number, line, f"must name {' or '.join(allowed[key])}")
+        elif key == "gpu" and len(values) > 1:
+            why = "names several GPUs, and popcorn-cli refuses such a file: submit to one at a time"
+            yield Finding("warning", f"line {number} {why}")
         seen.add(key)
     for key, values in allowed.items():
         if key not in seen:

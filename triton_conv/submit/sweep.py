@@ -24,6 +24,7 @@ from triton_conv.user_code.child import Step
 from triton_conv.user_code.launches import NO_PIN, DryRun, Pin, dry_run, pinned, table_pins
 
 SECONDS = 300  # for one config
+UNCHECKED = "could not be checked"
 RANKED_KEY = leaderboard.as_tuple(leaderboard.RANKED)
 
 
@@ -34,10 +35,11 @@ class Summary(NamedTuple):
     is_autotuned: bool = False
     tried_tf32: bool = False  # if so, the results have shown whether TF32 does harm
     channels: int = shapes.SMALLEST.C  # as many as the interpreter has time for
+    was_run: bool = True  # false if a config has something that the interpreter lacks
 
 
 class Verdict(NamedTuple):
-    level: Literal["ok", "skipped", "stray", "wrong"]
+    level: Literal["ok", "skipped", "unchecked", "stray", "wrong"]
     lines: Sequence[str] = ()
 
 
@@ -45,10 +47,12 @@ def _judge(convolve: source.Convolve, pin: Pin, case: Case) -> tuple[Verdict, fl
     """One call with one config. Also returns its relative error."""
     try:
         with pinned(pin) as allowed:
-            y = convolve(case.x.clone(), case.w.clone(), case.poisoned_output())
+            y = convolve(case.x.clone(), case.w.clone(), imitation.poison(case.poisoned_output()))
     except Exception as error:
         if "CUDA" in str(error) and case.x.is_cuda:  # nothing more can run in this process
             raise
+        if gap := interpreter.gap(error):
+            return Verdict("unchecked", [gap]), math.inf
         level: Literal["skipped", "wrong"] = "skipped" if is_skippable(error) else "wrong"
         return Verdict(level, [source.in_words(error, source.FILE)]), math.inf
     if pin != NO_PIN and not allowed.get(pin):
@@ -67,6 +71,9 @@ def _finding(pin: Pin, where: str, verdicts: dict[Problem, Verdict], strict: boo
     if level in ("stray", "wrong"):
         text = "\n".join([f"{pin}, {where} ({in_words(problem)})", *lines])
         return Finding("FAIL" if strict or level == "stray" else "warning", text)
+    if level == "unchecked":
+        unknown = "results and bounds" if strict else "bounds"
+        return Finding("warning", f"the {unknown} of {pin} {UNCHECKED}\n{lines[0]}")
     if passed := sum(verdict.level == "ok" for verdict in verdicts.values()):
         return Finding("ok", f"{pin}, {where} ({passed} shape{'s' * (passed > 1)})")
     return Finding("warning", f"{pin} was not run {where}: {lines[0]}")
@@ -78,6 +85,7 @@ class Interpreted:
     def __init__(self, seed: int) -> None:
         self.seed, self.tried_tf32 = seed, False
         self.channels = shapes.SMALLEST.C
+        self.reliance: list[str] = []  # on what a masked load gives, once that has been seen
         self.shrunk: dict[Problem, Problem | None] = {}
         # Dry runs get a module of their own, or a table that the file fills once would stay empty.
         self.dry = source.entry_point(source.load())
@@ -94,8 +102,16 @@ class Interpreted:
 
     def judge(self, pin: Pin, problem: Problem, most_accesses: float) -> Verdict:
         case = Case.random(problem, "cpu", seed=self.seed)
-        with interpreter.checked(most_accesses=most_accesses) as notes:
-            verdict, error = _judge(self.convolve, pin, case)
+
+        def attempt(undefined: float) -> tuple[Verdict, float, interpreter.Notes]:
+            with interpreter.checked(most_accesses=most_accesses, undefined=undefined) as notes:
+                return *_judge(self.convolve, pin, case), notes
+
+        # NaN shows whether what a load masks off is used. The verdict goes by a GPU's zeros.
+        verdict, error, notes = attempt(0 if self.reliance else math.nan)
+        if verdict.level == "wrong" and notes.undefined and not self.reliance:
+            verdict, error, notes = attempt(0)
+            self.reliance = notes.reliance() if verdict.level == "ok" else []
         self.tried_tf32 |= bool(notes.tf32)
         if notes.strays:
             return Verdict("stray", notes.faults())
@@ -133,7 +149,7 @@ class Interpreted:
                 self.shrunk[wanted] = next(iter(found), None)
             if wanted == shapes.SMALLEST:
                 self.channels = min(self.channels, *(it.C for it in found))
-            if any(it.level in ("stray", "wrong") for it in found.values()):
+            if any(it.level in ("unchecked", "stray", "wrong") for it in found.values()):
                 break
         return verdicts
 
@@ -147,14 +163,17 @@ def in_the_interpreter(
         file = Interpreted(seed)
     yield Step("a dry run of its launcher")
     dry = file.dry_run(NO_PIN, shapes.SMALLEST)
-    passed = True
+    passed = was_run = True
     # Small shapes would never reach the config that an export has for the ranked shape.
     ranked = [pin for pin, keys in table_pins(file.module).items() if RANKED_KEY in keys]
     for pin in [*dry.allowed] or [NO_PIN, *ranked] * bool(dry.launches):
         yield Step(f"the run of {pin} in the interpreter", seconds or SECONDS)
-        finding = _finding(pin, "in the interpreter", file.sweep(pin), strict)
+        finding = _finding(pin, "in the interpreter", verdicts := file.sweep(pin), strict)
+        was_run &= all(it.level != "unchecked" for it in verdicts.values())
         passed &= finding.level != "FAIL"
         yield finding
+    if file.reliance:
+        yield Finding("warning", "\n".join(file.reliance))
     if file.shrunk:
         changes = [
             f"({in_words(new) if new else 'none'}) for ({in_words(old)})"
@@ -162,9 +181,10 @@ def in_the_interpreter(
         ]
         why = "the interpreter would take minutes, so it used smaller shapes, with fewer blocks:"
         yield Finding("warning", "\n".join([why, *changes]))
-    yield (
-        summary := Summary(bool(dry.launches), bool(dry.allowed), file.tried_tf32, file.channels)
+    summary = Summary(
+        bool(dry.launches), bool(dry.allowed), file.tried_tf32, file.channels, was_run
     )
+    yield summary
     return summary if passed else None
 
 

@@ -16,6 +16,7 @@ import torch
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.problem import Problem
 from triton_conv.runtime import internals
+from triton_conv.runtime.program import leaves
 from triton_conv.tuning import machine_code
 from triton_conv.user_code import imitation, source
 from triton_conv.user_code.child import Step
@@ -23,6 +24,11 @@ from triton_conv.user_code.launches import NO_PIN, Launch, Pin, dry_run
 
 SECONDS = 600
 LARGEST_GRID = (2**31 - 1, 65_535, 65_535)
+MOST_WARPS = 32  # a thread block has at most 1,024 threads
+NO_ALLOCATOR = (
+    "it needs scratch memory, as tl.make_tensor_descriptor does, and Triton has no allocator. "
+    'Call triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))'
+)
 TF32_DOT = re.compile(r"inputPrecision = tf32 : tensor<[\dx]+f32>")  # in Triton's IR
 
 
@@ -37,10 +43,22 @@ class Compiled(NamedTuple):
     tf32: bool = False
     fault: str = ""  # why it cannot run on that GPU
     skippable: bool = False  # whether `triton.autotune` passes over a config with this fault
+    failure: str = "cannot start"  # or "does not compile"
 
     @property
     def name(self) -> str:
         return str(self.pin) if self.pin.kernel else self.kernel
+
+
+def _launch_fault(launch: Launch) -> str:
+    """Why CUDA would refuse a launch, whatever its kernel."""
+    if any(size > most for size, most in zip(launch.grid, LARGEST_GRID, strict=False)):
+        return f"its grid is {launch.grid}, and CUDA allows at most {LARGEST_GRID}"
+    tensors = [*leaves((*launch.args, *launch.options.values()), torch.Tensor)]
+    if any(it.is_meta for it in tensors):  # these stand for the GPU's
+        for it in (it for it in tensors if it.is_cpu and it.numel() and not it.is_pinned()):
+            return f"its argument of shape {list(it.shape)} is on the CPU; give it device=x.device"
+    return ""
 
 
 def compile_call(
@@ -58,14 +76,19 @@ def compile_call(
 
     def build(pin: Pin, launch: Launch) -> tuple[object, Compiled]:
         result = Compiled(pin, launch.kernel.__name__, launch.programs)
-        if any(size > most for size, most in zip(launch.grid, LARGEST_GRID, strict=False)):
-            fault = f"its grid is {launch.grid}, and CUDA allows at most {LARGEST_GRID}"
+        if fault := _launch_fault(launch):
             return (pin, result.kernel), result._replace(fault=fault)
+        if (warps := launch.options.get("num_warps") or 0) > MOST_WARPS:
+            fault = f"it has {warps} warps, and CUDA allows at most {MOST_WARPS}"
+            return (pin, fault), result._replace(fault=fault, skippable=True)
         try:
             kernel = internals.compile_kernel(launch.kernel, *launch.args, **launch.options)
         except Exception as error:
             fault, skippable = source.in_words(error, source.FILE), internals.is_skippable(error)
+            result = result._replace(failure="does not compile")
             return (pin, fault), result._replace(fault=fault, skippable=skippable)
+        if kernel.metadata.global_scratch_size and not launch.has_allocator:
+            result = result._replace(fault=NO_ALLOCATOR)
         if (pin, kernel.hash) in built:  # a launcher's loop launches one kernel many times
             return (pin, kernel.hash), built[pin, kernel.hash]
         resources, most = machine_code.resources(kernel), gpu.architecture.shared_kib

@@ -29,6 +29,23 @@ ANSWERS = {  # of the functions of `torch.cuda`
     "get_device_name": GPU.name,
 }
 UNINITIALISED = torch.empty, torch.empty_like, torch.Tensor.new_empty
+UNWRITTEN = 0x7FA5A5A5  # the bits of a signalling NaN: no arithmetic gives it, not even on itself
+
+
+def poison(tensor: torch.Tensor) -> torch.Tensor:
+    """Fill it with NaN: in fp32, with one that differs from any that a kernel may compute."""
+    if tensor.dtype == torch.float32:
+        tensor.detach().view(torch.int32).fill_(UNWRITTEN)
+    elif tensor.is_floating_point():
+        tensor.detach().fill_(torch.nan)
+    return tensor
+
+
+def unwritten(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements that are as `poison` left them."""
+    return (
+        tensor.view(torch.int32) == UNWRITTEN if tensor.dtype == torch.float32 else tensor.isnan()
+    )
 
 
 @contextlib.contextmanager
@@ -56,11 +73,13 @@ class _Relocated(TorchFunctionMode):
     def __init__(self, device: str) -> None:
         super().__init__()
         self.device = device
+        # With no GPU, a file that asks which device there is gets "cpu", and means the GPU by it.
+        self.names = ("cuda",) if torch.cuda.is_available() else ("cuda", "cpu")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def moved(value: Any) -> Any:
-            is_cuda = isinstance(value, str | torch.device) and str(value).startswith("cuda")
-            return self.device if is_cuda else value
+            is_named = isinstance(value, str | torch.device) and str(value).startswith(self.names)
+            return self.device if is_named else value
 
         if func is torch.Tensor.cuda:
             return args[0].to(self.device)
@@ -68,9 +87,7 @@ class _Relocated(TorchFunctionMode):
             return True  # only then: behind `if x.is_cuda` there may be code that needs a real GPU
         args = [*map(moved, args)] if func is torch.Tensor.to else args
         result = func(*args, **{name: moved(value) for name, value in (kwargs or {}).items()})
-        if func in UNINITIALISED and result.is_floating_point():
-            result.detach().fill_(torch.nan)
-        return result
+        return poison(result) if func in UNINITIALISED else result
 
 
 def _is_asserted() -> bool:

@@ -22,11 +22,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from triton_conv.runtime.internals import (
     ARGUMENTS_TO_HOST,
     GridExecutor,
-    InterpreterBuilder,
     TensorHandle,
+    interpreter_module,
 )
 from triton_conv.runtime.program import leaves
 from triton_conv.user_code import imitation, repairs, source
+from triton_conv.user_code.repairs import around
 
 MOST_ACCESSES = 8000  # loads and stores of one call, which take the interpreter about 10 seconds
 TF32_BITS = -0x2000  # the mask that leaves 11 significant bits of an fp32
@@ -43,6 +44,7 @@ class Notes:
     """What the interpreter saw, by line of the file. The dicts serve as ordered sets."""
 
     name: str
+    gave_nan: bool  # where a load with no `other` was masked
     strays: dict[Place, None] = dataclasses.field(default_factory=dict)
     undefined: dict[Place, None] = dataclasses.field(default_factory=dict)  # loads with no `other`
     tf32: dict[Place, None] = dataclasses.field(default_factory=dict)
@@ -56,30 +58,43 @@ class Notes:
 
     def suspects(self, error: float) -> list[str]:
         """What may explain a wrong result with this relative error."""
-        if math.isnan(error):
+        if math.isnan(error) and self.gave_nan:
             why = "A masked load has no `other`, so what it masks off is undefined (here: NaN)."
             return [f"{why} {self._at(line)}" for line, _ in self.undefined]
         why = 'A tl.dot of fp32 blocks compiles to TF32 unless it has input_precision="ieee".'
         return [f"{why} {self._at(line)}" for line, _ in self.tf32 if error < ROUNDING_ERROR]
+
+    def reliance(self) -> list[str]:
+        """For a result that is right only if masked loads with no `other` give 0."""
+        why = (
+            "It is right only because NVIDIA's compiler gives 0 where a load with no `other` is "
+            "masked. Triton does not promise that, so add other=0.0."
+        )
+        return [why, *(self._at(line) for line, _ in self.undefined)]
 
     def _at(self, line: int | None) -> str:
         return source.quote(self.name, line)
 
 
 @contextlib.contextmanager
-def checked(name: str = source.FILE, most_accesses: float = math.inf) -> Iterator[Notes]:
-    """Run the kernels of the file with this name under every check, on the CPU."""
-    notes = Notes(name)
+def checked(
+    name: str = source.FILE, most_accesses: float = math.inf, undefined: float = math.nan
+) -> Iterator[Notes]:
+    """Run the kernels of the file with this name under every check, on the CPU.
+
+    A load with no `other` gives `undefined` where it is masked. On NVIDIA's GPUs that is 0.
+    """
+    notes = Notes(name, math.isnan(undefined))
 
     def note_in(places: dict[Place, None]) -> Callable[..., None]:
         return lambda kind="": places.setdefault((source.running_line(name), kind))
 
     with (
         checked_bounds(note_in(notes.strays)),
-        _undefined_as_nan(note_in(notes.undefined)),
+        repairs.for_any_file(name),
+        _undefined_as(undefined, note_in(notes.undefined)),
         _real_tf32(note_in(notes.tf32)),
         _budget(most_accesses),
-        repairs.for_any_file(name),
         imitation.cuda_on("cpu"),
         _Tf32InCudnn(),
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # numpy's, about NaN
@@ -87,14 +102,20 @@ def checked(name: str = source.FILE, most_accesses: float = math.inf) -> Iterato
         yield notes
 
 
-def _around(method: str, wrapper: Callable[..., Any]) -> Any:
-    """Replace a method of the interpreter by `wrapper(original, *arguments)`."""
-    original = getattr(InterpreterBuilder, method)
+def gap(error: BaseException, name: str = source.FILE) -> str | None:
+    """The place, in words, if this error may be the interpreter's and not the kernel's.
 
-    def replacement(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(lambda *changed: original(self, *changed, **kwargs), *args)
-
-    return mock.patch.object(InterpreterBuilder, method, replacement)
+    It lacks libdevice, inline assembly and more, and fails on each in another way. So whatever
+    stops a kernel is left for the compiler to judge, but for an assertion or an unknown name.
+    """
+    *_, cause = source.causes(error)
+    in_kernel = isinstance(error, interpreter_module.InterpreterError)
+    if not in_kernel or isinstance(cause, AssertionError | NameError):
+        return None
+    line, words = source.place(error, name)
+    if "_semantic" in words:  # it asks for @triton.jit at any built-in that it has not replaced
+        words = "it lacks this function"
+    return f"The interpreter cannot run it ({words}). {source.quote(name, line)}".strip()
 
 
 def _addresses(tensor: torch.Tensor) -> np.ndarray:
@@ -133,7 +154,7 @@ def checked_bounds(report: Callable[[str], None]) -> Iterator[None]:
                 args = *args[:mask_at], TensorHandle(used, tl.int1), *args[mask_at + 1 :]
             return original(*args)
 
-        return _around(method, access)
+        return around(method, access)
 
     with (
         mock.patch.object(GridExecutor, ARGUMENTS_TO_HOST, note_arguments),
@@ -144,17 +165,17 @@ def checked_bounds(report: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-def _undefined_as_nan(report: Callable[[], None]) -> Any:
+def _undefined_as(value: float, report: Callable[[], None]) -> Any:
     """NaN shows in the result if, and only if, the kernel goes on to use what it masked off."""
 
     def load(original: Callable[..., Any], pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
         block = original(pointers, mask, other, *rest)
         if other is None and block.data.dtype.kind == "f" and not np.all(mask.data):
             report()
-            block.data = np.where(mask.data, block.data, np.nan).astype(block.data.dtype)
+            block.data = np.where(mask.data, block.data, value).astype(block.data.dtype)
         return block
 
-    return _around("create_masked_load", load)
+    return around("create_masked_load", load)
 
 
 def _real_tf32(report: Callable[[], None]) -> Any:
@@ -170,7 +191,7 @@ def _real_tf32(report: Callable[[], None]) -> Any:
             a, b = cut(a), cut(b)
         return original(a, b, acc, mode, *rest)
 
-    return _around("create_dot", dot)
+    return around("create_dot", dot)
 
 
 class _Tf32InCudnn(TorchFunctionMode):
@@ -210,9 +231,9 @@ def _budget(most_accesses: float) -> Iterator[None]:
         original(*index)
 
     with (
-        _around("create_masked_load", access),
-        _around("create_masked_store", access),
-        _around("set_grid_dim", start_launch),
-        _around("set_grid_idx", start_program),
+        around("create_masked_load", access),
+        around("create_masked_store", access),
+        around("set_grid_dim", start_launch),
+        around("set_grid_idx", start_program),
     ):
         yield

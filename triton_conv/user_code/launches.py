@@ -1,6 +1,7 @@
 """Taking control of a file's launches: which config an autotuned kernel uses, and dry runs."""
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import math
@@ -38,6 +39,7 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     args: tuple[Any, ...]
     options: dict[str, Any]
+    has_allocator: bool  # whether `triton.set_allocator` was called before it
 
     @property
     def programs(self) -> int:
@@ -113,6 +115,12 @@ class DryRun(NamedTuple):
         return [pin for pin, allowed in self.allowed.items() if allowed] or [NO_PIN]
 
 
+def _has_allocator() -> bool:
+    """Triton has no function that tells. It keeps the allocator in a context variable."""
+    (probe := contextvars.Context()).run(triton.set_allocator, None)
+    return any(variable.get(None) is not None for variable in probe)
+
+
 def dry_run(call: Callable[[], object], pin: Pin = NO_PIN) -> DryRun:
     """Run the file's host code, and note its launches without making them."""
     launches = []
@@ -121,9 +129,8 @@ def dry_run(call: Callable[[], object], pin: Pin = NO_PIN) -> DryRun:
         parameters = inspect.signature(kernel.fn).parameters
         given = {name: it.default for name, it in parameters.items()}
         given |= dict(zip(parameters, args, strict=False)) | options
-        launches.append(
-            Launch(kernel, (*(grid(given) if callable(grid) else grid),), args, options)
-        )
+        grid = tuple(grid(given) if callable(grid) else grid)
+        launches.append(Launch(kernel, grid, args, options, _has_allocator()))
 
     with contextlib.ExitStack() as stack:
         for kind in KERNEL_TYPES:

@@ -3,13 +3,16 @@
 import ast
 import contextlib
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import torch
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from triton_conv.runtime.internals import (
     NUMPY_TYPE,
@@ -26,8 +29,21 @@ from triton_conv.runtime.internals import (
 
 @contextlib.contextmanager
 def for_any_file(name: str) -> Iterator[None]:
-    with quickened(), _boolean_masks(), _scalars(name), _and_or(), _untimed_autotuning():
+    with (
+        quickened(), _boolean_masks(), _scalars(name), _and_or(), _untimed_autotuning(),
+        _bfloat16(), _any_grid(), _loud_libdevice(),
+    ):  # fmt: skip
         yield
+
+
+def around(method: str, wrapper: Callable[..., Any]) -> Any:
+    """Replace a method of the interpreter by `wrapper(original, *arguments)`."""
+    original = getattr(InterpreterBuilder, method)
+
+    def replacement(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(lambda *changed: original(self, *changed, **kwargs), *args)
+
+    return mock.patch.object(InterpreterBuilder, method, replacement)
 
 
 @contextlib.contextmanager
@@ -135,6 +151,75 @@ def _and_or() -> Iterator[None]:
         mock.patch.object(interpreter_module, "_combine", combine, create=True),
         mock.patch.object(rewriter, "ast_transformer", AsCalls()),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _bfloat16() -> Iterator[None]:
+    """The interpreter keeps bf16 as integers, and would add and multiply those. Go through fp32.
+
+    It also refuses a `tl.dot` that splits fp32 into bf16 parts. That one runs as a plain fp32 one.
+    """
+
+    def wide(it: Any) -> Any:
+        if it.data.dtype != np.uint16 or not it.dtype.scalar.is_bf16():
+            return it
+        return TensorHandle((it.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def narrow(it: Any) -> Any:
+        rounded = torch.from_numpy(np.array(it.data, np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def cast(original: Callable[..., Any], value: Any, kind: Any) -> Any:
+        return narrow(wide(value)) if kind.scalar.is_bf16() else original(wide(value), kind)
+
+    def binary(original: Callable[..., Any], left: Any, right: Any, operation: Any) -> Any:
+        result = original(widened := wide(left), wide(right), operation)
+        return result if widened is left or result.data.dtype == np.bool_ else narrow(result)
+
+    def fma(original: Callable[..., Any], a: Any, b: Any, c: Any) -> Any:
+        result = original(widened := wide(a), wide(b), wide(c))
+        return result if widened is a else narrow(result)
+
+    def dot(original: Callable[..., Any], a: Any, b: Any, *rest: Any) -> Any:
+        return original(wide(a), wide(b), *rest)
+
+    builder = interpreter_module.interpreter_builder
+    precisions = *builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6"
+    options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
+    with (
+        around("cast_impl", cast), around("binary_op", binary), around("create_fma", fma),
+        around("create_dot", dot), mock.patch.object(builder, "options", options),
+    ):  # fmt: skip
+        yield
+
+
+def _any_grid() -> Any:
+    """A GPU takes a list for a grid, and the interpreter only a tuple."""
+    start = GridExecutor.__init__
+
+    def with_a_tuple(self: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs)
+        grid = self.grid
+        self.grid = lambda meta: tuple(grid(meta) if callable(grid) else grid)
+
+    return mock.patch.object(GridExecutor, "__init__", with_a_tuple)
+
+
+@contextlib.contextmanager
+def _loud_libdevice() -> Iterator[None]:
+    """libdevice's functions are empty until compiled. They would give None, to fail a later line.
+
+    Their code is swapped, and not their names, because a file may have imported one by its name.
+    """
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("libdevice exists only in compiled kernels")
+
+    with contextlib.ExitStack() as restore:
+        for function in filter(inspect.isfunction, vars(libdevice).values()):
+            restore.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = refuse.__code__
         yield
 
 

@@ -76,17 +76,17 @@ def running_line(name: str) -> int | None:
     return next((line for frame, line in frames if frame.f_code.co_filename == name), None)
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
+def causes(error: BaseException) -> Iterator[BaseException]:
     """The error and what it wraps. The interpreter and the compiler both wrap a kernel's errors."""
     yield error
     if error.__cause__:
-        yield from _causes(error.__cause__)
+        yield from causes(error.__cause__)
 
 
 def place(error: BaseException, name: str) -> tuple[int | None, str]:
     """The innermost line of this file that an error passed through, and the error in words."""
     line = None
-    for cause in _causes(error):
+    for cause in causes(error):
         frames = traceback.extract_tb(cause.__traceback__)
         line = next((it.lineno for it in reversed(frames) if it.filename == name), line)
         line = _compiled_line(cause, name) or line
