@@ -79,7 +79,7 @@ def read_fields(path: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
     if kind != FORMAT or version not in range(1, VERSION + 1):
-        raise ValueError(f"{path} is version {version} of {kind}, which this release cannot read")
+        raise ValueError(f"{path} is version {version!r} of {kind}, which this release cannot read")
     return fields
 
 

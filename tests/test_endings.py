@@ -104,6 +104,11 @@ def test_a_shape_that_no_gpu_holds_is_refused_in_one_line(command, shape, capsys
     assert "too large for any GPU" in line
 
 
+def test_absurdly_many_channels_are_refused_before_they_are_planned(capsys):
+    assert cli.main(["explain", "--input", "1x3x8x8", "--weight", "100000000x3x3x3"]) == 2
+    assert "100,000,000 channels" in capsys.readouterr().err
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU may have the room")
 def test_tune_refuses_huge_tensors_that_take_few_steps(capsys):
     shape = "--input 1x3x8x8 --weight 3x3x3x3 --stride 30000 --transposed"

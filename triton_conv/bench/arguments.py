@@ -27,6 +27,7 @@ T = TypeVar("T")
 MOST_INTERPRETER_STEPS = 10_000  # a minute or two
 MOST_INTERPRETER_BYTES = 10**9
 MOST_BYTES = 10**12  # several times the memory of the largest GPU
+MOST_CHANNELS = 2**26  # past this, some rungs need so many launches that planning takes minutes
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -147,6 +148,8 @@ def _shape(args: argparse.Namespace) -> Problem | None:
             f"{problem.key} is too large for any GPU: its tensors, with any padding, would take "
             f"over {MOST_BYTES // 10**9:,} GB"
         )
+    if (channels := max(problem.C, problem.K)) > MOST_CHANNELS:
+        raise UsageError(f"--weight has {channels:,} channels; the limit is {MOST_CHANNELS:,}")
     return problem
 
 
