@@ -89,6 +89,11 @@ def options_of(config: triton.Config) -> dict[str, int | None]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def register_cap(registers: int) -> dict[str, int]:
+    """As a launch's option. AMD's compiler has none."""
+    return {} if torch.version.hip else {"maxnreg": registers}
+
+
 def packed(function: triton.JITFunction, *positional: Any, **keywords: Any) -> tuple[Any, ...]:
     """The arguments of a function as one tuple, for a kernel that passes them on to it."""
     signature = inspect.signature(function.fn)

@@ -17,6 +17,7 @@ from triton_conv.kernels.common.floats import magnitude
 from triton_conv.problem import Problem, cdiv
 
 NON_FINITE = tl.constexpr(255)
+NO_FLOOR = tl.constexpr(254)  # the operands nearby may not be finite, although the output may be
 
 
 class Suspects(NamedTuple):

@@ -58,32 +58,33 @@ def bands_kernel(
 def planes_kernel(
     x_ptr: tl.tensor, planes_ptr: tl.tensor, peaks_ptr: tl.tensor,
     low_offset: tl.tensor, strides: tl.tuple, H: tl.tensor, W: tl.tensor, tiles: tl.tensor,
-    C: tl.constexpr, LEFT_PADDING: tl.constexpr,
+    C: tl.constexpr, LEFT_PADDING: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write [parts, N, C, H, WIDTH], padded left and right so that every band's inputs align."""
     plane, WIDTH = tl.program_id(0).to(tl.int64), (tiles - 1) * OUTPUTS + INPUTS
     x_ptr += plane // C * strides[0] + plane % C * strides[1]
     planes_ptr += plane * H * WIDTH
-    row, column = tl.arange(0, 64)[:, None], tl.arange(0, OUTPUTS)[None, :]
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, OUTPUTS)[None, :]
 
-    peak, least = 0, least_nonzero(tl.zeros((), tl.float32))
+    peaks = tl.zeros((ROWS, OUTPUTS), tl.int32)
+    least = least_nonzero(peaks)
     for WRITING in tl.static_range(1 if peaks_ptr is None else 0, 2):  # first find the peak
-        step, across = 0, WIDTH // OUTPUTS
-        while step < tl.cdiv(H, 64) * across:
-            h, place = step // across * 64 + row, step % across * OUTPUTS + column
+        step, across, peak = 0, WIDTH // OUTPUTS, tl.max(peaks)
+        while step < tl.cdiv(H, ROWS) * across:
+            h, place = step // across * ROWS + row, step % across * OUTPUTS + column
             w = place - LEFT_PADDING
             inside = (h < H) & (w >= 0) & (w < W)
             block = tl.load(x_ptr + h * strides[2] + w * strides[3], mask=inside, other=0.0)
             if not WRITING:
-                peak = tl.maximum(peak, tl.max(magnitude(block)))
+                peaks = tl.maximum(peaks, magnitude(block))
+                least = tl.minimum(least, least_nonzero(block))
             else:
                 if peaks_ptr is not None:
-                    least = tl.minimum(least, tl.min(least_nonzero(block)))
                     block = shrunk(block, peak)
                 store_parts(planes_ptr + h * WIDTH + place, low_offset, block, h < H)
             step += 1
     if peaks_ptr is not None:
-        tl.store(peaks_ptr + plane, signed_peak(peak, least))
+        tl.store(peaks_ptr + plane, signed_peak(tl.max(peaks), tl.min(least)))
 
 
 @triton.jit(do_not_specialize=["tiles"])

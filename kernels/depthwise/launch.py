@@ -42,6 +42,7 @@ MOST_REACH = 128  # rows that the filter may span
 # The window is unrolled, and its compile time grows with the square of these two.
 MOST_COLUMN = 64  # rows of input that a strip steps over
 MOST_UNROLLED = 24  # rows of input that one piece of the filter spans
+TALL_PLANE = 512
 WIDEST_BAND = INPUTS.value - OUTPUTS.value + 1
 
 
@@ -149,9 +150,11 @@ def multiply_bands(
         w.contiguous(), bands, w_peaks, bands.stride(0) if two_parts else None,
         R=R, S=S, BLOCK_TAPS=next_power_of_2(R * S),
     )  # fmt: skip
+    warps = 4 if H < TALL_PLANE else 32  # a plane has one program, however large it is
     planes_kernel[(N * C,)](
         x, planes, x_peaks, planes.stride(0) if two_parts else None,
         strides_of(x), H, W, tiles, C=C, LEFT_PADDING=problem.padding[1],
+        ROWS=16 * warps, num_warps=warps,
     )  # fmt: skip
     banded_kernel[(count_banded_programs(problem, rows, lanes),)](
         planes, x_peaks, bands, w_peaks, bias, y, marks, strides_of(y), sizes_of(problem), tiles,

@@ -6,6 +6,7 @@ outputs have fewer terms and take longer to reach their floor.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,10 +14,10 @@ import triton.language as tl
 
 from triton_conv.kernels.common.floats import INFINITY, magnitude
 from triton_conv.kernels.common.indices import divide, ravel, unravel
-from triton_conv.kernels.common.launching import constants, varying
-from triton_conv.kernels.common.suspects import NON_FINITE, Suspects, empty_marks
+from triton_conv.kernels.common.suspects import NO_FLOOR, Suspects, empty_marks
 from triton_conv.kernels.common.windows import layer_of
-from triton_conv.kernels.guard.sums import terms_reach
+from triton_conv.kernels.guard.floors import floor_or_inf, scale_in_format
+from triton_conv.kernels.guard.sums import INF, terms_reach
 from triton_conv.kernels.guard.tiles import (
     SEGMENT,
     extents_in_rows,
@@ -26,51 +27,97 @@ from triton_conv.kernels.guard.tiles import (
     tile_at,
     walk_of,
 )
-from triton_conv.kernels.tma.launch import best_box
 from triton_conv.problem import Pair, Problem, cdiv, next_power_of_2
 
-ROWS, MOST_COLUMNS, WARPS, REGISTERS = 128, 64, 4, 168
-SEGMENTED_ROWS = 64
+MOST_COLUMNS, WARPS, REGISTERS = 64, 4, 168
+
+
+@triton.jit
+def largest(block: tl.tensor) -> tl.tensor:
+    """Of each column of values that are not negative. A NaN counts as inf."""
+    bits = tl.minimum(tl.max(magnitude(block), 0, keep_dims=True), INFINITY)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def tiles_under_box(
+    n: tl.tensor, first: tl.tuple, size: tl.tuple, TILES: tl.constexpr
+) -> tl.tensor:
+    """[TILES, 1]: the transform's tiles that hold a box's outputs. Some are listed twice."""
+    index, places, grid = tl.arange(0, TILES.spans[0] * TILES.spans[1])[:, None], (), ()
+    for axis in tl.static_range(2):
+        last = tl.minimum(first[axis] + TILES.outputs[axis], size[axis]) - 1
+        step = index % TILES.spans[1] if axis else index // TILES.spans[1]
+        places += (tl.minimum(first[axis] // TILES.kept[axis] + step, last // TILES.kept[axis]),)
+        grid += (tl.cdiv(size[axis], TILES.kept[axis]),)
+    return ravel(n, places, grid)
 
 
 @triton.jit
 def check_kernel(
-    operands: tl.tuple, floors_ptr: tl.tensor,  # [N, tiles down, tiles across, groups * K]
-    marks_ptr: tl.tensor, extents: tl.tuple, box: tl.tuple, boxes: tl.tuple,
-    KEPT: tl.constexpr,  # the rows and columns of outputs that a tile of the transform makes
-    LAYER: tl.constexpr, WALK: tl.constexpr,
+    operands: tl.tuple, levels_ptr: tl.tensor,  # [N, tiles down, tiles across, groups * K]
+    sizes_ptr: tl.tensor, gains_ptr: tl.tensor,  # from `over_channels`, unless the levels say all
+    marks_ptr: tl.tensor, extents: tl.tuple,
+    TILES: tl.constexpr, SCALE: tl.constexpr, LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK_K: tl.constexpr = 1 if WALK.segmented else WALK.columns
     K_BLOCKS: tl.constexpr = (LAYER.K + BLOCK_K - 1) // BLOCK_K
     N, input_size, size, Q = extents
-    box_index, plane = divide(tl.program_id(0), LAYER.groups * K_BLOCKS)
+    box, plane = divide(tl.program_id(0), LAYER.groups * K_BLOCKS)
     group, first_k = plane // K_BLOCKS, plane % K_BLOCKS * BLOCK_K
-    n_block, corner = unravel(box_index, boxes)
-    n, inside = unravel(tl.arange(0, WALK.rows), box[1:])
-    n, p, q = n_block * box[0] + n, corner[0] * box[1] + inside[0], corner[1] * box[2] + inside[1]
-    exists = (n < N) & (p < size[0]) & (q < size[1])  # [ROWS]
+    n, corner = unravel(box, (tl.cdiv(size[0], TILES.box[0]), tl.cdiv(size[1], TILES.box[1])))
+    row = tl.arange(0, WALK.rows)
+    p = corner[0] * TILES.box[0] + row // TILES.box[1]
+    q = corner[1] * TILES.box[1] + row % TILES.box[1]
+    exists = (p < size[0]) & (q < size[1])  # [ROWS]
 
-    column = tl.arange(0, WALK.columns)[None, :]
-    output_q = q[:, None] * SEGMENT + column if WALK.segmented else q[:, None]
-    k = first_k + column * (0 if WALK.segmented else 1)
-    wanted = exists[:, None] & (output_q < Q) & (k < LAYER.K)
-    grid = tl.cdiv(size[0], KEPT[0]), tl.cdiv(Q, KEPT[1])
-    owner = ravel(n[:, None], (p[:, None] // KEPT[0], output_q // KEPT[1]), grid)
-    floors = tl.load(floors_ptr + (owner * LAYER.groups + group) * LAYER.K + k, wanted, 0.0)
-    # One floor for each channel, or for each segment, takes far fewer registers than one for each.
-    floors = tl.max(magnitude(floors), 1 if WALK.segmented else 0, keep_dims=True)
+    # The box gets one floor for each channel: the highest of the tiles that it overlaps.
+    first = corner[0] * TILES.outputs[0], corner[1] * TILES.outputs[1]
+    tiles = tiles_under_box(n, first, (size[0], Q), TILES) * LAYER.groups + group
+    k = first_k + tl.arange(0, BLOCK_K)[None, :]
+    floor = largest(tl.load(levels_ptr + tiles * LAYER.K + k, k < LAYER.K, 0.0))
+    if sizes_ptr is not None:
+        gain = tl.load(gains_ptr + group * LAYER.K + k, k < LAYER.K, 0.0)
+        floor = tl.maximum(floor, floor_or_inf(largest(tl.load(sizes_ptr + tiles)), gain))
 
-    if tl.max(floors) >= INFINITY:
-        marks = tl.full((WALK.rows,), NON_FINITE, tl.int32)
+    is_unbounded = tl.max(floor) == INF
+    if WALK.segmented:  # the last segment of a row may hang over its end
+        floor = tl.where(q[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :] < Q, floor, 0.0)
+
+    if is_unbounded:
+        marks = tl.full((WALK.rows,), NO_FLOOR, tl.int32)
     else:
         tile, steps = tile_at(
             operands, input_size, n, (p, q), exists, group, first_k, True, LAYER, WALK
         )
-        floor = floors.to(tl.float32, bitcast=True)
-        is_right = terms_reach(floor, wanted, load_blocks, tile, steps, steps, LAYER, WALK)
-        marks = 1 - tl.min(is_right.to(tl.int32), 1)
-    row = ravel(plane.to(tl.int64) * N + n, (p, q), size)
-    tl.store(marks_ptr + row, marks.to(tl.uint8), mask=exists)
+        is_right = terms_reach(floor * SCALE, exists, load_blocks, tile, steps, steps, LAYER, WALK)
+        marks = tl.where(is_right, 0, 1)
+    marks_ptr += ravel(plane.to(tl.int64) * N + n, (p, q), size)
+    tl.store(marks_ptr, marks.to(tl.uint8), mask=exists)
+
+
+class Tiles(NamedTuple):
+    """How a program's box lies among the transform's tiles. Each field has rows, then columns."""
+
+    box: Pair  # in rows of the GEMM
+    outputs: Pair  # of that box
+    kept: Pair  # the outputs of one tile of the transform
+    spans: Pair  # the most tiles that a box overlaps, as powers of two
+
+
+def tiles_for(problem: Problem, kept: Pair) -> Tiles:
+    if segmented := is_segmented(problem):
+        box = (1, 64) if problem.P == 1 else (16, 4)
+    else:
+        box = (1, 128) if problem.P == 1 else (8, 16)
+    outputs = box[0], box[1] * (SEGMENT.value if segmented else 1)
+    spans = (
+        next_power_of_2(
+            cdiv(side, tile) if max(side, tile) % min(side, tile) == 0 else cdiv(side, tile) + 1
+        )
+        for side, tile in zip(outputs, kept, strict=True)
+    )
+    return Tiles(box, outputs, kept, tuple(spans))
 
 
 def is_segmented(problem: Problem) -> bool:
@@ -91,17 +138,17 @@ def checked_shape(problem: Problem) -> tuple[int, int, int]:
 
 
 def check(
-    x: torch.Tensor, w: torch.Tensor, floors: torch.Tensor, kept: Pair, problem: Problem
-) -> Suspects:
-    """For images whose outputs were made in tiles of `kept`, with these floors."""
+    x: torch.Tensor, w: torch.Tensor, problem: Problem, kept: Pair, scale: float,
+    levels: torch.Tensor, sizes: torch.Tensor | None = None, gains: torch.Tensor | None = None,
+) -> Suspects:  # fmt: skip
+    """For images whose outputs were made in tiles of `kept`. floors.py explains the rest."""
     segmented, block_k = is_segmented(problem), block_of_channels(problem)
-    rows, size = SEGMENTED_ROWS if segmented else ROWS, (problem.N, *rows_of(problem, segmented))
-    box, marks = best_box(size, (1, 1), rows, "nchw"), empty_marks(x, checked_shape(problem))
-    boxes = [*map(cdiv, size, box)]
-    check_kernel[(math.prod(boxes) * len(marks),)](
-        operands_of(x, w), floors, marks, extents_in_rows(problem, segmented),
-        varying(*box), varying(*boxes[1:]), KEPT=constants(kept),
-        LAYER=layer_of(problem, w.shape[1]), WALK=walk_of(x, w, problem, rows, block_k, segmented),
+    tiles, marks = tiles_for(problem, kept), empty_marks(x, checked_shape(problem))
+    boxes = problem.N * math.prod(map(cdiv, rows_of(problem, segmented), tiles.box))
+    check_kernel[(boxes * len(marks),)](
+        operands_of(x, w), levels, sizes, gains, marks, extents_in_rows(problem, segmented),
+        TILES=tiles, SCALE=scale_in_format(scale, problem), LAYER=layer_of(problem, w.shape[1]),
+        WALK=walk_of(x, w, problem, math.prod(tiles.box), block_k, segmented),
         num_warps=WARPS, maxnreg=REGISTERS,
     )  # fmt: skip
     return Suspects(marks, block_k, "parts", segmented=segmented)

@@ -18,7 +18,7 @@ from triton_conv.kernels.fft.launch import conv2d_fft
 from triton_conv.kernels.fft.tiling import cut_tiles
 from triton_conv.kernels.gradients.spectral import weight_gradient_fft
 from triton_conv.kernels.guard.check import check
-from triton_conv.kernels.guard.floors import floors_of, scale_in_format
+from triton_conv.kernels.guard.floors import floor_or_inf, over_channels
 from triton_conv.kernels.guard.recompute import recompute
 from triton_conv.kernels.guard.weight_gradient import Floors
 from triton_conv.kernels.implicit_gemm import launch_implicit_gemm
@@ -27,47 +27,51 @@ from triton_conv.kernels.winograd.tiling import count_tiles
 from triton_conv.problem import Problem
 
 Tensor = torch.Tensor
-FFT_SCALE, WINOGRAD_SCALE = 0.2, 0.6  # of the error floors: see floors.py
+FFT_SCALE, WINOGRAD_SCALE = tl.constexpr(0.2), 0.6  # of the error floors: see floors.py
 
 
 def empty_statistics(x: Tensor, tiles: int, problem: Problem, gains: Tensor) -> Statistics:
     return Statistics(x.new_empty((tiles, problem.C)), gains, x.new_empty((tiles, problem.K)))
 
 
-def fft_with_floors(
+def fft_with_statistics(
     x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem, config: triton.Config,
     prepared: Sequence[Tensor] | None = None,
-) -> Tensor:  # fmt: skip
+) -> Statistics:  # fmt: skip
     T = config.kwargs["T"]
     gains = prepared[-1] if prepared else w.new_empty(gains_shape(problem, T))
     statistics = empty_statistics(x, cut_tiles(problem, T).total, problem, gains)
     conv2d_fft(x, w, bias, y, problem, config, prepared, statistics)
-    return floors_of(statistics, problem.groups, scale_in_format(FFT_SCALE, problem))
+    return over_channels(statistics, problem.groups)
 
 
 def conv2d_fft_guarded(
     x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem, config: triton.Config,
     prepared: Sequence[Tensor] | None = None,
 ) -> None:  # fmt: skip
-    floors = fft_with_floors(x, w, bias, y, problem, config, prepared)
-    suspects = check(x, w, floors, cut_tiles(problem, config.kwargs["T"]).kept, problem)
+    sizes, gains, levels = fft_with_statistics(x, w, bias, y, problem, config, prepared)
+    kept = cut_tiles(problem, config.kwargs["T"]).kept
+    suspects = check(x, w, problem, kept, FFT_SCALE.value, levels, sizes, gains)
     recompute(x, w, bias, y, None, problem, suspects)
 
 
 @triton.jit
-def floors_from_table(
-    floors_ptr: tl.tensor, group: tl.tensor, k: tl.tensor, c: tl.tensor, pixels: tl.tensor,
+def fft_gradient_floors(
+    statistics: tl.tuple, group: tl.tensor, k: tl.tensor, c: tl.tensor, pixels: tl.tensor,
     LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The table is [C, groups * K]: the input's channels were the transform's images."""
-    return tl.load(floors_ptr + (c.to(tl.int64) * LAYER.groups + group) * LAYER.K + k)
+    """The input's channels were the transform's tiles, and those of `dy` its filters."""
+    tile = c.to(tl.int64) * LAYER.groups + group
+    size, gain = tl.load(statistics.sizes + tile), tl.load(statistics.gains + group * LAYER.K + k)
+    level = tl.load(statistics.levels + tile * LAYER.K + k)
+    return tl.maximum(floor_or_inf(size, gain), level) * FFT_SCALE
 
 
 def weight_gradient_fft_guarded(
     x: Tensor, dy: Tensor, dw: Tensor, problem: Problem, config: triton.Config
 ) -> None:
     def convolve(*arguments: Any) -> Floors:
-        return Floors(floors_from_table, fft_with_floors(*arguments), is_transform=True)
+        return Floors(fft_gradient_floors, fft_with_statistics(*arguments), is_transform=True)
 
     weight_gradient_fft(x, dy, dw, problem, config, convolve)
 
@@ -79,8 +83,9 @@ def conv2d_winograd_guarded(
     gains = prepared[-1] if prepared else w.new_empty((problem.K, problem.C, 1))
     statistics = empty_statistics(x, count_tiles(problem), problem, gains)
     conv2d_winograd(x, w, bias, y, problem, config, prepared, statistics)
-    floors = floors_of(statistics, 1, scale_in_format(WINOGRAD_SCALE, problem))
-    recompute(x, w, bias, y, None, problem, check(x, w, floors, (4, 4), problem))
+    sizes, gains, levels = over_channels(statistics, 1)
+    suspects = check(x, w, problem, (4, 4), WINOGRAD_SCALE, levels, sizes, gains)
+    recompute(x, w, bias, y, None, problem, suspects)
 
 
 def implicit_gemm_guarded(

@@ -5,29 +5,30 @@ and on most data they find none. A marked row gets up to three remedies, each de
 
 1. "check": a few of its terms may show that it is far above its error floor, and so is right.
 2. "parts": it is summed again on the tensor cores, in TF32 parts, which need no scale.
-3. "plain": if that is not finite, or its mark says so, it is summed from the values as they are.
+3. "plain": if that is not finite, or its mark says so, its inf and NaN are found and put in place.
+   Whatever is finite after all is summed from the values as they are.
 
 What a row gets depends on its own window alone, and the other rows keep their bits. With no marks
 every row gets the second remedy, and this is a convolution that needs no workspace.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.indices import count, divide, unravel
-from triton_conv.kernels.common.launching import count_multiprocessors
+from triton_conv.kernels.common.launching import IN_INTERPRETER, count_multiprocessors, register_cap
 from triton_conv.kernels.common.output import finish_tile, output_of, repeated
-from triton_conv.kernels.common.suspects import NON_FINITE, Suspects, floor_of
+from triton_conv.kernels.common.suspects import NO_FLOOR, NON_FINITE, Suspects, floor_of
 from triton_conv.kernels.common.windows import layer_of
 from triton_conv.kernels.guard.sums import (
-    plain_product,
     product_of_parts,
+    sum_non_finite_tile,
     sum_tile,
     terms_reach,
-    with_non_finite,
 )
 from triton_conv.kernels.guard.tiles import (
     SEGMENT,
@@ -40,10 +41,21 @@ from triton_conv.kernels.guard.tiles import (
 )
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-ROWS, MOST_COLUMNS, WARPS, STAGES = 64, 64, 4, 2
-PROGRAMS_AN_SM = 4
-MARKED_TILES = 32  # whose marks a program reads at once
-CHECK_STEPS = tl.constexpr(4)
+TILE_SUMS, MOST_ROWS, MOST_COLUMNS = 4096, 128, 64
+WARPS, STAGES, REGISTERS, PROGRAMS_AN_SM = 4, 3, 168, 3
+MARKS_AT_ONCE = 2048  # that a program reads in its search
+CHECK_STEPS = tl.constexpr(2)
+SHORTEST_CHECKED = tl.constexpr(8)  # steps. A shorter sum is as quick to recompute as to check
+
+
+class Marks(NamedTuple):
+    """What is known of the `Suspects` at compile time."""
+
+    has_floors: bool  # then the first remedy is worth trying
+    has_suspects: bool  # that are finite
+    block_k: int
+    slices: int
+    ahead: int  # tiles whose marks a program reads at once
 
 
 @triton.jit
@@ -60,9 +72,11 @@ def locate_tile(
 @triton.jit
 def load_marks(
     marks_ptr: tl.tensor, index: tl.tensor, rows: tl.tensor,
-    MARKED_K: tl.constexpr, SLICES: tl.constexpr, LAYER: tl.constexpr, WALK: tl.constexpr,
+    MARKS: tl.constexpr, LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[TILES, ROWS]: the worst mark that any split-K slice gave each row of these tiles."""
+    MARKED_K: tl.constexpr = MARKS.block_k
+    SLICES: tl.constexpr = MARKS.slices
     first_row, group, first_k = locate_tile(index[:, None, None], LAYER, WALK)
     plane = group * ((LAYER.K + MARKED_K - 1) // MARKED_K) + first_k // MARKED_K
     slice_ = tl.arange(0, triton.next_power_of_2(SLICES))[None, :, None]
@@ -97,7 +111,7 @@ def store_rows(
 def recompute_tile(
     index: tl.tensor, marks: tl.tensor, filter_scales_ptr: tl.tensor,
     operands: tl.tuple, extents: tl.tuple, output: tl.tuple,
-    FIRST_REMEDY: tl.constexpr, IS_MARKED: tl.constexpr,
+    MARKS: tl.constexpr, IS_MARKED: tl.constexpr,
     LAYER: tl.constexpr, WALK: tl.constexpr, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     _, input_size, size, Q = extents
@@ -105,22 +119,21 @@ def recompute_tile(
     n, places = unravel(first_row + tl.arange(0, WALK.rows), size)
     non_finite = marks == NON_FINITE
     suspect = (marks != 0) & ~non_finite
+    may_skip = IS_MARKED and tl.max(marks) < NO_FLOOR  # an infinite weight makes NaN of padding
 
-    if FIRST_REMEDY == "check":
+    if MARKS.has_floors and WALK.steps >= SHORTEST_CHECKED:
         floor = floor_of(marks)[:, None]
         if filter_scales_ptr is not None:
             k = first_k + tl.arange(0, WALK.columns)[None, :]
             floor *= tl.abs(tl.load(filter_scales_ptr + group * LAYER.K + k, k < LAYER.K, 0.0))
         tile, steps = tile_at(
-            operands, input_size, n, places, suspect, group, first_k, IS_MARKED, LAYER, WALK
+            operands, input_size, n, places, suspect, group, first_k, may_skip, LAYER, WALK
         )
-        wanted = suspect[:, None].broadcast_to(WALK.rows, WALK.columns)
-        is_right = terms_reach(floor, wanted, load_blocks, tile, steps, CHECK_STEPS, LAYER, WALK)
-        suspect = tl.min(is_right.to(tl.int32), 1) == 0
+        suspect &= ~terms_reach(floor, suspect, load_blocks, tile, steps, CHECK_STEPS, LAYER, WALK)
 
-    if FIRST_REMEDY != "plain" and tl.max(suspect.to(tl.int32)) != 0:
+    if MARKS.has_suspects and tl.max(suspect.to(tl.int32)) != 0:
         tile, steps = tile_at(
-            operands, input_size, n, places, suspect, group, first_k, IS_MARKED, LAYER, WALK
+            operands, input_size, n, places, suspect, group, first_k, may_skip, LAYER, WALK
         )
         acc = sum_tile(product_of_parts, load_blocks, tile, 0, steps, LAYER, WALK)
         is_finite = tl.sum(acc * 0.0, 1) == 0
@@ -134,12 +147,29 @@ def recompute_tile(
         tile, steps = tile_at(
             operands, input_size, n, places, non_finite, group, first_k, False, LAYER, WALK
         )
-        acc = sum_tile(plain_product, load_blocks, tile, 0, steps, LAYER, WALK)
-        if WALK.has_filling:
-            acc = with_non_finite(acc, load_blocks, tile, steps, LAYER, WALK)
+        wanted = non_finite[:, None] & tile.has_filter[None, :]
+        acc = sum_non_finite_tile(wanted, load_blocks, tile, 0, steps, LAYER, WALK)
         store_rows(
             acc, n, places, non_finite, Q, group, first_k, output, LAYER, WALK, STORE, ACTIVATION
         )
+
+
+@triton.jit
+def next_marked_tile(
+    marks_ptr: tl.tensor, index: tl.tensor, tiles: tl.tensor, rows: tl.tensor,
+    MARKS: tl.constexpr, LAYER: tl.constexpr, WALK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The first of this program's tiles, from `index` on, that has a mark. Or else `tiles`."""
+    if marks_ptr is None:
+        return index
+    else:
+        found = tl.cast(tiles, index.dtype)
+        while (index < tiles) & (found == tiles):
+            ahead = index + tl.arange(0, MARKS.ahead) * tl.num_programs(0)  # [TILES]
+            marks = load_marks(marks_ptr, ahead, rows, MARKS, LAYER, WALK)
+            found = tl.min(tl.where(tl.max(marks, 1) != 0, ahead, found))
+            index += MARKS.ahead * tl.num_programs(0)
+        return found
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -147,37 +177,38 @@ def recompute_kernel(
     operands: tl.tuple, marks_ptr: tl.tensor, filter_scales_ptr: tl.tensor,
     extents: tl.tuple, tiles: tl.tensor, output: tl.tuple,
     LAYER: tl.constexpr, WALK: tl.constexpr, STORE: tl.constexpr, ACTIVATION: tl.constexpr,
-    FIRST_REMEDY: tl.constexpr, MARKED_K: tl.constexpr, SLICES: tl.constexpr, AHEAD: tl.constexpr,
+    MARKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes every so many tiles. It reads the marks of AHEAD of them at a time."""
-    rows, programs = count(extents[0], extents[2]).to(WALK.index), tl.num_programs(0)
-    index = tl.program_id(0).to(WALK.index)
-    while index < tiles:
+    """A program takes every so many tiles."""
+    rows, own = count(extents[0], extents[2]).to(WALK.index), tl.program_id(0).to(WALK.index)
+    index = next_marked_tile(marks_ptr, own, tiles, rows, MARKS, LAYER, WALK)
+    while index < tiles if IN_INTERPRETER else tl.condition(index < tiles, disable_licm=True):
         if marks_ptr is None:
-            found = index
-            marks = (locate_tile(index, LAYER, WALK)[0] + tl.arange(0, WALK.rows) < rows).to(
-                tl.int32
-            )
+            row = locate_tile(index, LAYER, WALK)[0] + tl.arange(0, WALK.rows)
+            marks = (row < rows).to(tl.int32)
         else:
-            ahead = index + tl.arange(0, AHEAD) * programs  # [TILES]
-            all_marks = load_marks(marks_ptr, ahead, rows, MARKED_K, SLICES, LAYER, WALK)
-            found = tl.min(tl.where(tl.max(all_marks, 1) != 0, ahead, tiles))
-        if found < tiles:
-            if marks_ptr is not None:
-                marks = load_marks(marks_ptr, found[None], rows, MARKED_K, SLICES, LAYER, WALK)
-                marks = marks.reshape(WALK.rows)
-            recompute_tile(
-                found, marks, filter_scales_ptr, operands, extents, output,
-                FIRST_REMEDY, marks_ptr is not None, LAYER, WALK, STORE, ACTIVATION,
-            )  # fmt: skip
-            index = found + programs
-        else:
-            index += AHEAD * programs
+            marks = load_marks(marks_ptr, index[None], rows, MARKS, LAYER, WALK).reshape(WALK.rows)
+        recompute_tile(
+            index, marks, filter_scales_ptr, operands, extents, output,
+            MARKS, marks_ptr is not None, LAYER, WALK, STORE, ACTIVATION,
+        )  # fmt: skip
+        index += tl.num_programs(0)
+        index = next_marked_tile(marks_ptr, index, tiles, rows, MARKS, LAYER, WALK)
 
 
-def count_tiles(problem: Problem, block_k: int, segmented: bool) -> int:
-    rows = problem.N * math.prod(rows_of(problem, segmented))
-    return cdiv(rows, ROWS) * problem.groups * cdiv(problem.K // problem.groups, block_k)
+def tile_for(problem: Problem, marked_k: int, segmented: bool) -> tuple[int, int]:
+    """Its rows and columns. It lies within one block of marked channels."""
+    columns = min(marked_k, MOST_COLUMNS, max(next_power_of_2(problem.K // problem.groups), 16))
+    columns = SEGMENT.value if segmented else columns
+    return min(TILE_SUMS // columns, MOST_ROWS) // (2 if segmented else 1), columns
+
+
+def count_tiles(problem: Problem, marked_k: int, segmented: bool) -> int:
+    rows, columns = tile_for(problem, marked_k, segmented)
+    k_blocks = cdiv(problem.K // problem.groups, 1 if segmented else columns)
+    return (
+        cdiv(problem.N * math.prod(rows_of(problem, segmented)), rows) * problem.groups * k_blocks
+    )
 
 
 def recompute(
@@ -189,14 +220,18 @@ def recompute(
     marks, marked_k, remedy, filter_scales = None, MOST_COLUMNS, "parts", None
     if suspects:
         marks, marked_k, remedy, filter_scales, segmented = suspects
-    # A tile lies within one block of marked channels.
-    columns = min(marked_k, MOST_COLUMNS, max(next_power_of_2(problem.K // problem.groups), 16))
-    tiles = count_tiles(problem, 1 if segmented else columns, segmented)
+    (rows, columns), tiles = (
+        tile_for(problem, marked_k, segmented),
+        count_tiles(problem, marked_k, segmented),
+    )
     slices = 1 if marks is None else marks.shape[1]
-    recompute_kernel[(min(tiles, PROGRAMS_AN_SM * count_multiprocessors(x.device)),)](
+    ahead = max(MARKS_AT_ONCE // rows // next_power_of_2(slices), 1)
+    # An odd number, so that marks which repeat with each row do not all fall to the same programs.
+    programs = min(tiles, PROGRAMS_AN_SM * count_multiprocessors(x.device) - 1 | 1)
+    recompute_kernel[(programs,)](
         operands_of(x, w), marks, filter_scales, extents_in_rows(problem, segmented), tiles,
         **output_of(y, bias, residual, problem), LAYER=layer_of(problem, w.shape[1]),
-        WALK=walk_of(x, w, problem, ROWS, columns, segmented), FIRST_REMEDY=remedy,
-        MARKED_K=marked_k, SLICES=slices, AHEAD=max(MARKED_TILES // next_power_of_2(slices), 1),
-        num_warps=WARPS, num_stages=STAGES,
+        WALK=walk_of(x, w, problem, rows, columns, segmented),
+        MARKS=Marks(remedy == "check", remedy != "plain", marked_k, slices, ahead),
+        num_warps=WARPS, num_stages=STAGES, **register_cap(REGISTERS),
     )  # fmt: skip

@@ -51,10 +51,10 @@ def is_small_integer(size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def terms_reach(
-    floor: tl.tensor, wanted: tl.tensor, LOAD: tl.constexpr, tile: tl.tuple,
+    floor: tl.tensor, wanted_rows: tl.tensor, LOAD: tl.constexpr, tile: tl.tuple,
     steps: tl.tensor, most_steps: tl.tensor, LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """For each `wanted` output, whether the magnitudes of its terms add up to at least `floor`.
+    """For each wanted row, whether the magnitudes of each output's terms add up to its `floor`.
 
     Any few of the terms give a lower bound, so the loop ends as soon as every output has enough.
     On ordinary data that takes a small part of the reduction. It gives up after `most_steps`, or
@@ -63,10 +63,10 @@ def terms_reach(
     A direct sum of small integers is exact, and no floor is low enough for that. So while a
     column's filter may be made of integers, the terms whose input is an integer do not count.
     """
-    wanted &= floor != 0
-    floor = tl.maximum(floor, 2.0**-126, tl.PropagateNan.ALL)
-    bound = tl.where(wanted, 0.0, INF)  # [ROWS, COLUMNS]
-    may_be_integers = tl.max(wanted.to(tl.int32), 0)  # [COLUMNS]
+    bound = zero_tile(WALK.rows, WALK.columns)
+    bound += tl.where(floor == 0, INF, 0.0) + tl.where(wanted_rows, 0.0, INF)[:, None]
+    may_be_integers = tl.max((floor != 0).to(tl.int32), 0).broadcast_to(WALK.columns)
+    floor = tl.where(floor < INF, tl.maximum(floor, 2.0**-126), float("nan"))  # never reached
     any_integers = tl.max(may_be_integers) != 0
     # A spread that divides the number of steps would come back to the same terms.
     spread = tl.where(steps % max(WALK.spread, 1) == 0, 1, WALK.spread)
@@ -83,9 +83,9 @@ def terms_reach(
 
         done, step = done + 1, (step + spread) % steps
         reached = tl.min(bound * (1 / floor))
-        is_hopeless = (done >= tl.maximum(steps // 8, 8)) & (reached * steps < done * 0.25)
+        is_hopeless = (done >= tl.maximum(steps // 8, 4)) & (reached * steps < done * 0.25)
         going = (reached <= 1.001) & (done < tl.minimum(steps, most_steps)) & ~is_hopeless
-    return ~wanted | ((bound >= floor) & (floor < INF))
+    return tl.min(tl.where(bound >= floor, 1, 0), 1) != 0
 
 
 @triton.jit
@@ -101,12 +101,10 @@ def product_of_parts(blocks: tl.tuple, WALK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def plain_product(blocks: tl.tuple, WALK: tl.constexpr) -> tl.tensor:
-    """Of the values as they are. If some terms are not real, `with_non_finite` adds inf and NaN."""
-    a, b = blocks.a, blocks.b
-    if WALK.has_filling:
-        a = tl.where(tl.abs(a.to(tl.float32)) < INF, a, tl.zeros_like(a))
-        b = tl.where(tl.abs(b.to(tl.float32)) < INF, b, tl.zeros_like(b))
+def finite_product(blocks: tl.tuple, WALK: tl.constexpr) -> tl.tensor:
+    """Of the finite values as they are. It is slow in fp32, and overflows only if the terms do."""
+    a = tl.where(tl.abs(blocks.a.to(tl.float32)) < INF, blocks.a, tl.zeros_like(blocks.a))
+    b = tl.where(tl.abs(blocks.b.to(tl.float32)) < INF, blocks.b, tl.zeros_like(blocks.b))
     return tl.dot(a, b, input_precision="ieee")
 
 
@@ -115,13 +113,13 @@ def sum_tile(
     PRODUCT: tl.constexpr, LOAD: tl.constexpr, tile: tl.tuple, first: tl.tensor, end: tl.tensor,
     LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The sum is compensated, so its error does not grow with its length."""
+    """Each step's product is added outside the tensor cores. A long sum is compensated too."""
     total = zero_tile(WALK.rows, WALK.columns)
     lost = tl.zeros_like(total)
     for step in range(as_bound(end - first)):
-        blocks = LOAD(tile, tl.cast(first + step, tl.int32), LAYER, WALK)
-        total, lost = add_compensated(total, lost, PRODUCT(blocks, WALK))
-    return with_lost(total, lost)
+        product = PRODUCT(LOAD(tile, tl.cast(first + step, tl.int32), LAYER, WALK), WALK)
+        total, lost = add_compensated(total, lost, product)
+    return with_lost(total, lost) if WALK.is_long else total
 
 
 @triton.jit
@@ -136,20 +134,34 @@ def classes_of(block: tl.tensor, is_real: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def with_non_finite(
-    finite: tl.tensor, LOAD: tl.constexpr, tile: tl.tuple, steps: tl.tensor,
+def non_finite_sums(
+    LOAD: tl.constexpr, tile: tl.tuple, first: tl.tensor, end: tl.tensor,
     LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Put inf and NaN where the real terms make them, although a GEMM multiplies the filling too.
+    """inf or NaN where a real term is not finite, and 0 elsewhere.
 
-    One product counts an output's terms that are not finite, and another adds up their signs. A
-    NaN, or an inf times zero, has no sign. So the sum is infinite only if the two are as large.
+    A GEMM also multiplies zeros that are no terms of the layer, and 0 * inf is a NaN. So this one
+    counts each output's real terms that are not finite, and adds up their signs. A NaN, or an inf
+    times zero, has no sign. So the sum is infinite only if the two are equally large.
     """
-    count, signs = tl.zeros_like(finite), tl.zeros_like(finite)
-    for step in tl.range(as_bound(steps), num_stages=1):
-        blocks = LOAD(tile, tl.cast(step, tl.int32), LAYER, WALK)
+    count = zero_tile(WALK.rows, WALK.columns)
+    signs = tl.zeros_like(count)
+    for step in range(as_bound(end - first)):
+        blocks = LOAD(tile, tl.cast(first + step, tl.int32), LAYER, WALK)
         a_real, a_sign, a_non_finite, a_infinity = classes_of(blocks.a, blocks.a_is_real)
         b_real, b_sign, b_non_finite, b_infinity = classes_of(blocks.b, blocks.b_is_real)
         count = tl.dot(a_non_finite, b_real, tl.dot(a_real, b_non_finite, count))
         signs = tl.dot(a_infinity, b_sign, tl.dot(a_sign, b_infinity, signs))
-    return finite + tl.where(count > 0, tl.where(tl.abs(signs) == count, signs, 0.0) * INF, 0.0)
+    return tl.where(count > 0, tl.where(tl.abs(signs) == count, signs, 0.0) * INF, 0.0)
+
+
+@triton.jit
+def sum_non_finite_tile(
+    wanted: tl.tensor, LOAD: tl.constexpr, tile: tl.tuple, first: tl.tensor, end: tl.tensor,
+    LAYER: tl.constexpr, WALK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """For `wanted` outputs whose fast sum was not finite. Usually their true sum is not either."""
+    total = non_finite_sums(LOAD, tile, first, end, LAYER, WALK)
+    if tl.max((wanted & (total == 0)).to(tl.int32)) != 0:
+        total += sum_tile(finite_product, LOAD, tile, first, end, LAYER, WALK)
+    return total

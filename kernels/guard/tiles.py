@@ -5,6 +5,8 @@ very few channels that would use each input once. The tile is then *segmented*: 
 neighbouring outputs of one channel, and the filter is loaded as a Toeplitz matrix.
 """
 
+import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -14,9 +16,10 @@ import triton.language as tl
 
 from triton_conv.kernels.common.floats import MINUS_ZERO
 from triton_conv.kernels.common.indices import divide, offset_of, unravel, within
-from triton_conv.kernels.common.launching import Varying, strides_of, varying
+from triton_conv.kernels.common.launching import Varying, constants, strides_of, varying
 from triton_conv.kernels.common.layout import gather
-from triton_conv.kernels.common.split import has_two_parts, lies_ready
+from triton_conv.kernels.common.rounding import most_iterations
+from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
 from triton_conv.kernels.guard.sums import Blocks, Operands
 from triton_conv.problem import Problem, cdiv
@@ -31,6 +34,7 @@ class Walk(NamedTuple):
     rows: int
     columns: int
     steps: int
+    is_long: bool  # then its sum is compensated
     two_parts: bool
     index: tl.dtype
     terms: int = STEP_TERMS
@@ -38,12 +42,13 @@ class Walk(NamedTuple):
     spread: int = 1
     segmented: bool = False
     central_chunk: int = 0  # where the steps of a segmented tile start
-    channels_fastest: bool = False  # in the order of the reduction index
-    dense_weight: bool = False  # it lies in that order
+    channels_fastest: bool = False  # in the order of the axes of the next three
+    extents: tuple[int, ...] = ()  # of a filter: its channels, and its taps along each axis
+    box: tuple[int, ...] = ()  # the part of the filter that one step takes
+    boxes: tuple[int, ...] = ()
     along_rows: bool = True  # neighbouring threads load the input of neighbouring rows
     filled: bool = False  # a minus zero in the weight is no real term: see common/spreading.py
     padding_is_real: bool = True  # a transposed layer has none, although its phases do
-    has_filling: bool = False
 
 
 class Tile(NamedTuple):
@@ -61,6 +66,22 @@ class Tile(NamedTuple):
 def spread_for(steps: int) -> int:
     """A stride that visits every step once, and whose first few visits lie far apart."""
     return next(it for it in range(int(0.618 * steps), 2 * steps) if math.gcd(it, steps) == 1)
+
+
+@functools.cache
+def filter_box(extents: tuple[int, ...]) -> tuple[int, ...]:
+    """The box of at most STEP_TERMS terms that covers the filter best. The last axis is contiguous.
+
+    Every step takes a box of one shape, so a term's offset within it is worked out only once.
+    """
+
+    def cost(box: tuple[int, ...]) -> float:
+        run = box[-1] * (box[-2] if box[-1] == extents[-1] else 1)  # short runs load badly
+        return math.prod(map(cdiv, extents, box)) * (1 + 1 / run)
+
+    sides = ({cdiv(it, cdiv(it, side)) for side in range(1, STEP_TERMS + 1)} for it in extents)
+    boxes = itertools.product(*map(sorted, sides))
+    return min((box for box in boxes if math.prod(box) <= STEP_TERMS), key=cost)
 
 
 def count_segmented_steps(problem: Problem) -> int:
@@ -81,7 +102,7 @@ def extents_in_rows(problem: Problem, segmented: bool) -> tuple[object, ...]:
 
 
 def operands_of(x: torch.Tensor, w: torch.Tensor) -> Operands:
-    return Operands(x, w, strides_of(x), varying(*w.stride()))
+    return Operands(x, w, strides_of(x), tuple(map(tl.constexpr, w.stride())))
 
 
 def index_for(*tensors: torch.Tensor, problem: Problem) -> tl.dtype:
@@ -94,26 +115,27 @@ def index_for(*tensors: torch.Tensor, problem: Problem) -> tl.dtype:
 def walk_of(
     x: torch.Tensor, w: torch.Tensor, problem: Problem, rows: int, columns: int, segmented: bool
 ) -> Walk:
-    C = w.shape[1]
+    C, *taps = map(int, w.shape[1:])
+    channels_fastest = w.stride(1) == 1 and C > 1
+    extents = (*taps, C) if channels_fastest else (C, *taps)
+    boxes = [*map(cdiv, extents, box := filter_box(extents))]
+    steps = count_segmented_steps(problem) if segmented else math.prod(boxes)
     # Folded rows have phases too, but a stride.
     is_transposed = problem.phases is not None and max(problem.stride) == 1
     walk = Walk(
-        rows, columns, cdiv(problem.taps, STEP_TERMS), has_two_parts(problem),
-        index_for(x, w, problem=problem), filled=problem.filled, padding_is_real=not is_transposed,
-        has_filling=problem.filled or is_transposed or segmented,
+        rows, columns, steps, steps > most_iterations(problem, STEP_TERMS, additions=1),
+        has_two_parts(problem), index_for(x, w, problem=problem),
+        filled=problem.filled, padding_is_real=not is_transposed,
     )  # fmt: skip
     if segmented:
-        steps = count_segmented_steps(problem)
         # A blur has its weight in the centre. At the start of a causal layer, only the end counts.
-        centre = max(problem.padding[-1], problem.reach[-1] // 2) + SEGMENT.value
+        centre = (max(problem.padding[-1], problem.reach[-1] // 2) + SEGMENT.value) // STEP_TERMS
         return walk._replace(
-            columns=SEGMENT.value, steps=steps, segmented=True,
-            central_chunk=centre // STEP_TERMS, along_rows=False,
-        )  # fmt: skip
-    channels_fastest = lies_ready(w, C)
+            columns=SEGMENT.value, segmented=True, central_chunk=centre, along_rows=False
+        )
     return walk._replace(
-        first_step=walk.steps // 2, spread=spread_for(walk.steps),
-        channels_fastest=channels_fastest, dense_weight=channels_fastest or w.is_contiguous(),
+        first_step=steps // 2, spread=spread_for(steps), channels_fastest=channels_fastest,
+        extents=constants(extents), box=constants(box), boxes=constants(boxes),
         along_rows=x.stride(1) != 1 or C == 1,
     )  # fmt: skip
 
@@ -122,11 +144,11 @@ def walk_of(
 def tile_at(
     operands: tl.tuple, input_size: tl.tuple, n: tl.tensor, places: tl.tuple, wanted: tl.tensor,
     group: tl.tensor, first_k: tl.tensor,
-    SKIPS_PADDING: tl.constexpr, LAYER: tl.constexpr, WALK: tl.constexpr,
+    may_skip: tl.tensor, LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The tile whose rows are at these places, and how many steps its reduction takes.
 
-    With SKIPS_PADDING, a segmented tile leaves out the chunks where all wanted rows read padding.
+    If it `may_skip`, a segmented tile leaves out the chunks where all wanted rows read padding.
     That is nearly all of them at the start of a causal layer. It needs finite weights.
     """
     LAST: tl.constexpr = len(places) - 1
@@ -136,14 +158,14 @@ def tile_at(
     starts, strides = window_starts(places, LAYER), operands.x_strides
     windows = n.to(WALK.index) * strides[0] + offset_of(starts, strides, WALK.index)
     windows += (group * LAYER.C).to(WALK.index) * strides[1]
-    filters = (group * LAYER.K + k).to(WALK.index)
-    filters *= LAYER.taps if WALK.dense_weight else operands.w_strides[0]
+    filters = (group * LAYER.K + k).to(tl.int64) * operands.w_strides[0]
 
-    steps, first_chunk, chunks = tl.cast(WALK.steps, tl.int32), 0, 1
+    steps = tl.cast(WALK.steps, tl.int32)
+    first_chunk, chunks = tl.zeros_like(steps), steps
     if WALK.segmented:
         PER_CHUNK: tl.constexpr = LAYER.taps // LAYER.filter[LAST]
         chunks = steps // PER_CHUNK
-        if SKIPS_PADDING and LAYER.padded[LAST]:
+        if LAYER.padded[LAST] and may_skip:
             first = tl.min(tl.where(wanted, -starts[LAST], 2**30))
             end = tl.max(tl.where(wanted, input_size[LAST] - starts[LAST], 1))
             end_chunk = tl.minimum(tl.cdiv(tl.maximum(end, 1), WALK.terms), chunks).to(tl.int32)
@@ -158,36 +180,50 @@ def tile_at(
 
 
 @triton.jit
+def locate_terms(
+    coordinates: tl.tuple, operands: tl.tuple, LAYER: tl.constexpr, WALK: tl.constexpr
+) -> tl.tuple:
+    """For terms of a filter: their shifts within a window, and their offsets in x and in w."""
+    RANK: tl.constexpr = len(coordinates) - 1
+    if WALK.channels_fastest:
+        c, taps = coordinates[RANK].to(tl.int64), coordinates[:RANK]
+    else:
+        c, taps = coordinates[0].to(tl.int64), coordinates[1:]
+    shifts = ()
+    for axis in tl.static_range(RANK):
+        shifts += (taps[axis] * LAYER.dilation[axis],)
+    in_x = c * operands.x_strides[1] + offset_of(shifts, operands.x_strides)
+    return shifts, in_x, c * operands.w_strides[1] + offset_of(taps, operands.w_strides)
+
+
+@triton.jit
 def load_patches(
     tile: tl.tuple, step: tl.tensor, LAYER: tl.constexpr, WALK: tl.constexpr
 ) -> tl.tuple:
     """[PIXELS, TERMS] of the input's patches, and [TERMS, K] of the weight."""
-    C: tl.constexpr = LAYER.C
-    operands, term = tile.operands, step * WALK.terms + tl.arange(0, WALK.terms)
-    if not WALK.channels_fastest:
-        c, place = divide(term, LAYER.taps // C)
-    elif C % WALK.terms:
-        place, c = divide(term, C)
-    else:  # the whole step is at one tap of the filter, so one mask serves all its terms
-        place = step * WALK.terms // C
-        c = term - place * C
-    shifts, exists = shifts_of(place, LAYER), (term < LAYER.taps) | (LAYER.taps % WALK.terms == 0)
+    operands, block = tile.operands, unravel(step, WALK.boxes)[1]
+    beyond, in_box = unravel(tl.arange(0, WALK.terms), WALK.box)
+    exists, corner, terms = beyond == 0, (), ()
+    for axis in tl.static_range(len(block)):
+        corner += (block[axis] * WALK.box[axis],)
+        terms += (corner[axis] + in_box[axis],)
+        if WALK.extents[axis] % WALK.box[axis]:
+            exists &= terms[axis] < WALK.extents[axis]
+    _, x_corner, w_corner = locate_terms(corner, operands, LAYER, WALK)
+    _, x_offsets, w_offsets = locate_terms(in_box, operands, LAYER, WALK)
 
-    offsets = c.to(WALK.index) * operands.x_strides[1]
-    offsets += offset_of(shifts, operands.x_strides, WALK.index)
+    x_offsets += x_corner
     if WALK.along_rows:  # adjacent terms must not draw the threads away from the pixels
-        offsets = tl.max_contiguous(offsets, 1)
-    x_exists = tile.wanted[:, None] & exists[None, :]
+        x_offsets = tl.max_contiguous(x_offsets, 1)
+    x_exists, shifts = (
+        tile.wanted[:, None] & exists[None, :],
+        locate_terms(terms, operands, LAYER, WALK)[0],
+    )
     inside = is_inside(x_exists, tile.starts, shifts, tile.input_size, LAYER)
-    x = gather(operands.x + tile.windows, offsets, inside, WALK.along_rows)
-
-    if not WALK.dense_weight:
-        taps = unravel(place, LAYER.filter)[1]
-        term = c.to(WALK.index) * operands.w_strides[1]
-        term += offset_of(taps, operands.w_strides, WALK.index)
-    w_exists = exists[:, None] & tile.has_filter[None, :]
-    w = tl.load(operands.w + tile.filters[None, :] + term[:, None], mask=w_exists, other=0.0)
-    return real_blocks(x, w, x_exists, inside, w_exists, WALK)
+    x = gather(operands.x + tile.windows, x_offsets, inside, WALK.along_rows)
+    w_exists = tile.has_filter[:, None] & exists[None, :]
+    w = gather(operands.w + w_corner + tile.filters, w_offsets, w_exists, False)
+    return real_blocks(x, w.T, x_exists, inside, w_exists.T, WALK)
 
 
 @triton.jit

@@ -12,7 +12,12 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.indices import count, divide, offset_of, unravel
-from triton_conv.kernels.common.launching import count_multiprocessors, strides_of, varying
+from triton_conv.kernels.common.launching import (
+    count_multiprocessors,
+    register_cap,
+    strides_of,
+    varying,
+)
 from triton_conv.kernels.common.layout import gather
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.common.windows import (
@@ -25,8 +30,8 @@ from triton_conv.kernels.common.windows import (
 from triton_conv.kernels.guard.sums import (
     Blocks,
     Operands,
-    plain_product,
     product_of_parts,
+    sum_non_finite_tile,
     sum_tile,
     terms_reach,
     zero_tile,
@@ -37,6 +42,7 @@ from triton_conv.problem import Problem, cdiv, next_power_of_2
 Tensor = torch.Tensor
 ROWS, MOST_COLUMNS = 64, 64  # of a tile, which is [taps, K]
 MOST_SLICES, LEAST_SLICE = 128, 8  # a slice takes at least so many steps
+LEAST_CHECK, REGISTERS = tl.constexpr(4), 168
 SPREAD = 2**20 + 7  # a prime number of steps, so that the check's first few lie far apart
 # The accuracy contract limits errors beside the gradient itself, which is far less than the sum of
 # its terms' magnitudes. A transform's floors are usually about as large as the gradient. If they
@@ -49,7 +55,7 @@ class Floors(NamedTuple):
     """`function(source, group, k, c, pixels, LAYER, WALK)` gives error floors inside the kernel."""
 
     function: triton.JITFunction
-    source: Tensor
+    source: object  # a tensor, or a tuple of them
     is_transform: bool = False
 
 
@@ -78,7 +84,7 @@ def load_pixels_of_tile(
     pixels = n * operands.w_strides[0] + offset_of(places, operands.w_strides, WALK.index)
     dy_exists = exists & tile.has_channel[None, :]
     dy = gather(operands.w + pixels, tile.channels, dy_exists, WALK.along_rows)
-    return Blocks(x.T, dy, inside.T, dy_exists)
+    return Blocks(x.T, dy, exists.T, dy_exists)
 
 
 @triton.jit
@@ -112,7 +118,7 @@ def slice_offsets(
 
 @triton.jit(do_not_specialize=["tiles", "slices"])
 def guard_gradient_kernel(
-    operands: tl.tuple, dw_ptr: tl.tensor, dw_strides: tl.tuple, floors_ptr: tl.tensor,
+    operands: tl.tuple, dw_ptr: tl.tensor, dw_strides: tl.tuple, source: tl.tensor,
     slices_ptr: tl.tensor, flags_ptr: tl.tensor,  # with one slice, neither is needed
     extents: tl.tuple, tiles: tl.tensor, slices: tl.tensor,
     FLOORS: tl.constexpr, IS_TRANSFORM: tl.constexpr, LAYER: tl.constexpr, WALK: tl.constexpr,
@@ -129,25 +135,29 @@ def guard_gradient_kernel(
     shifts = shifts_of(place[None, :], LAYER)
     tile = GradientTile(operands, extents, taps, shifts, has_tap, channels, k < LAYER.K)
 
-    if floors_ptr is None:
+    if FLOORS is None:
         non_finite = tl.sum(tl.load(dw_ptr + offsets, exists, 0.0).to(tl.float32) * 0.0) != 0
         falls_short = False
     else:
         real_k, real_c = tl.minimum(k, LAYER.K - 1), tl.where(has_tap, c, 0)
-        floor = FLOORS(floors_ptr, group, real_k[None, :], real_c[:, None], pixels, LAYER, WALK)
+        floor = FLOORS(source, group, real_k[None, :], real_c[:, None], pixels, LAYER, WALK)
         floor = tl.where(exists, floor, 0.0)
         non_finite, falls_short = False, False
         if tl.max((floor != 0).to(tl.int32)) != 0:
             dw = tl.abs(tl.load(dw_ptr + offsets, exists, 0.0))
             non_finite = tl.sum(dw * 0.0) != 0
-            most_steps = tl.where(non_finite, 0, steps)
+            # Every slice makes the check, so it may take no longer than a part of one slice.
+            most_steps = tl.where(non_finite, 0, tl.maximum(steps // slices // 2, LEAST_CHECK))
             if IS_TRANSFORM:
+                usual_steps = (tl.sqrt(pixels.to(tl.float32)) * QUIET_STEPS).to(tl.int32) + 2
+                most_steps = tl.maximum(most_steps, usual_steps)
                 is_quiet = tl.sum(floor, 0) > tl.sum(dw, 0) * QUIET
                 if tl.max(is_quiet.to(tl.int32)) != 0:
-                    most_steps = (tl.sqrt(pixels.to(tl.float32)) * QUIET_STEPS).to(tl.int32) + 2
-            wanted = exists if IS_TRANSFORM else ~(dw >= floor)
+                    most_steps = usual_steps
+            if not IS_TRANSFORM:  # an element is itself a lower bound on its terms
+                floor = tl.where(dw >= floor, 0.0, floor)
             is_right = terms_reach(
-                floor, wanted, load_pixels_of_tile, tile, steps, most_steps, LAYER, WALK
+                floor, has_tap, load_pixels_of_tile, tile, steps, most_steps, LAYER, WALK
             )
             falls_short = tl.min(is_right.to(tl.int32)) == 0
 
@@ -157,11 +167,11 @@ def guard_gradient_kernel(
         length = tl.cdiv(steps, slices)
         first, end = slice_ * length, tl.minimum(slice_ * length + length, steps)
         acc = zero_tile(WALK.rows, WALK.columns)
-        if floors_ptr is not None and not non_finite:
+        if FLOORS is not None and not non_finite:
             acc = sum_tile(product_of_parts, load_pixels_of_tile, tile, first, end, LAYER, WALK)
             non_finite = tl.sum(acc * 0.0) != 0
         if non_finite:
-            acc = sum_tile(plain_product, load_pixels_of_tile, tile, first, end, LAYER, WALK)
+            acc = sum_non_finite_tile(exists, load_pixels_of_tile, tile, first, end, LAYER, WALK)
         if slices_ptr is None:
             tl.store(dw_ptr + offsets, acc, mask=exists)
         else:
@@ -190,7 +200,7 @@ def guard_gradient(
     layer = layer_of(problem, problem.C // problem.groups)
     columns = min(max(next_power_of_2(layer.K), 16), MOST_COLUMNS)
     walk = Walk(
-        ROWS, columns, 0, has_two_parts(problem), index_for(x, dy, problem=problem), spread=SPREAD,
+        ROWS, columns, 0, True, has_two_parts(problem), index_for(x, dy, problem=problem), spread=SPREAD,
         channels_fastest=x.stride(1) == 1, along_rows=x.stride(1) != 1 or problem.C == 1,
     )  # fmt: skip
     tiles = layer.groups * cdiv(layer.K, columns) * cdiv(layer.taps, ROWS)
@@ -206,7 +216,8 @@ def guard_gradient(
     guard_gradient_kernel[(slices * tiles,)](
         Operands(x, dy, strides_of(x), strides_of(dy)), dw, varying(*dw.stride()), source,
         sums, flags, extents_of(problem), tiles, slices,
-        FLOORS=function, IS_TRANSFORM=is_transform, LAYER=layer, WALK=walk, num_stages=2,
+        FLOORS=function, IS_TRANSFORM=is_transform, LAYER=layer, WALK=walk,
+        num_stages=2, **register_cap(REGISTERS),
     )  # fmt: skip
     if slices > 1:
         replace_gradient_kernel[(tiles,)](

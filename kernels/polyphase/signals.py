@@ -21,7 +21,7 @@ from triton_conv.kernels.common.indices import divide, within
 from triton_conv.kernels.common.launching import Varying, varying
 from triton_conv.kernels.common.statistics import size_from
 from triton_conv.kernels.guard.check import check
-from triton_conv.kernels.guard.floors import floor_or_inf, scale_in_format
+from triton_conv.kernels.guard.floors import floor_or_inf
 from triton_conv.kernels.guard.recompute import recompute
 from triton_conv.kernels.polyphase.butterflies import (
     POINTS,
@@ -37,7 +37,7 @@ from triton_conv.problem import Problem, cdiv
 KEPT = tl.constexpr(POINTS.value // 2)  # outputs of one stretch
 PIECE = tl.constexpr(KEPT.value + 1)  # taps
 WARPS = THREADS.value // 32
-FLOOR_SCALE = 0.125  # as in guard/floors.py
+FLOOR_SCALE = 0.1  # as in guard/floors.py
 
 
 @triton.jit
@@ -96,7 +96,6 @@ def signal_kernel(
     twiddles_ptr: tl.tensor, x_strides: tl.tuple, y_strides: tl.tuple,
     W: tl.tensor, Q: tl.tensor, pairs: tl.tensor, pieces: tl.tensor, padding: tl.tensor,
     K: tl.tensor, filters: tl.tensor, C: tl.tensor,  # the last two of a group
-    SCALE: tl.constexpr,  # of the error floor
 ) -> None:  # fmt: skip
     plane, pair = divide(tl.program_id(0), pairs)
     n, k = divide(plane, K)
@@ -114,7 +113,7 @@ def signal_kernel(
         c, piece = divide(step, pieces)
         start = first - padding + piece * PIECE
         z, size = load_stretches(x_ptr + c.to(tl.int64) * x_strides[1], x_strides[3], W, start)
-        floor += floor_or_inf(size, tl.load(gains_ptr + k.to(tl.int64) * C * pieces + step), SCALE)
+        floor += floor_or_inf(size, tl.load(gains_ptr + k.to(tl.int64) * C * pieces + step))
         z, added = transform(z, twiddles_ptr), ()
         spectrum = load_points(spectrum_ptr + step * (2 * POINTS))
         for i in tl.static_range(16):
@@ -161,10 +160,11 @@ def convolve_signals(
     signal_kernel[(len(floors),)](
         x, spectrum, bias, y, gains, floors, twiddles, sample_strides(x), sample_strides(y),
         problem.W, problem.Q, cdiv(problem.Q, POINTS.value), pieces, problem.padding[1],
-        K, K // problem.groups, C, SCALE=scale_in_format(FLOOR_SCALE, problem),
+        K, K // problem.groups, C,
         num_warps=WARPS, maxnreg=128,  # so that two programs share a multiprocessor
     )  # fmt: skip
-    recompute(x, w, bias, y, None, problem, check(x, w, floors, (1, POINTS.value), problem))
+    suspects = check(x, w, problem, (1, POINTS.value), FLOOR_SCALE, floors)
+    recompute(x, w, bias, y, None, problem, suspects)
 
 
 def sample_strides(signals: torch.Tensor) -> tuple[int, ...]:

@@ -8,13 +8,20 @@ The fourth product, of the two low parts, lies below fp32's precision and is lef
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.floats import magnitude, scales
 from triton_conv.kernels.common.indices import count, divide, ravel, unravel
 from triton_conv.kernels.common.launching import IN_INTERPRETER
 from triton_conv.kernels.common.output import finish_tile
-from triton_conv.kernels.common.split import LOW_SCALE, floor_of_a_term, high_and_low
+from triton_conv.kernels.common.split import (
+    LOW_SCALE,
+    floor_of_a_term,
+    high_and_low,
+    least_nonzero,
+    underflows,
+)
 from triton_conv.kernels.common.suspects import marks_of
 from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
-from triton_conv.kernels.tensor_core.split import scale_rows
+from triton_conv.kernels.tensor_core.split import LEAST_PLAIN, PEAK_EXPONENT
 
 
 @triton.jit
@@ -52,6 +59,27 @@ def note_scale(seen: tl.tuple, scale: tl.tensor) -> tl.tuple:
     """Keep each pixel's largest scale by magnitude, and its lowest by value: [PIXELS, 1]."""
     largest, lowest = seen
     return tl.maximum(largest, tl.abs(scale)), tl.minimum(lowest, scale)
+
+
+@triton.jit
+def split_in_loop(block: tl.tensor, least: tl.tensor) -> tl.tuple:
+    """The parts of a block of fp32 values, each row's scale, and `least` with this block in it.
+
+    A thread holds four neighbouring values, and keeps their least, so threads need not meet for it.
+    """
+    peak = tl.max(magnitude(block), 1, keep_dims=True)
+    shrink, scale = scales(peak, PEAK_EXPONENT)
+    high, low = high_and_low(block * shrink)
+    keys = least_nonzero(block).reshape(block.shape[0], block.shape[1] // 4, 4)
+    return high, low, tl.where(peak == 0, 0.0, scale), tl.minimum(least, tl.min(keys, 2))
+
+
+@triton.jit
+def with_underflow(seen: tl.tuple, least: tl.tensor) -> tl.tuple:
+    """After `split_in_loop`: a negative scale for each pixel that may have lost bits."""
+    largest, least = seen[0], tl.min(least, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    is_lossy = underflows(least / largest) | (largest < LEAST_PLAIN)
+    return largest, tl.where(is_lossy, -largest, 0.0)
 
 
 @triton.jit
@@ -104,6 +132,7 @@ def tensor_core_kernel(
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
     sums, seen = (acc, acc, acc), (tl.zeros((BLOCK_PIXELS, 1), tl.float32),) * 2
+    least = least_nonzero(tl.zeros((BLOCK_PIXELS, BLOCK_TAPS // 4), tl.float32))
     share = tl.program_id(1) if SHARES > 1 else 0
     for step in range(STEPS):
         # Taps go in (r, s, c) order, so that each 8 of them are one 16-byte load.
@@ -128,9 +157,7 @@ def tensor_core_kernel(
             scale = tl.load(scales_ptr + corner, mask=exists, other=0.0)  # [PIXELS, 1]
             x_low = tl.load(x_low_ptr + x_offsets, mask=x_mask, other=0.0) if TWO_PARTS else None
         elif x_high.dtype == tl.float32:  # a narrow layer's step spans several pixels: split it now
-            scaled, scales = scale_rows(x_high)
-            x_high, x_low = high_and_low(scaled)
-            scale = scales[:, None]
+            x_high, x_low, scale, least = split_in_loop(x_high, least)
 
         if w_scales_ptr is not None:
             seen = note_scale(seen, scale)
@@ -147,6 +174,8 @@ def tensor_core_kernel(
     if TWO_PARTS:
         acc = fma_here(sums[1], sums[2], sums[0])
     if w_scales_ptr is not None:
+        if x_scales_ptr is None:
+            seen = with_underflow(seen, least)
         filter_scales = tl.load(w_scales_ptr + channel, mask=k_exists, other=0.0)[None, :]
         marks = marks_of_split_product(acc, seen, filter_scales, TAPS, TWO_PARTS)
         acc *= filter_scales

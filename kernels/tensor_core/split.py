@@ -48,13 +48,6 @@ def signed_scales(peak: tl.tensor, least: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def scale_rows(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Bring each row's peak just under fp16's limit. Returns the block and the rows' scales."""
-    shrink, scale = signed_scales(tl.max(magnitude(block), 1), tl.min(least_nonzero(block), 1))
-    return block * shrink[:, None], scale
-
-
-@triton.jit
 def split_pixels(
     program: tl.tensor, x_ptr: tl.tensor, parts_ptr: tl.tensor, scales_ptr: tl.tensor,
     strides: tl.tuple, sizes: tl.tuple,
@@ -69,7 +62,8 @@ def split_pixels(
 
     block = load_pixels(x_ptr, strides, sizes, pixel, group * C + c, c < C)  # [PIXELS, RUN]
     if scales_ptr is not None:
-        block, scale = scale_rows(block)
+        shrink, scale = signed_scales(tl.max(magnitude(block), 1), tl.min(least_nonzero(block), 1))
+        block *= shrink[:, None]
         tl.store(scales_ptr + run * PIXELS + pixel, scale, mask=pixel < PIXELS)
 
     parts_ptr += (pixel.to(tl.int64)[:, None] * GROUPS + group) * PADDED_C + c[None, :]
