@@ -1,6 +1,6 @@
 """What choosing a config needs to know of a GPU, present or not."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,6 +18,12 @@ class Architecture(NamedTuple):
     shared_kib: int  # the most that one program may take; the driver keeps 1 KiB more for each
     warps: int
     programs: int
+    # Columns of tensor memory, where the tensor cores of Blackwell's data-centre GPUs accumulate.
+    tensor_memory: int = 0
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.shared_kib * 1024
 
     def resident_programs(self, warps: int, registers: int, shared: int) -> int:
         """How many programs of this size run on a multiprocessor at once; 0 if not even one."""
@@ -33,7 +39,9 @@ ARCHITECTURES = {
     (8, 6): Architecture(99, 48, 16),
     (8, 9): Architecture(99, 48, 24),
     (9, 0): Architecture(227, 64, 32),
-    (10, 0): Architecture(227, 64, 32),
+    (10, 0): Architecture(227, 64, 32, 512),
+    (10, 3): Architecture(227, 64, 32, 512),
+    (12, 0): Architecture(99, 48, 24),
 }
 
 
@@ -42,6 +50,7 @@ class Gpu(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
     amd: bool = False
+    reported: Architecture | None = None  # by the device itself, if it is present
 
     @property
     def has_tf32(self) -> bool:
@@ -49,11 +58,21 @@ class Gpu(NamedTuple):
         return self.capability >= (8, 0) and not self.amd
 
     @property
+    def is_hopper(self) -> bool:
+        return self.capability[0] == 9 and not self.amd
+
+    @property
+    def uses_mma_sync(self) -> bool:
+        """Whether its tensor cores take both operands from registers, as on every GeForce card."""
+        return not (self.is_hopper or self.architecture.tensor_memory)
+
+    @property
     def architecture(self) -> Architecture:
-        """One that is not listed is taken for a small one."""
+        """An absent GPU that is not listed is taken for a small one."""
         if not self.has_tf32:
             return ARCHITECTURES[7, 5]
-        return ARCHITECTURES.get(self.capability, ARCHITECTURES[8, 6])
+        small = ARCHITECTURES[8, 6]._replace(tensor_memory=512 * (self.capability[0] in (10, 11)))
+        return self.reported or ARCHITECTURES.get(self.capability, small)
 
 
 KNOWN = {
@@ -63,6 +82,8 @@ KNOWN = {
     "B200": Gpu("NVIDIA B200", (10, 0), 148),
     "A10": Gpu("NVIDIA A10", (8, 6), 72),
     "L4": Gpu("NVIDIA L4", (8, 9), 58),
+    "B300": Gpu("NVIDIA B300 SXM6 AC", (10, 3), 148),
+    "RTX5090": Gpu("NVIDIA GeForce RTX 5090", (12, 0), 170),
 }
 
 
@@ -75,6 +96,14 @@ def gpu_of(device: torch.device) -> Gpu | None:
     """None stands for the interpreter."""
     if device.type != "cuda" or INTERPRETED:
         return None
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     capability, amd = (found.major, found.minor), bool(torch.version.hip)
-    return Gpu(found.name, capability, found.multi_processor_count, amd)
+    gpu = Gpu(found.name, capability, found.multi_processor_count, amd)
+    if not gpu.has_tf32:
+        return gpu
+    # CUDA reports no size of tensor memory. Triton, too, goes by the compute capability.
+    reported = gpu.architecture._replace(
+        shared_kib=found.shared_memory_per_block_optin // 1024,
+        warps=found.max_threads_per_multi_processor // 32,
+    )
+    return gpu._replace(reported=reported)

@@ -97,18 +97,23 @@ def describe_kernels(call: Call, gpu: hardware.Gpu) -> str:
         programs = workers.list_kernels(call).result()
         compiled = [workers.compile(call, key) for key in programs]
         counted = [workers.count_instructions(call, key) for key in programs]
-        columns = []
+        columns, faults = [], []
         for count, kernel, code in zip(programs.values(), compiled, counted, strict=True):
             title = kernel.result().kernel.removesuffix("_kernel")
             columns.append(_column(title, count, kernel.result(), code.result(), gpu))
-    return _table(columns)
+            if shortage := kernel.result().shortage(gpu.architecture):
+                faults.append(f"{title} {shortage}")
+    return "\n".join([_table(columns), *faults])
 
 
 def _column(
     title: str, programs: int, resources: Resources, code: Counter[str], gpu: hardware.Gpu
 ) -> dict[str, object]:
-    _, warps, registers, spilled, shared = resources
-    at_once = gpu.architecture.resident_programs(warps, registers, shared)
+    _, warps, registers, spilled, shared, columns = resources
+    at_once, room = 0, gpu.architecture.tensor_memory
+    if not resources.shortage(gpu.architecture):
+        at_once = gpu.architecture.resident_programs(warps, registers, shared)
+        at_once = min(at_once, room // columns) if columns else at_once
     return {
         "": title,
         "programs": programs,
@@ -116,6 +121,7 @@ def _column(
         "registers a thread": registers,
         "spilled bytes a thread": spilled,
         "shared memory, KiB": f"{shared / 1024:.1f}",
+        **({"tensor memory, columns": columns} if room else {}),
         "programs a multiprocessor": at_once or "DOES NOT FIT",
         "occupancy": f"{at_once * warps / gpu.architecture.warps:.0%}",
         "waves": f"{programs / at_once / gpu.multiprocessors:.2f}" if at_once else "",

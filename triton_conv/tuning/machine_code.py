@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.hardware import Architecture, Gpu
 from triton_conv.lowering.passes import whole_call
 from triton_conv.problem import Problem
 from triton_conv.registry import EVERY_RUNG
@@ -39,6 +39,18 @@ class Resources(NamedTuple):
     registers: int  # of a thread
     spilled: int  # bytes of a thread that did not fit its registers
     shared: int  # bytes of a program
+    tensor_memory: int  # columns of a program
+
+    def shortage(self, architecture: Architecture) -> str | None:
+        """Why the kernel cannot load there, or None if it can."""
+        if self.shared > architecture.shared_bytes:
+            kib = math.ceil(self.shared / 1024)
+            return f"needs {kib} KiB of shared memory, of {architecture.shared_kib}"
+        if self.tensor_memory > (most := architecture.tensor_memory):
+            return f"needs {self.tensor_memory} columns of tensor memory, of {most}"
+        if not architecture.resident_programs(self.warps, self.registers, self.shared):
+            return f"needs {self.registers} registers for each of {32 * self.warps} threads"
+        return None
 
 
 def kernels_of(call: Call) -> dict[str, tuple[Variant, int]]:
@@ -66,7 +78,8 @@ def _cuobjdump(kernel: triton.compiler.CompiledKernel, flag: str) -> str:
 def resources(kernel: triton.compiler.CompiledKernel) -> Resources:
     usage = dict(re.findall(r"(REG|STACK):(\d+)", _cuobjdump(kernel, "-res-usage")))
     warps, shared = kernel.metadata.num_warps, kernel.metadata.shared
-    return Resources(kernel.name, warps, int(usage["REG"]), int(usage["STACK"]), shared)
+    columns = kernel.metadata.tmem_size or 0
+    return Resources(kernel.name, warps, int(usage["REG"]), int(usage["STACK"]), shared, columns)
 
 
 def instructions(kernel: triton.compiler.CompiledKernel) -> collections.Counter[str]:

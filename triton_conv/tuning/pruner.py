@@ -40,13 +40,11 @@ class Pruner:
             return f"does not compile: {error}"
         if trial.is_default:
             self._may_spill |= kernels.keys()
-        for key, (name, warps, registers, spilled, shared) in kernels.items():
-            if shared > (limit := self._architecture.shared_kib) * 1024:
-                return f"{name} needs {shared / 1024:.0f} KiB of shared memory, of {limit}"
-            if not self._architecture.resident_programs(warps, registers, shared):
-                return f"{name} needs {registers} registers for each of {32 * warps} threads"
-            if spilled > MOST_SPILLED and key not in self._may_spill:
-                return f"{name} spills {spilled} bytes a thread"
+        for key, it in kernels.items():
+            if shortage := it.shortage(self._architecture):
+                return f"{it.kernel} {shortage}"
+            if it.spilled > MOST_SPILLED and key not in self._may_spill:
+                return f"{it.kernel} spills {it.spilled} bytes a thread"
         return None
 
 

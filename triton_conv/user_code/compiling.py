@@ -68,10 +68,9 @@ def compile_call(
             return (pin, fault), result._replace(fault=fault, skippable=skippable)
         if (pin, kernel.hash) in built:  # a launcher's loop launches one kernel many times
             return (pin, kernel.hash), built[pin, kernel.hash]
-        resources, most = machine_code.resources(kernel), gpu.architecture.shared_kib
-        if resources.shared > most * 1024:
-            fault = f"it needs {resources.shared / 1024:.0f} KiB of shared memory, of {most}"
-            result = result._replace(fault=fault, skippable=True)
+        resources = machine_code.resources(kernel)
+        if shortage := resources.shortage(gpu.architecture):
+            result = result._replace(fault=f"it {shortage}", skippable=True)
         return (pin, kernel.hash), result._replace(
             resources=resources,
             instructions=machine_code.instructions(kernel) if count_instructions else None,
