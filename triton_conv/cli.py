@@ -136,7 +136,11 @@ def _inspect_flags(inspect: argparse.ArgumentParser) -> None:
     add = inspect.add_argument
     add("file", nargs="?", type=Path, metavar="FILE", help="your file, in place of a rung")
     add("--kernel", metavar="NAME", help="a rung (default: implicit_gemm)")
-    add("--arch", default="sm90", help="sm80, sm86, sm89, sm90 (the default), sm100, or a GPU")
+    add(
+        "--arch",
+        default="sm90",
+        help="sm80, sm86, sm89, sm90 (the default), sm100, sm103, sm120, or a GPU",
+    )
     add("--config", metavar="LABEL", help="as the benchmark prints it: '64x64x16 w4 s3'")
     _problem_flags(inspect, suites=False)
 
