@@ -49,7 +49,8 @@ def times_for(problems: Mapping[Rung, Problem], gpu: Gpu) -> tuple[str, dict[str
     if len(known) == len(problems):
         return source, {rung.name: ms for rung, ms in known.items()}
     guess = {rung: predict(rung, problem, gpu)[0] for rung, problem in problems.items()}
-    scale = statistics.geometric_mean([ms / guess[rung] for rung, ms in known.items()] or [1])
+    ratios = [ms / guess[rung] for rung, ms in known.items() if guess[rung] < math.inf]
+    scale = statistics.geometric_mean(ratios or [1])
     times = {rung.name: known.get(rung, ms * scale) for rung, ms in guess.items()}
     return f"{source} and the cost model" if known else "cost model", times
 
@@ -60,10 +61,13 @@ def predict(
     """The cost model's best for this problem's size class, and its time on the problem itself.
 
     Each config is a kernel to compile, so the choice must not change with every new image size.
+    If the GPU has room for none, the time is infinite, so that `auto` takes another rung.
     """
-    space, room = rung.space, gpu.architecture.shared_kib * 1024
+    space, room = rung.space, gpu.architecture.shared_bytes
     safe = [it for it in among or space.fitting(problem) if space.shared(it, problem) <= room]
     safe = [config for config in safe if space.suits(config, gpu)]
+    if not safe:
+        return math.inf, space.default(problem, gpu)
 
     def milliseconds(config: triton.Config, sample: Problem) -> float:
         assert space.counts

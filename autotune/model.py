@@ -17,6 +17,7 @@ from triton_conv.autotune.rung import Counts
 from triton_conv.problem import Problem, cdiv
 
 PRICES = Path(__file__).parent / "prices.json"
+SPILL_PENALTY = 100  # so that a config which spills is chosen only if every other does too
 
 
 @functools.cache
@@ -38,6 +39,17 @@ def schedule(
     at_once = max(gpu.architecture.resident_programs(config.num_warps, registers, shared), 1)
     load = cdiv(programs, gpu.multiprocessors)
     return load, cdiv(load, at_once)
+
+
+def with_spills(counts: Counts, config: triton.Config, gpu: Gpu, tile: int, most: int) -> Counts:
+    """The counts, made far larger if a `tile` of accumulators gives a thread over `most` of them.
+
+    The configs and the prices are made for Hopper. Other GPUs also pass operands or products
+    through registers, so the compiler spills at a smaller tile. `python -m tests.fit` shows where.
+    """
+    if gpu.is_hopper or tile <= most * 32 * config.num_warps:
+        return counts
+    return {name: SPILL_PENALTY * count for name, count in counts.items()}
 
 
 def with_shares(config: triton.Config, *shares: int) -> list[triton.Config]:

@@ -6,7 +6,7 @@ import torch
 import triton
 
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import all_of
+from triton_conv.autotune.model import all_of, with_spills
 from triton_conv.autotune.rung import Counts, Space, needs_tf32, over_workspace
 from triton_conv.autotune.rungs.gradients import gemm_configs, weight_gradient_rung, work_of
 from triton_conv.kernels.common.split import has_two_parts
@@ -68,7 +68,7 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     tiles, steps = count_tiles(problem, config), cdiv(problem.pixels, pixels)
     work = work_of(problem, config, gpu, tiles, steps, k * taps, at_once)
     depth, apart = work.load * work.steps * pixels, problem.stride[-1] * (problem.C if last else 1)
-    return work.counts | {
+    found = work.counts | {
         "multiply-add": depth * k * taps * (2 * parts - 1) * (1 + fp32),
         "input load": depth * taps / x_run,
         "gradient load": depth * k / dy_run,
@@ -84,6 +84,8 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         / config.num_warps
         * (x_run == 1),
     }
+    gathers_words = fp32 and not (is_one_by_one(problem) and x_run > 1)  # each has its own address
+    return with_spills(found, config, gpu, k * taps, most=32 if gathers_words else 64)
 
 
 RUNG = weight_gradient_rung(

@@ -6,7 +6,7 @@ import torch
 import triton
 
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import is_stored_in_rows, schedule
+from triton_conv.autotune.model import is_stored_in_rows, schedule, with_spills
 from triton_conv.autotune.rung import Counts, Rung, Space, no_split_on_amd, over_workspace
 from triton_conv.autotune.rungs import tensor_core_gradient
 from triton_conv.kernels.common.folding import folded
@@ -130,7 +130,7 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
     steps = cdiv(channels * math.prod(problem.weight_shape[2:]), taps)
     depth = load * steps * taps
     spills = parts > 1 and sums + pixels * taps // (32 * config.num_warps) > MOST_LIVE_WORDS
-    return splitting_counts(config, layer, gpu) | {
+    found = splitting_counts(config, layer, gpu) | {
         f"multiply-add, parts={parts}": depth * pixels * k,
         "multiply-add that spills": depth * pixels * k * spills,
         "input word": depth * pixels * parts,
@@ -144,6 +144,7 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
         "step of a wave": waves * steps,
         "step with two stages": waves * steps * (config.num_stages == 2),
     }
+    return with_spills(found, config, gpu, pixels * k, most=32 if parts > 1 else 128)
 
 
 RUNG = Rung(

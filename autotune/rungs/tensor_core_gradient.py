@@ -6,7 +6,7 @@ import torch
 import triton
 
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import all_of
+from triton_conv.autotune.model import all_of, with_spills
 from triton_conv.autotune.rung import Counts, Space, no_split_on_amd
 from triton_conv.autotune.rungs.gradients import gemm_configs, weight_gradient_rung, work_of
 from triton_conv.kernels.common.split import has_two_parts
@@ -24,6 +24,8 @@ from triton_conv.kernels.tma.launch import count_boxes
 from triton_conv.problem import Cost, Problem
 
 SMALL = gemm_configs(64, 64, 64, 2, 4, warps=4, stages=3)
+# Half the pixels a step, for `mma.sync`, which needs both parts of both operands in registers.
+SHORT_STEPS = gemm_configs(32, 64, 64, 2, 4, warps=4, stages=3)
 ONE_PART = (
     *SMALL,
     *gemm_configs(64, 128, 128, 2, 1, 4, warps=4, stages=3),
@@ -35,6 +37,7 @@ BY_FORMAT = {
         *SMALL,
         *gemm_configs(32, 64, 128, 2, 4, warps=4, stages=4),
         *gemm_configs(64, 128, 128, 1, 2, 4, warps=8, stages=3),
+        *SHORT_STEPS,
     ),
     **dict.fromkeys(("tf32", "fp16", "bf16"), ONE_PART),
 }
@@ -69,6 +72,10 @@ def shared(config: triton.Config, problem: Problem) -> int:
     return config.num_stages * pixels * (k + taps) * (4 if has_two_parts(problem) else 2)
 
 
+def suits(config: triton.Config, gpu: Gpu) -> bool:
+    return gpu.uses_mma_sync or config not in SHORT_STEPS
+
+
 def splitting_counts(problem: Problem, gpu: Gpu) -> Counts:
     """What comes before the product, in this rung and in the one with TMA."""
     scaled, words = problem.dtype == torch.float32, operand_words(problem) / gpu.multiprocessors
@@ -94,7 +101,7 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     )
     work = work_of(problem, config, gpu, tiles, steps, k * taps, at_once)
     depth = work.load * work.steps * pixels
-    return work.counts | splitting_counts(problem, gpu) | {
+    found = work.counts | splitting_counts(problem, gpu) | {
         f"multiply-add, parts={parts}": depth * k * taps,
         "input word": depth * taps * parts,
         "masked word": depth * taps * problem.padded,
@@ -102,13 +109,17 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "gradient word": depth * k * parts,
         "decoded place": depth * problem.rank,
     }  # fmt: skip
+    in_two_parts = 16 if gpu.uses_mma_sync and pixels * taps > 32 * 64 else 32
+    return with_spills(found, config, gpu, k * taps, most=in_two_parts if parts > 1 else 64)
 
 
 RUNG = weight_gradient_rung(
     "tensor_core",
     "split operands, with a scale for each channel",
     weight_gradient_tensor_core,
-    Space(all_of(BY_FORMAT), default, counts=counts, shared=shared, by_format=BY_FORMAT),
+    Space(
+        all_of(BY_FORMAT), default, counts=counts, shared=shared, by_format=BY_FORMAT, suits=suits
+    ),
     no_split_on_amd,
     one_image_fits,
     cost=cost,

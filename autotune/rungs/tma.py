@@ -1,6 +1,8 @@
 """The configs, limits and costs of `tma`."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 import triton
@@ -11,6 +13,7 @@ from triton_conv.autotune.model import (
     finishing_counts,
     is_stored_in_rows,
     with_shares,
+    with_spills,
 )
 from triton_conv.autotune.rung import Counts, Rung, Space, needs_hopper, stride_divides_row
 from triton_conv.autotune.rungs import tensor_core, tma_gradient
@@ -19,7 +22,7 @@ from triton_conv.kernels.common.split import LONGEST_SUM_INSIDE, has_two_parts
 from triton_conv.kernels.tensor_core.launch import split_weight
 from triton_conv.kernels.tensor_core.split import SHORTEST_RUN
 from triton_conv.kernels.tma.launch import (
-    SHARED_BYTES,
+    STORE_BYTES,
     WIDEST_BOX,
     channels_a_step,
     choose_box,
@@ -29,7 +32,6 @@ from triton_conv.kernels.tma.launch import (
     full_phases,
     is_flattened,
     programs_at_once,
-    shared_bytes,
     shares_for,
     stage_bytes,
     stores_boxes,
@@ -86,8 +88,6 @@ def misfit(config: triton.Config, problem: Problem) -> str | None:
     sums = pixels * k * (1 + has_two_parts(problem)) // (32 * config.num_warps)
     if sums > min(MOST_SUMS, (config.maxnreg or 256) // 2):
         return f"{sums} sums do not fit a thread's registers"
-    if (size := config.num_stages * stage_bytes(problem, config)) > SHARED_BYTES:
-        return f"its stages need {size // 1024} KiB of shared memory"
     return tensor_core.row_misfit(config, problem)
 
 
@@ -106,7 +106,12 @@ def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    return shared_bytes(problem, config)
+    """The least that makes a pipeline: the launcher drops the stages that do not fit."""
+    return min(config.num_stages, 2) * stage_bytes(problem, config) + STORE_BYTES
+
+
+def launcher_for(gpu: Gpu | None) -> Callable[..., None]:
+    return functools.partial(conv2d_tma, room=gpu and gpu.architecture.shared_bytes)
 
 
 def count_tiles(problem: Problem, config: triton.Config) -> int:
@@ -134,10 +139,10 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
     parts, scaled = 1 + has_two_parts(problem), problem.dtype == torch.float32
     shares = shares_for(problem, config)
     steps = count_steps(problem, config) // shares * real_share(problem, config)
-    channels = channels_a_step(problem, config)
+    channels, room = channels_a_step(problem, config), gpu.architecture.shared_bytes
     load = cdiv(count_tiles(problem, config) * shares, gpu.multiprocessors)
-    waves = cdiv(load, programs_at_once(problem, config))
-    return {
+    waves = cdiv(load, programs_at_once(problem, config, room))
+    found = {
         **tensor_core.splitting_counts(config, layer, gpu),
         **finishing_counts(problem, gpu, shares),
         f"multiply-add, parts={parts}": load * steps * channels * pixels * k,
@@ -151,10 +156,13 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
         "output stored by threads": load
         * pixels
         * k
-        * (is_stored_in_rows(problem) or not stores_boxes(problem, config)),
+        * (is_stored_in_rows(problem) or not stores_boxes(problem, config, room)),
         "short row": load * steps * pixels * parts * (channels < 32),
         "scaled step of a wave": waves * steps * scaled,
     }
+    # With `mma.sync`, TF32's rescaled accumulator shares the registers with both operands.
+    most = (config.maxnreg or 256) // 4 if scaled and gpu.uses_mma_sync else MOST_SUMS
+    return with_spills(found, config, gpu, pixels * k, most=32 if parts > 1 else most)
 
 
 RUNG = Rung(
@@ -172,5 +180,6 @@ RUNG = Rung(
     reads_flipped=True,
     weight_gradient=tma_gradient.RUNG,
     accuracy=tensor_core.RUNG.accuracy,
+    launcher_for=launcher_for,
     passes_leaderboard=False,
 )

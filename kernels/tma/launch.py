@@ -7,7 +7,9 @@ tensors that are channels-last already are read where they lie.
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -29,7 +31,7 @@ from triton_conv.kernels.tensor_core.split import run_length, split, stored_chan
 from triton_conv.kernels.tma.product import tma_kernel
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-SHARED_BYTES, REGISTERS = 227 * 1024, 64 * 1024  # of a multiprocessor
+REGISTERS = 64 * 1024  # of an SM
 STORE_BYTES = 16 * 1024  # of shared memory, through which a tile is rearranged for its store
 MOST_STAGES, WIDEST_BOX = 8, 256
 
@@ -40,10 +42,23 @@ def channels_a_step(problem: Problem, config: triton.Config) -> int:
     return run_length(problem, config) or min(channels & -channels, config.kwargs["BLOCK_TAPS"])
 
 
-def count_stages(problem: Problem, config: triton.Config) -> int:
-    """A step of few channels ends sooner than the next box arrives, so more must be on the way."""
+@functools.cache
+def shared_memory_of(device: torch.device) -> int:
+    """The bytes that one program may take. The interpreter has no limit."""
+    if device.type != "cuda":
+        return sys.maxsize
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin
+
+
+def count_stages(problem: Problem, config: triton.Config, room: int) -> int:
+    """The depth of the pipeline: the config's, as far as `room` bytes of shared memory allow.
+
+    A step of few channels ends sooner than the next box arrives, so more must be on the way.
+    """
     narrower = config.kwargs["BLOCK_TAPS"] // channels_a_step(problem, config)
-    return min(config.num_stages * narrower, max(config.num_stages, MOST_STAGES))
+    wanted = min(config.num_stages * narrower, max(config.num_stages, MOST_STAGES))
+    return min(wanted, max((room - STORE_BYTES) // stage_bytes(problem, config), 1))
 
 
 def count_steps(problem: Problem, config: triton.Config) -> int:
@@ -85,15 +100,15 @@ def stage_bytes(problem: Problem, config: triton.Config) -> int:
     return rows * channels_a_step(problem, config) * (4 if has_two_parts(problem) else 2)
 
 
-def shared_bytes(problem: Problem, config: triton.Config) -> int:
-    return count_stages(problem, config) * stage_bytes(problem, config) + STORE_BYTES
+def shared_bytes(problem: Problem, config: triton.Config, room: int) -> int:
+    return count_stages(problem, config, room) * stage_bytes(problem, config) + STORE_BYTES
 
 
-def programs_at_once(problem: Problem, config: triton.Config) -> int:
+def programs_at_once(problem: Problem, config: triton.Config, room: int) -> int:
     """About how many fit a multiprocessor, by shared memory and by registers."""
     sums = config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] * (1 + has_two_parts(problem))
-    shared = shared_bytes(problem, config)
-    return max(min(SHARED_BYTES // shared, REGISTERS // (sums + 96 * 32 * config.num_warps)), 1)
+    shared = shared_bytes(problem, config, room)
+    return max(min(room // shared, REGISTERS // (sums + 96 * 32 * config.num_warps)), 1)
 
 
 def is_flattened(problem: Problem, shares: int) -> bool:
@@ -107,13 +122,13 @@ def shares_for(problem: Problem, config: triton.Config) -> int:
     return count_shares(count_steps(problem, config), problem, config, taken)
 
 
-def stores_boxes(problem: Problem, config: triton.Config) -> bool:
+def stores_boxes(problem: Problem, config: triton.Config, room: int) -> bool:
     """Whether TMA stores the tiles of a channels-last output. One must fit beside the stages."""
     pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
     if problem.K // problem.groups % k or not is_flattened(problem, shares_for(problem, config)):
         return False
-    size = shared_bytes(problem, config) - STORE_BYTES + 2 * pixels * k
-    return size * programs_at_once(problem, config) <= SHARED_BYTES - 1024
+    size = shared_bytes(problem, config, room) - STORE_BYTES + 2 * pixels * k
+    return size * programs_at_once(problem, config, room) <= room - 1024
 
 
 def full_phases(problem: Problem, config: triton.Config) -> Sizes | None:
@@ -128,10 +143,15 @@ def conv2d_tma(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     problem: Problem, config: triton.Config,
     prepared: Sequence[torch.Tensor | None] | None = None, residual: torch.Tensor | None = None,
+    room: int | None = None,
 ) -> None:  # fmt: skip
-    """Write the convolution into `y`. `prepared` is the result of `split_weight`."""
+    """Write the convolution into `y`. `prepared` is the result of `split_weight`.
+
+    `room` is a program's most bytes of shared memory, for a GPU other than the tensors' own.
+    """
     prepared = (w, None) if problem.flipped else prepared
-    piece_by_piece(multiply_boxes, x, w, bias, y, problem, config, prepared, residual)
+    multiply = functools.partial(multiply_boxes, room=room or shared_memory_of(x.device))
+    piece_by_piece(multiply, x, w, bias, y, problem, config, prepared, residual)
 
 
 def aligned(parts: torch.Tensor) -> torch.Tensor:
@@ -165,7 +185,7 @@ def describe_weight(
 def multiply_boxes(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
     residual: torch.Tensor | None, problem: Problem, config: triton.Config,
-    prepared: Sequence[torch.Tensor | None] | None,
+    prepared: Sequence[torch.Tensor | None] | None, room: int,
 ) -> None:  # fmt: skip
     (x_parts, x_scales), *w_split = split(x, None if prepared else w, problem, config)
     w_parts, w_scales = prepared or w_split[0]
@@ -179,17 +199,17 @@ def multiply_boxes(
     w_desc = describe_weight(w_parts, layer, block_k, block_c, problem.flipped)
 
     steps, boxes = count_steps(problem, config), count_boxes(problem, box)
-    shares, stages = shares_for(problem, config), count_stages(problem, config)
+    shares, stages = shares_for(problem, config), count_stages(problem, config, room)
     tiles = math.prod(boxes) * shares * layer.groups * cdiv(layer.K, block_k)
     flatten = is_flattened(problem, shares)
     y_desc, dense = None, lies_ready(y, problem.K) and y.data_ptr() % 16 == 0
-    if dense and residual is None and stores_boxes(problem, config):
+    if dense and residual is None and stores_boxes(problem, config, room):
         y_desc = descriptor_of(y, (problem.N, *y.shape[2:]), (*box, block_k))
     elif flatten and (y.stride(1) != 1 or layer.K % 8):
         # The stages stay in use while a tile is stored, and this store may need room for all of it.
-        room = SHARED_BYTES - block_pixels * block_k * (2 if residual is None else 4)
-        stages = min(stages, max(room // stage_bytes(problem, config), 1))
-    slots = count_multiprocessors(x.device) * programs_at_once(problem, config)
+        left = room - block_pixels * block_k * (2 if residual is None else 4)
+        stages = min(stages, max(left // stage_bytes(problem, config), 1))
+    slots = count_multiprocessors(x.device) * programs_at_once(problem, config, room)
     product = functools.partial(
         tma_kernel[(min(tiles, slots) if flatten else tiles,)],
         x_desc, x_scales, w_desc, w_scales, y_desc,

@@ -116,9 +116,10 @@ class Session:
         known = entry.trials if entry and entry.triton == triton.__version__ else {}
 
         trials: dict[str, Trial] = {}
-        default = choice.config_for(rung, own, self.gpu).config
+        default = choice.config_for(rung, own, gpu := self.gpu).config
         most_steps = max(rung.steps(own, default), INTERPRETER_STEPS)
-        for config in (default, *rung.space.fitting(own)):
+        suited = [it for it in rung.space.fitting(own) if not gpu or rung.space.suits(it, gpu)]
+        for config in (default, *suited):
             trial = Trial(rung, problem, config, bias, is_default=not trials, gpu=self.gpu)
             if isinstance(before := known.get(trial.label), str):
                 trial.dropped = before
