@@ -5,6 +5,7 @@ If a new release of either breaks something, look here first.
 
 import contextlib
 import copy
+import functools
 import os
 import traceback
 import types
@@ -201,7 +202,8 @@ def is_skippable(error: BaseException) -> bool:
 
 def load_kernel(compiled: Any) -> None:
     """Put it on the current device. Triton 3.6 also builds its launcher now, with a C compiler."""
-    _ = compiled.run
+    if isinstance(compiled.run, functools.partial):  # what Triton keeps of an earlier failure
+        compiled.run()  # raises it again
 
 
 def build_launcher(compiled: Any) -> None:
