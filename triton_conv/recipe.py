@@ -21,6 +21,7 @@ from triton_conv.problem import Problem, derived, from_key
 from triton_conv.registry import RUNGS, Rung
 from triton_conv.runtime import tensors
 from triton_conv.runtime.cache import key_of, plans, remember
+from triton_conv.runtime.internals import OutOfResources
 from triton_conv.runtime.plan import Plan, make_plan
 from triton_conv.runtime.recorder import record
 
@@ -59,7 +60,10 @@ class Recipe:
         if not self.rung.prepare:
             return ()
         core = as_run_by(self.rung, core_of(self.problem))
-        return self.rung.prepare(core_weight(w, self.problem, self.rung), core, self.config)
+        try:
+            return self.rung.prepare(core_weight(w, self.problem, self.rung), core, self.config)
+        except OutOfResources:  # with nothing held, a call meets the same kernel, and falls back
+            return ()
 
     def result_format(self, x: Tensor) -> torch.memory_format:
         like = torch.empty_strided(self.problem.weight_shape, self.strides, device="meta")

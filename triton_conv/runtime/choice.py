@@ -69,6 +69,15 @@ def fastest(problem: Problem, gpu: Gpu | None, launches: Launches) -> Rung:
     return registry.rung_for_pass("tensor_core" if halves else "implicit_gemm", problem)
 
 
+def reserves(problem: Problem, gpu: Gpu | None) -> list[Rung]:
+    """What `auto` may try if a kernel cannot load: the fastest first, and the plainest last."""
+    if problem.pass_ == "bias_gradient":
+        return []
+    times, plain = gpu_times(problem, gpu)[1], registry.rung_for_pass("implicit_gemm", problem)
+    rungs = [registry.EVERY_RUNG[name] for name in sorted(times, key=times.__getitem__)]
+    return rungs if refusal(plain, problem, gpu) else [*rungs, plain]
+
+
 def forward_rung(
     problem: Problem, gpu: Gpu | None, kernel: str, insist: bool, launches: Launches
 ) -> Rung:

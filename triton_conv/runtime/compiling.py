@@ -16,6 +16,7 @@ from triton_conv.runtime import internals
 from triton_conv.runtime.program import Descriptor, Launch, Pointer, Program, replaced
 from triton_conv.runtime.threads import Threads
 
+Report = Callable[[int, int, str], None]  # of how many kernels are done, of how many, and the last
 MOST_THREADS = 16
 WIDEST_LOAD = 16  # bytes. Triton specialises on addresses and integers that are multiples of it
 # Triton 3.6 loads every kernel's launcher as a C module of one name, and Python reuses that module
@@ -86,9 +87,7 @@ def variants_of(program: Program, misalignments: Sequence[int] = ()) -> list[Var
 
 
 def compile_all(
-    variants: Iterable[Variant],
-    device: torch.device,
-    report: Callable[[int, int, str], None] = lambda done, total, name: None,
+    variants: Iterable[Variant], device: torch.device, report: Report | None = None
 ) -> dict[str, Any]:
     """Loaded kernels, by key. Threads are enough: most of the compiler runs outside Python."""
     index = device.index if device.type == "cuda" else -1
@@ -104,7 +103,9 @@ def compile_all(
         try:
             jobs = {key: threads.submit(build, variant) for key, variant in distinct.items()}
             for done, job in enumerate(as_completed(jobs.values()), 1):
-                report(done, len(jobs), job.result().name)
+                name = job.result().name
+                if report:
+                    report(done, len(jobs), name)
         finally:
             threads.shutdown(cancel_futures=True)
         for job in jobs.values():

@@ -4,7 +4,8 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,7 @@ from triton_conv.lowering.passes import as_run_by, core_of, whole_call
 from triton_conv.problem import Problem
 from triton_conv.registry import Rung
 from triton_conv.runtime import choice, internals, tensors
+from triton_conv.runtime.compiling import Report, Variant, compile_all, variants_of
 from triton_conv.runtime.internals import current_device, is_profiling
 from triton_conv.runtime.program import Program
 from triton_conv.runtime.recorder import record
@@ -45,20 +47,31 @@ class Plan:
     named: bool  # whether the caller chose the rung. If not, a transform runs under its guard
 
     def __post_init__(self) -> None:
-        rung, result = self.rung, self.operands[-1]
-        if rung.guarded and self.guarded:
-            rung = dataclasses.replace(rung, launch=rung.guarded(self.core, self.gpu))
-        launcher = whole_call(self.problem, rung.on(self.gpu), self.config)
+        result = self.operands[-1]
         assert result is not None
-        self.program: Program | None = record(launcher, self.operands, self.device)
         self.gradients: dict[tuple[bool, ...], Any] = {}  # `GradientPlans`, by which are needed
         self.channels_last: bool | None = None  # of the gradients, if the caller dictates it
-        self._replay: Any = (
-            Replay(self.program, self.device) if self.program else SimpleNamespace(run=launcher)
-        )
         self._allocate = internals.allocator(self.device)
         self._result = tuple(result.shape), result.stride(), result.dtype
         self._index = self.device.index if self.device.type == "cuda" else None
+        self._too_large: list[tuple[Rung, triton.Config]] = []  # their kernels could not load
+        self._record()
+
+    def _record(self) -> None:
+        rung = self.rung
+        if rung.guarded and self.guarded:
+            rung = dataclasses.replace(rung, launch=rung.guarded(self.core, self.gpu))
+        call = whole_call(self.problem, rung.on(self.gpu), self.config)
+        launcher = (lambda *it: call(*self._without_held(it))) if self._too_large else call
+        self.program: Program | None = record(launcher, self.operands, self.device)
+        self._replay: Any = (
+            Replay(self.program, self.device) if self.program else SimpleNamespace(run=launcher)
+        )
+
+    def _without_held(self, operands: Operands) -> Operands:
+        """What `prepare` holds suits only the rung, the config and the chunks it was made for."""
+        holds = operands[4:] and not self.problem.has_residual
+        return [*operands[:3], operands[-1]] if holds else operands
 
     def run(self, *inputs: Tensor | None, out: Tensor | None = None) -> Tensor:
         """The tensors must be like `operands`, and none may be a lazily negated view."""
@@ -85,20 +98,50 @@ class Plan:
         except torch.OutOfMemoryError:
             if not self._run_leaner(operands):
                 raise
-        except internals.OutOfResources:  # how much shared memory a store takes is up to Triton
-            default = self.rung.space.default(self.core, self.gpu)
-            if self.source in ("argument", "default", "prepare") or default == self.config:
+        except internals.OutOfResources:
+            if not self._fall_back():
                 raise
-            self.config, self.source = default, "default"
-            self.__post_init__()
-            self._replay.run(*operands)
+            self._launch(*operands)
+
+    def variants(self, misalignments: Sequence[int] = ()) -> list[Variant]:
+        return variants_of(self.program, misalignments) if self.program else []
+
+    def load(self, misalignments: Sequence[int] = ()) -> None:
+        """Compile and load the kernels that a call would, with the same fallback."""
+        try:
+            compile_all(self.variants(misalignments), self.device)
+        except internals.OutOfResources:
+            if not self._fall_back():
+                raise
+            self.load(misalignments)
+
+    def _fall_back(self) -> bool:
+        """Change to the rung's default config, or else to another rung if none was named.
+
+        The cost model only estimates a kernel's shared memory. What it takes is up to Triton.
+        """
+        if self.source == "argument":
+            return False
+        self._too_large.append((self.rung, self.config))
+        core = core_of(self.problem)
+        for rung in (self.rung, *([] if self.named else choice.reserves(core, self.gpu))):
+            config = rung.space.default(own := as_run_by(rung, core), self.gpu)
+            if (rung, config) in self._too_large:
+                continue
+            if self.source == "prepare" and self.rung.prepare:
+                warnings.warn(
+                    f"a prepared layer's {self.rung.name} kernel does not fit this GPU, so the "
+                    "layer will use a smaller one, and transform its weight in every call",
+                    stacklevel=1,  # the user's frame lies at no fixed depth
+                )
+            self.rung, self.core, self.config, self.source = rung, own, config, "default"
+            self._record()
+            return True
+        return False
 
     def _run_leaner(self, operands: Operands) -> bool:
         """Find a plan whose workspace fits the free memory. It then stands in for this one."""
-
-        def own(all_: Operands) -> Operands:  # what `prepare` holds is cut to this plan's chunks
-            return [*all_[:3], all_[-1]] if all_[4:] and not self.problem.has_residual else all_
-
+        own = self._without_held
         size = self.program.workspace_bytes if self.program else 0
         given = Choice(self.config, "argument") if self.source == "argument" else None
         for limit in (size // 2, size // 4, size // 8, size // 16, size // 64, 0):
@@ -124,6 +167,17 @@ class Plan:
     def launches(self) -> int:
         """One that cannot be recorded counts as many, since its launcher runs on every call."""
         return len(self.program.steps) if self.program else 20
+
+
+def load_all(plans: Sequence[tuple[Plan, Sequence[int]]], report: Report | None = None) -> None:
+    """`Plan.load` for each plan and its operands' misalignments, compiling side by side."""
+    for device in dict.fromkeys(plan.device for plan, _ in plans):
+        own = [(plan, misalignments) for plan, misalignments in plans if plan.device == device]
+        try:
+            compile_all((it for plan, how in own for it in plan.variants(how)), device, report)
+        except internals.OutOfResources:  # all are compiled by now, so this finds whose it is
+            for plan, misalignments in own:
+                plan.load(misalignments)
 
 
 @contextlib.contextmanager

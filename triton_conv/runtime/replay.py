@@ -92,7 +92,8 @@ class Replay:
     ) -> Callable[..., None]:
         program, count = self._program, len(operands)
         variants = variants_of(program, misalignments)
-        kernels = map(compile_all(variants, self._device).get, (it.key for it in variants))
+        compiled = compile_all(variants, self._device)
+        kernels = (compiled[it.key] for it in variants)
         names: dict[str, Any] = {
             "has_launch_hooks": internals.has_launch_hooks,
             "current_stream": internals.current_stream,
@@ -101,6 +102,8 @@ class Replay:
             "uint8": torch.uint8,
             "constants": program.constants,
             "unusual": self._find_script,
+            # A launch takes a raw handle, and Triton unloads a kernel once its object has died.
+            "compiled": compiled,
         }
 
         def source(value: Any) -> str:
