@@ -7,10 +7,9 @@ import torch
 
 from triton_conv import operators
 from triton_conv.registry import INTERPRETED
-from triton_conv.runtime.compiling import compile_all, variants_of
 from triton_conv.runtime.gradients import GradientPlans, gradient_plans
 from triton_conv.runtime.internals import bare_apply, is_traced
-from triton_conv.runtime.plan import Plan
+from triton_conv.runtime.plan import Plan, load_all
 
 Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -93,6 +92,5 @@ def linked_plans(plan: Plan, needed: Sequence[bool]) -> GradientPlans:
         return plans
     plans = plan.gradients[tuple(needed)] = gradient_plans(plan, needed)
     if not INTERPRETED:
-        programs = [it.program for it in plans if it and it.program]
-        compile_all((variant for it in programs for variant in variants_of(it)), plan.device)
+        load_all([(it, ()) for it in plans if it])
     return plans

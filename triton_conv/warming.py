@@ -3,7 +3,6 @@
 import sys
 import threading
 import warnings
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from triton_conv.registry import INTERPRETED
 from triton_conv.rehearsal import check_model, unchanged
-from triton_conv.runtime.compiling import Variant, compile_all, variants_of
 from triton_conv.runtime.gradients import gradient_plans, needed_by
-from triton_conv.runtime.plan import Plan, heard_by
+from triton_conv.runtime.plan import Plan, heard_by, load_all
 from triton_conv.runtime.replay import Operands, misalignments_of
 
 
@@ -32,12 +30,8 @@ def warm_up(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
             "inside triton_conv.enabled()",
             stacklevel=2,
         )
-    variants: dict[torch.device, list[Variant]] = defaultdict(list)
-    for plan, misalignments in found:
-        if plan.program and not INTERPRETED:
-            variants[plan.device] += variants_of(plan.program, misalignments)
-    for device, wanted in variants.items():
-        compile_all(wanted, device, _show_progress)
+    if not INTERPRETED:
+        load_all(found, _show_progress)
 
 
 def find_plans(
