@@ -135,8 +135,11 @@ def conv2d(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     forward_kernel[(tiles * C,)](x, waves, X, C, H, W, *tiling)
     forward_kernel[(K * C,)](w, waves, filters, C, R, S, 1, 1, 0, 0, T)  # K images of one tile
     Y, y = x.new_empty(2 * T * T, tiles * K), x.new_empty(N, K, P, Q)
-    grid = triton.cdiv(tiles, 64), triton.cdiv(K, 64), T * T
-    product_kernel[grid](X.T.contiguous(), filters.T.contiguous(), Y, tiles, C, K, T, BLOCK=64)
+    # A B200 keeps every dot's accumulator in tensor memory, which blocks of 64 would overflow.
+    gpu = tl.target_info.current_target()
+    block = 32 if gpu and gpu.arch in range(100, 120) else 64
+    grid = triton.cdiv(tiles, block), triton.cdiv(K, block), T * T
+    product_kernel[grid](X.T.contiguous(), filters.T.contiguous(), Y, tiles, C, K, T, BLOCK=block)
     inverse_kernel[(tiles * K,)](Y.T.contiguous(), waves, y, K, P, Q, *tiling)
     return y
 

@@ -40,7 +40,8 @@ def naive_kernel(
             x_row = x_ptr + ((n * C + c) * H + p + r) * W + q  # [PIXELS] pointers
             w_row = w_ptr + ((k * C + c) * R + r) * S  # one pointer
             for s in range(S):
-                acc += tl.load(x_row + s, mask=exists, other=0.0) * tl.load(w_row + s)
+                inputs = tl.load(x_row + s, mask=exists, other=0.0)  # [PIXELS]
+                acc = tl.fma(inputs, tl.load(w_row + s), acc)  # inputs * weight + acc
 
     tl.store(y_ptr + (n * K + k) * P * Q + pixel, acc, mask=exists)
 

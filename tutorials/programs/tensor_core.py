@@ -76,9 +76,12 @@ def conv2d(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     P, Q = H - R + 1, W - S + 1
     y = x.new_empty(N, K, P, Q)
     grid = triton.cdiv(N * P * Q, 128), triton.cdiv(K, 128)
+    # A stage takes 64 KiB of shared memory. Only an A100 or an H100 has room for three here.
+    gpu = tl.target_info.current_target()
+    stages = 3 if gpu and gpu.arch in (80, 90) else 2
     tensor_core_kernel[grid](
         *split(x), *split(w), y, N, C, H, W, K, R, S,
-        BLOCK_PIXELS=128, BLOCK_K=128, BLOCK_TAPS=64, num_warps=8, num_stages=3,
+        BLOCK_PIXELS=128, BLOCK_K=128, BLOCK_TAPS=64, num_warps=8, num_stages=stages,
     )  # fmt: skip
     return y
 

@@ -42,7 +42,7 @@ def tiled_kernel(
             for s in tl.range(S, loop_unroll_factor=16):
                 inputs = tl.load(x_row + s, mask=pixel < P * Q, other=0.0)  # [PIXELS, 1]
                 weights = tl.load(w_row + s * K, mask=k < K, other=0.0)  # [1, K]
-                acc += inputs * weights  # their outer product, [PIXELS, K]
+                acc = tl.fma(inputs, weights, acc)  # adds their outer product, [PIXELS, K]
 
     tl.store(y_ptr + (n * K + k) * P * Q + pixel, acc, mask=(pixel < P * Q) & (k < K))
 

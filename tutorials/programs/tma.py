@@ -79,11 +79,14 @@ def conv2d(x: torch.Tensor, w: torch.Tensor, padding: int = 0) -> torch.Tensor:
     rows, columns, block_k, block_c = 16, 8, 128, 64
     tiles = N * triton.cdiv(P, rows) * triton.cdiv(Q, columns) * triton.cdiv(K, block_k)
     multiprocessors = torch.cuda.get_device_properties().multi_processor_count if x.is_cuda else 2
+    # A stage takes 64 KiB of shared memory. Only an A100 or an H100 has room for three here.
+    gpu = tl.target_info.current_target()
+    stages = 3 if gpu and gpu.arch in (80, 90) else 2
     tma_kernel[(min(tiles, multiprocessors),)](
         *describe_parts(x.permute(0, 2, 3, 1), [1, rows, columns, block_c]),
         *describe_parts(w.flatten(2).permute(2, 0, 1), [1, block_k, block_c]),
         y, C, K, R, S, P, Q, padding, tiles, rows, columns, block_k, block_c,
-        num_warps=8, num_stages=3,
+        num_warps=8, num_stages=stages,
     )  # fmt: skip
     return y
 

@@ -55,8 +55,8 @@ def transform_kernel(
         row = tl.zeros((1, 8, BLOCK), tl.float32)  # row r of square @ matrix.T
         for s in range(COLUMNS):
             values = tl.load(squares_ptr + (r * COLUMNS + s) * COUNT + square, square < COUNT, 0.0)
-            row += values * tl.load(matrix_ptr + j * COLUMNS + s, j < ROWS, 0.0)
-        acc += tl.load(matrix_ptr + i * COLUMNS + r, i < ROWS, 0.0) * row
+            row = tl.fma(values, tl.load(matrix_ptr + j * COLUMNS + s, j < ROWS, 0.0), row)
+        acc = tl.fma(tl.load(matrix_ptr + i * COLUMNS + r, i < ROWS, 0.0), row, acc)
     mask = (i < ROWS) & (j < ROWS) & (square < COUNT)
     tl.store(result_ptr + (i * ROWS + j) * COUNT + square, acc, mask)
 
