@@ -4,6 +4,7 @@ Run as `python -m tests.aot ARCH [SCOPE]`, without the interpreter. Prints a JSO
 """
 
 import dataclasses
+import functools
 import json
 import re
 import sys
@@ -25,6 +26,8 @@ from triton_conv.runtime.compiling import variants_of
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
 from triton_conv.tuning import machine_code
+from triton_conv.user_code import source
+from triton_conv.user_code.launches import dry_run
 
 PROBLEMS = {
     "ranked": RANKED,
@@ -137,6 +140,7 @@ def report(rung, problem, kernel, **facts):
         "kernel": kernel.name,
         "problem": problem,
         "shared": kernel.metadata.shared,
+        "tensor_memory": kernel.metadata.tmem_size or 0,
     }
     if (
         kernel.name == "boxes_kernel"
@@ -167,6 +171,23 @@ def other_gpu(arch):
             for kernel in compile_plan(it) if it else ():
                 facts = {"asked": name, "rung": it.rung.name, "shared": kernel.metadata.shared}
                 print(json.dumps(facts | {"spills": spilled_bytes(kernel)}))
+
+
+def without_fusion():
+    """Prints the fp32 instructions of the scalar kernels, if Triton fuses no `a * b + c` itself."""
+    internals.never_interpret()
+    internals.AbsentGpu(90).activate()
+    x, w = torch.empty(1, 4, 9, 9, device="meta"), torch.empty(4, 4, 3, 3, device="meta")
+    for name in ("naive", "tiled", "winograd"):
+        program = source.load(name=f"tutorials/programs/{name}.py")
+        launches = dry_run(functools.partial(program.conv2d, x, w)).launches[:1]
+        if name != "winograd":
+            launches += variants_of(sketch(describe(x.shape, w.shape), None, name).program)[-1:]
+        for it in launches:
+            options = it.options | {"enable_fp_fusion": False}
+            kernel = internals.compile_kernel(it.kernel, *it.args, **options)
+            code = machine_code.instructions(kernel)
+            print(json.dumps({"name": name} | {it: code[it] for it in ("FFMA", "FMUL", "FADD")}))
 
 
 def spilled_bytes(kernel):

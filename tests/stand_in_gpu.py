@@ -1,21 +1,25 @@
 """Checks of the compiled path with no GPU: kernels compile for an H100, and launches are noted.
 
-Run as `python -m tests.stand_in_gpu CHECK`, without the interpreter. A check that fails raises.
+Run as `python -m tests.stand_in_gpu CHECK...`, without the interpreter. A check that fails raises.
 """
 
+import gc
 import os
 import sys
 import threading
 import time
+import weakref
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+import pytest
 import torch
 import triton
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITCallable
 
 import triton_conv as tc
+from tests.helpers import auto_takes
 from tools.measure import models
 from triton_conv.autotune import hardware
 from triton_conv.autotune.rungs import depthwise, polyphase
@@ -31,13 +35,18 @@ from triton_conv.runtime.program import Launch, replaced
 H100, STREAM = hardware.KNOWN["H100"], 77
 launches, compiled = [], {}  # (kernel, grid, stream, hook, arguments); the thread, by kernel's hash
 loaders = set()  # the threads that loaded a kernel
+too_large = set()  # the names of kernels that cannot load
 
 
 class Launcher:
     """As Triton's: Python that passes its arguments on, in another order, to a function in C."""
 
     def __init__(self, kernel):
+        owner = weakref.ref(kernel)
+
         def launcher(function, metadata, grid, stream, hook, args):
+            kernel = owner()
+            assert kernel, "Triton unloads a kernel when its object dies"
             assert (function, metadata) == (kernel.hash, kernel.packed_metadata)
             args = replaced(args, torch.Tensor.data_ptr, torch.Tensor)
             launches.append((kernel, grid, stream, hook, args))
@@ -49,14 +58,18 @@ class Launcher:
 
 
 def install():
-    def load(kernel):
+    def load(kernel, tritons_own=CompiledKernel._init_handles):
+        if kernel.name in too_large:
+            tritons_own(kernel)  # it finds no shared memory, and raises
         loaders.add(threading.get_ident())
         kernel.function, kernel._run = kernel.hash, Launcher(kernel)
 
     def note(metadata, **_):
         compiled[metadata["hash"]] = threading.get_ident()
 
-    internals.AbsentGpu(90).activate()
+    driver = internals.AbsentGpu(90)
+    driver.launcher_cls, triton.compiler.compiler.max_shared_mem = lambda *_: None, lambda _: -1
+    driver.activate()
     CompiledKernel._init_handles = load
     triton.knobs.compilation.listener = note
     hardware.gpu_of, internals.current_stream = lambda device: H100, lambda device: STREAM
@@ -98,6 +111,63 @@ def a_replay_passes_what_the_launcher_does():
     triton.knobs.runtime.launch_enter_hook.add(print)
     hooked = launched(lambda: tc.conv2d(case.x, case.w, kernel="tensor_core"))
     assert [launch[3] for launch in hooked] == [triton.knobs.runtime.launch_enter_hook] * 2
+
+
+def a_script_keeps_its_kernels_alive():
+    x, w = torch.zeros(1, 2, 5, 5), torch.zeros(3, 2, 3, 3)
+    (kernel,) = (it[0].src.fn for it in launched(lambda: tc.conv2d(x, w, kernel="naive")))
+    kernel.device_caches.clear()
+    launches.clear()
+    gc.collect()
+    assert len(launched(lambda: tc.conv2d(x, w, kernel="naive"))) == 1
+
+
+def falling_back(work):
+    """`auto` picks `tensor_core`, whose products cannot load. Returns the kernels that ran."""
+    too_large.update(["tensor_core_kernel", "split_product_kernel"])
+    x, w = torch.zeros(2, 16, 9, 9), torch.zeros(16, 16, 3, 3)
+    with auto_takes("tensor_core"):
+        names = {launch[0].name for launch in launched(lambda: work(x, w))}
+    assert not names & too_large
+    return names
+
+
+def warm_up_falls_back():
+    def work(x, w):
+        tc.warm_up(tc.conv2d, x.requires_grad_(), w.requires_grad_())
+        count = len(compiled)
+        tc.conv2d(x, w).sum().backward()
+        assert len(compiled) == count
+
+    assert {"pointwise_kernel", "one_pass_kernel"} <= falling_back(work)
+
+
+def the_first_backward_pass_falls_back():
+    def work(x, w):
+        y = tc.conv2d(x.requires_grad_(), w.requires_grad_())
+        launches.clear()
+        y.sum().backward()
+
+    assert {"pointwise_kernel", "one_pass_kernel"} <= falling_back(work)
+
+
+def a_prepared_layer_falls_back():
+    def work(x, w):
+        with pytest.warns(UserWarning, match="transform its weight in every call"):
+            tc.prepare(w, x.shape)(x)
+
+    assert "pointwise_kernel" in falling_back(work)
+    too_large.add("split_kernel")  # now the work on the weight fails too
+    assert "pointwise_kernel" in falling_back(lambda x, w: work(x, w[:8]))
+
+
+def a_named_rung_falls_back_to_its_default_alone():
+    def work(x, w):
+        for config in (None, RUNGS["tensor_core"].space.configs[4]):
+            with pytest.raises(triton.OutOfResources):
+                tc.conv2d(x, w, kernel="tensor_core", config=config)
+
+    assert not falling_back(work)
 
 
 def variants(plans):
@@ -256,4 +326,5 @@ def large_filters():
 
 if __name__ == "__main__":
     install()
-    globals()[sys.argv[1]]()
+    for check in sys.argv[1:]:
+        globals()[check]()

@@ -34,6 +34,7 @@ def test_compiles_ahead_of_time(arch, scope):
     products |= {"split_product_kernel", "boxes_kernel", "winograd_product_kernel"}
     assert [k for k in kernels if k["kernel"] in products and not k["tensor_core"]] == []
     assert [k for k in kernels if k["shared"] > SHARED_KIB[arch] * 1024] == []
+    assert [k for k in kernels if k["tensor_memory"] > 512] == []
     assert [k["layout_as_asked"] for k in kernels if "layout_as_asked" in k] == [True, True]
 
 
@@ -62,10 +63,15 @@ def test_other_gpus_get_a_rung_that_suits_them_or_a_reason(arch, refused):
         "sizes_are_run_time_values",
         "few_kernels_for_many_sizes",
         "warm_up_leaves_nothing_to_compile",
+        "a_script_keeps_its_kernels_alive",
+        # One process, since they share their kernels.
+        "warm_up_falls_back the_first_backward_pass_falls_back a_prepared_layer_falls_back "
+        "a_named_rung_falls_back_to_its_default_alone",
         "a_race_in_the_parser_is_survived",
         "cache_keys_do_not_depend_on_what_was_compiled_before",
     ],
+    ids=lambda check: check.split()[0],
 )
 def test_on_a_stand_in_gpu(check):
-    done = run_python("-m", "tests.stand_in_gpu", check)
+    done = run_python("-m", "tests.stand_in_gpu", *check.split())
     assert done.returncode == 0, done.stderr

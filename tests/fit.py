@@ -1,0 +1,120 @@
+"""Compile the lessons' programs and `auto`'s plans for the zoo, and check that each kernel fits.
+
+Run as `python -m tests.fit`, without the interpreter. It needs no GPU, and uses every core. Triton
+keeps what it has compiled on disk, so a run that was stopped catches up quickly.
+"""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import os
+import sys
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from triton_conv.autotune import configs
+from triton_conv.bench.arguments import one_gpu
+from triton_conv.bench.suites import RANKED
+from triton_conv.bench.zoo import ZOO, has_bias
+from triton_conv.runtime import internals
+from triton_conv.runtime.gradients import gradient_plans
+from triton_conv.runtime.plan import sketch
+from triton_conv.tuning import machine_code
+from triton_conv.tuning.pruner import MOST_SPILLED
+from triton_conv.user_code import compiling, imitation, source
+
+ARCHS = "sm80", "sm86", "sm89", "sm100", "sm103", "sm120"
+FORMATS = {
+    "fp32": {},
+    "tf32": {"precision": "tf32"},
+    "fp16": {"dtype": torch.float16},
+    "bf16": {"dtype": torch.bfloat16, "layout": "channels_last"},
+}
+PROGRAMS = {it.name: it for it in Path(__file__).parents[1].glob("tutorials/programs/**/*.py")}
+resources_of = functools.cache(machine_code.resources)
+
+
+def plans_of(problem, gpu, number_format):
+    """What `auto` runs for the layer and for each of its gradients."""
+    bias = has_bias(problem)
+    plan = sketch(dataclasses.replace(problem, **FORMATS[number_format]), gpu, bias=bias)
+    return [it for it in (plan, *gradient_plans(plan, (True, True, bias))) if it]
+
+
+def compile_program(arch, name):
+    """On the ranked shape. A short program is tuned for an H100 alone, so it may spill."""
+    internals.never_interpret()
+    x, w = (torch.empty(it, device="meta") for it in (RANKED.input_shape, RANKED.weight_shape))
+    with imitation.cuda_on("meta"):
+        program = source.load(name=str(PROGRAMS[name]))
+        kernels = compiling.compile_call(lambda: program.conv2d(x, w), one_gpu(arch))
+    assert kernels
+    return {}, [f"{arch} {name}, {it.name}: {it.fault}" for it in kernels if it.fault]
+
+
+def compile_layer(arch, layer, number_format):
+    """The resources of each kernel by its hash, and a line for each fault."""
+    gpu, kernels, faults = one_gpu(arch), {}, []
+    internals.AbsentGpu(int(arch.removeprefix("sm"))).activate()
+    for plan in plans_of(ZOO[layer], gpu, number_format):
+        where = f"{arch} {layer} {number_format}, {plan.rung.name} {configs.label(plan.config)}"
+        for variant in {it.key: it for it in plan.variants()}.values():
+            try:
+                kernel = variant.compile()
+            except Exception as error:
+                last_line = str(error).strip().rpartition("\n")[2]
+                faults.append(f"{where}: {variant.kernel.__name__} does not compile: {last_line}")
+                continue
+            it = kernels[kernel.hash] = resources_of(kernel)
+            if shortage := it.shortage(gpu.architecture):
+                faults.append(f"{where}: {it.kernel} {shortage}")
+            elif it.spilled > MOST_SPILLED:
+                faults.append(f"{where}: {it.kernel} spills {it.spilled} bytes a thread")
+    return kernels, faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = functools.partial(parser.add_argument, nargs="+")
+    add("--arch", choices=[*ARCHS, "sm90"], default=ARCHS)
+    add("--format", choices=FORMATS, default=[*FORMATS])
+    names = [*PROGRAMS, *ZOO]
+    add("--only", choices=names, default=names, metavar="NAME", help="such as tma.py or vae-128")
+    args = parser.parse_args()
+
+    jobs, count = defaultdict(list), 0
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as workers:
+        for arch, name in itertools.product(args.arch, args.only):
+            if name in PROGRAMS:
+                jobs[arch].append(workers.submit(compile_program, arch, name))
+            else:
+                jobs[arch] += [workers.submit(compile_layer, arch, name, it) for it in args.format]
+        for arch, own in jobs.items():
+            kernels = {}
+            for compiled, faults in (job.result() for job in own):
+                kernels |= compiled
+                count += len(faults)
+                for fault in dict.fromkeys(faults):
+                    print(fault, flush=True)
+            if kernels:
+                print(f"{arch}: {summary(kernels.values())}", flush=True)
+    print(f"{count} faults")
+    return 1 if count else 0
+
+
+def summary(kernels):
+    shared, columns, spilled = (
+        max(getattr(it, name) for it in kernels) for name in ("shared", "tensor_memory", "spilled")
+    )
+    return (
+        f"{len(kernels)} kernels, with at most {shared / 1024:.0f} KiB of shared memory, "
+        f"{columns} columns of tensor memory and {spilled} bytes of spills"
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
