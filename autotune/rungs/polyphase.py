@@ -136,7 +136,7 @@ def in_pass(rung: Rung, problem: Problem) -> Rung:
 def inner_rung(gpu: Gpu | None, inner: Problem, transform: bool) -> Callable[..., None]:
     """A transform always runs under its guard here."""
     rung, config, _ = best_for(inner, transform, gpu)
-    return functools.partial(rung.guarded or rung.launch, config=config)
+    return functools.partial(rung.guarded or rung.on(gpu).launch, config=config)
 
 
 def first_inner(problem: Problem, config: triton.Config) -> tuple[Problem, int]:

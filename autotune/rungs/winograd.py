@@ -3,7 +3,7 @@
 import triton
 
 from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import schedule
+from triton_conv.autotune.model import schedule, with_spills
 from triton_conv.autotune.rung import (
     Counts,
     Rung,
@@ -108,7 +108,7 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
     load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
     load, waves = load * len(chunks), waves * len(chunks)
     tiles, channels = count_tiles(problem) / gpu.multiprocessors, runs * run
-    return {
+    found = {
         "call": len(chunks),
         "input tile": tiles * channels,
         "filter": problem.K * channels / gpu.multiprocessors,
@@ -120,6 +120,7 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "step of a wave": waves * runs,
         "step with two stages": waves * runs * (config.num_stages == 2),
     }
+    return with_spills(found, config, gpu, block_tiles * block_k, most=32)
 
 
 RUNG = Rung(

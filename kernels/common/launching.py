@@ -89,9 +89,15 @@ def options_of(config: triton.Config) -> dict[str, int | None]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def compiles_for_mma_sync() -> bool:
+    """Whether the tensor cores take both operands from registers, so that a tile needs more."""
+    target = tl.target_info.current_target()
+    return target is not None and target.arch not in range(90, 120)
+
+
 def register_cap(registers: int) -> dict[str, int]:
-    """As a launch's option. AMD's compiler has none."""
-    return {} if torch.version.hip else {"maxnreg": registers}
+    """A launch's option that suits Hopper, and would only make other GPUs spill."""
+    return {} if compiles_for_mma_sync() else {"maxnreg": registers}
 
 
 def packed(function: triton.JITFunction, *positional: Any, **keywords: Any) -> tuple[Any, ...]:

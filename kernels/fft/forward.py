@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.floats import magnitude, scales, three_products
-from triton_conv.kernels.common.launching import Varying, strides_of, varying
+from triton_conv.kernels.common.launching import Varying, compiles_for_mma_sync, strides_of, varying
 from triton_conv.kernels.common.statistics import size_from
 from triton_conv.kernels.fft.halves import PLANE_EXPONENT, halves, turn
 from triton_conv.kernels.fft.spectrum import (
@@ -133,8 +133,8 @@ def transform(
     if T == 64 and block_v == 16:  # half the frequencies leave room for wider stores
         together = 8
     warps = 8 if T == 128 or area > 32 * 32 else 4
-    # Under this cap, two programs of 8 warps share a multiprocessor.
-    registers = 128 if (T, warps) == (64, 8) else None
+    # Under this cap, two programs of 8 warps share an SM. With `mma.sync`, the kernel would spill.
+    registers = 128 if (T, warps) == (64, 8) and not compiles_for_mma_sync() else None
     forward_kernel[(cdiv(planes, together) * (T // 2 // block_v),)](
         source, spectrum, wave_table(T, source.device), *shape, tiles.start, planes,
         sizes, None if sizes is None else Varying(sizes.stride(0)), gains,

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from triton_conv.kernels.common.floats import INFINITY, magnitude
 from triton_conv.kernels.common.indices import divide, ravel, unravel
+from triton_conv.kernels.common.launching import register_cap
 from triton_conv.kernels.common.suspects import NO_FLOOR, Suspects, empty_marks
 from triton_conv.kernels.common.windows import layer_of
 from triton_conv.kernels.guard.floors import floor_or_inf, scale_in_format
@@ -149,6 +150,6 @@ def check(
         operands_of(x, w), levels, sizes, gains, marks, extents_in_rows(problem, segmented),
         TILES=tiles, SCALE=scale_in_format(scale, problem), LAYER=layer_of(problem, w.shape[1]),
         WALK=walk_of(x, w, problem, math.prod(tiles.box), block_k, segmented),
-        num_warps=WARPS, maxnreg=REGISTERS,
+        num_warps=WARPS, **register_cap(REGISTERS),
     )  # fmt: skip
     return Suspects(marks, block_k, "parts", segmented=segmented)
