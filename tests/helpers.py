@@ -11,6 +11,8 @@ import torch
 
 from triton_conv.bench.case import Case, channels_last
 from triton_conv.bench.flags import Flags
+from triton_conv.kernels.fft import launch as fft_launch
+from triton_conv.kernels.guard import recompute
 from triton_conv.problem import describe
 from triton_conv.registry import INTERPRETED, RUNGS, rung_for_pass
 from triton_conv.runtime import choice
@@ -116,7 +118,8 @@ def auto_takes(kernel):
 
     def choose(problem, gpu, launches):
         rung = rung_for_pass(kernel, problem)
-        return fastest(problem, gpu, launches) if choice.refusal(rung, problem, gpu) else rung
+        can_run = not choice.refusal(rung, problem, gpu) and rung.suits_auto(problem, gpu)
+        return rung if can_run else fastest(problem, gpu, launches)
 
     plans.clear()
     try:
@@ -126,14 +129,16 @@ def auto_takes(kernel):
         plans.clear()
 
 
-def forbid_direct_sum(monkeypatch, module):
-    """Give the fallback NaN to read, so that a result which is right did not come from it."""
-    real = module.originals_of
+def forbid_recomputation(monkeypatch):
+    """Give the fallbacks NaN to read, so that a result which is right did not come from them."""
+    for module, name in ((recompute, "operands_of"), (fft_launch, "originals_of")):
+        real = getattr(module, name)
 
-    def poisoned(x, w, problem):
-        return real(torch.full_like(x, torch.nan), w, problem)
+        def poisoned(x, *rest, real=real):
+            return real(torch.full_like(x, torch.nan), *rest)
 
-    monkeypatch.setattr(module, "originals_of", poisoned)
+        monkeypatch.setattr(module, name, poisoned)
+    plans.clear()
 
 
 def need_gigabytes(amount):

@@ -27,6 +27,7 @@ RUNGS = [rung.name for rung in AUTO]
 SEEDS_A_LAYER = 80 if DEVICE == "cuda" else 1  # a GPU takes far longer to compile than to run
 # By rank, the longest axis of an input.
 SIDES = {1: 9000, 2: 90, 3: 18} if DEVICE == "cuda" else {1: 150, 2: 16, 3: 6}
+QUICK_SEEDS = range(0, 32 * SEEDS_A_LAYER, max(SEEDS_A_LAYER // 4, 1))
 MOST_CHANNELS = 80 if DEVICE == "cuda" else 20
 
 

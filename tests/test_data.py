@@ -1,4 +1,4 @@
-"""`auto` is never quietly far worse than a direct sum, whatever the data.
+"""`auto` keeps its promise for every element, whatever the data.
 
 Each test runs on a small twin, on which `auto` is made to take the rung. With a GPU it also runs on
 a layer for which `auto` takes that rung by itself.
@@ -6,18 +6,28 @@ a layer for which `auto` takes that rung by itself.
 
 import contextlib
 import dataclasses
+import functools
 
 import pytest
 import torch
 
 import triton_conv as tc
-from tests.helpers import DEVICE, assert_right, auto_takes, check_layer, config_with
+from tests import hostile
+from tests.helpers import (
+    DEVICE,
+    assert_right,
+    auto_takes,
+    check_layer,
+    config_with,
+    run_planned,
+    with_data,
+)
+from tools.measure import hard_data
 from triton_conv.autotune.hardware import KNOWN
-from triton_conv.autotune.rungs import depthwise, fft, tensor_core
+from triton_conv.autotune.rungs import depthwise
 from triton_conv.bench.case import Case
 from triton_conv.bench.data import KINDS
 from triton_conv.bench.suites import SUITES
-from triton_conv.kernels.fft import tiling
 from triton_conv.problem import describe
 from triton_conv.runtime.plan import sketch
 
@@ -51,6 +61,7 @@ OTHER_RANKS = {
     "transposed": describe((1, 2, 9, 14), (2, 1, 7, 6), 2, output_padding=1),
     "strided groups": describe((1, 4, 21, 40), (2, 2, 4, 5), 2, 1, (1, 2), 2),
 }
+BANDS = config_with("depthwise", BANDED=True, BLOCK_ROWS=2)
 IMAGES = "transform", "split", "bands"
 
 
@@ -68,8 +79,7 @@ def case(request, monkeypatch):
         if size == 2 or name == "transform":  # on the full layer, a direct sum is a close second
             stack.enter_context(auto_takes(LAYERS[name][0]))
         if size == 2:
-            bands = config_with("depthwise", BANDED=True, BLOCK_ROWS=2)
-            monkeypatch.setitem(vars(depthwise.RUNG), "space", depthwise.RUNG.space.of_one(bands))
+            monkeypatch.setitem(vars(depthwise.RUNG), "space", depthwise.RUNG.space.of_one(BANDS))
         yield Case.random(LAYERS[name][size], DEVICE)
 
 
@@ -262,21 +272,118 @@ def test_a_prepared_layer_is_guarded_too(case):
 
 
 @pytest.mark.awkward
-@pytest.mark.parametrize("room", ["images", "rows", "none"])
-def test_the_guard_in_chunks(room):
-    """With no room for one row's split, `implicit_gemm` does the sum."""
-    case = Case.random(describe((3, 1, 16, 18), (1, 1, 3, 3)), DEVICE)
+@pytest.mark.parametrize("rung", ["fft", "winograd", "tensor_core", "pointwise"])
+def test_the_guard_in_chunks(rung):
+    """Where not even its marks fit, `pointwise` leaves all of its work to the recomputation."""
+    room = {"fft": 215_000, "winograd": 16_000, "tensor_core": 1500, "pointwise": 0}[rung]
+    case = Case.random(describe((3, 1, 16, 18), (1, 1, 3, 3), workspace_bytes=room), DEVICE)
     case.x[2].round_(), case.w.round_()
-    rows = {"images": 16, "rows": 7, "none": 1}[room]
-    config = tensor_core.default(case.problem, None)
-    small = dataclasses.replace(
-        case.problem, workspace_bytes=rows * tensor_core.row_bytes(case.problem, config)
-    )
-    redo = fft.guarded(small, None).keywords["redo"]
-    least = dataclasses.replace(small, workspace_bytes=tiling.least_workspace(small, 32))
-    y, config = case.poisoned_output(), fft.config_for_tile(small, 32)
-    fft.conv2d_fft_guarded(
-        case.x, case.w, None, y, least, config, redo=lambda *args: redo(*args[:-1], small)
-    )
-    assert_right(y, case)
+    case.x[1, 0, 9, 9] = torch.inf
+    with auto_takes(rung):
+        y = run_planned(case, "auto")
+    assert case.reference().breach(y) is None
     assert torch.equal(y[2].double(), case.reference().exact[2])
+
+
+def test_the_guard_stays_within_the_workspace():
+    plan = sketch(describe((800, 32, 128, 128), (32, 32, 7, 7)), KNOWN["H100"])
+    assert plan.rung.name == "fft" and plan.guarded
+    assert plan.program.workspace_bytes <= 2048 * 2**20
+
+
+# Each kind of `tools.measure.hard_data`, on a small twin of its layer: the rung, and the twin.
+of_weight = functools.partial(describe, pass_="weight_gradient")
+BLUR = describe((1, 1, 40, 70), (1, 1, 31, 31), padding=15)
+FIELDS, SIGNAL = describe((1, 16, 9, 12), (4, 16, 3, 3)), describe((1, 1, 4300), (1, 1, 255))
+SMALL = describe((1, 2, 20, 22), (2, 2, 7, 7))
+TWINS = {
+    "a filter's tails": ("depthwise", BLUR),
+    "a blurred hole": ("depthwise", BLUR),
+    "channels in different units": ("tensor_core", FIELDS),
+    "a tiny channel, in TF32": ("tensor_core", dataclasses.replace(FIELDS, precision="tf32")),
+    "a loud tone that the filter removes": ("polyphase", SIGNAL),
+    "quiet gaps": ("polyphase", SIGNAL),
+    "small sums": ("tensor_core", of_weight((2, 16, 4, 4), (16, 16, 3, 3), padding=1)),
+    "regions of NaN": ("fft", SMALL),
+    "one NaN, 3x3": ("tensor_core", FIELDS),
+    "one NaN, 7x7": ("fft", SMALL),
+    "dead and tiny channels": ("fft", of_weight((1, 3, 20, 22), (2, 3, 7, 7))),
+    "one huge value, ignored": ("tensor_core", FIELDS),
+    "subnormal inputs": ("fft", SMALL),
+    "NaN in later samples": ("tma", describe((1, 16, 150), (16, 16, 7))),
+}
+
+
+@pytest.fixture
+def hard_case(request, monkeypatch):
+    """Makes `auto` take the twin's rung. On the full layer it chooses for itself."""
+    name, is_twin = request.param
+    with auto_takes(TWINS[name][0]) if is_twin else contextlib.nullcontext():
+        if is_twin:
+            monkeypatch.setitem(vars(depthwise.RUNG), "space", depthwise.RUNG.space.of_one(BANDS))
+        layer = TWINS[name][1] if is_twin else hard_data.KINDS[name].layer
+        yield Case.random(layer, DEVICE), hard_data.KINDS[name].change
+
+
+def on_hard(*names):
+    twins = [pytest.param((name, True), id=f"{name} twin") for name in names]
+    full = [pytest.param((name, False), id=f"{name} full", marks=pytest.mark.gpu) for name in names]
+    return pytest.mark.parametrize("hard_case", twins + full, indirect=True)
+
+
+@pytest.mark.awkward
+@on_hard(*hard_data.KINDS)
+def test_hard_data_keeps_the_promise_and_the_contract(hard_case):
+    case, change = hard_case
+    change(case)
+    assert case.reference().breach(check_layer(case)) is None
+
+
+@on_hard("a blurred hole")
+def test_a_blur_that_is_divided_by_its_mask_fills_the_gap(hard_case):
+    case, change = hard_case
+    change(case)
+    filled = with_data(case, x=20.3 * case.x).convolve() / case.convolve()
+    assert (filled - 20.3).abs().max() < 20.3 * 6e-5
+
+
+@on_hard("a tiny channel, in TF32")
+def test_under_enabled_a_tiny_channel_is_copied(hard_case, plans_run):
+    case, change = hard_case
+    change(case)
+    with tc.enabled(precision="tf32"):
+        y = torch.nn.functional.conv2d(case.x, case.w)
+    assert plans_run and (y[:, 0] / 1.234e-9 - 1).abs().max() < 1e-3
+
+
+@on_hard("NaN in later samples")
+def test_a_later_nan_changes_no_bit_of_earlier_outputs(hard_case):
+    case, change = hard_case
+    before = case.convolve()
+    change(case)
+    after = case.convolve()
+    earlier = case.reference().exact.isfinite()
+    assert earlier.any() and not earlier.all() and torch.equal(after[earlier], before[earlier])
+
+
+@pytest.mark.parametrize("rung", ["implicit_gemm", "tensor_core", "tma", "pointwise", "depthwise"])
+@pytest.mark.parametrize("pass_", ["forward", "weight_gradient"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_roundings_of_one_sign_do_not_add_up(rung, pass_, precision):
+    """One large term, then many that are each just under half of the sum's last bit."""
+    C, terms = 1 if rung == "depthwise" else 16, 2**19 if DEVICE == "cuda" else 2**14
+    length = terms // C if pass_ == "forward" else terms
+    taps = length if pass_ == "forward" else 1
+    layer = describe((1, C, length), (1, C, taps), precision=precision, pass_=pass_)
+    case = Case.random(layer, DEVICE)
+    # An accumulator that takes 16 terms at a time loses them just the same if they are smaller.
+    for tiny in (0.99 * 2.0**-24, 0.99 * 2.0**-28)[: 2 if DEVICE == "cuda" else 1]:
+        case.x.fill_(tiny)[..., 0, 0] = 1
+        (case.w if pass_ == "forward" else case.dy).fill_(1)
+        with auto_takes(rung):
+            assert case.reference().breach(case.convolve()) is None
+
+
+@pytest.mark.parametrize("seed", hostile.QUICK_SEEDS)
+def test_hostile_data(seed):
+    assert hostile.fault(seed) is None

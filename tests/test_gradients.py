@@ -87,7 +87,7 @@ def test_an_inf_stays_within_its_reach(kernel, where):
 
 def test_each_channel_of_the_weights_gradient_has_its_own_range(monkeypatch):
     """With no direct sum to fall back on, which would hide a fault that ends in inf or NaN."""
-    monkeypatch.setattr(launch_split, "redo_unsafe_channels", lambda *_: None)
+    monkeypatch.setattr(launch_split, "guard_gradient", lambda *_: None)
     case = layer_case((2, 8, 9, 9), (3, 8, 3, 3), bias=False)
     case.x.mul_(1e10)
     case.dy.mul_(case.dy.new_tensor([1e-25, 1, 1e20])[:, None, None])

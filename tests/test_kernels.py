@@ -18,7 +18,7 @@ from tests.helpers import (
     config_with,
     every_general_rung,
     every_rung,
-    forbid_direct_sum,
+    forbid_recomputation,
     launch_directly,
     random_case,
     run_planned,
@@ -28,8 +28,6 @@ from triton_conv.autotune import configs
 from triton_conv.autotune.rungs import implicit_gemm as gemm_rung
 from triton_conv.bench.suites import RANKED
 from triton_conv.kernels import im2col, implicit_gemm
-from triton_conv.kernels.common import output
-from triton_conv.kernels.fft import inverse
 from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
@@ -231,16 +229,13 @@ def test_im2col_in_chunks(patches_that_fit):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "module", "C"),
-    [
-        ("tensor_core", output, 3), ("tensor_core", output, 20), ("tma", output, 20),
-        ("pointwise", output, 3), ("fft", inverse, 3),
-    ],
+    ("kernel", "C"),
+    [("tensor_core", 3), ("tensor_core", 20), ("tma", 20), ("pointwise", 3), ("fft", 3)],
     ids=["narrow", "wide", "tma", "pointwise", "fft"],
-)  # fmt: skip
-def test_finite_data_never_falls_back_on_the_direct_sum(kernel, module, C, monkeypatch):
+)
+def test_finite_data_is_not_recomputed(kernel, C, monkeypatch):
     """Or the fallback would hide any fault that ends in NaN from all the tests above."""
-    forbid_direct_sum(monkeypatch, module)
+    forbid_recomputation(monkeypatch)
     case = random_case((3, C, 9, 40), (5, C, 3, 3), 1, 1)
     case.x.mul_(case.x.new_tensor([1e-20, 0, 1e20])[:, None, None, None])
     assert_right(launch_directly(case, kernel), case)

@@ -13,26 +13,25 @@ from tests.helpers import (
     VIEWS,
     assert_right,
     check,
+    forbid_recomputation,
     layer_case,
     random_case,
     run_planned,
     with_data,
 )
 from triton_conv.autotune import hardware
-from triton_conv.autotune.rungs import fft
 from triton_conv.autotune.rungs.polyphase import (
     PRODUCT_ON_CHIP,
-    RUNG,
     TRANSFORM_ON_CHIP,
     polyphase_config,
 )
 from triton_conv.bench.data import KINDS
 from triton_conv.bench.suites import SUITES
-from triton_conv.kernels.polyphase import blocks, launch, on_chip, signals
+from triton_conv.kernels.guard import recompute
+from triton_conv.kernels.polyphase import blocks
 from triton_conv.lowering.passes import core_of
 from triton_conv.problem import describe, in_pass
 from triton_conv.runtime import choice
-from triton_conv.runtime.cache import plans
 from triton_conv.runtime.plan import given_config, heard_by, make_plan, sketch
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
@@ -93,20 +92,6 @@ def gradient(case, config):
     return results
 
 
-@pytest.fixture
-def without_redo(monkeypatch):
-    """Calls a function again with no fallback on the chip, to see what the fast way alone gives."""
-
-    def again(function):
-        with monkeypatch.context() as patch:
-            for module in (launch, signals):
-                patch.setattr(module, "convolve_on_chip", lambda *_, **__: None)
-            plans.clear()
-            return function()
-
-    return again
-
-
 @pytest.mark.awkward
 @pytest.mark.parametrize(
     "name", [pytest.param(it, marks=[pytest.mark.quick] * ("volume" in it)) for it in EVERY_LAYER]
@@ -127,9 +112,9 @@ def test_every_format_with_an_epilogue(way, number_format):
 
 
 @pytest.mark.parametrize("name", ["a strided signal", "a strided transform", "filters in pieces"])
-def test_ordinary_data_keeps_the_fast_result(name, without_redo):
-    case, config = case_of(EVERY_LAYER[name])
-    assert torch.equal(run(case, config), without_redo(lambda: run(case, config)))
+def test_ordinary_data_keeps_the_fast_result(name, monkeypatch):
+    forbid_recomputation(monkeypatch)
+    run(*case_of(EVERY_LAYER[name]))
 
 
 @pytest.mark.awkward
@@ -221,22 +206,21 @@ def test_a_layer_that_was_prepared_for_one_row_takes_several():
     assert_right(layer(case.x, out=case.poisoned_output()), case)
 
 
-def test_the_redo_takes_more_runs_than_it_has_programs(monkeypatch):
-    monkeypatch.setattr(on_chip, "REDO_PROGRAMS", 2)
-    case, config = case_of(WAYS["transform on the chip"], bias=False)
+def test_the_recomputation_takes_more_tiles_than_it_has_programs(monkeypatch):
+    monkeypatch.setattr(recompute, "count_multiprocessors", lambda device: 1)
+    monkeypatch.setattr(recompute, "MARKS_AT_ONCE", 128)
+    case = random_case((2, 8, 1200), (8, 1, 70), padding=35, groups=8)
     KINDS["counts"](case)
-    assert torch.equal(run(case, config).double(), case.reference().exact)
+    case.x[:, 1:7].normal_()  # so that a program also passes over tiles with no mark
+    y, exact = run(case, TRANSFORM_ON_CHIP).double(), case.reference().exact
+    assert torch.equal(y[:, ::7], exact[:, ::7])
 
 
 def test_the_guard_trusts_a_volume_that_ends_within_a_block(monkeypatch):
     """There, nearly all of an inner output's terms are zeros."""
-    flags = []
-    monkeypatch.setattr(fft, "direct_redo", lambda *_: lambda *it: flags.append(it[4].clone()))
+    forbid_recomputation(monkeypatch)
     case = random_case((1, 1, 4, 12, 12), (1, 1, 11, 11, 11), padding=5)
-    config = polyphase_config(16, 1, 1, transform=True)
-    RUNG.launch(case.x, case.w, None, y := case.poisoned_output(), case.problem, config)
-    assert_right(y, case)
-    assert flags and not flags[0].any()
+    run(case, polyphase_config(16, 1, 1, transform=True))
 
 
 def test_both_gradients_of_a_causal_layer(plans_run):

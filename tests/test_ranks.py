@@ -10,10 +10,9 @@ import torch.nn.functional as F
 
 import triton_conv as tc
 from tests import sweep
-from tests.helpers import DEVICE, assert_right, check, check_layer, layer_case
+from tests.helpers import DEVICE, assert_right, check, check_layer, forbid_recomputation, layer_case
 from triton_conv import cudnn_style
 from triton_conv.bench.case import channels_last
-from triton_conv.kernels.common import fallback, finish, output
 from triton_conv.lowering import depth
 from triton_conv.lowering.passes import core_of
 from triton_conv.tuning.models import find_convolutions
@@ -151,13 +150,7 @@ def test_an_inf_weight_does_not_meet_the_padding_that_phases_add():
 @pytest.mark.parametrize("kernel", ["implicit_gemm", "tensor_core"])
 def test_finite_phases_are_not_summed_again(kernel, monkeypatch):
     """Or the direct sum would hide a fault that leaves NaN in them."""
-    real = fallback.originals_of
-
-    def with_nothing_to_sum(x, w, problem):
-        return real(x.new_zeros(x.shape), w, problem)
-
-    for module in (output, finish):
-        monkeypatch.setattr(module, "originals_of", with_nothing_to_sum)
+    forbid_recomputation(monkeypatch)
     case = layer_case((2, 2, 4, 3), (2, 3, 3, 2), 2, 1, output_padding=1, backward=False)
     check_layer(case, kernel)
 

@@ -14,7 +14,7 @@ from tests.helpers import (
     assert_right,
     auto_takes,
     check,
-    forbid_direct_sum,
+    forbid_recomputation,
     layer_case,
     random_case,
     run_planned,
@@ -26,7 +26,7 @@ from triton_conv.autotune.rungs import winograd
 from triton_conv.bench.case import Case
 from triton_conv.bench.data import KINDS
 from triton_conv.geometry import Padding
-from triton_conv.kernels.winograd import inverse, tiling, transforms
+from triton_conv.kernels.winograd import tiling, transforms
 from triton_conv.problem import describe
 from triton_conv.runtime.plan import sketch
 
@@ -77,7 +77,7 @@ def test_the_transforms_are_those_of_the_points():
 @pytest.mark.quick
 @pytest.mark.parametrize("kind", ["gaussian", "relu"])
 def test_the_error_is_half_of_the_contracts(kind, monkeypatch):
-    forbid_direct_sum(monkeypatch, inverse)
+    forbid_recomputation(monkeypatch)
     case = random_case((1, 192, 16, 16), (4, 192, 3, 3), padding=1)
     KINDS[kind](case)
     assert case.reference().error(check(case, "winograd")) < 1e-6
@@ -116,7 +116,7 @@ def test_every_config(config):
     ],
 )
 def test_shapes(arguments, monkeypatch):
-    forbid_direct_sum(monkeypatch, inverse)
+    forbid_recomputation(monkeypatch)
     check(random_case(*arguments, bias=True), "winograd")
 
 
@@ -172,7 +172,7 @@ def test_it_serves_the_inputs_gradient(plans_run):
 
 @pytest.mark.parametrize(("x", "w"), [(1e-30, 1e30), (1e25, 1e-25), (1e-15, 1e-15)])
 def test_each_image_and_each_filter_has_its_own_scale(x, w, monkeypatch):
-    forbid_direct_sum(monkeypatch, inverse)
+    forbid_recomputation(monkeypatch)
     case = small_case()
     case.x[0] *= x
     case.w[0] *= w
@@ -225,7 +225,7 @@ def test_under_auto_zeros_and_small_integers_are_exact(guarded, kind):
     assert torch.equal(guarded.convolve().double(), guarded.reference().exact)
 
 
-def test_under_auto_one_window_of_zeros_gives_zero_and_only_its_image_is_redone(guarded):
+def test_under_auto_one_window_of_zeros_gives_zero_and_the_rest_keeps_its_bits(guarded):
     guarded.x[0, :, 2:5, 31:34] = 0
     y, named = guarded.convolve(), guarded.convolve("winograd")
     assert not y[0, :, 3, 32].any() and named[0, :, 3, 32].any()

@@ -93,6 +93,11 @@ class Judge(abc.ABC):
         counts = (terms == 0) | (allowed >= torch.finfo(y.dtype).tiny)
         return (error / terms).where(counts & (error > 0) & terms.isfinite(), 0)
 
+    def spoiled(self, y: Tensor, share: float) -> Tensor:
+        """The elements whose error is over this share of the root of their squared terms."""
+        own = self._float64(torch.square).sqrt() + self.exact.abs()
+        return ~((y.double() - self.exact).abs() <= share * own) & own.isfinite()
+
     def _misplaced(self, y: Tensor) -> str | None:
         finite = self.exact.isfinite() & y.isfinite()
         where = (~(finite | (y == self.exact) | (y.isnan() & self.exact.isnan()))).nonzero()

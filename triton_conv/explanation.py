@@ -26,10 +26,7 @@ SOURCES = {
     "default": "no table has this problem, so it follows the rung's rule of thumb",
     "argument": "it was passed as config=",
 }
-GUARDED = (
-    "guarded. An image with exact zeros, small integers or a far larger value in a tile is summed"
-    " again directly. Elsewhere, errors are relative to values up to 64 times an output's own"
-)
+GUARDED = "guarded. Every output is within the promise of docs/accuracy.md, or else is recomputed"
 
 
 @dataclass(frozen=True)

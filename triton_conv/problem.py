@@ -45,6 +45,14 @@ def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
+class Refusal(ValueError):
+    """A sound convolution that a rung cannot run. No other error may send a call elsewhere."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 class Cost(NamedTuple):
     """What an algorithm cannot avoid: arithmetic on one kind of unit, and device-memory traffic."""
 

@@ -13,9 +13,9 @@ from torch.nn.modules import module as hooks
 from triton_conv import takeover
 from triton_conv.autotune import configs
 from triton_conv.geometry import joined
+from triton_conv.problem import Refusal
 from triton_conv.rehearsal import unchanged
 from triton_conv.runtime import internals
-from triton_conv.runtime.choice import Refusal
 from triton_conv.runtime.gradients import gradient_plans, needed_by
 from triton_conv.runtime.plan import Plan, heard_by
 from triton_conv.runtime.replay import Operands

@@ -18,10 +18,9 @@ from typing import Any
 import torch
 
 from triton_conv import eager, operators, registry
-from triton_conv.problem import Problem, describe, settled
+from triton_conv.problem import Problem, Refusal, describe, settled
 from triton_conv.runtime import internals, tensors
 from triton_conv.runtime.cache import key_of, plans, remember
-from triton_conv.runtime.choice import Refusal
 from triton_conv.runtime.plan import Plan
 
 Tensor = torch.Tensor

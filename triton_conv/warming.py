@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from triton_conv.problem import Refusal
 from triton_conv.registry import INTERPRETED
 from triton_conv.rehearsal import check_model, unchanged
-from triton_conv.runtime.choice import Refusal
 from triton_conv.runtime.gradients import gradient_plans, needed_by
 from triton_conv.runtime.internals import tree_leaves
 from triton_conv.runtime.plan import Plan, heard_by, load_all

@@ -156,8 +156,8 @@ def misfit(config: triton.Config, problem: Problem) -> str | None:
         return "its blocks are longer than the filter"
     one_block = blocks.cut_blocks(problem, config)
     taps = problem.C // problem.groups * math.prod(one_block.inputs + one_block.taps)
-    # The gradient holds a running total beside each piece's part of it.
-    size = (4 if problem.pass_ == "forward" else 8) * problem.K * math.prod(phases) * taps
+    # The gradient holds a running total, perhaps in float64, beside each piece's part of it.
+    size = (4 if problem.pass_ == "forward" else 12) * problem.K * math.prod(phases) * taps
     if size > min(problem.workspace_bytes // 4, blocks.MOST_PIECE_BYTES):
         return over_workspace(4 * size, "its Toeplitz matrices")
     if not blocks.piece_size(problem, config):

@@ -109,7 +109,7 @@ def splitting_counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Count
     repacked = problem.dtype == torch.float32 or problem.layout != "channels_last"
     inputs = math.prod(problem.input_shape) // problem.C * problem.groups * channels
     images, rows = chunk_size(wide, config)
-    pieces = cdiv(wide.N, max(images, 1)) * cdiv(wide.output_shape[2], rows)
+    pieces = cdiv(wide.N, max(images, 1)) * cdiv(wide.output_shape[2], max(rows, 1))
     return {
         "call": pieces,
         "earlier launch": pieces * repacked + (wide is not problem),

@@ -44,11 +44,11 @@ def empty_marks(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 @triton.jit
-def marks_of(acc: tl.tensor, is_below: tl.tensor = None, floor: tl.tensor = None) -> tl.tensor:
-    """One mark for each row of `acc`. `is_below` says which rows have an output under `floor`."""
+def marks_of(acc: tl.tensor, missed_floor: tl.tensor = None) -> tl.tensor:
+    """One mark for each row of `acc`. `missed_floor` is 0 for a row whose outputs reach theirs."""
     marks = 0
-    if floor is not None:  # rounded up to a power of two
-        marks = tl.where(is_below, tl.maximum((magnitude(floor) + 0x7FFFFF) >> 23, 1), 0)
+    if missed_floor is not None:  # rounded up to a power of two
+        marks = (magnitude(missed_floor) + 0x7FFFFF) >> 23
     # An inf or a NaN times zero is NaN. Testing the bits instead is miscompiled after a tl.dot.
     return tl.where(tl.sum(acc * 0.0, len(acc.shape) - 1) == 0, marks, NON_FINITE).to(tl.uint8)
 

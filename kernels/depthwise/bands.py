@@ -143,7 +143,8 @@ def banded_kernel(
         below = is_lossy & (tl.min(kept, 2) < FLOOR)
         root = root_of_scale(tl.abs(x_peak)) * root_of_scale(tl.abs(w_peak))
         acc = acc * root * root
-        marks = marks_of(acc.reshape(BLOCK_LANES, ROWS, OUTPUTS), below, root * FLOOR * root)
+        missed = tl.where(below, root * FLOOR * root, 0.0)
+        marks = marks_of(acc.reshape(BLOCK_LANES, ROWS, OUTPUTS), missed)
     row = p + tl.arange(0, ROWS)[None, :]
     marks_ptr += ravel(k.to(tl.int64) * N + n, (row, tile), (P, tiles))
     tl.store(marks_ptr, marks, mask=(n < N) & (row < P))

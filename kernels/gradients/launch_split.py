@@ -75,7 +75,7 @@ def images_that_fit(problem: Problem, in_place: bool) -> int:
     room = problem.workspace_bytes - max(problem.workspace_bytes // 4, size) - 16 * (C + K)
     most = MOST_SPLIT_PIXELS // max(inputs, outputs)
     if min(room // each, most) < problem.N:
-        room -= 2 * size  # the sum of the chunks, and one chunk's part of it
+        room -= 3 * size  # the sum of the chunks, perhaps in float64, and one chunk's part of it
     return min(room // each, most)
 
 

@@ -22,6 +22,7 @@ from triton_conv.kernels.gradients.jobs import Job, launch_both, run_both
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 Chunk = TypeVar("Chunk")
+MOST_PLAIN_CHUNKS = 16  # whose roundings still fit the promise: see common/rounding.py
 LEAST_SHARE = 256  # pixels: a shorter share spends more on its result than on its sum
 
 
@@ -144,9 +145,11 @@ def added_up(
     chunks: Sequence[Chunk], compute: Callable[[Chunk, torch.Tensor], None],
     like: torch.Tensor, shape: Sequence[int] | None = None,
 ) -> torch.Tensor:  # fmt: skip
-    """The sum of what `compute` writes for each chunk. In fp32, so that it is rounded only once."""
+    """The sum of what `compute` writes for each chunk, in fp32, or in float64 if there are many."""
     total, part = (like.new_empty(shape or like.shape, dtype=torch.float32) for _ in range(2))
     compute(chunks[0], total)
+    if len(chunks) > MOST_PLAIN_CHUNKS:
+        total = total.new_empty(total.shape, dtype=torch.float64).copy_(total)
     for chunk in chunks[1:]:
         compute(chunk, part)
         torch.add(total, part, out=total)

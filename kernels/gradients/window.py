@@ -121,7 +121,7 @@ def count_work(problem: Problem, config: triton.Config, multiprocessors: int) ->
     # A thread's accumulator takes one addition for each row of each step.
     fewest = cdiv(steps, max(most_roundings(problem) // rows, 1))
     wanted = max(config.kwargs["PROGRAMS"] * multiprocessors // tiles, fewest)
-    each = cdiv(steps, max(min(wanted, room), 1))
+    each = max(cdiv(steps, max(min(wanted, room), 1)), 1)
     return tiles, cdiv(steps, each), each
 
 

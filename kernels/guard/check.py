@@ -110,7 +110,7 @@ def tiles_for(problem: Problem, kept: Pair) -> Tiles:
     if segmented := is_segmented(problem):
         box = (1, 64) if problem.P == 1 else (16, 4)
     else:
-        box = (1, 128) if problem.P == 1 else (8, 16)
+        box = (1, 128) if problem.P == 1 else (8, 8) if problem.Q <= 8 else (8, 16)
     outputs = box[0], box[1] * (SEGMENT.value if segmented else 1)
     spans = (
         next_power_of_2(

@@ -42,7 +42,7 @@ from triton_conv.kernels.guard.tiles import (
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 TILE_SUMS, MOST_ROWS, MOST_COLUMNS = 4096, 128, 64
-WARPS, STAGES, REGISTERS, PROGRAMS_AN_SM = 4, 3, 168, 3
+WARPS, STAGES, REGISTERS, PROGRAMS_AN_SM = 4, 1, 168, 3
 MARKS_AT_ONCE = 2048  # that a program reads in its search
 CHECK_STEPS = tl.constexpr(2)
 SHORTEST_CHECKED = tl.constexpr(8)  # steps. A shorter sum is as quick to recompute as to check

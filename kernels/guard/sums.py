@@ -70,8 +70,10 @@ def terms_reach(
     any_integers = tl.max(may_be_integers) != 0
     # A spread that divides the number of steps would come back to the same terms.
     spread = tl.where(steps % max(WALK.spread, 1) == 0, 1, WALK.spread)
-    going, done, step = any_integers, tl.zeros((), tl.int32), tl.cast(WALK.first_step, tl.int32)
-    while going:
+    done, step = tl.zeros((), tl.int32), tl.cast(WALK.first_step, tl.int32)
+    most_steps, trial = tl.minimum(steps, most_steps), tl.maximum(steps // 8, 4)
+    goal = tl.where(any_integers, tl.minimum(most_steps, 2), 0)
+    while done < goal:
         blocks = LOAD(tile, step, LAYER, WALK)
         a, b = tl.abs(blocks.a.to(tl.float32)), tl.abs(blocks.b.to(tl.float32))
         if any_integers:
@@ -79,12 +81,17 @@ def terms_reach(
             any_integers = tl.max(may_be_integers) != 0
         if any_integers:
             a = tl.where(is_small_integer(a), 0.0, a)
-        bound = tl.dot(a, b, bound)  # TF32 truncates, so this stays a lower bound
+        if tl.target_info.cuda_capability_geq(8):  # it has fp32's range, and 8 bits are plenty
+            a, b = a.to(tl.bfloat16), b.to(tl.bfloat16)
+        bound = tl.dot(a, b, bound)
 
         done, step = done + 1, (step + spread) % steps
-        reached = tl.min(bound * (1 / floor))
-        is_hopeless = (done >= tl.maximum(steps // 8, 4)) & (reached * steps < done * 0.25)
-        going = (reached <= 1.001) & (done < tl.minimum(steps, most_steps)) & ~is_hopeless
+        if done == goal:  # from the output that is furthest behind, guess how many more steps
+            reached = tl.min(bound * (1 / floor))
+            is_hopeless = (done >= trial) & (reached * steps < done * 0.25)
+            if (reached < 1.001) & ~is_hopeless:
+                guess = (done * tl.minimum(0.8 / reached, 3.0)).to(tl.int32)
+                goal = tl.minimum(tl.maximum(guess, done + 1), most_steps)
     return tl.min(tl.where(bound >= floor, 1, 0), 1) != 0
 
 

@@ -129,7 +129,9 @@ def walk_of(
     )  # fmt: skip
     if segmented:
         # A blur has its weight in the centre. At the start of a causal layer, only the end counts.
-        centre = (max(problem.padding[-1], problem.reach[-1] // 2) + SEGMENT.value) // STEP_TERMS
+        centre = (
+            max(problem.padding[-1], problem.reach[-1] // 2) + SEGMENT.value - 1
+        ) // STEP_TERMS
         return walk._replace(
             columns=SEGMENT.value, segmented=True, central_chunk=centre, along_rows=False
         )
@@ -239,7 +241,8 @@ def load_segments(
     rest, c = divide(step, LAYER.C)
     filter_row, chunk = divide(rest, tl.cast(tile.chunks, tl.int32))
     start = tl.minimum(tl.maximum(WALK.central_chunk - tile.first_chunk, 0), tile.chunks - 1)
-    chunk = tile.first_chunk + (start - chunk + tile.chunks) % tile.chunks
+    outwards = tl.where(chunk % 2 == 0, chunk // 2, tile.chunks - 1 - chunk // 2)  # 0, -1, 1, -2
+    chunk = tile.first_chunk + (start + outwards) % tile.chunks
     place = (filter_row + FILTER_ROWS // 2) % FILTER_ROWS * S
 
     term = chunk * WALK.terms + tl.arange(0, WALK.terms)  # counted from a segment's first input

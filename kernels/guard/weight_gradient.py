@@ -14,7 +14,6 @@ import triton.language as tl
 from triton_conv.kernels.common.indices import count, divide, offset_of, unravel
 from triton_conv.kernels.common.launching import (
     count_multiprocessors,
-    register_cap,
     strides_of,
     varying,
 )
@@ -42,7 +41,7 @@ from triton_conv.problem import Problem, cdiv, next_power_of_2
 Tensor = torch.Tensor
 ROWS, MOST_COLUMNS = 64, 64  # of a tile, which is [taps, K]
 MOST_SLICES, LEAST_SLICE = 128, 8  # a slice takes at least so many steps
-LEAST_CHECK, REGISTERS = tl.constexpr(4), 168
+LEAST_CHECK = tl.constexpr(4)  # steps
 SPREAD = 2**20 + 7  # a prime number of steps, so that the check's first few lie far apart
 # The accuracy contract limits errors beside the gradient itself, which is far less than the sum of
 # its terms' magnitudes. A transform's floors are usually about as large as the gradient. If they
@@ -125,44 +124,44 @@ def guard_gradient_kernel(
 ) -> None:  # fmt: skip
     slice_, index = divide(tl.program_id(0), tiles)
     group, c, place, k, has_tap, offsets = locate_elements(index, dw_strides, LAYER, WALK)
-    exists = has_tap[:, None] & (k < LAYER.K)[None, :]
-    pixels = count(extents[0], extents[2])
-    steps = tl.cdiv(pixels, WALK.terms).to(tl.int32)
+    exists, pixels = has_tap[:, None] & (k < LAYER.K)[None, :], count(extents[0], extents[2])
+    if FLOORS is None:
+        is_doubted = tl.sum(tl.load(dw_ptr + offsets, exists, 0.0).to(tl.float32) * 0.0) != 0
+    else:
+        real_k, real_c = tl.minimum(k, LAYER.K - 1), tl.where(has_tap, c, 0)
+        floor = FLOORS(source, group, real_k[None, :], real_c[:, None], pixels, LAYER, WALK)
+        is_doubted = tl.max(floor) != 0
+    if not is_doubted:
+        if flags_ptr is not None:
+            tl.store(flags_ptr + index, 0)
+        return
 
+    steps = tl.cdiv(pixels, WALK.terms).to(tl.int32)
     taps = (group * LAYER.C + c).to(WALK.index) * operands.x_strides[1]
     taps += offset_of(shifts_of(place, LAYER), operands.x_strides, WALK.index)
     channels = (group * LAYER.K + k).to(WALK.index) * operands.w_strides[1]
     shifts = shifts_of(place[None, :], LAYER)
     tile = GradientTile(operands, extents, taps, shifts, has_tap, channels, k < LAYER.K)
 
-    if FLOORS is None:
-        non_finite = tl.sum(tl.load(dw_ptr + offsets, exists, 0.0).to(tl.float32) * 0.0) != 0
-        falls_short = False
-    else:
-        real_k, real_c = tl.minimum(k, LAYER.K - 1), tl.where(has_tap, c, 0)
-        floor = FLOORS(source, group, real_k[None, :], real_c[:, None], pixels, LAYER, WALK)
-        floor = tl.where(exists, floor, 0.0)
-        non_finite, falls_short = False, False
-        if tl.max((floor != 0).to(tl.int32)) != 0:
-            dw = tl.abs(tl.load(dw_ptr + offsets, exists, 0.0))
-            non_finite = tl.sum(dw * 0.0) != 0
-            # Every slice makes the check, so it may take no longer than a part of one slice.
-            most_steps = tl.where(non_finite, 0, tl.maximum(steps // slices // 2, LEAST_CHECK))
-            if IS_TRANSFORM:
-                usual_steps = (tl.sqrt(pixels.to(tl.float32)) * QUIET_STEPS).to(tl.int32) + 2
-                most_steps = tl.maximum(most_steps, usual_steps)
-                is_quiet = tl.sum(floor, 0) > tl.sum(dw, 0) * QUIET
-                if tl.max(is_quiet.to(tl.int32)) != 0:
-                    most_steps = usual_steps
-            if not IS_TRANSFORM:  # an element is itself a lower bound on its terms
-                floor = tl.where(dw >= floor, 0.0, floor)
-            is_right = terms_reach(
-                floor, has_tap, load_pixels_of_tile, tile, steps, most_steps, LAYER, WALK
-            )
-            falls_short = tl.min(is_right.to(tl.int32)) == 0
+    non_finite, falls_short = is_doubted, is_doubted
+    if FLOORS is not None:
+        floor, dw = tl.where(exists, floor, 0.0), tl.abs(tl.load(dw_ptr + offsets, exists, 0.0))
+        non_finite = tl.sum(dw * 0.0) != 0
+        # Every slice makes the check, so it may take no longer than a part of one slice.
+        most_steps = tl.maximum(steps // slices // 2, LEAST_CHECK)
+        if IS_TRANSFORM:
+            usual_steps = (tl.sqrt(pixels.to(tl.float32)) * QUIET_STEPS).to(tl.int32) + 2
+            is_quiet = tl.max((tl.sum(floor, 0) > tl.sum(dw, 0) * QUIET).to(tl.int32)) != 0
+            most_steps = tl.where(is_quiet, usual_steps, tl.maximum(most_steps, usual_steps))
+        else:  # an element is itself a lower bound on its terms
+            floor = tl.where(dw >= floor, 0.0, floor)
+        is_right = terms_reach(
+            floor, has_tap, load_pixels_of_tile, tile, steps, most_steps, LAYER, WALK
+        )
+        falls_short = tl.min(is_right.to(tl.int32)) == 0
 
     if flags_ptr is not None:
-        tl.store(flags_ptr + index, (non_finite | falls_short).to(tl.int32), mask=slice_ == 0)
+        tl.store(flags_ptr + index, (non_finite | falls_short).to(tl.int32))
     if non_finite | falls_short:
         length = tl.cdiv(steps, slices)
         first, end = slice_ * length, tl.minimum(slice_ * length + length, steps)
@@ -200,13 +199,15 @@ def guard_gradient(
     layer = layer_of(problem, problem.C // problem.groups)
     columns = min(max(next_power_of_2(layer.K), 16), MOST_COLUMNS)
     walk = Walk(
-        ROWS, columns, 0, True, has_two_parts(problem), index_for(x, dy, problem=problem), spread=SPREAD,
+        ROWS, columns, steps=0, is_long=True,  # the steps are known only at run time
+        two_parts=has_two_parts(problem), index=index_for(x, dy, problem=problem), spread=SPREAD,
         channels_fastest=x.stride(1) == 1, along_rows=x.stride(1) != 1 or problem.C == 1,
     )  # fmt: skip
     tiles = layer.groups * cdiv(layer.K, columns) * cdiv(layer.taps, ROWS)
-    wanted = 2 * count_multiprocessors(x.device) // tiles
+    wanted = 4 * count_multiprocessors(x.device) // tiles
     room = problem.workspace_bytes // 8 // (4 * tiles * ROWS * columns)
-    slices = max(min(wanted, room, problem.pixels // (LEAST_SLICE * STEP_TERMS), MOST_SLICES), 1)
+    longest = problem.pixels // (LEAST_SLICE * STEP_TERMS)
+    slices = max(min(wanted, room, longest, MOST_SLICES), 1)
 
     sums = flags = None
     if slices > 1:
@@ -216,8 +217,7 @@ def guard_gradient(
     guard_gradient_kernel[(slices * tiles,)](
         Operands(x, dy, strides_of(x), strides_of(dy)), dw, varying(*dw.stride()), source,
         sums, flags, extents_of(problem), tiles, slices,
-        FLOORS=function, IS_TRANSFORM=is_transform, LAYER=layer, WALK=walk,
-        num_stages=2, **register_cap(REGISTERS),
+        FLOORS=function, IS_TRANSFORM=is_transform, LAYER=layer, WALK=walk, num_stages=1,
     )  # fmt: skip
     if slices > 1:
         replace_gradient_kernel[(tiles,)](

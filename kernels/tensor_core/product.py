@@ -92,10 +92,11 @@ def marks_of_split_product(
     `acc` is still in units of the filters' scales. A filter of zeros makes no error.
     """
     largest, lowest = seen
-    is_lossy = (tl.min(lowest, 1) < 0) | (tl.min(filter_scales, 1) < 0)
-    floor = tl.max(largest, 1) * (TAPS * floor_of_a_term(TWO_PARTS))
-    least = tl.min(tl.abs(acc) + tl.where(filter_scales == 0, float("inf"), 0.0), 1)
-    return marks_of(acc, is_lossy & (least < floor), floor)
+    is_lossy = (lowest < 0) | (tl.min(filter_scales) < 0)
+    floor = tl.where(is_lossy, largest * (TAPS * floor_of_a_term(TWO_PARTS)), 0.0)  # [PIXELS, 1]
+    sizes = tl.abs(acc) + tl.where(filter_scales == 0, float("inf"), 0.0)
+    least = tl.min(sizes, 1, keep_dims=True)
+    return marks_of(acc, tl.max(tl.where(least < floor, floor, 0.0), 1))
 
 
 @triton.jit

@@ -110,8 +110,11 @@ def tma_kernel(
 
     # The grid is persistent: a program takes tile after tile. Flattening makes the two loops one,
     # so that the next tile's first boxes are on their way while this tile is being stored.
-    first_tile, programs = as_bound(tl.program_id(0)), as_bound(tl.num_programs(0))
-    for tile in tl.range(first_tile, as_bound(tiles), programs, flatten=FLATTEN):
+    own = as_bound(tl.program_id(0))
+    first = own if FLATTEN else 0
+    end, programs = (as_bound(tiles), as_bound(tl.num_programs(0))) if FLATTEN else (1, 1)
+    for turn in tl.range(first, end, programs, flatten=FLATTEN):
+        tile = turn if FLATTEN else own
         rest, k_block = divide(tl.cast(tile, tl.int32), (K + BLOCK_K - 1) // BLOCK_K)
         rest, group = divide(rest, LAYER.groups)
         rest, share = divide(rest, SHARES)

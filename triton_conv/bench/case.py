@@ -14,9 +14,9 @@ from triton_conv.autotune import hardware
 from triton_conv.geometry import Padding
 from triton_conv.kernels.common.activations import activated
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import Cost, Problem, adjoint, torch_call
+from triton_conv.problem import Cost, Problem, Refusal, adjoint, torch_call
 from triton_conv.registry import rung_for_pass
-from triton_conv.runtime.choice import Refusal, refusal
+from triton_conv.runtime.choice import refusal
 from triton_conv.runtime.plan import given_config, make_plan
 
 Tensor = torch.Tensor

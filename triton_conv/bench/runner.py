@@ -22,7 +22,7 @@ from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.flags import Flags
 from triton_conv.bench.results import Ceilings, Row, ShapeResult
 from triton_conv.lowering.passes import core_of
-from triton_conv.runtime.choice import Refusal
+from triton_conv.problem import Refusal
 from triton_conv.runtime.plan import Plan, heard_by
 from triton_conv.user_code import imitation
 

@@ -7,7 +7,7 @@ along the depth alone: the input is copied L times, in chunks that take half the
 import torch
 
 from triton_conv.geometry import Geometry, Padding
-from triton_conv.problem import Problem, cdiv, derived
+from triton_conv.problem import Problem, Refusal, cdiv, derived
 
 
 def flattened(problem: Problem, images: int) -> Problem:
@@ -34,7 +34,7 @@ def chunk_size(problem: Problem) -> tuple[int, int]:
     elements = problem.L * problem.C * problem.H * problem.W + K * P * Q
     room = problem.workspace_bytes // 2 // (elements * problem.dtype.itemsize)
     if N and not room:
-        raise ValueError(
+        raise Refusal(
             f"one layer of this volume needs {2 * elements * problem.dtype.itemsize} bytes, "
             "more than TRITON_CONV_WORKSPACE_MB allows"
         )

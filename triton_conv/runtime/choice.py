@@ -10,7 +10,7 @@ from triton_conv.autotune.choice import times_for
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.rungs import gradients, polyphase
 from triton_conv.lowering.passes import as_run_by
-from triton_conv.problem import Problem
+from triton_conv.problem import Problem, Refusal
 from triton_conv.registry import Rung
 
 HOST_MS_PER_LAUNCH = 0.006
@@ -19,16 +19,10 @@ COPIED_BYTES_PER_MS = 1.5e9
 Launches = Callable[[Rung], int]  # how many the whole call makes on a rung
 
 
-class Refusal(ValueError):
-    def __init__(self, message: str, reason: str = "") -> None:
-        super().__init__(message)
-        self.reason = reason
-
-
 def refusal(rung: Rung, core: Problem, gpu: Gpu | None) -> str | None:
     try:
         return rung.refusal(as_run_by(rung, core), gpu)
-    except ValueError as error:  # of the lowering
+    except Refusal as error:  # of the lowering
         return f"cannot run this: {error}"
 
 

@@ -16,7 +16,7 @@ from triton_conv import registry
 from triton_conv.autotune import configs, hardware
 from triton_conv.autotune.choice import Choice, config_for
 from triton_conv.lowering.passes import as_run_by, core_of, whole_call
-from triton_conv.problem import Problem
+from triton_conv.problem import Problem, Refusal
 from triton_conv.registry import Rung
 from triton_conv.runtime import choice, internals, tensors
 from triton_conv.runtime.compiling import Report, Variant, compile_all, variants_of
@@ -153,7 +153,7 @@ class Plan:
                     continue
                 size = leaner.program.workspace_bytes
                 leaner._replay.run(*own(operands))
-            except (ValueError, torch.OutOfMemoryError):  # refused, or still too large
+            except (Refusal, torch.OutOfMemoryError):
                 continue
             self._replay = SimpleNamespace(run=lambda *it, plan=leaner: plan._launch(*own(it)))
             return True
@@ -205,7 +205,7 @@ def make_plan(
             own = as_run_by(it, core)
             config, source = given if given and (named or rung) else config_for(it, own, gpu)
             if source == "argument" and (reason := it.space.misfit(config, own)):
-                raise ValueError(f"config does not fit this problem: {reason}")
+                raise Refusal(f"config does not fit this problem: {reason}")
             if source == "prepare" and not it.prepare and it.space.misfit(config, own):
                 config, source = config_for(it, own, gpu)  # it was chosen for another input
             if gpu and gpu.amd:  # its compiler has no cap on registers
