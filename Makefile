@@ -114,6 +114,7 @@ guard: $(SETUP)
 	for data in mask hot; do \
 		$(call MEASURE,guard_$$data) --suite board --data $$data --kernel auto --baseline cudnn_benchmark || exit; \
 	done
+	$(call STUDY,hard_data,tools.measure.hard_data)
 
 # The lessons' short programs beside their rungs; then lesson 4's steps under the leaderboard's Triton.
 STEPS = $(sort $(wildcard tutorials/programs/gemm_steps/*.py))

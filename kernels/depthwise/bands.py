@@ -136,7 +136,7 @@ def banded_kernel(
         marks = marks_of(acc.reshape(BLOCK_LANES, ROWS, OUTPUTS))
     else:
         acc += cross * (1 / LOW_SCALE)
-        x_peak, w_peak = tl.load(x_peaks_ptr + plane, n < N, 0), tl.load(w_peaks_ptr + k)
+        x_peak, w_peak = tl.load(x_peaks_ptr + plane, n < N, 0), tl.load(w_peaks_ptr + k + 0 * n)
         FLOOR: tl.constexpr = R * S * floor_of_a_term(TWO_PARTS)
         is_lossy = ((x_peak < 0) | (w_peak < 0)) & (x_peak != 0) & (w_peak != 0)
         kept = tl.where(exists, tl.abs(acc), float("inf")).reshape(BLOCK_LANES, ROWS, OUTPUTS)

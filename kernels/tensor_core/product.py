@@ -92,7 +92,7 @@ def marks_of_split_product(
     `acc` is still in units of the filters' scales. A filter of zeros makes no error.
     """
     largest, lowest = seen
-    is_lossy = (lowest < 0) | (tl.min(filter_scales) < 0)
+    is_lossy = (lowest < 0) | (tl.min(filter_scales, 1, keep_dims=True) < 0)
     floor = tl.where(is_lossy, largest * (TAPS * floor_of_a_term(TWO_PARTS)), 0.0)  # [PIXELS, 1]
     sizes = tl.abs(acc) + tl.where(filter_scales == 0, float("inf"), 0.0)
     least = tl.min(sizes, 1, keep_dims=True)

@@ -1,7 +1,7 @@
 """Kinds of data. Each changes a case's normally distributed operands in place.
 
-A direct sum takes the same time on all of them. A transform under `auto` does not: its guard has
-masks, sparse values, counts, offsets and hot pixels summed again directly.
+A plain direct sum takes the same time on all of them. A transform under `auto` does not: its guard
+has masks, sparse values, counts, offsets and the tiles of hot pixels recomputed.
 """
 
 from collections.abc import Callable
