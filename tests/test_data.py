@@ -227,10 +227,13 @@ def test_only_the_image_that_needs_it_is_summed_again(case, value):
 @on("transform")
 @pytest.mark.parametrize("kind", ["gaussian", "relu", "photo"])
 def test_ordinary_data_keeps_the_transforms_result(case, kind):
-    """In the twin, a corner of the input's gradient has two terms, and some draws make both small.
-    So the data is drawn on the CPU, to be the same everywhere.
+    """With no padding, a corner of the input's gradient would have too few terms for its floor.
+
+    The data is drawn on the CPU, to be the same everywhere.
     """
-    case = of_kind(Case.random(case.problem, "cpu", bias=True, backward=True), kind)
+    N, C, *size = case.problem.input_shape
+    problem = describe((N, max(C, 6), *size), (max(C, 6), max(C, 6), 7, 7), padding=3)
+    case = of_kind(Case.random(problem, "cpu", bias=True, backward=True), kind)
     case = Case(
         *(it.to(DEVICE) for it in (case.x, case.w, case.bias)), case.problem, case.dy.to(DEVICE)
     )

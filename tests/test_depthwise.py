@@ -88,13 +88,13 @@ def test_inf_and_nan_stay_within_their_reach(config, dtype, value):
 
 
 def test_each_plane_has_its_own_range_and_needs_no_second_try(monkeypatch):
-    flags = []
-    monkeypatch.setattr(launch, "slide_window", lambda *_, **named: flags.append(named["flags"]))
+    marks = []
+    monkeypatch.setattr(launch, "recompute", lambda *arguments: marks.append(arguments[-1].marks))
     case = with_data(small(), bias=None)
     case.x.mul_(case.x.new_tensor([[1e-20, 1e20], [1e30, 0]])[:, :, None, None])
     case.w[::2] *= 1e-10
     assert_right(launch_directly(case, "depthwise", BANDS), case)
-    assert flags[0][0] == 0
+    assert not marks[0].any()
 
 
 @pytest.mark.awkward

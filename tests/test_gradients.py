@@ -46,7 +46,7 @@ def test_a_large_filter_trains_through_fft(monkeypatch):
     inner, correlate = [], spectral.correlate_tiles
 
     def spy(convolve, *arguments):
-        correlate(lambda *a: (inner.append(a[4]), convolve(*a)), *arguments)
+        correlate(lambda *a: inner.append(a[4]) or convolve(*a), *arguments)
 
     monkeypatch.setattr(spectral, "correlate_tiles", spy)
     check_layer(layer_case((1, 2, 40, 30), (2, 2, 11, 9), 1, 2), "fft")

@@ -6,6 +6,7 @@ import torch
 from tests.helpers import check, random_case
 from triton_conv.autotune import configs
 from triton_conv.autotune.rungs.pointwise import pointwise_config
+from triton_conv.problem import cdiv
 from triton_conv.registry import RUNGS
 
 FORMATS = [
@@ -25,10 +26,13 @@ PACKED, RAW = (pointwise_config(64, 64, 32, warps=4, stages=3, packed=it) for it
     [((4, 6), "nchw"), ((5, 7), "nchw"), ((5, 7), "channels_last"), ((2, 3, 4), "nchw")],
     ids=["runs of pixels", "an odd size", "channels-last", "a volume"],
 )
-def test_a_1x1_layer_is_one_launch_with_no_workspace(size, layout, number_format, plans_run):
+def test_a_1x1_layer_needs_no_workspace_but_its_marks(size, layout, number_format, plans_run):
     shapes = (3, 40, *size), (70, 40, *[1] * len(size))
     check(random_case(*shapes, bias=True, layout=layout, **number_format), "pointwise", config=RAW)
-    assert (plans_run[0].launches, plans_run[0].program.workspace_bytes) == (1, 0)
+    plan = plans_run[0]
+    marks = 2 * plan.problem.pixels  # for two blocks of channels, which only fp32 tensors need
+    expected = (2, cdiv(marks, 8) * 8) if plan.problem.dtype == torch.float32 else (1, 0)
+    assert (plan.launches, plan.program.workspace_bytes) == expected
 
 
 @pytest.mark.awkward

@@ -112,7 +112,7 @@ def test_values_far_below_the_peak_keep_their_precision(C):
     check(case, "tensor_core")
 
 
-@pytest.mark.parametrize(("dtype", "launches"), [(torch.float32, 2), (torch.float16, 1)], ids=str)
+@pytest.mark.parametrize(("dtype", "launches"), [(torch.float32, 3), (torch.float16, 1)], ids=str)
 def test_launches_of_a_call(dtype, launches, plans_run):
     case = random_case(
         (2, 16, 5, 5), (16, 16, 3, 3), bias=True, dtype=dtype, layout="channels_last"

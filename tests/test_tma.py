@@ -76,7 +76,7 @@ def test_split_k_is_right_and_repeats_its_bits(number_format, plans_run):
     case = random_case((2, 32, 4, 5), (40, 32, 3, 1), padding=1, bias=True, **number_format)
     config = tma_config(64, 64, 16, warps=4, stages=3, shares=3)
     assert torch.equal(check(case, "tma", config=config), check(case, "tma", config=config))
-    assert plans_run[0].program.launches[-1].kernel.__name__ == "finish_kernel"
+    assert "finish_kernel" in [it.kernel.__name__ for it in plans_run[0].program.launches]
 
 
 @pytest.mark.awkward

@@ -33,7 +33,7 @@ from triton_conv.runtime.plan import sketch
 VAE = describe((2, 512, 128, 128), (512, 512, 3, 3), padding=1)
 UNET = describe((2, 1280, 32, 32), (1280, 1280, 3, 3), padding=1)
 # The small layer's second plane of outputs is two columns wide.
-TWIN = describe((2, 4, 6, 34), (1, 4, 3, 3), padding=1)
+TWIN = describe((2, 48, 6, 34), (1, 48, 3, 3), padding=1)
 FULL = describe((4, 192, 70, 66), (160, 192, 3, 3), padding=1)
 
 
@@ -159,7 +159,7 @@ def test_a_prepared_layer_does_not_transform_its_weight_again(plans_run):
     case = small_case()
     layer = tc.prepare(case.w, (1, 5, 40, 40), case.bias, kernel="winograd")
     assert torch.equal(layer(case.x), check(case, "winograd"))
-    assert [plan.launches for plan in plans_run] == [3, 4]
+    assert [plan.launches for plan in plans_run] == [4, 5]
 
 
 @pytest.mark.awkward

@@ -157,7 +157,7 @@ def input_spectrum(
 
 
 def weight_spectrum(
-    w: torch.Tensor, problem: Problem, T: int, gains: torch.Tensor | None
+    w: torch.Tensor, problem: Problem, T: int, gains: torch.Tensor | None = None
 ) -> torch.Tensor:
     """A weight is K images of one tile each. Only the filter is read, not the zeros around it."""
     shape = w.stride(), problem.R, problem.S, input_channels(w.shape[1], problem), (1, 1)

@@ -53,16 +53,19 @@ def overhead_bytes(T: int) -> int:
     return 3 * PLANE_MULTIPLE * 4 * T * T
 
 
-def statistics_bytes(problem: Problem, T: int) -> int:
-    """What the guard keeps: a word for each plane, and up to four for each channel of a filter."""
+def statistics_planes(problem: Problem, T: int) -> int:
+    """What the guard keeps, in whole planes. The overhead has room for the remainder.
+
+    It is a word for each plane, and up to four for each channel of a filter.
+    """
     planes = cut_tiles(problem, T).total * (problem.C + problem.K)
-    return 4 * (planes + 4 * problem.K * problem.C // problem.groups)
+    return (planes + 4 * problem.K * problem.C // problem.groups) // (T * T)
 
 
 def least_workspace(problem: Problem, T: int) -> int:
     """Bytes for the smallest chunk: one tile and one output channel."""
-    planes = 2 * (problem.C // problem.groups) + 1
-    return planes * 4 * T * T + overhead_bytes(T) + 2 * statistics_bytes(problem, T)
+    planes = 2 * (problem.C // problem.groups) + 1 + 2 * statistics_planes(problem, T)
+    return planes * 4 * T * T + overhead_bytes(T)
 
 
 def choose_chunk(problem: Problem, T: int) -> Chunk:
@@ -72,7 +75,7 @@ def choose_chunk(problem: Problem, T: int) -> Chunk:
 
     filters = max(room // 2 // (C + 1), 1)  # each has C planes, and one more in every tile
     groups, K = min(max(filters // K, 1), problem.groups), min(filters, K)
-    room -= statistics_bytes(problem, T) // (4 * T * T)  # not sooner: `prepare` knows no batch
+    room -= statistics_planes(problem, T)  # not sooner: `prepare` knows no batch
     tiles = max((room - groups * K * C) // (groups * (C + K)), 1)
 
     count = max(cut_tiles(problem, T).total, 1)

@@ -59,10 +59,11 @@ def by_phases(
     blocks, transform = cut_blocks(problem, config), config.kwargs["TRANSFORM"]
     phases, parts = output_phases(blocks), pieces(problem, config)
     inner_w = toeplitz_weight(w, problem, blocks, parts[0].inner)
+    end = problem.D + problem.padding_end[0] if transform and problem.rank == 3 else None
 
     for images, outputs, origin, inner in parts:
         inner_x = gather_phases(
-            x[images], inner.input_shape, inner, blocks.inputs, blocks.steps, origin
+            x[images], inner.input_shape, inner, blocks.inputs, blocks.steps, origin, end
         )
         some_y, some_residual = y[outputs], None if residual is None else residual[outputs]
         launch = inner_rung(inner, transform)
