@@ -28,6 +28,7 @@ from triton_conv.autotune.rungs import depthwise
 from triton_conv.bench.case import Case
 from triton_conv.bench.data import KINDS
 from triton_conv.bench.suites import SUITES
+from triton_conv.kernels.fft import product as fft_product
 from triton_conv.problem import describe
 from triton_conv.runtime.plan import sketch
 
@@ -390,3 +391,63 @@ def test_roundings_of_one_sign_do_not_add_up(rung, pass_, precision):
 @pytest.mark.parametrize("seed", hostile.QUICK_SEEDS)
 def test_hostile_data(seed):
     assert hostile.fault(seed) is None
+
+
+@pytest.mark.parametrize("size", [(70,), (65, 2), (66, 65)], ids=str)
+def test_the_weights_gradient_of_a_filter_that_is_several_tiles(size):
+    layer = of_weight((1, 2, *(it + 6 for it in size)), (1, 2, *size))
+    case = Case.random(layer, DEVICE)
+    case.x[0, 0] *= 1e-3
+    case.x[0, 1].view(-1)[0] = 1e6
+    with auto_takes("fft"):
+        assert case.reference().breach(case.convolve()) is None
+
+
+def test_the_largest_number_as_a_mask_under_a_tiny_weight():
+    case = Case.random(describe((1, 256, 1, 4), (16, 256, 1, 1)), DEVICE)
+    case.x.zero_()[0, 130], case.w[:, 130] = torch.finfo().max, 1e-12
+    with auto_takes("tensor_core"):
+        assert case.reference().breach(case.convolve()) is None
+
+
+def test_a_later_nan_changes_no_bit_where_integers_cancel():
+    case = Case.random(describe((1, 32, 20), (2, 32, 9)), DEVICE)
+    case.x.fill_(1000)
+    case.w[:, 1::2], case.w[:, :2, 0] = -(1 + 1e-7) * case.w[:, ::2], 1e-12
+    with auto_takes("tensor_core"):
+        before = case.convolve()
+        case.x[..., -1] = torch.nan
+        assert torch.equal(case.convolve()[..., :-1], before[..., :-1])
+
+
+def test_a_window_of_zeros_where_the_floor_underflows():
+    case = Case.random(describe((1, 1, 6, 6), (4, 1, 3, 3), precision="tf32"), DEVICE)
+    case.x.mul_(3e-23)[..., :3] = 0
+    case.w.normal_(std=3e-23)
+    with auto_takes("winograd"):
+        assert not case.convolve()[..., 0].any()
+
+
+def test_a_transforms_long_sum_over_channels(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(fft_product, "MOST_PLAIN_STEPS", 1)
+    C = 2**16 if DEVICE == "cuda" else 40
+    case = Case.random(describe((1, C, 8, 8), (1, C, 5, 5)), DEVICE)
+    case.x.fill_(0.37), case.w.fill_(0.1)
+    with auto_takes("fft"):
+        assert case.reference().breach(case.convolve()) is None
+
+
+@pytest.mark.parametrize(
+    ("rung", "layer"),
+    [
+        ("tma", describe((1, 9, 19, 19), (64, 9, 19, 19))),  # its channels are padded
+        ("tma", describe((16, 33, 8192), (64, 33, 169))),
+        ("winograd", describe((1, 8192, 32, 32), (64, 8192, 3, 3))),
+        ("depthwise", of_weight((64, 1, 512, 512), (1, 1, 3, 3), workspace_bytes=100)),
+    ],
+    ids=lambda it: getattr(it, "key", it),
+)
+def test_auto_keeps_sums_that_are_too_long_from_a_rung(rung, layer):
+    named = sketch(layer, KNOWN["H100"], rung).rung
+    assert named.name.startswith(rung) and not named.suits_auto(layer, KNOWN["H100"])

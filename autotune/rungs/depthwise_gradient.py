@@ -7,6 +7,7 @@ import triton
 from triton_conv.autotune.hardware import Gpu
 from triton_conv.autotune.rung import Counts, Space
 from triton_conv.autotune.rungs.gradients import weight_gradient_rung, with_programs
+from triton_conv.kernels.common.rounding import most_roundings
 from triton_conv.kernels.depthwise.launch import MOST_REACH
 from triton_conv.kernels.gradients.window import (
     count_work,
@@ -32,6 +33,15 @@ def one_channel_a_group(problem: Problem, gpu: Gpu | None) -> str | None:
         return f"takes one input channel a group, not {channels}"
     if problem.reach[-2] > MOST_REACH:
         return f"takes filters that span up to {MOST_REACH} rows, not {problem.reach[-2]}"
+    return None
+
+
+def shares_are_short(problem: Problem, gpu: Gpu | None) -> str | None:
+    """With any config. A small workspace has room for only a few shares, so each gets long."""
+    for config in CONFIGS:
+        rows = unrolled_blocks(problem, config.kwargs["BLOCK_ROWS"])[0]
+        if rows * count_work(problem, config, 1)[2] > most_roundings(problem):
+            return "has no room for enough shares to keep its rounding small"
     return None
 
 
@@ -75,4 +85,5 @@ RUNG = weight_gradient_rung(
     weight_gradient_depthwise,
     Space(CONFIGS, lambda *_: CONFIGS[0], misfit, counts),
     one_channel_a_group,
+    auto_limits=(shares_are_short,),
 )

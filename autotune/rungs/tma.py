@@ -177,8 +177,13 @@ def longest_sum(problem: Problem) -> int:
     """With any config. One part is summed inside the tensor cores, and two parts outside."""
     if not has_two_parts(problem):
         return LONGEST_SUM_INSIDE[problem.number_format]
-    narrowest = min(channels_a_step(problem, config) for config in BY_FORMAT["fp32"])
-    return most_iterations(problem, narrowest) * narrowest
+
+    def with_config(config: triton.Config) -> int:
+        layer = folded(problem, config)  # its steps also take the zeros that pad the channels
+        most = most_iterations(layer, channels_a_step(layer, config))
+        return problem.taps * most // count_steps(layer, config)
+
+    return min(map(with_config, BY_FORMAT["fp32"]))
 
 
 RUNG = Rung(

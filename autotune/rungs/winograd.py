@@ -12,6 +12,7 @@ from triton_conv.autotune.rung import (
     needs_tf32,
     no_groups,
     over_workspace,
+    sums_at_most,
 )
 from triton_conv.autotune.rungs import tensor_core_gradient
 from triton_conv.geometry import joined
@@ -29,6 +30,7 @@ from triton_conv.kernels.winograd.tiling import (
 from triton_conv.problem import Cost, Problem, cdiv
 
 MOST_SUMS = 64  # of a thread, which holds a step's sums beside the running ones
+MOST_CHANNELS = 4096  # the roundings of a longer sum could add up to more than the transform's
 
 
 def winograd_config(tiles: int, k: int, c: int, *, warps: int, stages: int) -> triton.Config:
@@ -136,6 +138,7 @@ RUNG = Rung(
     weight_gradient=tensor_core_gradient.RUNG,
     accuracy="not guarded. Errors are relative to a 4x4 tile, so zeros and integers are inexact",
     guarded=conv2d_winograd_guarded,
+    auto_limits=(sums_at_most(lambda problem: 9 * MOST_CHANNELS),),
     least_gain=1.2,
     passes_leaderboard=False,
 )

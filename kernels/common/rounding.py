@@ -34,12 +34,9 @@ def is_too_long_inside(problem: Problem) -> bool:
 
 @triton.jit
 def add_compensated(total: tl.tensor, lost: tl.tensor, term: tl.tensor) -> tl.tuple:
-    """Kahan's summation: return the new total, and the sum of what its roundings have lost."""
+    """Kahan's summation: return the new total, and what its rounding lost, for the next step."""
+    term += lost
     new_total = tl.fma(term, 1.0, total)  # Triton would fold `total + term` into a tl.dot
-    return new_total, lost + (term - (new_total - total))
-
-
-@triton.jit
-def with_lost(total: tl.tensor, lost: tl.tensor) -> tl.tensor:
-    """The end of a compensated sum. An infinite total has lost NaN, and must stay infinite."""
-    return total + tl.where(tl.abs(lost) < float("inf"), lost, 0.0)
+    lost = term - (new_total - total)
+    # An infinite total has lost NaN, and must stay infinite.
+    return new_total, tl.where(tl.abs(lost) < float("inf"), lost, 0.0)

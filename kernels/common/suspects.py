@@ -4,7 +4,8 @@ An output is *suspect* if it is not finite, or if it is below its kernel's *erro
 under which the bits that the kernel may have lost would matter. There is one mark for each pixel
 and each block of output channels. A kernel writes all of its marks, so they need no clearing.
 
-A mark is one byte. It is 0 if all is well, NON_FINITE, or else the exponent bits of the floor.
+A mark is one byte. It is 0 if all is well, NON_FINITE or UNBOUNDED, or else the exponent bits of
+the floor. A transform's outputs have been checked already, so there any other mark is 1.
 """
 
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from triton_conv.kernels.common.floats import magnitude
 from triton_conv.problem import Problem, cdiv
 
 NON_FINITE = tl.constexpr(255)
-NO_FLOOR = tl.constexpr(254)  # the operands nearby may not be finite, although the output may be
+# A transform's operands nearby are huge or not finite, so no check can clear the output.
+UNBOUNDED = tl.constexpr(254)
 
 
 class Suspects(NamedTuple):

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from triton_conv.kernels.common.epilogue import add_and_activate, add_bias
 from triton_conv.kernels.common.indices import unravel, within
-from triton_conv.kernels.common.rounding import add_compensated, with_lost
+from triton_conv.kernels.common.rounding import add_compensated
 
 
 @triton.jit
@@ -92,7 +92,6 @@ def window_kernel(
     offset += z * y_strides[2] + p * y_strides[3] + q * y_strides[4]
     for i in tl.static_range(ROWS):
         mask = (n < N) & (p + i < P)
-        total = with_lost(acc[i], lost[i]) if COMPENSATED else acc[i]
-        y = add_and_activate(total + bias, residual_ptr, offset, mask, ACTIVATION)
+        y = add_and_activate(acc[i] + bias, residual_ptr, offset, mask, ACTIVATION)
         tl.store(y_ptr + offset, y.to(y_ptr.dtype.element_ty), mask=mask)
         offset += y_strides[3]

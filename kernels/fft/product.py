@@ -11,8 +11,11 @@ import triton.language as tl
 
 from triton_conv.kernels.common.floats import tf32_halves, three_products
 from triton_conv.kernels.common.launching import Varying, options_of
+from triton_conv.kernels.common.rounding import add_compensated
 from triton_conv.kernels.fft.spectrum import empty_spectrum, in_cells, row_words
 from triton_conv.problem import cdiv
+
+MOST_PLAIN_STEPS = 128  # the roundings of a longer sum could add up to more than the transform's
 
 
 @triton.jit
@@ -55,12 +58,13 @@ def conjugate_product(a: tl.tensor, b: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def add_products(sums: tl.tuple, a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    """For [F, rows, words]. The sums stay outside the tensor cores, whose rounding would drift."""
+def product_of_step(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    """[F, rows of a, rows of b], from two blocks of [F, rows, words]."""
+    shape: tl.constexpr = (a.shape[0], a.shape[1], b.shape[1])
     if a.shape[0] == 1:  # only a two-dimensional dot gets Hopper's wide instructions
         a, b = a.reshape(a.shape[1:]), b.reshape(b.shape[1:])
     re, im = conjugate_product(a, b)
-    return sums[0] + re.reshape(sums[0].shape), sums[1] + im.reshape(sums[1].shape)
+    return re.reshape(shape), im.reshape(shape)
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -68,6 +72,7 @@ def product_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, tiles: tl.tensor,
     C: tl.tensor, K: tl.constexpr, GROUPS: tl.constexpr,  # C and K of one group
     BLOCK_F: tl.constexpr, BLOCK_TILES: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_C: tl.constexpr,
+    COMPENSATED: tl.constexpr,
 ) -> None:  # fmt: skip
     k_blocks, tile_blocks = tl.cdiv(K, BLOCK_K), tl.cdiv(tiles, BLOCK_TILES)
     program = tl.program_id(0)
@@ -87,15 +92,21 @@ def product_kernel(
     SWAPPED: tl.constexpr = BLOCK_K < 64 and BLOCK_TILES >= 64
     zeros = tl.zeros((BLOCK_F, BLOCK_K, BLOCK_TILES), tl.float32)
     zeros = zeros.permute(0, 2, 1) if SWAPPED else zeros
-    sums = (zeros, zeros)
+    re, im, re_lost, im_lost = zeros, zeros, zeros, zeros
     for first in range(0, 2 * C, 2 * BLOCK_C):
         word = first + tl.arange(0, 2 * BLOCK_C)[None, None, :]
         exists = (word < 2 * C) | (C % BLOCK_C == 0)
         x = tl.load(x_ptr + word, mask=(tile < tiles) & exists, other=0.0)  # [F, TILES, C * 2]
         w = tl.load(w_ptr + word, mask=(k < K) & exists, other=0.0)  # [F, K, C * 2]
-        sums = add_products(sums, x, w) if SWAPPED else add_products(sums, w, x)
+        # The sums stay outside the tensor cores, whose rounding would drift.
+        step = product_of_step(x, w) if SWAPPED else product_of_step(w, x)
+        if COMPENSATED:
+            re, re_lost = add_compensated(re, re_lost, step[0])
+            im, im_lost = add_compensated(im, im_lost, step[1])
+        else:
+            re, im = re + step[0], im + step[1]
 
-    y = tl.join(sums[0], -sums[1]) if SWAPPED else tl.join(sums[0], sums[1]).permute(0, 2, 1, 3)
+    y = tl.join(re, -im) if SWAPPED else tl.join(re, im).permute(0, 2, 1, 3)
     word = 2 * first_k + tl.arange(0, 2 * BLOCK_K)[None, None, :]
     y = y.reshape(BLOCK_F, BLOCK_TILES, BLOCK_K * 2)
     y_ptr += in_cells(f, (tile * GROUPS + group) * K * 2 + word, tiles * GROUPS * K)
@@ -113,6 +124,7 @@ def multiply(
     programs *= cdiv(tiles, blocks["BLOCK_TILES"]) * cdiv(K, blocks["BLOCK_K"])
     product_kernel[(programs,)](
         x_spectrum, w_spectrum, y_spectrum, Varying(tiles),
-        C=C, K=K, GROUPS=groups, **blocks, **options_of(config),
+        C=C, K=K, GROUPS=groups, COMPENSATED=MOST_PLAIN_STEPS * blocks["BLOCK_C"] < C,
+        **blocks, **options_of(config),
     )  # fmt: skip
     return y_spectrum

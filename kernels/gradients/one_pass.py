@@ -18,7 +18,7 @@ from triton_conv.kernels.common.floats import (
 )
 from triton_conv.kernels.common.indices import count, divide, offset_of, times, unravel
 from triton_conv.kernels.common.layout import gather
-from triton_conv.kernels.common.rounding import add_compensated, with_lost
+from triton_conv.kernels.common.rounding import add_compensated
 from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
 from triton_conv.kernels.gradients.shares import find_tile
 
@@ -87,9 +87,7 @@ def one_pass_kernel(
             acc = tl.dot(raised_and_rounded(dy), raised_and_rounded(x), acc)
         else:
             acc = tl.dot(dy, x, acc)
-    if PRODUCTS == 0:
-        acc = with_lost(acc, lost)
-    elif x_ptr.dtype.element_ty == tl.float32:
+    if PRODUCTS > 0 and x_ptr.dtype.element_ty == tl.float32:
         acc *= 1 / RAISED**2
 
     rows = (share.to(tl.int64) * LAYER.groups + group) * K + k  # [K]
@@ -99,4 +97,4 @@ def one_pass_kernel(
     tl.store(tile_ptr + offsets, acc, mask=exists)
     if bias_shares_ptr is not None:
         is_first = tap_block[None] == 0  # [1]: Triton 3.9's interpreter takes no scalar in a mask
-        tl.store(bias_shares_ptr + rows, with_lost(bias, bias_lost), mask=k_exists & is_first)
+        tl.store(bias_shares_ptr + rows, bias, mask=k_exists & is_first)

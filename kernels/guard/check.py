@@ -15,9 +15,9 @@ import triton.language as tl
 from triton_conv.kernels.common.floats import INFINITY, magnitude
 from triton_conv.kernels.common.indices import divide, ravel, unravel
 from triton_conv.kernels.common.launching import register_cap
-from triton_conv.kernels.common.suspects import NO_FLOOR, Suspects, empty_marks
+from triton_conv.kernels.common.suspects import UNBOUNDED, Suspects, empty_marks
 from triton_conv.kernels.common.windows import layer_of
-from triton_conv.kernels.guard.floors import floor_or_inf, scale_in_format
+from triton_conv.kernels.guard.floors import factor_in_format, floor_or_inf
 from triton_conv.kernels.guard.sums import INF, terms_reach
 from triton_conv.kernels.guard.tiles import (
     SEGMENT,
@@ -57,9 +57,9 @@ def tiles_under_box(
 @triton.jit
 def check_kernel(
     operands: tl.tuple, levels_ptr: tl.tensor,  # [N, tiles down, tiles across, groups * K]
-    sizes_ptr: tl.tensor, gains_ptr: tl.tensor,  # from `over_channels`, unless the levels say all
+    sizes_ptr: tl.tensor, gains_ptr: tl.tensor,  # None if the levels already hold size * gain
     marks_ptr: tl.tensor, extents: tl.tuple,
-    TILES: tl.constexpr, SCALE: tl.constexpr, LAYER: tl.constexpr, WALK: tl.constexpr,
+    TILES: tl.constexpr, FACTOR: tl.constexpr, LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK_K: tl.constexpr = 1 if WALK.segmented else WALK.columns
     K_BLOCKS: tl.constexpr = (LAYER.K + BLOCK_K - 1) // BLOCK_K
@@ -86,12 +86,12 @@ def check_kernel(
         floor = tl.where(q[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :] < Q, floor, 0.0)
 
     if is_unbounded:
-        marks = tl.full((WALK.rows,), NO_FLOOR, tl.int32)
+        marks = tl.full((WALK.rows,), UNBOUNDED, tl.int32)
     else:
         tile, steps = tile_at(
             operands, input_size, n, (p, q), exists, group, first_k, True, LAYER, WALK
         )
-        is_right = terms_reach(floor * SCALE, exists, load_blocks, tile, steps, steps, LAYER, WALK)
+        is_right = terms_reach(floor * FACTOR, exists, load_blocks, tile, steps, steps, LAYER, WALK)
         marks = tl.where(is_right, 0, 1)
     marks_ptr += ravel(plane.to(tl.int64) * N + n, (p, q), size)
     tl.store(marks_ptr, marks.to(tl.uint8), mask=exists)
@@ -139,7 +139,7 @@ def checked_shape(problem: Problem) -> tuple[int, int, int]:
 
 
 def check(
-    x: torch.Tensor, w: torch.Tensor, problem: Problem, kept: Pair, scale: float,
+    x: torch.Tensor, w: torch.Tensor, problem: Problem, kept: Pair, factor: float,
     levels: torch.Tensor, sizes: torch.Tensor | None = None, gains: torch.Tensor | None = None,
 ) -> Suspects:  # fmt: skip
     """For images whose outputs were made in tiles of `kept`. floors.py explains the rest."""
@@ -148,7 +148,7 @@ def check(
     boxes = problem.N * math.prod(map(cdiv, rows_of(problem, segmented), tiles.box))
     check_kernel[(boxes * len(marks),)](
         operands_of(x, w), levels, sizes, gains, marks, extents_in_rows(problem, segmented),
-        TILES=tiles, SCALE=scale_in_format(scale, problem), LAYER=layer_of(problem, w.shape[1]),
+        TILES=tiles, FACTOR=factor_in_format(factor, problem), LAYER=layer_of(problem, w.shape[1]),
         WALK=walk_of(x, w, problem, math.prod(tiles.box), block_k, segmented),
         num_warps=WARPS, **register_cap(REGISTERS),
     )  # fmt: skip

@@ -5,13 +5,13 @@ proportion to its *size* in that tile, and its filter amplifies them by at most 
 errors of different channels usually add as squares. If the channels are so alike that their errors
 add up in step, then so do their terms, and the *level* of the tile's outputs shows it:
 
-    floor[tile, k] = scale * max(level[tile, k], size[tile] * gain[k])
+    floor[tile, k] = factor * max(level[tile, k], size[tile] * gain[k])
 
 Here size[tile] and gain[k] are norms over the channels, with the fourth power. By the inequality
 of Cauchy and Schwarz, their product is at least the root of the channels' squared errors.
 
-Each transform has its own scale, which docs/accuracy.md derives. An output whose terms add up to
-its floor, in magnitude, is within the promise.
+Each transform has its own factor, which was measured: docs/accuracy.md has the margin. An output
+whose terms add up to its floor, in magnitude, is within the promise.
 """
 
 import triton
@@ -29,9 +29,9 @@ LEAST_SIZE = tl.constexpr(2.0**-110)
 MOST_SIZE = tl.constexpr(2.0**90)
 
 
-def scale_in_format(scale: float, problem: Problem) -> float:
+def factor_in_format(factor: float, problem: Problem) -> float:
     """A transform works in fp32, and the other number formats allow over 32 times its error."""
-    return scale if has_two_parts(problem) else scale / 32
+    return factor if has_two_parts(problem) else factor / 32
 
 
 @triton.jit
@@ -44,6 +44,7 @@ def at_least(sizes: tl.tensor, least: tl.tensor) -> tl.tensor:
 def floor_or_inf(size: tl.tensor, gain: tl.tensor) -> tl.tensor:
     """size * gain, or inf if a transform of such values may not be finite."""
     product = at_least(size, LEAST_SIZE) * at_least(gain, LEAST_SIZE)
+    product = tl.where((size == 0) | (gain == 0), product, tl.maximum(product, LEAST_SIZE))
     is_safe = (size < MOST_SIZE) & (gain < MOST_SIZE) & (product < MOST_SIZE)
     return tl.where(is_safe, product, float("inf"))
 

@@ -15,7 +15,7 @@ from triton_conv.kernels.common.rounding import most_roundings
 from triton_conv.kernels.common.statistics import Statistics
 from triton_conv.kernels.fft.forward import gains_shape
 from triton_conv.kernels.fft.launch import conv2d_fft
-from triton_conv.kernels.fft.tiling import cut_tiles
+from triton_conv.kernels.fft.tiling import MOST_KEPT, cut_tiles
 from triton_conv.kernels.gradients.spectral import weight_gradient_fft
 from triton_conv.kernels.guard.check import check
 from triton_conv.kernels.guard.floors import floor_or_inf, over_channels
@@ -27,7 +27,8 @@ from triton_conv.kernels.winograd.tiling import count_tiles
 from triton_conv.problem import Problem
 
 Tensor = torch.Tensor
-FFT_SCALE, WINOGRAD_SCALE = tl.constexpr(0.2), 0.6  # of the error floors: see floors.py
+FFT_FACTOR, WINOGRAD_FACTOR = tl.constexpr(0.2), 0.6  # of the error floors: see floors.py
+KEPT = tl.constexpr(MOST_KEPT)  # half of the longest filter
 
 
 def empty_statistics(x: Tensor, tiles: int, problem: Problem, gains: Tensor) -> Statistics:
@@ -51,7 +52,7 @@ def conv2d_fft_guarded(
 ) -> None:  # fmt: skip
     sizes, gains, levels = fft_with_statistics(x, w, bias, y, problem, config, prepared)
     kept = cut_tiles(problem, config.kwargs["T"]).kept
-    suspects = check(x, w, problem, kept, FFT_SCALE.value, levels, sizes, gains)
+    suspects = check(x, w, problem, kept, FFT_FACTOR.value, levels, sizes, gains)
     recompute(x, w, bias, y, None, problem, suspects)
 
 
@@ -60,11 +61,18 @@ def fft_gradient_floors(
     statistics: tl.tuple, group: tl.tensor, k: tl.tensor, c: tl.tensor, pixels: tl.tensor,
     LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The input's channels were the transform's tiles, and those of `dy` its filters."""
-    tile = c.to(tl.int64) * LAYER.groups + group
-    size, gain = tl.load(statistics.sizes + tile), tl.load(statistics.gains + group * LAYER.K + k)
-    level = tl.load(statistics.levels + tile * LAYER.K + k)
-    return tl.maximum(floor_or_inf(size, gain), level) * FFT_SCALE
+    """The input's channels were the transform's images, and those of `dy` its filters.
+
+    An image's outputs are the filter's taps. They are several tiles only if the filter is long.
+    """
+    TILES: tl.constexpr = (1 + (LAYER.filter[0] > KEPT)) * (1 + (LAYER.filter[1] > KEPT))
+    gain = tl.load(statistics.gains + group * LAYER.K + k)
+    floor = tl.zeros((WALK.rows, WALK.columns), tl.float32)
+    for i in tl.static_range(TILES):
+        tile = (c.to(tl.int64) * TILES + i) * LAYER.groups + group
+        floor = tl.maximum(floor, floor_or_inf(tl.load(statistics.sizes + tile), gain))
+        floor = tl.maximum(floor, tl.load(statistics.levels + tile * LAYER.K + k))
+    return floor * FFT_FACTOR
 
 
 def weight_gradient_fft_guarded(
@@ -84,7 +92,7 @@ def conv2d_winograd_guarded(
     statistics = empty_statistics(x, count_tiles(problem), problem, gains)
     conv2d_winograd(x, w, bias, y, problem, config, prepared, statistics)
     sizes, gains, levels = over_channels(statistics, 1)
-    suspects = check(x, w, problem, (4, 4), WINOGRAD_SCALE, levels, sizes, gains)
+    suspects = check(x, w, problem, (4, 4), WINOGRAD_FACTOR, levels, sizes, gains)
     recompute(x, w, bias, y, None, problem, suspects)
 
 

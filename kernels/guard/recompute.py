@@ -22,7 +22,7 @@ import triton.language as tl
 from triton_conv.kernels.common.indices import count, divide, unravel
 from triton_conv.kernels.common.launching import IN_INTERPRETER, count_multiprocessors, register_cap
 from triton_conv.kernels.common.output import finish_tile, output_of, repeated
-from triton_conv.kernels.common.suspects import NO_FLOOR, NON_FINITE, Suspects, floor_of
+from triton_conv.kernels.common.suspects import NON_FINITE, UNBOUNDED, Suspects, floor_of
 from triton_conv.kernels.common.windows import layer_of
 from triton_conv.kernels.guard.sums import (
     product_of_parts,
@@ -119,7 +119,7 @@ def recompute_tile(
     n, places = unravel(first_row + tl.arange(0, WALK.rows), size)
     non_finite = marks == NON_FINITE
     suspect = (marks != 0) & ~non_finite
-    may_skip = IS_MARKED and tl.max(marks) < NO_FLOOR  # an infinite weight makes NaN of padding
+    may_skip = IS_MARKED and tl.max(marks) < UNBOUNDED  # an infinite weight makes NaN of padding
 
     if MARKS.has_floors and WALK.steps >= SHORTEST_CHECKED:
         floor = floor_of(marks)[:, None]

@@ -16,9 +16,14 @@ from triton_conv.kernels.common.floats import (
     three_products,
 )
 from triton_conv.kernels.common.launching import IN_INTERPRETER, as_bound
-from triton_conv.kernels.common.rounding import add_compensated, with_lost
+from triton_conv.kernels.common.rounding import add_compensated
 
 INF = tl.constexpr(float("inf"))
+# The check gives up on an output that, at its rate so far, would end below this part of its floor.
+HOPELESS = tl.constexpr(0.25)
+# Between two looks at its progress, it takes this part of the steps that it seems to need, and at
+# most multiplies those that it has taken by MOST_GROWTH.
+CAUTION, MOST_GROWTH = tl.constexpr(0.8), tl.constexpr(3.0)
 
 
 class Operands(NamedTuple):
@@ -50,6 +55,13 @@ def is_small_integer(size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def in_few_bits(sizes: tl.tensor) -> tl.tensor:
+    """bf16 has the range of fp32, except that the very largest values would round to inf."""
+    sizes = tl.minimum(sizes, 2.0**127)
+    return sizes.to(tl.bfloat16) if tl.target_info.cuda_capability_geq(8) else sizes
+
+
+@triton.jit
 def terms_reach(
     floor: tl.tensor, wanted_rows: tl.tensor, LOAD: tl.constexpr, tile: tl.tuple,
     steps: tl.tensor, most_steps: tl.tensor, LAYER: tl.constexpr, WALK: tl.constexpr,
@@ -60,12 +72,12 @@ def terms_reach(
     On ordinary data that takes a small part of the reduction. It gives up after `most_steps`, or
     sooner if some output is so far behind that the whole reduction would not be enough.
 
-    A direct sum of small integers is exact, and no floor is low enough for that. So while a
-    column's filter may be made of integers, the terms whose input is an integer do not count.
+    Sums of small integers must be exact, which reaching a floor does not show. So while a column's
+    filter may be made of integers, the terms whose input is an integer do not count.
     """
-    bound = zero_tile(WALK.rows, WALK.columns)
-    bound += tl.where(floor == 0, INF, 0.0) + tl.where(wanted_rows, 0.0, INF)[:, None]
-    may_be_integers = tl.max((floor != 0).to(tl.int32), 0).broadcast_to(WALK.columns)
+    is_open = ((floor != 0) & wanted_rows[:, None]).broadcast_to(WALK.rows, WALK.columns)
+    bound = tl.where(is_open, 0.0, INF)
+    may_be_integers = tl.max(is_open.to(tl.int32), 0)
     floor = tl.where(floor < INF, tl.maximum(floor, 2.0**-126), float("nan"))  # never reached
     any_integers = tl.max(may_be_integers) != 0
     # A spread that divides the number of steps would come back to the same terms.
@@ -81,16 +93,14 @@ def terms_reach(
             any_integers = tl.max(may_be_integers) != 0
         if any_integers:
             a = tl.where(is_small_integer(a), 0.0, a)
-        if tl.target_info.cuda_capability_geq(8):  # it has fp32's range, and 8 bits are plenty
-            a, b = a.to(tl.bfloat16), b.to(tl.bfloat16)
-        bound = tl.dot(a, b, bound)
+        bound = tl.dot(in_few_bits(a), in_few_bits(b), bound)
 
         done, step = done + 1, (step + spread) % steps
         if done == goal:  # from the output that is furthest behind, guess how many more steps
             reached = tl.min(bound * (1 / floor))
-            is_hopeless = (done >= trial) & (reached * steps < done * 0.25)
-            if (reached < 1.001) & ~is_hopeless:
-                guess = (done * tl.minimum(0.8 / reached, 3.0)).to(tl.int32)
+            is_hopeless = (done >= trial) & (reached * steps < done * HOPELESS)
+            if (reached < 1.001) & ~is_hopeless:  # not 1, because the division has rounded
+                guess = tl.minimum(done / reached * CAUTION, done * MOST_GROWTH).to(tl.int32)
                 goal = tl.minimum(tl.maximum(guess, done + 1), most_steps)
     return tl.min(tl.where(bound >= floor, 1, 0), 1) != 0
 
@@ -125,8 +135,11 @@ def sum_tile(
     lost = tl.zeros_like(total)
     for step in range(as_bound(end - first)):
         product = PRODUCT(LOAD(tile, tl.cast(first + step, tl.int32), LAYER, WALK), WALK)
-        total, lost = add_compensated(total, lost, product)
-    return with_lost(total, lost) if WALK.is_long else total
+        if WALK.is_long:
+            total, lost = add_compensated(total, lost, product)
+        else:
+            total = tl.fma(product, 1.0, total)  # Triton would fold a `+` into the tl.dot
+    return total
 
 
 @triton.jit
@@ -149,7 +162,8 @@ def non_finite_sums(
 
     A GEMM also multiplies zeros that are no terms of the layer, and 0 * inf is a NaN. So this one
     counts each output's real terms that are not finite, and adds up their signs. A NaN, or an inf
-    times zero, has no sign. So the sum is infinite only if the two are equally large.
+    times zero, has no sign. So the sum is infinite if the signs add up to plus or minus the count,
+    and NaN otherwise.
     """
     count = zero_tile(WALK.rows, WALK.columns)
     signs = tl.zeros_like(count)

@@ -45,8 +45,9 @@ LEAST_CHECK = tl.constexpr(4)  # steps
 SPREAD = 2**20 + 7  # a prime number of steps, so that the check's first few lie far apart
 # The accuracy contract limits errors beside the gradient itself, which is far less than the sum of
 # its terms' magnitudes. A transform's floors are usually about as large as the gradient. If they
-# are QUIET times as large, a huge value that reaches no element may have raised them. So the check
-# takes only QUIET_STEPS * sqrt(pixels) steps, a few times what ordinary data needs.
+# are QUIET times as large, a huge value that reaches no element may have raised them. A check that
+# went on long enough would still pass, so it gets only QUIET_STEPS * sqrt(pixels) steps. Ordinary
+# data needs far fewer, and the rest is recomputed.
 QUIET, QUIET_STEPS = tl.constexpr(6.0), tl.constexpr(0.25)
 
 

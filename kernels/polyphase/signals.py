@@ -37,7 +37,7 @@ from triton_conv.problem import Problem, cdiv
 KEPT = tl.constexpr(POINTS.value // 2)  # outputs of one stretch
 PIECE = tl.constexpr(KEPT.value + 1)  # taps
 WARPS = THREADS.value // 32
-FLOOR_SCALE = 0.1  # as in guard/floors.py
+FLOOR_FACTOR = 0.1  # as in guard/floors.py
 
 
 @triton.jit
@@ -163,7 +163,7 @@ def convolve_signals(
         K, K // problem.groups, C,
         num_warps=WARPS, maxnreg=128,  # so that two programs share a multiprocessor
     )  # fmt: skip
-    suspects = check(x, w, problem, (1, POINTS.value), FLOOR_SCALE, floors)
+    suspects = check(x, w, problem, (1, POINTS.value), FLOOR_FACTOR, floors)
     recompute(x, w, bias, y, None, problem, suspects)
 
 
