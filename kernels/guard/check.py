@@ -30,7 +30,8 @@ from triton_conv.kernels.guard.tiles import (
 )
 from triton_conv.problem import Pair, Problem, cdiv, next_power_of_2
 
-MOST_COLUMNS, WARPS, REGISTERS = 64, 4, 168
+MOST_COLUMNS, WARPS = 128, 4
+REGISTERS = 168  # so that three programs share an SM. The widest tile needs all there are
 
 
 @triton.jit
@@ -150,6 +151,6 @@ def check(
         operands_of(x, w), levels, sizes, gains, marks, extents_in_rows(problem, segmented),
         TILES=tiles, FACTOR=factor_in_format(factor, problem), LAYER=layer_of(problem, w.shape[1]),
         WALK=walk_of(x, w, problem, math.prod(tiles.box), block_k, segmented),
-        num_warps=WARPS, **register_cap(REGISTERS),
+        num_warps=WARPS, **register_cap(REGISTERS if block_k < MOST_COLUMNS else 255),
     )  # fmt: skip
     return Suspects(marks, block_k, "parts", segmented=segmented)

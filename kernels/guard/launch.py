@@ -20,6 +20,7 @@ from triton_conv.kernels.gradients.spectral import weight_gradient_fft
 from triton_conv.kernels.guard.check import check
 from triton_conv.kernels.guard.floors import floor_or_inf, over_channels
 from triton_conv.kernels.guard.recompute import recompute
+from triton_conv.kernels.guard.sums import zero_tile
 from triton_conv.kernels.guard.weight_gradient import Floors
 from triton_conv.kernels.implicit_gemm import launch_implicit_gemm
 from triton_conv.kernels.winograd.launch import conv2d_winograd
@@ -28,7 +29,7 @@ from triton_conv.problem import Problem
 
 Tensor = torch.Tensor
 FFT_FACTOR, WINOGRAD_FACTOR = tl.constexpr(0.2), 0.6  # of the error floors: see floors.py
-KEPT = tl.constexpr(MOST_KEPT)  # half of the longest filter
+KEPT = tl.constexpr(MOST_KEPT)
 
 
 def empty_statistics(x: Tensor, tiles: int, problem: Problem, gains: Tensor) -> Statistics:
@@ -65,9 +66,10 @@ def fft_gradient_floors(
 
     An image's outputs are the filter's taps. They are several tiles only if the filter is long.
     """
-    TILES: tl.constexpr = (1 + (LAYER.filter[0] > KEPT)) * (1 + (LAYER.filter[1] > KEPT))
+    DOWN: tl.constexpr = (LAYER.filter[0] + KEPT - 1) // KEPT
+    TILES: tl.constexpr = DOWN * ((LAYER.filter[1] + KEPT - 1) // KEPT)
     gain = tl.load(statistics.gains + group * LAYER.K + k)
-    floor = tl.zeros((WALK.rows, WALK.columns), tl.float32)
+    floor = zero_tile(WALK.rows, WALK.columns)
     for i in tl.static_range(TILES):
         tile = (c.to(tl.int64) * TILES + i) * LAYER.groups + group
         floor = tl.maximum(floor, floor_or_inf(tl.load(statistics.sizes + tile), gain))

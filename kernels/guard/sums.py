@@ -83,7 +83,8 @@ def terms_reach(
     # A spread that divides the number of steps would come back to the same terms.
     spread = tl.where(steps % max(WALK.spread, 1) == 0, 1, WALK.spread)
     done, step = tl.zeros((), tl.int32), tl.cast(WALK.first_step, tl.int32)
-    most_steps, trial = tl.minimum(steps, most_steps), tl.maximum(steps // 8, 4)
+    most_steps = tl.minimum(steps, most_steps)
+    trial = tl.minimum(tl.maximum(steps // 8, 4), 64)  # steps, before an output can be hopeless
     goal = tl.where(any_integers, tl.minimum(most_steps, 2), 0)
     while done < goal:
         blocks = LOAD(tile, step, LAYER, WALK)
@@ -155,7 +156,7 @@ def classes_of(block: tl.tensor, is_real: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def non_finite_sums(
-    LOAD: tl.constexpr, tile: tl.tuple, first: tl.tensor, end: tl.tensor,
+    wanted: tl.tensor, LOAD: tl.constexpr, tile: tl.tuple, first: tl.tensor, end: tl.tensor,
     LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """inf or NaN where a real term is not finite, and 0 elsewhere.
@@ -163,16 +164,17 @@ def non_finite_sums(
     A GEMM also multiplies zeros that are no terms of the layer, and 0 * inf is a NaN. So this one
     counts each output's real terms that are not finite, and adds up their signs. A NaN, or an inf
     times zero, has no sign. So the sum is infinite if the signs add up to plus or minus the count,
-    and NaN otherwise.
+    and NaN otherwise. A NaN stays one, so the loop ends once every wanted output is NaN.
     """
     count = zero_tile(WALK.rows, WALK.columns)
-    signs = tl.zeros_like(count)
-    for step in range(as_bound(end - first)):
-        blocks = LOAD(tile, tl.cast(first + step, tl.int32), LAYER, WALK)
+    signs, step = tl.zeros_like(count), tl.cast(first, tl.int32)
+    while (step < end) & (tl.max((wanted & (tl.abs(signs) == count)).to(tl.int32)) != 0):
+        blocks = LOAD(tile, step, LAYER, WALK)
         a_real, a_sign, a_non_finite, a_infinity = classes_of(blocks.a, blocks.a_is_real)
         b_real, b_sign, b_non_finite, b_infinity = classes_of(blocks.b, blocks.b_is_real)
         count = tl.dot(a_non_finite, b_real, tl.dot(a_real, b_non_finite, count))
         signs = tl.dot(a_infinity, b_sign, tl.dot(a_sign, b_infinity, signs))
+        step += 1
     return tl.where(count > 0, tl.where(tl.abs(signs) == count, signs, 0.0) * INF, 0.0)
 
 
@@ -182,7 +184,7 @@ def sum_non_finite_tile(
     LAYER: tl.constexpr, WALK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """For `wanted` outputs whose fast sum was not finite. Usually their true sum is not either."""
-    total = non_finite_sums(LOAD, tile, first, end, LAYER, WALK)
+    total = non_finite_sums(wanted, LOAD, tile, first, end, LAYER, WALK)
     if tl.max((wanted & (total == 0)).to(tl.int32)) != 0:
         total += sum_tile(finite_product, LOAD, tile, first, end, LAYER, WALK)
     return total

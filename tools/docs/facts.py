@@ -126,6 +126,7 @@ def names() -> dict[str, Any]:
 
     return measured | {
         "repair": studies.repair(RESULTS),
+        "hard_data": studies.hard_data(RESULTS),
         "tuning": studies.tuning(RESULTS),
         "networks": studies.networks(RESULTS),
         "models": studies.models(RESULTS),

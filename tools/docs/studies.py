@@ -63,6 +63,19 @@ def repair(folder: Path) -> SimpleNamespace:
     )
 
 
+def hard_data(folder: Path) -> SimpleNamespace:
+    found = json.loads((folder / "hard_data.json").read_bytes())
+    rows = [
+        [name, shape_name(it["problem"]), f"`{it['rung']}`"]
+        + [f"{it[time]:.3f}" for time in ("ordinary_ms", "ms")]
+        + [f"{it['ms'] / it['torch_ms']:.2f}", f"{it['error']:.0e}", f"{it['torch_error']:.0e}"]
+        for name, it in found["kinds"].items()
+    ]
+    times = "ms on Gaussian data", "ms", "of torch's time"
+    table = markdown(rows, "data", "input * weight", "rung", *times, "error", "torch's error")
+    return SimpleNamespace(gpu=found["gpu"], table=table)
+
+
 def _untuned(entry: store.Entry, gpu: hardware.Gpu) -> tuple[float, str, float]:
     """The time that `auto` weighs, the rung, and the measured time of its config."""
     rung = RUNGS[entry.kernel]
