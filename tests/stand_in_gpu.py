@@ -110,7 +110,7 @@ def a_replay_passes_what_the_launcher_does():
     assert usual[0][0].src.attrs[0,] and not other[0][0].src.attrs.get((0,))
     triton.knobs.runtime.launch_enter_hook.add(print)
     hooked = launched(lambda: tc.conv2d(case.x, case.w, kernel="tensor_core"))
-    assert [launch[3] for launch in hooked] == [triton.knobs.runtime.launch_enter_hook] * 2
+    assert [launch[3] for launch in hooked] == [triton.knobs.runtime.launch_enter_hook] * 3
 
 
 def a_script_keeps_its_kernels_alive():
@@ -208,7 +208,7 @@ def sizes_are_run_time_values():
 
 def few_kernels_for_many_sizes():
     for name, most in (
-        ("Four layers, 8 image sizes", 23),  # ten are for `winograd` and its guard
+        ("Four layers, 8 image sizes", 24),  # eleven are for `winograd` and the guard
         ("Whisper's two layers, fp16, 10 lengths", 8),
     ):
         work = models.WORKLOADS[name]

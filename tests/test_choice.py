@@ -152,9 +152,10 @@ def test_a_fit_recovers_the_prices_that_made_the_times():
     ],
 )
 def test_the_hosts_time_is_a_floor_and_the_gpus_breaks_a_tie(times, winner):
+    layer = describe((8, 8, 128, 128), (128, 8, 7, 7))  # its sum is short enough for each rung
     for rung, ms in zip([*AUTO, RUNGS["tma"]], (*times, 9, 9, 9), strict=True):
-        save(H100, rung.name, RANKED, rung.space.default(RANKED, None), ms)
-    assert sketch(RANKED, H100).rung.name == winner
+        save(H100, rung.name, layer, rung.space.default(layer, None), ms)
+    assert sketch(layer, H100).rung.name == winner
 
 
 def test_the_shipped_prices_are_the_fit_of_the_shipped_timings():

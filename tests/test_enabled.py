@@ -180,7 +180,7 @@ def test_a_fault_in_compiling_a_gradient_is_raised_too(monkeypatch):
         raise ValueError("a fault")
 
     monkeypatch.setattr("triton_conv.eager.INTERPRETED", False)
-    monkeypatch.setattr("triton_conv.eager.compile_all", compile_all)
+    monkeypatch.setattr("triton_conv.runtime.plan.compile_all", compile_all)
     with tc.enabled(), pytest.raises(ValueError, match="a fault"):
         step(*network())
 

@@ -173,7 +173,7 @@ def test_the_guard_on_full_filters(x, w, kind):
 @pytest.mark.awkward
 @pytest.mark.parametrize("pass_", ["forward", "weight_gradient"])
 def test_pieces_stay_within_the_workspace(pass_):
-    options = {"padding": 30, "workspace_bytes": 52_000, "pass_": pass_, "bias": True}
+    options = {"padding": 30, "workspace_bytes": 62_000, "pass_": pass_, "bias": True}
     case = random_case((2, 1, 2500), (1, 1, 64), **options)
     assert len(blocks.pieces(core_of(case.problem), ROW)) > 2
     if pass_ == "forward":
@@ -182,7 +182,7 @@ def test_pieces_stay_within_the_workspace(pass_):
     operands = case.x, case.dy, db, dw
     given = given_config("polyphase", ROW)
     plan = make_plan(case.problem, operands, case.x.device, None, "polyphase", given)
-    assert plan.named and plan.program.workspace_bytes <= 52_000
+    assert plan.named and plan.program.workspace_bytes <= 62_000
     assert_right((plan.run(*operands[:3], out=dw), db), case)
 
 

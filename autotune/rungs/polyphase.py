@@ -226,7 +226,7 @@ def steps(problem: Problem, config: triton.Config) -> int:
     C = problem.C // problem.groups
     if config.kwargs["TRANSFORM"]:  # a transform is about as many operations as 20 products
         return 20 * signals.count_pairs(problem) * (C * signals.count_pieces(problem) + 1)
-    return recompute.count_tiles(problem, 1, True) * tiles.count_segmented_steps(problem)
+    return recompute.grid_for(problem, 1, True).tiles * tiles.count_segmented_steps(problem)
 
 
 def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
@@ -252,7 +252,7 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
             "transform": load * (depth + 1) + problem.K * depth * each,
             "transform of a wave": cdiv(load, 2) * (depth + 1),
         }
-    load = cdiv(recompute.count_tiles(problem, 1, True), gpu.multiprocessors) * recompute.WARPS
+    load = cdiv(recompute.grid_for(problem, 1, True).tiles, gpu.multiprocessors) * recompute.WARPS
     depth = tiles.count_segmented_steps(problem)
     return found | {"step": load * depth, "step of a wave": cdiv(load, 8) * depth}
 

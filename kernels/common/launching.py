@@ -100,6 +100,11 @@ def register_cap(registers: int) -> dict[str, int]:
     return {} if compiles_for_mma_sync() else {"maxnreg": registers}
 
 
+def warps_that_fit(on_hopper: int) -> int:
+    """Twice as many hold the same tile where its operands take registers too."""
+    return 2 * on_hopper if compiles_for_mma_sync() else on_hopper
+
+
 def packed(function: triton.JITFunction, *positional: Any, **keywords: Any) -> tuple[Any, ...]:
     """The arguments of a function as one tuple, for a kernel that passes them on to it."""
     signature = inspect.signature(function.fn)

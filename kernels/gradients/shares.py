@@ -146,10 +146,12 @@ def added_up(
     like: torch.Tensor, shape: Sequence[int] | None = None,
 ) -> torch.Tensor:  # fmt: skip
     """The sum of what `compute` writes for each chunk, in fp32, or in float64 if there are many."""
-    total, part = (like.new_empty(shape or like.shape, dtype=torch.float32) for _ in range(2))
-    compute(chunks[0], total)
-    if len(chunks) > MOST_PLAIN_CHUNKS:
-        total = total.new_empty(total.shape, dtype=torch.float64).copy_(total)
+    dtype = torch.float64 if len(chunks) > MOST_PLAIN_CHUNKS else torch.float32
+    total = like.new_empty(shape or like.shape, dtype=dtype)
+    part = like.new_empty(total.shape, dtype=torch.float32)
+    compute(chunks[0], total if dtype == torch.float32 else part)
+    if dtype == torch.float64:
+        total.copy_(part)
     for chunk in chunks[1:]:
         compute(chunk, part)
         torch.add(total, part, out=total)

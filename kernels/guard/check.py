@@ -14,7 +14,7 @@ import triton.language as tl
 
 from triton_conv.kernels.common.floats import INFINITY, magnitude
 from triton_conv.kernels.common.indices import divide, ravel, unravel
-from triton_conv.kernels.common.launching import register_cap
+from triton_conv.kernels.common.launching import register_cap, warps_that_fit
 from triton_conv.kernels.common.suspects import UNBOUNDED, Suspects, empty_marks
 from triton_conv.kernels.common.windows import layer_of
 from triton_conv.kernels.guard.floors import factor_in_format, floor_or_inf
@@ -147,10 +147,11 @@ def check(
     segmented, block_k = is_segmented(problem), block_of_channels(problem)
     tiles, marks = tiles_for(problem, kept), empty_marks(x, checked_shape(problem))
     boxes = problem.N * math.prod(map(cdiv, rows_of(problem, segmented), tiles.box))
+    registers = REGISTERS if block_k < MOST_COLUMNS else 255
     check_kernel[(boxes * len(marks),)](
         operands_of(x, w), levels, sizes, gains, marks, extents_in_rows(problem, segmented),
         TILES=tiles, FACTOR=factor_in_format(factor, problem), LAYER=layer_of(problem, w.shape[1]),
         WALK=walk_of(x, w, problem, math.prod(tiles.box), block_k, segmented),
-        num_warps=WARPS, **register_cap(REGISTERS if block_k < MOST_COLUMNS else 255),
+        num_warps=warps_that_fit(WARPS), **register_cap(registers),
     )  # fmt: skip
     return Suspects(marks, block_k, "parts", segmented=segmented)

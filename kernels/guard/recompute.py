@@ -20,7 +20,13 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.indices import count, divide, unravel
-from triton_conv.kernels.common.launching import IN_INTERPRETER, count_multiprocessors, register_cap
+from triton_conv.kernels.common.launching import (
+    IN_INTERPRETER,
+    compiles_for_mma_sync,
+    count_multiprocessors,
+    register_cap,
+    warps_that_fit,
+)
 from triton_conv.kernels.common.output import finish_tile, output_of, repeated
 from triton_conv.kernels.common.suspects import NON_FINITE, UNBOUNDED, Suspects, floor_of
 from triton_conv.kernels.common.windows import layer_of
@@ -41,7 +47,7 @@ from triton_conv.kernels.guard.tiles import (
 )
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-TILE_SUMS, MOST_ROWS, MOST_COLUMNS = 4096, 128, 64
+SUMS_A_TILE, TALLEST_TILE, WIDEST_TILE = 4096, 128, 64
 WARPS, STAGES, REGISTERS, PROGRAMS_AN_SM = 4, 1, 168, 3
 MARKS_AT_ONCE = 2048  # that a program reads in its search
 CHECK_STEPS = tl.constexpr(2)
@@ -196,19 +202,20 @@ def recompute_kernel(
         index = next_marked_tile(marks_ptr, index, tiles, rows, MARKS, LAYER, WALK)
 
 
-def tile_for(problem: Problem, marked_k: int, segmented: bool) -> tuple[int, int]:
-    """Its rows and columns. It lies within one block of marked channels."""
-    columns = min(marked_k, MOST_COLUMNS, max(next_power_of_2(problem.K // problem.groups), 16))
+class Grid(NamedTuple):
+    rows: int  # of a tile
+    columns: int
+    tiles: int
+
+
+def grid_for(problem: Problem, marked_k: int, segmented: bool, sums: int = SUMS_A_TILE) -> Grid:
+    """A tile lies within one block of marked channels."""
+    K = problem.K // problem.groups
+    columns = min(marked_k, WIDEST_TILE, max(next_power_of_2(K), 16))
     columns = SEGMENT.value if segmented else columns
-    return min(TILE_SUMS // columns, MOST_ROWS) // (2 if segmented else 1), columns
-
-
-def count_tiles(problem: Problem, marked_k: int, segmented: bool) -> int:
-    rows, columns = tile_for(problem, marked_k, segmented)
-    k_blocks = cdiv(problem.K // problem.groups, 1 if segmented else columns)
-    return (
-        cdiv(problem.N * math.prod(rows_of(problem, segmented)), rows) * problem.groups * k_blocks
-    )
+    rows = min(sums // columns, TALLEST_TILE) // (2 if segmented else 1)
+    row_blocks = cdiv(problem.N * math.prod(rows_of(problem, segmented)), rows)
+    return Grid(rows, columns, row_blocks * problem.groups * (K if segmented else cdiv(K, columns)))
 
 
 def recompute(
@@ -217,13 +224,11 @@ def recompute(
     suspects: Suspects | None = None, segmented: bool = False,
 ) -> None:  # fmt: skip
     """Write the marked outputs into `y` again. With no `suspects`, write all of them."""
-    marks, marked_k, remedy, filter_scales = None, MOST_COLUMNS, "parts", None
+    marks, marked_k, remedy, filter_scales = None, WIDEST_TILE, "parts", None
     if suspects:
         marks, marked_k, remedy, filter_scales, segmented = suspects
-    (rows, columns), tiles = (
-        tile_for(problem, marked_k, segmented),
-        count_tiles(problem, marked_k, segmented),
-    )
+    sums = SUMS_A_TILE // 2 if compiles_for_mma_sync() else SUMS_A_TILE  # or it would spill
+    rows, columns, tiles = grid_for(problem, marked_k, segmented, sums)
     slices = 1 if marks is None else marks.shape[1]
     ahead = max(MARKS_AT_ONCE // rows // next_power_of_2(slices), 1)
     # An odd number, so that marks which repeat with each row do not all fall to the same programs.
@@ -233,5 +238,5 @@ def recompute(
         **output_of(y, bias, residual, problem), LAYER=layer_of(problem, w.shape[1]),
         WALK=walk_of(x, w, problem, rows, columns, segmented),
         MARKS=Marks(remedy == "check", remedy != "plain", marked_k, slices, ahead),
-        num_warps=WARPS, num_stages=STAGES, **register_cap(REGISTERS),
+        num_warps=warps_that_fit(WARPS), num_stages=STAGES, **register_cap(REGISTERS),
     )  # fmt: skip

@@ -16,6 +16,7 @@ from triton_conv.kernels.common.launching import (
     count_multiprocessors,
     strides_of,
     varying,
+    warps_that_fit,
 )
 from triton_conv.kernels.common.layout import gather
 from triton_conv.kernels.common.split import has_two_parts
@@ -218,7 +219,8 @@ def guard_gradient(
     guard_gradient_kernel[(slices * tiles,)](
         Operands(x, dy, strides_of(x), strides_of(dy)), dw, varying(*dw.stride()), source,
         sums, flags, extents_of(problem), tiles, slices,
-        FLOORS=function, IS_TRANSFORM=is_transform, LAYER=layer, WALK=walk, num_stages=1,
+        FLOORS=function, IS_TRANSFORM=is_transform, LAYER=layer, WALK=walk,
+        num_warps=warps_that_fit(4), num_stages=1,
     )  # fmt: skip
     if slices > 1:
         replace_gradient_kernel[(tiles,)](

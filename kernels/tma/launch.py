@@ -31,7 +31,7 @@ from triton_conv.kernels.tensor_core.split import run_length, split, stored_chan
 from triton_conv.kernels.tma.product import tma_kernel
 from triton_conv.problem import Problem, cdiv, next_power_of_2
 
-REGISTERS = 64 * 1024  # of an SM
+SM_REGISTERS = 64 * 1024
 STORE_BYTES = 16 * 1024  # of shared memory, through which a tile is rearranged for its store
 MOST_STAGES, WIDEST_BOX = 8, 256
 
@@ -108,7 +108,7 @@ def programs_at_once(problem: Problem, config: triton.Config, room: int) -> int:
     """About how many fit a multiprocessor, by shared memory and by registers."""
     sums = config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] * (1 + has_two_parts(problem))
     shared = shared_bytes(problem, config, room)
-    return max(min(room // shared, REGISTERS // (sums + 96 * 32 * config.num_warps)), 1)
+    return max(min(room // shared, SM_REGISTERS // (sums + 96 * 32 * config.num_warps)), 1)
 
 
 def is_flattened(problem: Problem, shares: int) -> bool:

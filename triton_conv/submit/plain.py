@@ -40,6 +40,7 @@ class Problem:
     pixels = property(lambda self: self.N * self.P * self.Q)
     taps = property(lambda self: self.C // self.groups * self.R * self.S)
     reach = property(lambda self: (self.R, self.S))
+    padded_size = property(lambda self: (self.H + self.padding_end[0], self.W))
     input_shape = property(lambda self: (self.N, self.C, self.H, self.W))
     weight_shape = property(lambda self: (self.K, self.C // self.groups, self.R, self.S))
     output_shape = property(lambda self: (self.N, self.K, self.P, self.Q))
