@@ -227,7 +227,9 @@ def recompute(
     marks, marked_k, remedy, filter_scales = None, WIDEST_TILE, "parts", None
     if suspects:
         marks, marked_k, remedy, filter_scales, segmented = suspects
-    sums = SUMS_A_TILE // 2 if compiles_for_mma_sync() else SUMS_A_TILE  # or it would spill
+    sums = SUMS_A_TILE
+    if compiles_for_mma_sync():  # the operands take registers too, and most of all with no TF32
+        sums //= 2 if tl.target_info.cuda_capability_geq(8) else 4
     rows, columns, tiles = grid_for(problem, marked_k, segmented, sums)
     slices = 1 if marks is None else marks.shape[1]
     ahead = max(MARKS_AT_ONCE // rows // next_power_of_2(slices), 1)
