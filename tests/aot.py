@@ -35,6 +35,7 @@ PROBLEMS = {
     "every option": describe((2, 33, 34, 41), (34, 33, 3, 3), (2, 3), (4, 5), 2),
     "wide indices": describe((3, 1, 32768, 32768), (1, 1, 1, 1), 4096),
     "largest tile": describe((1, 40, 256, 256), (40, 40, 64, 64)),
+    "flat filter": describe((1, 1, 64, 999), (2, 1, 1, 32), dilation=(1, 4)),
     "fp16": describe((2, 128, 14, 14), (128, 128, 3, 3), padding=1, dtype=torch.float16),
     "bf16": describe((2, 3, 14, 14), (40, 3, 3, 3), dtype=torch.bfloat16),
     "transposed volume": describe((2, 16, 5, 6, 7), (16, 24, 3, 3, 3), 2, 1, output_padding=1),
@@ -53,7 +54,7 @@ PROBLEMS = {
     "wide 3x3": ZOO["vae-512"],
     "ragged 3x3": describe((1, 5, 3, 9), (3, 5, 3, 3), padding=(0, 2)),
 }
-ONLY = {"transposed volume": "tma", "fused": "tma"}
+ONLY = {"transposed volume": "tma", "fused": "tma", "flat filter": "fft"}
 ONLY |= {"largest tile": "fft", "large depthwise": "depthwise", "fp16 depthwise": "depthwise"}
 ONLY |= dict.fromkeys(["long signal", "long image", "long, strided"], "polyphase")
 ONLY |= dict.fromkeys(["wide 3x3", "ragged 3x3"], "winograd")
@@ -146,6 +147,8 @@ def report(rung, problem, kernel, **facts):
         kernel.name == "boxes_kernel"
     ):  # see its file for why the first operand must not be in registers
         assert not re.search(r"warp_group_dot .*dot_op", kernel.asm["ttgir"])
+    if kernel.name in ("forward_kernel", "inverse_kernel"):  # see `transform` in fft/forward.py
+        assert "m64n8k" not in kernel.asm["ptx"]
     print(json.dumps(facts | {"tensor_core": bool(tensor_core)}))
 
 

@@ -152,7 +152,10 @@ def _fault_or_error(find, seed):
 def search(find, count, seeds_a_layer):
     """Try so many seeds on all cores. Returns the exit status."""
     faults, attempt = 0, functools.partial(_fault_or_error, find)
-    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
+    cores = len(os.sched_getaffinity(0))
+    # A fault on a GPU spoils its process for good, so there each layer gets a new one.
+    layers_each = 1 if DEVICE == "cuda" else None
+    with multiprocessing.get_context("spawn").Pool(cores, maxtasksperchild=layers_each) as pool:
         for done, found in enumerate(pool.imap_unordered(attempt, range(count), seeds_a_layer), 1):
             faults += bool(found)
             if found or done % 1000 == 0 or done == count:

@@ -1,14 +1,19 @@
 """What is particular to `fft`: tiles, large filters and chunks."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import assert_right, check, random_case, run_planned
+from tests.helpers import assert_right, auto_takes, check, config_with, random_case, run_planned
+from triton_conv.autotune.choice import Choice
 from triton_conv.autotune.rungs.fft import fft_config
 from triton_conv.kernels.fft import forward, launch, tiling
 from triton_conv.problem import describe
+from triton_conv.runtime import plan
 
 
 @pytest.mark.awkward
@@ -105,3 +110,17 @@ def test_a_call_is_four_launches_and_shares_one_table_of_waves(plans_run):
     first, second = (plan.program for plan in plans_run)
     assert len(first.steps) == 4 and len(first.constants) == 1
     assert first.constants[0] is second.constants[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("T", "R", "S"),
+    [it for it in itertools.product((64, 128), *[(3, 20, 50, 120)] * 2) if max(it) == it[0]],
+)
+def test_every_block_that_a_filter_is_read_in(T, R, S):
+    """Each is a kernel of its own, and the assembler has got some of them wrong."""
+    case = random_case((1, 3, 130, 130), (3, 3, R, S))
+    choice = Choice(config_with("fft", T=T), "cost model")
+    with auto_takes("fft"), mock.patch.object(plan, "config_for", return_value=choice):
+        assert_right(case.convolve("fft"), case)
+        assert_right(case.convolve("auto"), case)

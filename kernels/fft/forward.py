@@ -132,7 +132,9 @@ def transform(
     block_v = block_of_v(T, area)
     if T == 64 and block_v == 16:  # half the frequencies leave room for wider stores
         together = 8
-    warps = 8 if T == 128 or area > 32 * 32 else 4
+    # Two warpgroups need 128 rows. With fewer they share the 16 columns, and the assembler of
+    # Triton 3.6 gets the addresses of such narrow products wrong.
+    warps = 8 if (T == 128 or area > 32 * 32) and together * size[0] >= 128 else 4
     # Under this cap, two programs of 8 warps share an SM. With `mma.sync`, the kernel would spill.
     registers = 128 if (T, warps) == (64, 8) and not compiles_for_mma_sync() else None
     forward_kernel[(cdiv(planes, together) * (T // 2 // block_v),)](

@@ -119,6 +119,8 @@ def write_output(
     (_, K, P, Q), T = y.shape, tiling.T
     planes, (together, run, warps, registers) = len(tiles) * K, SETTINGS[T]
     rows, columns = (max(next_power_of_2(kept), 16) for kept in tiling.kept)
+    if warps == 8:  # two warpgroups must not share 16 columns: see `transform` in forward.py
+        columns = max(columns, 32)
     inverse_kernel[(cdiv(planes, together),)](
         spectrum, bias, y, wave_table(T, y.device), originals,
         levels, None if levels is None else Varying(levels.stride(0)),

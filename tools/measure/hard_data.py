@@ -50,7 +50,7 @@ def units(case: Case) -> None:
 def copied_channel(case: Case) -> None:
     """A pressure in pascals beside a mixing ratio, which the first filter copies."""
     case.x[:, 0], case.x[:, 1] = 101325, 1.234e-9
-    case.w[0] = 0
+    case.w.abs_()[0] = 0  # if the pressure's terms cancelled, TF32 would miss its contract
     case.w[0, 1, 1, 1] = 1
 
 
