@@ -376,6 +376,8 @@ def test_a_later_nan_changes_no_bit_of_earlier_outputs(hard_case):
 def test_roundings_of_one_sign_do_not_add_up(rung, pass_, precision):
     """One large term, then many that are each just under half of the sum's last bit."""
     C, terms = 1 if rung == "depthwise" else 16, 2**19 if DEVICE == "cuda" else 2**14
+    if (rung, pass_, DEVICE) == ("depthwise", "forward", "cpu"):  # it takes one term a step
+        terms = 2**11
     length = terms // C if pass_ == "forward" else terms
     taps = length if pass_ == "forward" else 1
     layer = describe((1, C, length), (1, C, taps), precision=precision, pass_=pass_)

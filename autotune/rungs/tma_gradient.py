@@ -48,6 +48,11 @@ BY_FORMAT = {
 }
 
 
+def suits(config: triton.Config, gpu: Gpu) -> bool:
+    """On Blackwell, the large tile of two parts spills kilobytes under Triton 3.6."""
+    return gpu.capability[0] != 10 or config in SMALL or config not in BY_FORMAT["fp32"]
+
+
 def misfit(config: triton.Config, problem: Problem) -> str | None:
     k, c = boxes_for(merged(problem), config)
     if max(config.kwargs["BLOCK_PIXELS"], k, c) > WIDEST_BOX:
@@ -91,7 +96,7 @@ RUNG = weight_gradient_rung(
     "tma",
     "split operands, fetched as boxes",
     weight_gradient_tma,
-    Space(all_of(BY_FORMAT), lambda *_: SMALL[0], misfit, counts, shared, BY_FORMAT),
+    Space(all_of(BY_FORMAT), lambda *_: SMALL[0], misfit, counts, shared, BY_FORMAT, suits=suits),
     needs_hopper,
     stride_divides_row,
     whole_boxes,

@@ -95,14 +95,20 @@ def compiles_for_mma_sync() -> bool:
     return target is not None and target.arch not in range(90, 120)
 
 
+def compiles_for_hopper() -> bool:
+    """The interpreter counts as one."""
+    target = tl.target_info.current_target()
+    return target is None or target.arch == 90
+
+
 def register_cap(registers: int) -> dict[str, int]:
     """A launch's option that suits Hopper, and would only make other GPUs spill."""
-    return {} if compiles_for_mma_sync() else {"maxnreg": registers}
+    return {"maxnreg": registers} if compiles_for_hopper() else {}
 
 
 def warps_that_fit(on_hopper: int) -> int:
-    """Twice as many hold the same tile where its operands take registers too."""
-    return 2 * on_hopper if compiles_for_mma_sync() else on_hopper
+    """On other GPUs a tile takes more registers, so twice as many warps share it."""
+    return on_hopper if compiles_for_hopper() else 2 * on_hopper
 
 
 def packed(function: triton.JITFunction, *positional: Any, **keywords: Any) -> tuple[Any, ...]:
