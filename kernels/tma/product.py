@@ -110,10 +110,12 @@ def tma_kernel(
 
     # The grid is persistent: a program takes tile after tile. Flattening makes the two loops one,
     # so that the next tile's first boxes are on their way while this tile is being stored.
-    own = as_bound(tl.program_id(0))
-    first = own if FLATTEN else 0
-    end, programs = (as_bound(tiles), as_bound(tl.num_programs(0))) if FLATTEN else (1, 1)
-    for turn in tl.range(first, end, programs, flatten=FLATTEN):
+    # Without it each program has one tile, and a loop of one turn compiles to no loop.
+    own, programs = tl.program_id(0), tl.num_programs(0)
+    first, end, every = (
+        (as_bound(own), as_bound(tiles), as_bound(programs)) if FLATTEN else (0, 1, 1)
+    )
+    for turn in tl.range(first, end, every, flatten=FLATTEN):
         tile = turn if FLATTEN else own
         rest, k_block = divide(tl.cast(tile, tl.int32), (K + BLOCK_K - 1) // BLOCK_K)
         rest, group = divide(rest, LAYER.groups)
