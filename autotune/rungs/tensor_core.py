@@ -144,7 +144,10 @@ def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
         "step of a wave": waves * steps,
         "step with two stages": waves * steps * (config.num_stages == 2),
     }
-    return with_spills(found, config, gpu, pixels * k, most=32 if parts > 1 else 128)
+    # With `mma.sync`, a third stage of long steps also takes registers for its pointers.
+    is_deep = gpu.uses_mma_sync and config.num_stages > 2 and taps > 32
+    most = 128 if parts == 1 else 16 if is_deep else 32
+    return with_spills(found, config, gpu, pixels * k, most)
 
 
 RUNG = Rung(

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from triton_conv.kernels.common.indices import count, divide, offset_of, unravel
 from triton_conv.kernels.common.launching import (
+    compiles_for_mma_sync,
     count_multiprocessors,
     strides_of,
     varying,
@@ -199,7 +200,8 @@ def guard_gradient(
 ) -> None:
     """Mend `dw` in place. With no `floors`, only a tile that is not finite is summed again."""
     layer = layer_of(problem, problem.C // problem.groups)
-    columns = min(max(next_power_of_2(layer.K), 16), MOST_COLUMNS)
+    widest = MOST_COLUMNS // 2 if compiles_for_mma_sync() else MOST_COLUMNS  # or it would spill
+    columns = min(max(next_power_of_2(layer.K), 16), widest)
     walk = Walk(
         ROWS, columns, steps=0, is_long=True,  # the steps are known only at run time
         two_parts=has_two_parts(problem), index=index_for(x, dy, problem=problem), spread=SPREAD,
