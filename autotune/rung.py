@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import torch
 import triton
 
-from triton_conv.autotune.hardware import INTERPRETED, Gpu
-from triton_conv.problem import Cost, Problem, cdiv
+from triton_conv.autotune.gpus import INTERPRETED, Gpu
+from triton_conv.core.problem import Cost, Problem, cdiv
 
 Counts = dict[str, float]  # what a config does on the busiest multiprocessor, for the cost model
 Limit = Callable[[Problem, Gpu | None], str | None]  # gives a reason to refuse a problem, or None

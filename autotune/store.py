@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import triton
 
 from triton_conv.autotune import configs
-from triton_conv.autotune.hardware import Gpu
-from triton_conv.files import write_atomically
+from triton_conv.autotune.gpus import Gpu
+from triton_conv.core.files import write_atomically
 
 FORMAT, VERSION = "triton-conv-table", 2  # version 1 is version 2 without `trials`
 Key = tuple[str, str]  # (rung, Problem.key)
@@ -160,3 +160,14 @@ def save(gpu: Gpu, entries: Iterable[Entry]) -> Path:
         path, _ = user_table(gpu)
         add(path, gpu.name, gpu.capability, entries)
     return path
+
+
+SHIPPED = Path(__file__).parent / "tables"
+
+
+@functools.cache
+def tables_for(gpu: str, capability: tuple[int, int]) -> list[Table]:
+    """This GPU's own table first, then the others of its architecture: an H200 gets the H100's."""
+    tables = [read_table(path) for path in sorted(SHIPPED.glob("*.json"))]
+    usable = [table for table in tables if table.capability == capability]
+    return sorted(usable, key=lambda table: table.gpu != gpu)

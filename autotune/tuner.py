@@ -10,9 +10,9 @@ from typing import Protocol
 import triton
 
 from triton_conv.autotune import configs
-from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Rung
-from triton_conv.problem import Problem
+from triton_conv.core.problem import Problem
 
 FIRST_RUNS, FINAL_RUNS, ENOUGH_MS = 5, 15, 100  # a slow config gets fewer runs
 FINALISTS, WITHIN = 4, 1.15  # of each rung, and how near its best they must be

@@ -10,13 +10,13 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.fallback import OnlyIf
 from triton_conv.kernels.common.indices import index_type
 from triton_conv.kernels.common.launching import sizes_of, strides_of
 from triton_conv.kernels.common.layout import gather, scatter
 from triton_conv.kernels.common.packing import pack_weight
-from triton_conv.problem import Problem, cdiv
 
 
 @triton.jit

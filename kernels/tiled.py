@@ -8,9 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.packing import pack_weight
-from triton_conv.problem import Problem
 
 
 @triton.jit(do_not_specialize=["H", "W", "P", "Q"])

@@ -14,20 +14,19 @@ import triton
 import triton.language as tl
 
 from tests.helpers import auto_takes, config_with
-from triton_conv.autotune.hardware import KNOWN, Gpu
+from triton_conv.autotune.gpus import KNOWN, Gpu
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.bench.suites import LONG, RANKED, SUITES
 from triton_conv.bench.zoo import ZOO
+from triton_conv.core.problem import describe
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import describe
-from triton_conv.registry import RUNGS
-from triton_conv.runtime import internals
-from triton_conv.runtime.choice import refusal
+from triton_conv.runtime import internals, machine_code
 from triton_conv.runtime.compiling import variants_of
+from triton_conv.runtime.dispatch import refusal
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
-from triton_conv.tuning import machine_code
-from triton_conv.user_code import source
-from triton_conv.user_code.launches import dry_run
+from triton_conv.testing import source
+from triton_conv.testing.launches import dry_run
 
 PROBLEMS = {
     "ranked": RANKED,

@@ -9,12 +9,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
 
 from tests.helpers import DEVICE
-from triton_conv.autotune import hardware, shipped
+from triton_conv.autotune import gpus, store
 from triton_conv.autotune.rungs import fft
 from triton_conv.runtime.cache import plans
 from triton_conv.runtime.plan import heard_by
-from triton_conv.user_code.interpreter import checked_bounds
-from triton_conv.user_code.repairs import quickened
+from triton_conv.testing.interpreter import checked_bounds
+from triton_conv.testing.repairs import quickened
 
 settings.register_profile(
     "seeded",
@@ -63,10 +63,10 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def some_gpu(monkeypatch):
     """A GPU that no shipped table is for, whatever the tensors' device."""
-    real = hardware.gpu_of(torch.device(DEVICE))
-    gpu = hardware.Gpu("Test GPU", real.capability if real else (8, 9), 58)
-    monkeypatch.setattr(hardware, "gpu_of", lambda device: gpu)
-    monkeypatch.setattr(shipped, "tables_for", lambda *_: [])
+    real = gpus.gpu_of(torch.device(DEVICE))
+    gpu = gpus.Gpu("Test GPU", real.capability if real else (8, 9), 58)
+    monkeypatch.setattr(gpus, "gpu_of", lambda device: gpu)
+    monkeypatch.setattr(store, "tables_for", lambda *_: [])
     return gpu
 
 

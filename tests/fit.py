@@ -17,15 +17,14 @@ from pathlib import Path
 import torch
 
 from triton_conv.autotune import configs
-from triton_conv.bench.arguments import one_gpu
 from triton_conv.bench.suites import RANKED
 from triton_conv.bench.zoo import ZOO, has_bias
-from triton_conv.runtime import internals
+from triton_conv.cli.arguments import one_gpu
+from triton_conv.runtime import internals, machine_code
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
-from triton_conv.tuning import machine_code
+from triton_conv.testing import compiling, imitation, source
 from triton_conv.tuning.pruner import MOST_SPILLED
-from triton_conv.user_code import compiling, imitation, source
 
 ARCHS = "sm80", "sm86", "sm89", "sm100", "sm103", "sm120"
 FORMATS = {

@@ -9,13 +9,14 @@ from unittest import mock
 import pytest
 import torch
 
+from triton_conv.autotune.gpus import INTERPRETED
+from triton_conv.autotune.registry import RUNGS, rung_for_pass
 from triton_conv.bench.case import Case, channels_last
 from triton_conv.bench.flags import Flags
+from triton_conv.core.problem import describe
 from triton_conv.kernels.fft import launch as fft_launch
 from triton_conv.kernels.guard import recompute
-from triton_conv.problem import describe
-from triton_conv.registry import INTERPRETED, RUNGS, rung_for_pass
-from triton_conv.runtime import choice
+from triton_conv.runtime import dispatch
 from triton_conv.runtime.cache import plans
 from triton_conv.runtime.plan import given_config, make_plan
 
@@ -114,16 +115,16 @@ def config_with(kernel, **values):
 @contextlib.contextmanager
 def auto_takes(kernel):
     """Wherever that rung can run, as `auto` does on a large layer."""
-    fastest = choice.fastest
+    fastest = dispatch.fastest
 
     def choose(problem, gpu, launches):
         rung = rung_for_pass(kernel, problem)
-        can_run = not choice.refusal(rung, problem, gpu) and rung.suits_auto(problem, gpu)
+        can_run = not dispatch.refusal(rung, problem, gpu) and rung.suits_auto(problem, gpu)
         return rung if can_run else fastest(problem, gpu, launches)
 
     plans.clear()
     try:
-        with mock.patch.object(choice, "fastest", choose):
+        with mock.patch.object(dispatch, "fastest", choose):
             yield
     finally:
         plans.clear()

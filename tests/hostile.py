@@ -15,12 +15,12 @@ import torch
 
 from tests import sweep
 from tests.helpers import DEVICE, auto_takes
-from triton_conv.autotune.choice import Choice, config_for
+from triton_conv.autotune.registry import AUTO
+from triton_conv.autotune.select import Choice, config_for
 from triton_conv.bench.case import Case
 from triton_conv.bench.flags import Flags
+from triton_conv.core.problem import adjoint, describe
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import adjoint, describe
-from triton_conv.registry import AUTO
 from triton_conv.runtime import plan
 
 RUNGS = [rung.name for rung in AUTO]

@@ -21,18 +21,18 @@ from triton.runtime.jit import JITCallable
 import triton_conv as tc
 from tests.helpers import auto_takes
 from tools.measure import models
-from triton_conv.autotune import hardware
+from triton_conv.autotune import gpus
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs import depthwise, polyphase
 from triton_conv.bench.case import Case
 from triton_conv.bench.suites import SUITES
-from triton_conv.problem import describe
-from triton_conv.registry import RUNGS
+from triton_conv.core.problem import describe
 from triton_conv.runtime import compiling, internals, recorder, tensors
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
 from triton_conv.runtime.program import Launch, replaced
 
-H100, STREAM = hardware.KNOWN["H100"], 77
+H100, STREAM = gpus.KNOWN["H100"], 77
 launches, compiled = [], {}  # (kernel, grid, stream, hook, arguments); the thread, by kernel's hash
 loaders = set()  # the threads that loaded a kernel
 too_large = set()  # the names of kernels that cannot load
@@ -72,7 +72,7 @@ def install():
     driver.activate()
     CompiledKernel._init_handles = load
     triton.knobs.compilation.listener = note
-    hardware.gpu_of, internals.current_stream = lambda device: H100, lambda device: STREAM
+    gpus.gpu_of, internals.current_stream = lambda device: H100, lambda device: STREAM
     tensors.INTERPRETED = True  # so that CPU tensors are accepted
 
 

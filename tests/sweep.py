@@ -20,9 +20,9 @@ from tests.helpers import DEVICE, VIEWS, auto_takes
 from triton_conv.bench.case import Case
 from triton_conv.bench.data import KINDS
 from triton_conv.bench.flags import Flags
-from triton_conv.problem import derived, describe
+from triton_conv.core.problem import derived, describe
 from triton_conv.runtime.tensors import result_format
-from triton_conv.user_code.interpreter import TF32_BITS
+from triton_conv.testing.interpreter import TF32_BITS
 
 # How often. These layers are too small for `auto` to take `fft`, so "guarded" makes it do that.
 KERNELS = {

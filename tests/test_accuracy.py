@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.helpers import layer_case, random_case, with_data
-from triton_conv import accuracy
 from triton_conv.bench.data import KINDS
+from triton_conv.core import accuracy
 
 
 @pytest.mark.parametrize("size", [4, 14], ids=["few elements", "many"])

@@ -10,7 +10,7 @@ from triton_conv.bench import torch_fft
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.case import Unavailable
 from triton_conv.bench.flags import Flags
-from triton_conv.geometry import Padding
+from triton_conv.core.geometry import Padding
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -9,14 +9,14 @@ import torch
 
 from tests.helpers import DEVICE, ROOT, random_case, run_python
 from tools.docs.suites import long_table
-from triton_conv import registry
+from triton_conv.autotune import registry
 from triton_conv.bench import plot, results, table, timing, zoo
 from triton_conv.bench.baselines import BASELINES, BEST_FFT, usual_baselines
 from triton_conv.bench.case import Unavailable
 from triton_conv.bench.runner import Runner, add_speedups, count_rejected
 from triton_conv.bench.suites import LONG, RANKED
 from triton_conv.cli import main
-from triton_conv.problem import Cost
+from triton_conv.core.problem import Cost
 
 SMALL = ["--input", "1x2x6x6", "--weight", "2x2x3x3"]
 OTHER_SHAPES = "depthwise", "polyphase", "winograd"  # they take no dense 4x4 filter

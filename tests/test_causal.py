@@ -10,7 +10,7 @@ import triton_conv as tc
 from tests.helpers import DEVICE, assert_right, layer_case
 from triton_conv.bench import results
 from triton_conv.cli import main
-from triton_conv.problem import describe, from_key
+from triton_conv.core.problem import describe, from_key
 
 BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"  # on a CPU the first needs a C++ compiler
 LAYERS = {  # input, weight, stride, dilation, groups; then the zeros, as F.pad takes them

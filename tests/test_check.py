@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE, with_data
-from triton_conv import cli, leaderboard
-from triton_conv.bench import results
+from triton_conv import cli
+from triton_conv.bench import leaderboard, results
 from triton_conv.bench.case import Case
-from triton_conv.submit import rules
-from triton_conv.submit.diagnose import diagnose
-from triton_conv.user_code import child
-from triton_conv.user_code.imitation import poison
+from triton_conv.cli.submit import rules
+from triton_conv.cli.submit.diagnose import diagnose
+from triton_conv.testing import child
+from triton_conv.testing.imitation import poison
 
 HEADER = "#!POPCORN leaderboard conv2d_v2\n#!POPCORN gpu H100\n"
 PRELUDE = f"""{HEADER}import torch

@@ -12,20 +12,21 @@ from tests.helpers import check, config_with, random_case
 from tools.docs import facts
 from tools.measure import fit_model, tuning_study
 from tools.measure.tuning_study import FIT, LONG_FILTERS, UNSEEN
-from triton_conv import cli, leaderboard, registry
-from triton_conv.autotune import configs, model, shipped, store
-from triton_conv.autotune.choice import config_for
-from triton_conv.autotune.hardware import ARCHITECTURES, KNOWN, Gpu
+from triton_conv import cli
+from triton_conv.autotune import configs, cost_model, registry, store
+from triton_conv.autotune.gpus import ARCHITECTURES, KNOWN, Gpu
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs.fft import fft_config
 from triton_conv.autotune.rungs.implicit_gemm import gemm_config
+from triton_conv.autotune.select import config_for
+from triton_conv.bench import leaderboard
 from triton_conv.bench.suites import RANKED, SUITES
+from triton_conv.cli.submit import export
+from triton_conv.core.problem import describe
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import describe
-from triton_conv.registry import RUNGS
-from triton_conv.runtime.choice import gpu_times
+from triton_conv.runtime.dispatch import gpu_times
 from triton_conv.runtime.plan import sketch
-from triton_conv.submit import export
-from triton_conv.user_code.launches import as_code
+from triton_conv.testing.launches import as_code
 
 H100, GEMM = KNOWN["H100"], RUNGS["implicit_gemm"]
 # Those that take any small 3x3 layer.
@@ -131,14 +132,16 @@ def test_a_fit_recovers_the_prices_that_made_the_times():
         if not is_core or problem.transposed or rung.refusal(problem, H100):
             continue
         trials = {
-            configs.label(c): model.milliseconds(rung.name, rung.space.counts(c, problem, H100))
+            configs.label(c): cost_model.milliseconds(
+                rung.name, rung.space.counts(c, problem, H100)
+            )
             for c in rung.space.fitting(problem)
         }
         fields = rung.name, problem.key, {}, min(trials.values()), "3.6.0", trials
         entries[rung.name, problem.key] = store.Entry(*fields)
     fitted = fit_model.fit([store.Table(H100.name, H100.capability, {}, entries)])
     for rung, prices in fitted.items():
-        assert prices == pytest.approx(model.prices()[rung], abs=1e-5)
+        assert prices == pytest.approx(cost_model.prices()[rung], abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -159,11 +162,11 @@ def test_the_hosts_time_is_a_floor_and_the_gpus_breaks_a_tie(times, winner):
 
 
 def test_the_shipped_prices_are_the_fit_of_the_shipped_timings():
-    paths = *facts.RESULTS.glob("tuning/fit*.json"), *shipped.FOLDER.glob("*.json")
+    paths = *facts.RESULTS.glob("tuning/fit*.json"), *store.SHIPPED.glob("*.json")
     tables = [store.read_table(path) for path in paths]
     assert not {p.key for p in UNSEEN} & {key for table in tables for _, key in table.entries}
     for rung, prices in fit_model.fit(tables).items():
-        assert prices == pytest.approx(model.prices()[rung], rel=0.01)
+        assert prices == pytest.approx(cost_model.prices()[rung], rel=0.01)
 
 
 def test_the_study_of_warps_and_stages_times_its_own_configs(cache):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.helpers import run_python
-from triton_conv.registry import RUNGS
+from triton_conv.autotune.registry import RUNGS
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}  # the most that one program may take
 TRUE_FP32 = {"naive", "tiled", "im2col", "implicit_gemm"}

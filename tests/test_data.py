@@ -23,13 +23,13 @@ from tests.helpers import (
     with_data,
 )
 from tools.measure import hard_data
-from triton_conv.autotune.hardware import KNOWN
+from triton_conv.autotune.gpus import KNOWN
 from triton_conv.autotune.rungs import depthwise
 from triton_conv.bench.case import Case
 from triton_conv.bench.data import KINDS
 from triton_conv.bench.suites import SUITES
+from triton_conv.core.problem import describe
 from triton_conv.kernels.fft import product as fft_product
-from triton_conv.problem import describe
 from triton_conv.runtime.plan import sketch
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")

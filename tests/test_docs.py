@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from tests.helpers import DEVICE, ROOT
 from tools.docs import build, facts, figures
 from tools.measure import failures
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.bench import results
-from triton_conv.registry import RUNGS
 from tutorials import counters
 from tutorials.plain_loops import conv2d_loops
 

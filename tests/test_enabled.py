@@ -11,15 +11,16 @@ from torch import nn
 import triton_conv as tc
 from tests.helpers import DEVICE, assert_right, layer_case
 from tests.test_operators import BACKEND, LAYERS
-from triton_conv import takeover, tf32
-from triton_conv.runtime import choice, internals
+from triton_conv.bench.provenance import flags
+from triton_conv.pytorch import takeover
+from triton_conv.pytorch.warming import find_plans
+from triton_conv.runtime import dispatch, internals
 from triton_conv.tuning.models import find_convolutions
-from triton_conv.warming import find_plans
 
 
 @pytest.fixture(autouse=True)
 def _full_precision():
-    with tf32.allowed(in_cudnn=False):
+    with flags.allowed(in_cudnn=False):
         yield
     assert not takeover._stack
 
@@ -150,7 +151,9 @@ def test_a_compiled_function_that_falls_back_to_eager(plans_run):
 
 def test_a_gradient_with_no_room_in_the_workspace_goes_to_torch(plans_run, monkeypatch):
     monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", "1")
-    monkeypatch.setattr(choice, "gpu_times", lambda *_: ("", {}))  # `pointwise` would need no room
+    monkeypatch.setattr(
+        dispatch, "gpu_times", lambda *_: ("", {})
+    )  # `pointwise` would need no room
     case = layer_case((1, 1, 3, 50, 50), (20, 1, 3, 1, 1), bias=False)
     with tc.enabled():
         assert case.reference().error(case.in_torch()()) < 1e-5
@@ -162,12 +165,12 @@ def test_a_gradient_with_no_room_in_the_workspace_goes_to_torch(plans_run, monke
 @pytest.mark.parametrize("pass_", ["forward", "weight_gradient"])
 @pytest.mark.parametrize("error", [ValueError, TypeError])
 def test_a_fault_in_planning_is_raised_and_not_left_to_torch(how, pass_, error, monkeypatch):
-    def fastest(problem, *rest, real=choice.fastest):
+    def fastest(problem, *rest, real=dispatch.fastest):
         if problem.pass_ == pass_:
             raise error("min() arg is an empty sequence")
         return real(problem, *rest)
 
-    monkeypatch.setattr(choice, "fastest", fastest)
+    monkeypatch.setattr(dispatch, "fastest", fastest)
     model, x = network()
     layer = tc.convert(model[0]) if how == "convert" else model[0]
     for run in (step, tc.explain, tc.warm_up):
@@ -179,14 +182,14 @@ def test_a_fault_in_compiling_a_gradient_is_raised_too(monkeypatch):
     def compile_all(*_):
         raise ValueError("a fault")
 
-    monkeypatch.setattr("triton_conv.eager.INTERPRETED", False)
+    monkeypatch.setattr("triton_conv.pytorch.autograd.INTERPRETED", False)
     monkeypatch.setattr("triton_conv.runtime.plan.compile_all", compile_all)
     with tc.enabled(), pytest.raises(ValueError, match="a fault"):
         step(*network())
 
 
 def test_a_refused_forward_pass_goes_to_torch_and_explain_says_why(plans_run, monkeypatch):
-    monkeypatch.setattr(choice, "refusal", lambda *_: "has no room")
+    monkeypatch.setattr(dispatch, "refusal", lambda *_: "has no room")
     model, x = network()
     with tc.enabled():
         assert_same_step(step(model, x), model, x)

@@ -10,10 +10,10 @@ import triton.language as tl
 
 import triton_conv as tc
 from tests.helpers import DEVICE, VIEWS, auto_takes, check, random_case, with_data
-from triton_conv import fusion
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs.pointwise import pointwise_config
-from triton_conv.kernels.common.activations import ACTIVATIONS
-from triton_conv.registry import RUNGS
+from triton_conv.core.activations import ACTIVATIONS
+from triton_conv.pytorch import fusion
 
 IN_TORCH = {
     "relu": torch.relu,

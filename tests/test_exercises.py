@@ -8,10 +8,10 @@ from triton.runtime import interpreter
 
 from tests.helpers import DEVICE, ROOT, run_python
 from triton_conv import cli
-from triton_conv.practice import command, race
-from triton_conv.practice.catalogue import EXERCISES
-from triton_conv.registry import RUNGS
-from triton_conv.user_code import child
+from triton_conv.autotune.registry import RUNGS
+from triton_conv.cli.exercise import command, race
+from triton_conv.cli.exercise.catalogue import EXERCISES
+from triton_conv.testing import child
 
 interpreted = pytest.mark.skipif(DEVICE == "cuda", reason="needs a process that interprets")
 # Triton 3.9 learned to compile `0 <= h < H`, so there it is right.

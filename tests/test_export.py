@@ -9,14 +9,15 @@ import pytest
 import torch
 
 from tests.helpers import DENSE, DEVICE, ROOT
-from triton_conv import cli, leaderboard, registry
-from triton_conv.autotune.choice import config_for
-from triton_conv.bench import results
+from triton_conv import cli
+from triton_conv.autotune import registry
+from triton_conv.autotune.select import config_for
+from triton_conv.bench import leaderboard, results
+from triton_conv.cli.submit import join, plain, rules
 from triton_conv.kernels import implicit_gemm
 from triton_conv.kernels.common.indices import index_type
 from triton_conv.kernels.fft_repair import launch as repair
-from triton_conv.submit import join, plain, rules
-from triton_conv.user_code.launches import as_code
+from triton_conv.testing.launches import as_code
 
 USE = """
 import sys
@@ -134,7 +135,7 @@ def test_two_definitions_of_one_name_are_not_joined():
 
 
 def test_a_comprehensions_variables_are_not_definitions():
-    defined = [d.names for d in join.read_module("triton_conv.problem").definitions]
+    defined = [d.names for d in join.read_module("triton_conv.core.problem").definitions]
     assert ["DTYPES"] in defined
 
 

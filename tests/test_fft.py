@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import assert_right, auto_takes, check, config_with, random_case, run_planned
-from triton_conv.autotune.choice import Choice
 from triton_conv.autotune.rungs.fft import fft_config
+from triton_conv.autotune.select import Choice
+from triton_conv.core.problem import describe
 from triton_conv.kernels.fft import forward, launch, tiling
-from triton_conv.problem import describe
 from triton_conv.runtime import plan
 
 

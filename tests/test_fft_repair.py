@@ -14,17 +14,17 @@ from tests.helpers import (
     run_planned,
     with_data,
 )
-from triton_conv import leaderboard
-from triton_conv.autotune.choice import config_for
-from triton_conv.autotune.hardware import gpu_of
+from triton_conv.autotune.gpus import gpu_of
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs.fft_repair import repair_config
+from triton_conv.autotune.select import config_for
+from triton_conv.bench import leaderboard
 from triton_conv.bench.baselines import LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
+from triton_conv.core.problem import describe
 from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.kernels.fft_repair import launch, listing, resum, suspects
 from triton_conv.kernels.fft_repair.weights import reorder_weight
-from triton_conv.problem import describe
-from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
 

@@ -9,12 +9,12 @@ import torch
 
 from tests.helpers import ROOT
 from tools.docs import studies
-from triton_conv.autotune import configs, shipped, store
+from triton_conv.autotune import configs, store
+from triton_conv.autotune.registry import AUTO, RUNGS
 from triton_conv.bench import results
 from triton_conv.bench.suites import SUITES
+from triton_conv.core.problem import describe, from_key
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import describe, from_key
-from triton_conv.registry import AUTO, RUNGS
 
 VERSION_1 = ROOT / "tests/data/results_v1.json"  # never regenerate: users hold files like it
 TABLE_1, TABLE_2 = (ROOT / f"tests/data/table_v{n}.json" for n in (1, 2))  # nor these
@@ -51,8 +51,8 @@ def test_an_interrupted_save_keeps_the_old_file(tmp_path, monkeypatch):
 
 
 def test_the_hopper_tables_cover_the_suites_with_configs_from_the_spaces():
-    tables = shipped.tables_for("NVIDIA H100 80GB HBM3", (9, 0))
-    assert shipped.table_for("NVIDIA H100 80GB HBM3", (9, 0)).gpu == "NVIDIA H100 80GB HBM3"
+    tables = store.tables_for("NVIDIA H100 80GB HBM3", (9, 0))
+    assert store.table_for("NVIDIA H100 80GB HBM3", (9, 0)).gpu == "NVIDIA H100 80GB HBM3"
     problems = SUITES["board"] + SUITES["cnn"]
     able = {(rung.name, p.key) for rung in AUTO for p in problems if not rung.refusal(p)}
     wanted = {it for it in able if it[0] not in ("tma", "pointwise")}

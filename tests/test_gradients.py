@@ -16,8 +16,8 @@ from tests.helpers import (
     with_data,
 )
 from triton_conv.bench import timing
+from triton_conv.core.problem import torch_call
 from triton_conv.kernels.gradients import launch_split, spectral
-from triton_conv.problem import torch_call
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
 

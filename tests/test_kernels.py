@@ -25,10 +25,10 @@ from tests.helpers import (
     with_data,
 )
 from triton_conv.autotune import configs
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs import implicit_gemm as gemm_rung
 from triton_conv.bench.suites import RANKED
 from triton_conv.kernels import im2col, implicit_gemm
-from triton_conv.registry import RUNGS
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
 

@@ -5,11 +5,11 @@ import re
 import pytest
 
 from tests.helpers import DEVICE, ROOT
-from triton_conv import cli, leaderboard
-from triton_conv.bench import results, table
-from triton_conv.problem import Cost, cdiv
-from triton_conv.submit import check, shapes, sweep
-from triton_conv.user_code import child
+from triton_conv import cli
+from triton_conv.bench import leaderboard, results, table
+from triton_conv.cli.submit import check, shapes, sweep
+from triton_conv.core.problem import Cost, cdiv
+from triton_conv.testing import child
 
 GPU = DEVICE == "cuda"
 FILE = """\

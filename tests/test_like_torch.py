@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import triton_conv as tc
 from tests.helpers import DEVICE, ROOT
-from triton_conv import tf32
+from triton_conv.bench.provenance import flags
 from triton_conv.runtime.plan import Plan
 
 aten = torch.ops.aten
@@ -38,7 +38,7 @@ close = functools.partial(torch.testing.assert_close, atol=1e-5, rtol=1e-5)
 def _full_precision():
     torch.manual_seed(0)
     torch.compiler.reset()
-    with tf32.allowed(in_cudnn=False):
+    with flags.allowed(in_cudnn=False):
         yield
     assert not _get_current_dispatch_mode_stack()
 

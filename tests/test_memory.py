@@ -6,7 +6,7 @@ import torch
 from tests.helpers import DEVICE, assert_right, auto_takes
 from tests.test_data import LAYERS
 from triton_conv.bench.case import Case
-from triton_conv.problem import describe
+from triton_conv.core.problem import describe
 from triton_conv.runtime import internals
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")

@@ -9,10 +9,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import triton_conv as tc
 from tests.helpers import DEVICE, assert_right, check_layer, layer_case, run_python
-from triton_conv import operators
 from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 from triton_conv.bench import timing
-from triton_conv.problem import torch_call
+from triton_conv.core.problem import torch_call
+from triton_conv.pytorch import operators
 
 BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"  # on a CPU the first needs a C++ compiler
 LAYERS = {

@@ -7,8 +7,8 @@ import torch
 
 import triton_conv as tc
 from tests.helpers import DEVICE
-from triton_conv.accuracy import ALWAYS_ALLOWED
-from triton_conv.problem import DTYPE_NAMES
+from triton_conv.core.accuracy import ALWAYS_ALLOWED
+from triton_conv.core.problem import DTYPE_NAMES
 
 every_function = pytest.mark.parametrize(
     "name", [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]

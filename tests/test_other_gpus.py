@@ -12,12 +12,12 @@ import torch
 from tests.fit import ARCHS, FORMATS, plans_of
 from tests.helpers import run_python
 from triton_conv import cli
-from triton_conv.autotune import choice, hardware
-from triton_conv.bench.arguments import one_gpu
+from triton_conv.autotune import gpus, select
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.bench.suites import LONG, RANKED
 from triton_conv.bench.zoo import ZOO
+from triton_conv.cli.arguments import one_gpu
 from triton_conv.kernels.tma.launch import stage_bytes
-from triton_conv.registry import RUNGS
 from triton_conv.runtime.plan import sketch
 
 
@@ -28,8 +28,8 @@ def reported_by(monkeypatch, capability, shared_kib, warps):
     )  # fmt: skip
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "get_device_properties", lambda device: found)
-        patch.setattr(hardware, "INTERPRETED", False)
-        return hardware.gpu_of(torch.device("cuda"))
+        patch.setattr(gpus, "INTERPRETED", False)
+        return gpus.gpu_of(torch.device("cuda"))
 
 
 @pytest.mark.parametrize(
@@ -44,10 +44,10 @@ def test_the_limits_are_the_devices_own(capability, shared_kib, warps, tensor_me
 
 @pytest.mark.gpu
 def test_the_table_agrees_with_this_gpu():
-    gpu = hardware.gpu_of(torch.device("cuda"))
-    if not gpu.has_tf32 or gpu.capability not in hardware.ARCHITECTURES:
+    gpu = gpus.gpu_of(torch.device("cuda"))
+    if not gpu.has_tf32 or gpu.capability not in gpus.ARCHITECTURES:
         pytest.skip("this GPU has no entry to compare")
-    assert gpu.reported == hardware.ARCHITECTURES[gpu.capability]
+    assert gpu.reported == gpus.ARCHITECTURES[gpu.capability]
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -63,7 +63,7 @@ def test_auto_plans_every_pass_of_the_zoo(arch):
 
 def test_a_rung_with_no_config_that_fits_is_passed_over(monkeypatch):
     gpu, layer = reported_by(monkeypatch, (12, 0), 47, 48), ZOO["vae-128"]
-    assert choice.predict(RUNGS["tma"], layer, gpu)[0] == math.inf
+    assert select.predict(RUNGS["tma"], layer, gpu)[0] == math.inf
     plan = sketch(layer, gpu)
     assert plan.rung.space.shared(plan.config, plan.core) <= 47 * 1024
 

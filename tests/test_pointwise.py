@@ -5,9 +5,9 @@ import torch
 
 from tests.helpers import check, random_case
 from triton_conv.autotune import configs
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs.pointwise import pointwise_config
-from triton_conv.problem import cdiv
-from triton_conv.registry import RUNGS
+from triton_conv.core.problem import cdiv
 
 FORMATS = [
     pytest.param({}, id="fp32"),

@@ -19,7 +19,7 @@ from tests.helpers import (
     run_planned,
     with_data,
 )
-from triton_conv.autotune import hardware
+from triton_conv.autotune import gpus
 from triton_conv.autotune.rungs.polyphase import (
     PRODUCT_ON_CHIP,
     TRANSFORM_ON_CHIP,
@@ -27,16 +27,16 @@ from triton_conv.autotune.rungs.polyphase import (
 )
 from triton_conv.bench.data import KINDS
 from triton_conv.bench.suites import SUITES
+from triton_conv.core.problem import describe, in_pass
 from triton_conv.kernels.guard import recompute
 from triton_conv.kernels.polyphase import blocks
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import describe, in_pass
-from triton_conv.runtime import choice
+from triton_conv.runtime import dispatch
 from triton_conv.runtime.plan import given_config, heard_by, make_plan, sketch
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
 
-H100 = hardware.KNOWN["H100"]
+H100 = gpus.KNOWN["H100"]
 FORMATS = {
     "fp32": {},
     "tf32": {"precision": "tf32"},
@@ -254,7 +254,7 @@ def test_auto_takes_it_up_to_its_limit(size, pass_):
 
 
 def test_past_the_limit_auto_says_so_once():
-    choice._warn_once.cache_clear()
+    dispatch._warn_once.cache_clear()
     w = torch.ones(1, 1, 2**16 + 1, device=DEVICE)
     with warnings.catch_warnings(record=True) as caught, heard_by(lambda plan, operands: False):
         warnings.simplefilter("always")
@@ -281,6 +281,6 @@ def test_the_predicted_time_has_no_cliff_as_the_filter_grows(x, sizes):
     """No step costs over half as much again as the direct sum's work grows by."""
     rank = len(x) - 2
     problems = (core_of(describe(x, (1, 1, *[size] * rank), padding="same")) for size in sizes)
-    times = [min(choice.gpu_times(it, H100)[1].values()) for it in problems]
+    times = [min(dispatch.gpu_times(it, H100)[1].values()) for it in problems]
     for (small, before), (large, after) in itertools.pairwise(zip(sizes, times, strict=True)):
         assert after / before < 1.5 * (large / small) ** rank, (small, large)

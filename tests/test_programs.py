@@ -10,8 +10,8 @@ import torch
 
 from tests.helpers import DEVICE, ROOT, run_python
 from triton_conv import cli
-from triton_conv.submit import new, rules
-from triton_conv.user_code import source
+from triton_conv.cli.submit import new, rules
+from triton_conv.testing import source
 
 PROGRAMS = sorted(ROOT.glob("tutorials/programs/*.py"))
 STEPS = sorted(ROOT.glob("tutorials/programs/gemm_steps/*.py"))

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import triton_conv as tc
 from tests import sweep
 from tests.helpers import DEVICE, assert_right, check, check_layer, forbid_recomputation, layer_case
-from triton_conv import cudnn_style
+from tools.docs.studies import models
 from triton_conv.bench.case import channels_last
 from triton_conv.lowering import depth
 from triton_conv.lowering.passes import core_of
@@ -228,9 +228,9 @@ def test_cudnn_convolution_takes_the_padding_first(name):
 @pytest.mark.parametrize(("allow_tf32", "number_format"), [(False, "fp32"), (True, "tf32")])
 def test_cudnn_convolution_tunes_once_at_its_precision(allow_tf32, number_format, monkeypatch):
     tuned = []
-    monkeypatch.setattr(cudnn_style, "_tuned", set())
+    monkeypatch.setattr(models, "_tuned", set())
     monkeypatch.setattr(
-        cudnn_style, "tune", lambda run, *a, **_: tuned.extend(find_convolutions(run, *a))
+        models, "tune", lambda run, *a, **_: tuned.extend(find_convolutions(run, *a))
     )
     x, w, _ = operands("conv1d")
     for benchmark, times in ((False, 0), (True, 1), (True, 1)):

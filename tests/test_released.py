@@ -16,7 +16,7 @@ from torch.export.passes import move_to_device_pass
 import triton_conv as tc
 from tests.helpers import DEVICE, ROOT, run_python
 from triton_conv import cli
-from triton_conv.problem import describe
+from triton_conv.core.problem import describe
 
 DATA = ROOT / "tests/data/released"
 INTERFACE = json.loads((DATA / "interface.json").read_text())

@@ -25,11 +25,11 @@ from tests.helpers import (
     run_python,
     with_data,
 )
-from triton_conv import registry
-from triton_conv.autotune.hardware import KNOWN
+from triton_conv.autotune import registry
+from triton_conv.autotune.gpus import KNOWN
 from triton_conv.bench.suites import SUITES
 from triton_conv.lowering.passes import core_of
-from triton_conv.runtime import cache, choice, tensors, workspace
+from triton_conv.runtime import cache, dispatch, recorder, tensors
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
 from triton_conv.runtime.program import Launch, Pointer
@@ -106,7 +106,7 @@ def test_a_launcher_runs_once_or_if_it_cannot_be_recorded_each_time(recordable, 
 def test_every_pass_of_every_rung_is_recorded_whole(kernel):
     rung, plans = registry.RUNGS.get(kernel), []
     for problem in SUITES["cnn"] + SUITES["layers"]:
-        if not (rung and choice.refusal(rung, core_of(problem), None)):
+        if not (rung and dispatch.refusal(rung, core_of(problem), None)):
             plans.append(plan := sketch(problem, KNOWN["H100"], kernel, bias=True))
             plans += filter(None, gradient_plans(plan, (True, True, True)))
     assert plans and [plan.problem.key for plan in plans if plan.program is None] == []
@@ -116,7 +116,7 @@ def test_every_pass_of_every_rung_is_recorded_whole(kernel):
 def test_buffers_that_live_together_do_not_overlap(uses, data):
     sizes = {buffer: data.draw(st.sampled_from([0, 1, 256, 257, 2000])) for buffer in range(8)}
     pointers = [tuple(Pointer(buffer, 0, (), (), torch.uint8) for buffer in it) for it in uses]
-    offsets, size = workspace.lay_out([Launch(None, (1, 1, 1), it, {}) for it in pointers], sizes)
+    offsets, size = recorder.lay_out([Launch(None, (1, 1, 1), it, {}) for it in pointers], sizes)
     for now in range(len(uses)):
         live = set().union(*uses[: now + 1]) & set().union(*uses[now:])
         end = 0

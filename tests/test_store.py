@@ -12,11 +12,11 @@ import pytest
 from tests.helpers import ROOT, run_python
 from triton_conv import cli
 from triton_conv.autotune import configs, store
-from triton_conv.autotune.choice import config_for
-from triton_conv.autotune.hardware import KNOWN
+from triton_conv.autotune.gpus import KNOWN
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs.implicit_gemm import gemm_config
-from triton_conv.leaderboard import RANKED
-from triton_conv.registry import RUNGS
+from triton_conv.autotune.select import config_for
+from triton_conv.bench.leaderboard import RANKED
 
 GPU = KNOWN["L4"]
 WRITER = """

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from tests.helpers import DEVICE
-from triton_conv import registry
-from triton_conv.submit import export, shapes, sweep
-from triton_conv.submit.rules import Finding
-from triton_conv.user_code import interpreter
+from triton_conv.autotune import registry
+from triton_conv.cli.submit import export, shapes, sweep
+from triton_conv.cli.submit.rules import Finding
+from triton_conv.testing import interpreter
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="needs a process that interprets")
 

@@ -13,8 +13,8 @@ from tests.helpers import (
     with_data,
 )
 from triton_conv.autotune import configs
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.kernels.tensor_core import launch
-from triton_conv.registry import RUNGS
 
 FORMATS = [
     pytest.param({"precision": "tf32"}, id="tf32"),

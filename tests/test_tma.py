@@ -16,15 +16,15 @@ from tests.helpers import (
     run_planned,
     with_data,
 )
-from triton_conv.autotune import configs, hardware
+from triton_conv.autotune import configs, gpus
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs.tensor_core import tensor_core_config
 from triton_conv.autotune.rungs.tma import tma_config
+from triton_conv.core.problem import describe
 from triton_conv.kernels.common.folding import folded
 from triton_conv.kernels.tensor_core.launch import chunk_size
 from triton_conv.kernels.tma.launch import choose_box
 from triton_conv.lowering.forward import plain_of, plain_weight
-from triton_conv.problem import describe
-from triton_conv.registry import RUNGS
 from triton_conv.runtime.plan import sketch
 from triton_conv.runtime.program import Descriptor, leaves
 
@@ -178,8 +178,8 @@ def test_gradients():
 )
 def test_refusals_name_the_cause_and_auto_takes_another_rung(problem, gpu, reason):
     with pytest.raises(ValueError, match=reason):
-        sketch(problem, hardware.KNOWN[gpu], "tma")
-    assert sketch(problem, hardware.KNOWN[gpu]).rung.name != "tma"
+        sketch(problem, gpus.KNOWN[gpu], "tma")
+    assert sketch(problem, gpus.KNOWN[gpu]).rung.name != "tma"
 
 
 def test_a_box_takes_several_small_images_and_wastes_nothing():

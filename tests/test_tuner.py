@@ -10,12 +10,12 @@ import torch
 
 import triton_conv as tc
 from tests.helpers import DEVICE, layer_case, random_case, run_python
-from triton_conv import cli, registry
-from triton_conv.autotune import configs, hardware, store, tuner
+from triton_conv import cli
+from triton_conv.autotune import configs, gpus, registry, store, tuner
 from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 from triton_conv.bench import search
+from triton_conv.core.problem import describe
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
-from triton_conv.problem import describe
 from triton_conv.tuning import models, session
 from triton_conv.tuning.pruner import Pruner
 from triton_conv.tuning.workbench import Workbench
@@ -138,7 +138,7 @@ def test_pruning_by_what_the_compiler_reports():
     }
     trials = [tuner.Trial(registry.RUNGS["implicit_gemm"], problem, c) for c in expected]
     with Workers((8, 9), most=2) as workers:
-        pruner = Pruner(workers, hardware.ARCHITECTURES[8, 9])
+        pruner = Pruner(workers, gpus.ARCHITECTURES[8, 9])
         pruner.start(trials, math.inf)
         for trial, reason in zip(trials, expected.values(), strict=True):
             objection = pruner.objection(trial, math.inf)
@@ -232,7 +232,7 @@ def test_the_command_as_a_user_runs_it(cache):
     if DEVICE == "cpu":
         assert "nothing was timed or kept" in done.stdout and list(cache.iterdir()) == []
         return
-    (entry,) = store.user_table(hardware.gpu_of(torch.device("cuda")))[1].entries.values()
+    (entry,) = store.user_table(gpus.gpu_of(torch.device("cuda")))[1].entries.values()
     assert entry.ms == entry.trials[configs.label(configs.from_json(entry.config))]
     again = run_python("-m", "triton_conv", "tune", "--kernel", "tensor_core", *SHAPE)
     assert ": 0 of" in again.stdout and again.stderr == ""

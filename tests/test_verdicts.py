@@ -9,12 +9,13 @@ import torch
 
 from tests.helpers import DEVICE, ROOT, run_python
 from tests.test_snippets import actions, apply
-from triton_conv import cli, leaderboard
+from triton_conv import cli
+from triton_conv.bench import leaderboard
 from triton_conv.bench.case import Case
-from triton_conv.submit import sweep
-from triton_conv.submit.diagnose import diagnose
-from triton_conv.user_code import child, compiling, interpreter, source
-from triton_conv.user_code.launches import NO_PIN, pinned
+from triton_conv.cli.submit import sweep
+from triton_conv.cli.submit.diagnose import diagnose
+from triton_conv.testing import child, compiling, interpreter, source
+from triton_conv.testing.launches import NO_PIN, pinned
 
 interpreted = pytest.mark.skipif(DEVICE == "cuda", reason="needs a process that interprets")
 FILE = """\
@@ -200,7 +201,7 @@ def test_launches_that_only_a_gpu_would_refuse():
 
 def test_each_spelling_of_torchs_flags_meets_the_reference_as_on_the_leaderboard():
     script = """import os, sys, torch
-from triton_conv.leaderboard import reference_flags
+from triton_conv.bench.leaderboard import reference_flags
 backends = torch.backends
 cudnn = backends.cudnn
 torch.use_deterministic_algorithms(False)  # its imports are slow, so do them once

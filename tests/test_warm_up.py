@@ -9,8 +9,8 @@ from torch import nn
 
 import triton_conv as tc
 from tests.helpers import DEVICE
+from triton_conv.pytorch.warming import find_plans
 from triton_conv.runtime.replay import Replay
-from triton_conv.warming import find_plans
 
 
 def network():

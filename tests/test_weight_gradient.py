@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.helpers import assert_right, check_layer, layer_case, random_case
-from triton_conv.autotune import configs, hardware
+from triton_conv.autotune import configs, gpus
+from triton_conv.autotune.registry import AUTO_GRADIENTS, RUNGS
+from triton_conv.core.problem import describe
 from triton_conv.kernels.gradients import launch_one_pass, launch_split, shares, window
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import describe
-from triton_conv.registry import AUTO_GRADIENTS, RUNGS
 from triton_conv.runtime.plan import sketch
 
 FORMATS = {
@@ -101,7 +101,7 @@ def test_a_large_weights_shares_stay_within_the_workspace(kernel, megabytes):
         (256, 512, 7, 7), (512, 512 // groups, 3, 3), 1, 1, 1, groups,
         workspace_bytes=limit, pass_="weight_gradient",
     )  # fmt: skip
-    plan = sketch(problem, hardware.KNOWN["H100"], kernel, bias=True)
+    plan = sketch(problem, gpus.KNOWN["H100"], kernel, bias=True)
     assert plan.program.workspace_bytes <= max(limit, shares.share_bytes(problem) + 4 * 512)
 
 

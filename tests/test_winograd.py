@@ -21,13 +21,13 @@ from tests.helpers import (
     with_data,
 )
 from triton_conv.autotune import configs
-from triton_conv.autotune.hardware import KNOWN
+from triton_conv.autotune.gpus import KNOWN
 from triton_conv.autotune.rungs import winograd
 from triton_conv.bench.case import Case
 from triton_conv.bench.data import KINDS
-from triton_conv.geometry import Padding
+from triton_conv.core.geometry import Padding
+from triton_conv.core.problem import describe
 from triton_conv.kernels.winograd import tiling, transforms
-from triton_conv.problem import describe
 from triton_conv.runtime.plan import sketch
 
 VAE = describe((2, 512, 128, 128), (512, 512, 3, 3), padding=1)

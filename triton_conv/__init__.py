@@ -15,12 +15,11 @@ if TYPE_CHECKING:
         conv_transpose3d,
         prepare,
     )
-    from triton_conv.cudnn_style import cudnn_convolution
-    from triton_conv.explanation import explain
     from triton_conv.nn import convert, revert
-    from triton_conv.takeover import disable, enable, enabled
-    from triton_conv.tuning.models import tune
-    from triton_conv.warming import warm_up
+    from triton_conv.pytorch.explanation import explain
+    from triton_conv.pytorch.takeover import disable, enable, enabled
+    from triton_conv.pytorch.warming import warm_up
+    from triton_conv.tuning.models import cudnn_convolution, tune
 
 __all__ = [
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
@@ -31,15 +30,15 @@ __version__ = "0.1.0"
 
 _MODULES = {  # the rest are in api
     "convert": "nn",
-    "cudnn_convolution": "cudnn_style",
-    "disable": "takeover",
-    "enable": "takeover",
-    "enabled": "takeover",
-    "explain": "explanation",
+    "cudnn_convolution": "tuning.models",
+    "disable": "pytorch.takeover",
+    "enable": "pytorch.takeover",
+    "enabled": "pytorch.takeover",
+    "explain": "pytorch.explanation",
     "nn": "nn",
     "revert": "nn",
     "tune": "tuning.models",
-    "warm_up": "warming",
+    "warm_up": "pytorch.warming",
 }
 
 

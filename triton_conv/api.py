@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import triton
 from torch import Tensor
 
-from triton_conv.call import call
-from triton_conv.fusion import add_activation
 from triton_conv.prepared import Prepared, prepare
+from triton_conv.pytorch.call import call
+from triton_conv.pytorch.fusion import add_activation
 
 __all__ = [
     "Prepared", "add_activation", "conv1d", "conv2d", "conv3d",

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from triton_conv import api, registry, takeover
+from triton_conv import api
+from triton_conv.autotune import registry
+from triton_conv.pytorch import takeover
 from triton_conv.runtime.internals import ConvModule, TorchConvModule, may_be_redefined
 from triton_conv.runtime.tensors import why_not_here
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 import triton
 
-from triton_conv import eager, retired
-from triton_conv.autotune import configs, hardware
+from triton_conv.autotune import configs, gpus
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rung import stride_divides_row
-from triton_conv.call import check_out, read, refuse_gradients, refuse_tangents
-from triton_conv.geometry import Padding, nearest_rank
+from triton_conv.core.geometry import Padding, nearest_rank
+from triton_conv.core.problem import describe, from_key
 from triton_conv.kernels.common.packing import pack_weight
 from triton_conv.lowering.passes import core_weight, from_core_weight
-from triton_conv.problem import describe, from_key
-from triton_conv.recipe import Held, Recipe
-from triton_conv.registry import RUNGS
+from triton_conv.pytorch import autograd, migrations
+from triton_conv.pytorch.call import check_out, read, refuse_gradients, refuse_tangents
+from triton_conv.pytorch.recipe import Held, Recipe
 from triton_conv.runtime import tensors
 from triton_conv.runtime.cache import key_of, plans, remember, workspace_limit
 from triton_conv.runtime.internals import any_autocast, is_exporting, is_traced
@@ -88,7 +88,7 @@ class Prepared:
 
     def __new__(cls, *args: Any) -> "Prepared":
         if not args:  # so it is called by pickle, which is about to read a version 1 state
-            retired.let_pickle_find_them()
+            migrations.let_pickle_find_them()
         return super().__new__(cls)
 
     def __setstate__(self, version_1: dict[str, Any]) -> None:
@@ -126,7 +126,7 @@ class TritonConvPrepared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx, _, _ = eager.gradients(ctx.plan, dy[0], None, ctx.w, (True, False, False))
+        dx, _, _ = autograd.gradients(ctx.plan, dy[0], None, ctx.w, (True, False, False))
         return dx, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
@@ -163,7 +163,7 @@ def prepare(
         shape, weight.shape, *geometry,
         dtype=weight.dtype, precision=precision, layout=layout, workspace_bytes=workspace_limit(),
     )  # fmt: skip
-    plan = sketch(problem, gpu := hardware.gpu_of(weight.device), kernel, config)
+    plan = sketch(problem, gpu := gpus.gpu_of(weight.device), kernel, config)
     if kernel == "auto" and problem.stride[-1] > 1 and stride_divides_row in plan.rung.limits:
         plan = sketch(problem, gpu, "tensor_core")  # the rung stays, so it must take every width
     layer = Prepared(weight, bias, Recipe(problem, kernel, plan.rung, plan.config, weight.stride()))

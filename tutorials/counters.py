@@ -18,15 +18,15 @@ import torch
 from tabulate import tabulate
 
 from tools.measure import report
-from triton_conv.autotune.choice import config_for
-from triton_conv.autotune.hardware import gpu_of
+from triton_conv.autotune.gpus import gpu_of
+from triton_conv.autotune.registry import RUNGS, rung_for_pass
+from triton_conv.autotune.select import config_for
 from triton_conv.bench.case import Case
 from triton_conv.bench.suites import LONG, RANKED, SUITES
 from triton_conv.bench.zoo import ZOO
-from triton_conv.problem import Cost, weight_gradient_of
-from triton_conv.registry import RUNGS, rung_for_pass
+from triton_conv.core.problem import Cost, weight_gradient_of
 from triton_conv.runtime.internals import spin
-from triton_conv.user_code import source
+from triton_conv.testing import source
 
 SHARE = "avg.pct_of_peak_sustained_elapsed"
 TOTALS = {  # these add up over a kernel's launches

@@ -4,9 +4,10 @@ import math
 
 import triton
 
-from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Counts, Rung, Space, scalar_cost, sums_at_most
 from triton_conv.autotune.rungs import depthwise_gradient
+from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.common.rounding import most_roundings
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.depthwise.bands import INPUTS, OUTPUTS
@@ -19,7 +20,6 @@ from triton_conv.kernels.depthwise.launch import (
     strip_rows,
     takes_bands,
 )
-from triton_conv.problem import Cost, Problem, cdiv
 
 
 def depthwise_config(

@@ -4,9 +4,10 @@ import math
 
 import triton
 
-from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Counts, Space
 from triton_conv.autotune.rungs.gradients import weight_gradient_rung, with_programs
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.rounding import most_roundings
 from triton_conv.kernels.depthwise.launch import MOST_REACH
 from triton_conv.kernels.gradients.window import (
@@ -15,7 +16,6 @@ from triton_conv.kernels.gradients.window import (
     unrolled_blocks,
     weight_gradient_depthwise,
 )
-from triton_conv.problem import Problem, cdiv
 
 MOST_LIVE_WORDS = 200  # of a thread
 

@@ -5,16 +5,16 @@ import math
 
 import triton
 
-from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import schedule
+from triton_conv.autotune.cost_model import schedule
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Counts, Rung, Space, fp32_only, needs_tf32, over_workspace
 from triton_conv.autotune.rungs.gradients import weight_gradient_rung
+from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.fft import tiling
 from triton_conv.kernels.fft.launch import conv2d_fft, transform_weight
 from triton_conv.kernels.gradients import spectral
 from triton_conv.kernels.guard.check import checked_shape
 from triton_conv.kernels.guard.launch import conv2d_fft_guarded, weight_gradient_fft_guarded
-from triton_conv.problem import Cost, Problem, cdiv
 
 
 def fft_config(

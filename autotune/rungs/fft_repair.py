@@ -2,11 +2,11 @@
 
 import triton
 
-from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Rung, Space, fp32_only, needs_tf32, over_workspace
 from triton_conv.autotune.rungs import fft
+from triton_conv.core.problem import Cost, Problem
 from triton_conv.kernels.fft_repair import launch as repair
-from triton_conv.problem import Cost, Problem
 
 
 def repair_config(of_fft: triton.Config, parts: int) -> triton.Config:

@@ -11,12 +11,12 @@ from typing import Any
 
 import triton
 
-from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Counts, Limit, Rung, Space
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.gradients import shares
 from triton_conv.kernels.gradients.launch_one_pass import DIRECT, weight_gradient_direct
 from triton_conv.kernels.gradients.split import bias_gradient
-from triton_conv.problem import Problem, cdiv
 
 LESSON = "10_backward.md"
 

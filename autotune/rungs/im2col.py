@@ -2,10 +2,10 @@
 
 import triton
 
-from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Rung, Space, fp32_only, no_groups, over_workspace
+from triton_conv.core.problem import Cost, Problem
 from triton_conv.kernels.im2col import conv2d_im2col, pixels_per_chunk
-from triton_conv.problem import Cost, Problem
 
 
 def one_patch_fits(problem: Problem, gpu: Gpu | None) -> str | None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 import triton
 
-from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import schedule
+from triton_conv.autotune.cost_model import schedule
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Counts, Rung, Space, fp32_only, sums_at_most
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.rounding import most_roundings
 from triton_conv.kernels.guard.launch import implicit_gemm_guarded
 from triton_conv.kernels.implicit_gemm import (
@@ -16,7 +17,6 @@ from triton_conv.kernels.implicit_gemm import (
     implicit_gemm_kernel,
     launch_implicit_gemm,
 )
-from triton_conv.problem import Problem, cdiv
 
 
 def gemm_config(

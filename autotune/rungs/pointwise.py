@@ -5,16 +5,17 @@ import math
 import torch
 import triton
 
-from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import (
+from triton_conv.autotune.cost_model import (
     all_of,
     finishing_counts,
     is_stored_in_rows,
     schedule,
     with_shares,
 )
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Counts, Rung, Space, needs_tf32, sums_at_most
 from triton_conv.autotune.rungs import pointwise_gradient
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.finish import count_shares
 from triton_conv.kernels.common.rounding import most_iterations
 from triton_conv.kernels.common.split import has_two_parts
@@ -26,7 +27,6 @@ from triton_conv.kernels.pointwise.launch import (
     pixel_run,
     tile_for,
 )
-from triton_conv.problem import Problem, cdiv
 
 SECTOR_BYTES = 32
 

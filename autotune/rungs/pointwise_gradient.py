@@ -5,10 +5,11 @@ import math
 import torch
 import triton
 
-from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import all_of, with_spills
+from triton_conv.autotune.cost_model import all_of, with_spills
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Counts, Space, needs_tf32, over_workspace
 from triton_conv.autotune.rungs.gradients import gemm_configs, weight_gradient_rung, work_of
+from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.gradients.launch_one_pass import (
     count_tiles,
@@ -17,7 +18,6 @@ from triton_conv.kernels.gradients.launch_one_pass import (
 )
 from triton_conv.kernels.gradients.shares import fewest_shares, share_bytes
 from triton_conv.kernels.pointwise.launch import is_one_by_one, pixel_run
-from triton_conv.problem import Cost, Problem, cdiv
 
 SMALL = gemm_configs(32, 64, 64, 4, 2, warps=4, stages=3)
 FULL_WORDS = (*SMALL, *gemm_configs(32, 64, 128, 2, 4, warps=4, stages=3))

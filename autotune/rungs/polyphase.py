@@ -12,8 +12,8 @@ from typing import Any
 
 import triton
 
-from triton_conv.autotune import choice
-from triton_conv.autotune.hardware import Gpu
+from triton_conv.autotune import select
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
     NO_BF16,
     Counts,
@@ -25,11 +25,11 @@ from triton_conv.autotune.rung import (
 )
 from triton_conv.autotune.rungs import fft, tensor_core, tma
 from triton_conv.autotune.rungs.gradients import weight_gradient_rung
+from triton_conv.core.problem import Cost, Problem, cdiv, next_power_of_2
 from triton_conv.kernels.guard import recompute, tiles
 from triton_conv.kernels.guard.check import checked_shape
 from triton_conv.kernels.polyphase import blocks, signals
 from triton_conv.kernels.polyphase.launch import conv_polyphase, weight_gradient_polyphase
-from triton_conv.problem import Cost, Problem, cdiv, next_power_of_2
 
 MOST_CHANNELS = 16  # of a group. With more, the layer as it stands suits the other rungs
 FEWEST_PLACES = 64
@@ -123,7 +123,7 @@ def best_for(inner: Problem, transform: bool, gpu: Gpu | None) -> tuple[Rung, tr
     able = [rungs[0], *(it for it in rungs[1:] if not it.refusal(inner, gpu))]
     able = [it for it in able if it is rungs[0] or it.suits_auto(inner, gpu)]
     (ms, config), rung = min(
-        ((choice.predict(it, inner, gpu), it) for it in able), key=lambda it: it[0][0]
+        ((select.predict(it, inner, gpu), it) for it in able), key=lambda it: it[0][0]
     )
     return rung, config, ms * 1e6
 

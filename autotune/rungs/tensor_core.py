@@ -5,10 +5,11 @@ import math
 import torch
 import triton
 
-from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import is_stored_in_rows, schedule, with_spills
+from triton_conv.autotune.cost_model import is_stored_in_rows, schedule, with_spills
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Counts, Rung, Space, no_split_on_amd, over_workspace
 from triton_conv.autotune.rungs import tensor_core_gradient
+from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.common.folding import folded
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.implicit_gemm import count_programs
@@ -21,7 +22,6 @@ from triton_conv.kernels.tensor_core.launch import (
     split_weight,
 )
 from triton_conv.kernels.tensor_core.split import run_length, stored_channels
-from triton_conv.problem import Cost, Problem, cdiv
 
 
 def tensor_core_config(pixels: int, k: int, taps: int, *, warps: int, stages: int) -> triton.Config:

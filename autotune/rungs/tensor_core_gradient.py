@@ -5,10 +5,11 @@ import math
 import torch
 import triton
 
-from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import all_of, with_spills
+from triton_conv.autotune.cost_model import all_of, with_spills
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Counts, Space, no_split_on_amd
 from triton_conv.autotune.rungs.gradients import gemm_configs, weight_gradient_rung, work_of
+from triton_conv.core.problem import Cost, Problem
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.gradients.launch_split import (
     count_gathered_tiles,
@@ -21,7 +22,6 @@ from triton_conv.kernels.gradients.launch_split import (
     weight_gradient_tensor_core,
 )
 from triton_conv.kernels.tma.launch import count_boxes
-from triton_conv.problem import Cost, Problem
 
 SMALL = gemm_configs(64, 64, 64, 2, 4, warps=4, stages=3)
 # Half the pixels a step, for `mma.sync`, which needs both parts of both operands in registers.

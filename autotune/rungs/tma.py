@@ -7,14 +7,14 @@ from collections.abc import Callable
 import torch
 import triton
 
-from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import (
+from triton_conv.autotune.cost_model import (
     all_of,
     finishing_counts,
     is_stored_in_rows,
     with_shares,
     with_spills,
 )
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
     Counts,
     Rung,
@@ -24,6 +24,7 @@ from triton_conv.autotune.rung import (
     sums_at_most,
 )
 from triton_conv.autotune.rungs import tensor_core, tma_gradient
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.folding import folded
 from triton_conv.kernels.common.rounding import LONGEST_SUM_INSIDE, most_iterations
 from triton_conv.kernels.common.split import has_two_parts
@@ -44,7 +45,6 @@ from triton_conv.kernels.tma.launch import (
     stage_bytes,
     stores_boxes,
 )
-from triton_conv.problem import Problem, cdiv
 
 MOST_SUMS = 128  # of a thread
 

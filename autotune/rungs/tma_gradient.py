@@ -4,11 +4,12 @@ import math
 
 import triton
 
-from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import all_of
+from triton_conv.autotune.cost_model import all_of
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Counts, Space, needs_hopper, stride_divides_row
 from triton_conv.autotune.rungs import tensor_core_gradient
 from triton_conv.autotune.rungs.gradients import weight_gradient_rung, with_programs, work_of
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.gradients.launch_split import (
     boxes_for,
@@ -18,7 +19,6 @@ from triton_conv.kernels.gradients.launch_split import (
     weight_gradient_tma,
 )
 from triton_conv.kernels.tma.launch import WIDEST_BOX, count_boxes
-from triton_conv.problem import Problem
 
 CHANNEL_MULTIPLE, MOST_SUMS = 64, 192
 

@@ -2,8 +2,8 @@
 
 import triton
 
-from triton_conv.autotune.hardware import Gpu
-from triton_conv.autotune.model import schedule, with_spills
+from triton_conv.autotune.cost_model import schedule, with_spills
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
     Counts,
     Rung,
@@ -15,7 +15,8 @@ from triton_conv.autotune.rung import (
     sums_at_most,
 )
 from triton_conv.autotune.rungs import tensor_core_gradient
-from triton_conv.geometry import joined
+from triton_conv.core.geometry import joined
+from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.guard.launch import conv2d_winograd_guarded
 from triton_conv.kernels.winograd.launch import conv2d_winograd, prepare_filters
 from triton_conv.kernels.winograd.product import count_product_programs
@@ -27,7 +28,6 @@ from triton_conv.kernels.winograd.tiling import (
     tile_bytes,
     tile_chunks,
 )
-from triton_conv.problem import Cost, Problem, cdiv
 
 MOST_SUMS = 64  # of a thread, which holds a step's sums beside the running ones
 MOST_CHANNELS = 4096  # the roundings of a longer sum could add up to more than the transform's

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import cdiv
 from triton_conv.kernels.common.indices import divide
 from triton_conv.kernels.common.launching import varying
-from triton_conv.problem import cdiv
 
 COPY_BLOCK = 1024
 

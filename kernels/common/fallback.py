@@ -13,9 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.indices import offset_of, unravel, within
 from triton_conv.kernels.common.launching import IN_INTERPRETER, Varying, packed, varying
-from triton_conv.problem import Problem
 
 
 def originals_of(x: torch.Tensor, w: torch.Tensor, problem: Problem) -> tuple[Any, ...]:

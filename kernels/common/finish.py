@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.indices import count, divide, offset_of, times, unravel
 from triton_conv.kernels.common.launching import in_units, varying
 from triton_conv.kernels.common.layout import gather
@@ -25,7 +26,6 @@ from triton_conv.kernels.common.suspects import (
     may_spoil,
 )
 from triton_conv.kernels.guard.recompute import recompute
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 TILE_SUMS = 1024
 MARKED_CHANNELS = 32  # of a tile that marks its suspects, which are recomputed as wide as that

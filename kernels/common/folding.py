@@ -12,8 +12,8 @@ import dataclasses
 import torch
 import triton
 
+from triton_conv.core.problem import Phases, Problem
 from triton_conv.kernels.common.spreading import spread
-from triton_conv.problem import Phases, Problem
 
 NARROWEST_TILE, FEWEST_INPUTS, MOST_ROWS = 64, 16, 8
 

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.problem import Problem
+from triton_conv.core.problem import Problem
 
 
 def index_type(x: torch.Tensor, y: torch.Tensor, problem: Problem) -> tl.dtype:

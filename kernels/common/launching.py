@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.problem import Problem
+from triton_conv.core.problem import Problem
 
 IN_INTERPRETER = tl.constexpr(triton.knobs.runtime.interpret)
 

@@ -12,12 +12,12 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.activations import in_triton
+from triton_conv.core.activations import in_triton
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.epilogue import add_and_activate, add_bias
 from triton_conv.kernels.common.indices import divide, offset_of, times, unravel, within
 from triton_conv.kernels.common.launching import constants, in_units, varying
 from triton_conv.kernels.common.layout import FIRST_AXIS_WINS
-from triton_conv.problem import Problem
 
 Tensor = torch.Tensor
 # Of the block that is stored. Threads are spread along it, unless the channels are adjacent.

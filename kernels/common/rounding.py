@@ -8,7 +8,7 @@ do add up, as on constant data. So no accumulator takes more additions than the 
 import triton
 import triton.language as tl
 
-from triton_conv.problem import Problem
+from triton_conv.core.problem import Problem
 
 # In one fp32 accumulator. The rest of the 503 is for adding split-K slices, and for the epilogue.
 MOST_ROUNDINGS = {"fp32": 448, "tf32": 2**13, "fp16": 2**13, "bf16": 2**13}

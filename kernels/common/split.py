@@ -13,10 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.floats import exponent_of, magnitude, two_to_the
 from triton_conv.kernels.common.indices import offset_of, unravel
 from triton_conv.kernels.common.layout import gather
-from triton_conv.problem import Problem, cdiv
 
 LOW_SCALE = tl.constexpr(2048.0)  # lifts the low part clear of fp16's subnormals
 SMALLEST_NORMAL = tl.constexpr(2.0**-14)  # of fp16

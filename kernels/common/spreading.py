@@ -11,11 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.floats import MINUS_ZERO
 from triton_conv.kernels.common.indices import divide, offset_of, unravel, within
 from triton_conv.kernels.common.launching import constants
 from triton_conv.kernels.common.layout import gather
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 
 @triton.jit

@@ -14,8 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.floats import magnitude
-from triton_conv.problem import Problem, cdiv
 
 NON_FINITE = tl.constexpr(255)
 # A transform's operands nearby are huge or not finite, so no check can clear the output.

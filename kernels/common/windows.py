@@ -5,9 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.indices import unravel, within
 from triton_conv.kernels.common.launching import Varying, constants
-from triton_conv.problem import Problem
 
 
 class Layer(NamedTuple):

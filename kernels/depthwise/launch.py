@@ -12,7 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.activations import in_triton
+from triton_conv.core.activations import in_triton
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.finish import then_finish
 from triton_conv.kernels.common.indices import index_type
 from triton_conv.kernels.common.launching import (
@@ -36,7 +37,6 @@ from triton_conv.kernels.depthwise.bands import (
 from triton_conv.kernels.depthwise.phases import phases_kernel
 from triton_conv.kernels.depthwise.window import window_kernel
 from triton_conv.kernels.guard.recompute import recompute
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 MOST_REACH = 128  # rows that the filter may span
 # The window is unrolled, and its compile time grows with the square of these two.

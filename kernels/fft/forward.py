@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Pair, Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.floats import magnitude, scales, three_products
 from triton_conv.kernels.common.launching import Varying, compiles_for_mma_sync, strides_of, varying
 from triton_conv.kernels.common.statistics import size_from
@@ -27,7 +28,6 @@ from triton_conv.kernels.fft.spectrum import (
 )
 from triton_conv.kernels.fft.tiling import Tiling
 from triton_conv.kernels.fft.waves import load_waves, wave_table, within_tile
-from triton_conv.problem import Pair, Problem, cdiv, next_power_of_2
 
 
 @triton.jit

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.fallback import sum_directly
 from triton_conv.kernels.common.floats import INFINITY, magnitude, scales, three_products
@@ -19,7 +20,6 @@ from triton_conv.kernels.fft.halves import PLANE_EXPONENT, halves, turn
 from triton_conv.kernels.fft.spectrum import in_cells, locate, offset, row_words
 from triton_conv.kernels.fft.tiling import Tiling
 from triton_conv.kernels.fft.waves import load_stacked_waves, wave_table, within_tile
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 # By T: planes, the `RUN` of `load_planes`, warps, and a cap on registers.
 SETTINGS = {32: (4, 4, 4, 80), 64: (2, 8, 4, None), 128: (1, 8, 8, None)}

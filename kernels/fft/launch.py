@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import triton
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.fallback import originals_of
 from triton_conv.kernels.common.statistics import Statistics
 from triton_conv.kernels.fft.forward import gains_shape, input_spectrum, weight_spectrum
@@ -18,7 +19,6 @@ from triton_conv.kernels.fft.inverse import write_output
 from triton_conv.kernels.fft.product import multiply
 from triton_conv.kernels.fft.spectrum import input_channels
 from triton_conv.kernels.fft.tiling import Chunk, choose_chunk, cut_tiles
-from triton_conv.problem import Problem
 
 
 def channel_slices(problem: Problem, chunk: Chunk) -> Iterator[tuple[int, slice, slice]]:

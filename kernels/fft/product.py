@@ -9,11 +9,11 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import cdiv
 from triton_conv.kernels.common.floats import tf32_halves, three_products
 from triton_conv.kernels.common.launching import Varying, options_of
 from triton_conv.kernels.common.rounding import add_compensated
 from triton_conv.kernels.fft.spectrum import empty_spectrum, in_cells, row_words
-from triton_conv.problem import cdiv
 
 MOST_PLAIN_STEPS = 128  # the roundings of a longer sum could add up to more than the transform's
 

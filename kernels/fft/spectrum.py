@@ -11,10 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.indices import unsigned
 from triton_conv.kernels.common.launching import Varying, loop_bound
 from triton_conv.kernels.fft.tiling import PLANE_MULTIPLE, padded_planes
-from triton_conv.problem import Problem
 
 ROW_PLANES = tl.constexpr(PLANE_MULTIPLE)
 CELL_ROWS, CELL_WORDS = tl.constexpr(4), tl.constexpr(8)  # frequencies, and words of each

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from triton_conv.problem import Pair, Problem, cdiv
+from triton_conv.core.problem import Pair, Problem, cdiv
 
 TILE_SIZES = (32, 64, 128)
 MOST_KEPT = 64  # outputs along a tile's side: the inverse's matrices must fit shared memory

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.problem import Pair
+from triton_conv.core.problem import Pair
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import math
 import torch
 import triton
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.fft.launch import conv2d_fft
 from triton_conv.kernels.fft_repair.listing import list_marks
 from triton_conv.kernels.fft_repair.resum import resum
@@ -26,7 +27,6 @@ from triton_conv.kernels.fft_repair.suspects import (
 )
 from triton_conv.kernels.fft_repair.weights import reorder_weight
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 LIST_SHARE = 8  # the list holds one output in 8; past that, summing them all is about as fast
 MOST_MARKS = 2**30  # of one launch, which counts them in 32 bits

@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.indices import divide, index_type
 from triton_conv.kernels.common.launching import (
@@ -24,7 +25,6 @@ from triton_conv.kernels.common.launching import (
 from triton_conv.kernels.fft_repair.chain import sum_part
 from triton_conv.kernels.fft_repair.listing import Listing, stretch_of
 from triton_conv.kernels.fft_repair.suspects import LINE, PIXELS
-from triton_conv.problem import Problem
 
 # Under this cap a multiprocessor holds five programs, so a part of the ranked shape is one wave.
 BLOCK_OUTPUTS, REGISTERS, RESIDENT = 128, 96, 5

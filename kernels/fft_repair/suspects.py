@@ -14,10 +14,10 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.launching import strides_of, varying
 from triton_conv.kernels.common.layout import gather, scatter
-from triton_conv.problem import Problem, cdiv
 
 TOLERANCE = tl.constexpr(1e-3)  # the leaderboard's, both absolute and relative
 ROUNDING = tl.constexpr(2.53e-8)  # root mean square of one fp32 rounding, relative to the value

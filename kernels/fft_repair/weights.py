@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import cdiv
 from triton_conv.kernels.common.indices import divide
-from triton_conv.problem import cdiv
 
 REORDER_BLOCK = 64
 

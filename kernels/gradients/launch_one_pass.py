@@ -5,6 +5,7 @@ import dataclasses
 import torch
 import triton
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.indices import index_type
 from triton_conv.kernels.common.launching import (
     Varying,
@@ -19,7 +20,6 @@ from triton_conv.kernels.gradients import shares as sums
 from triton_conv.kernels.gradients.one_pass import one_pass_kernel
 from triton_conv.kernels.guard.weight_gradient import guard_gradient
 from triton_conv.kernels.pointwise.launch import pixel_run
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 Tensor = torch.Tensor
 DIRECT = triton.Config(

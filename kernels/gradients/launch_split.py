@@ -11,17 +11,14 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.launching import (
     count_multiprocessors,
     loop_bound,
     options_of,
     varying,
 )
-from triton_conv.kernels.common.split import (
-    has_two_parts,
-    lies_ready,
-    padded_channels,
-)
+from triton_conv.kernels.common.split import has_two_parts, lies_ready, padded_channels
 from triton_conv.kernels.common.windows import extents_of, layer_of
 from triton_conv.kernels.gradients import shares as sums
 from triton_conv.kernels.gradients.boxes import boxes_kernel
@@ -31,7 +28,6 @@ from triton_conv.kernels.gradients.split import bias_gradient, split_by_channel
 from triton_conv.kernels.guard.weight_gradient import Floors, guard_gradient
 from triton_conv.kernels.pointwise.launch import is_one_by_one
 from triton_conv.kernels.tma.launch import best_box, count_boxes, descriptor_of
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 Tensor = torch.Tensor
 MOST_SPLIT_PIXELS = 2**30  # of one launch, which counts them in 32 bits

@@ -13,13 +13,13 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.indices import divide, offset_of, unravel
 from triton_conv.kernels.common.launching import Varying, packed
 from triton_conv.kernels.common.layout import scatter
 from triton_conv.kernels.common.rounding import LONGEST_SUM_INSIDE, most_iterations
 from triton_conv.kernels.common.split import has_two_parts, lies_ready
 from triton_conv.kernels.gradients.jobs import Job, launch_both, run_both
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 Chunk = TypeVar("Chunk")
 MOST_PLAIN_CHUNKS = 16  # whose roundings still fit the promise: see common/rounding.py

@@ -14,12 +14,12 @@ from collections.abc import Callable
 import torch
 import triton
 
+from triton_conv.core.problem import Pair, Problem
 from triton_conv.kernels.common.launching import Varying
 from triton_conv.kernels.fft.launch import conv2d_fft
 from triton_conv.kernels.fft.tiling import cut_tiles
 from triton_conv.kernels.gradients.shares import in_chunks
 from triton_conv.kernels.guard.weight_gradient import Floors, guard_gradient
-from triton_conv.problem import Pair, Problem
 
 
 def swapped(problem: Problem, T: int) -> Problem:

@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.floats import magnitude
 from triton_conv.kernels.common.indices import count, divide, offset_of, times, unravel
 from triton_conv.kernels.common.launching import Varying, in_units, packed, varying
@@ -30,7 +31,6 @@ from triton_conv.kernels.common.split import (
 from triton_conv.kernels.gradients.jobs import Job, launch_both, run_both
 from triton_conv.kernels.gradients.notes import ALL_BITS
 from triton_conv.kernels.gradients.shares import add_shares
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 Tensor = torch.Tensor
 PROGRAMS = 2048  # of one job. Each takes a block of channels, and every so many blocks of pixels

@@ -4,11 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.indices import divide, index_type, unravel, within
-from triton_conv.kernels.common.launching import (
-    count_multiprocessors,
-    options_of,
-)
+from triton_conv.kernels.common.launching import count_multiprocessors, options_of
 from triton_conv.kernels.common.rounding import most_roundings
 from triton_conv.kernels.depthwise.launch import (
     piece_rows,
@@ -18,7 +16,6 @@ from triton_conv.kernels.depthwise.launch import (
 )
 from triton_conv.kernels.depthwise.window import load_column
 from triton_conv.kernels.gradients.shares import add_shares, empty_shares, share_bytes
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 MOST_SUMS = 64  # taps of one program: each takes a register of every thread
 MOST_LOADS, MOST_OPERATIONS = 144, 800  # of the unrolled loop

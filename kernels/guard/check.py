@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Pair, Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.floats import INFINITY, magnitude
 from triton_conv.kernels.common.indices import divide, ravel, unravel
 from triton_conv.kernels.common.launching import register_cap, warps_that_fit
@@ -28,7 +29,6 @@ from triton_conv.kernels.guard.tiles import (
     tile_at,
     walk_of,
 )
-from triton_conv.problem import Pair, Problem, cdiv, next_power_of_2
 
 MOST_COLUMNS, WARPS = 128, 4
 REGISTERS = 168  # so that three programs share an SM. The widest tile needs all there are

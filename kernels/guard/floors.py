@@ -17,10 +17,10 @@ whose terms add up to its floor, in magnitude, is within the promise.
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.floats import magnitude
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.common.statistics import Statistics
-from triton_conv.problem import Problem, cdiv
 
 BLOCK_ROWS, BLOCK_C = tl.constexpr(4), tl.constexpr(256)
 # Below this, a transform's values lose bits to underflow. So nothing counts as smaller.

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.rounding import most_roundings
 from triton_conv.kernels.common.statistics import Statistics
 from triton_conv.kernels.fft.forward import gains_shape
@@ -25,7 +26,6 @@ from triton_conv.kernels.guard.weight_gradient import Floors
 from triton_conv.kernels.implicit_gemm import launch_implicit_gemm
 from triton_conv.kernels.winograd.launch import conv2d_winograd
 from triton_conv.kernels.winograd.tiling import count_tiles
-from triton_conv.problem import Problem
 
 Tensor = torch.Tensor
 FFT_FACTOR, WINOGRAD_FACTOR = tl.constexpr(0.2), 0.6  # of the error floors: see floors.py

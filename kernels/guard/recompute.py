@@ -19,6 +19,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.indices import count, divide, unravel
 from triton_conv.kernels.common.launching import (
     IN_INTERPRETER,
@@ -45,7 +46,6 @@ from triton_conv.kernels.guard.tiles import (
     tile_at,
     walk_of,
 )
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 SUMS_A_TILE, TALLEST_TILE, WIDEST_TILE = 4096, 128, 64
 WARPS, STAGES, REGISTERS, PROGRAMS_AN_SM = 4, 1, 168, 3

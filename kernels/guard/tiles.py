@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.floats import MINUS_ZERO
 from triton_conv.kernels.common.indices import divide, offset_of, unravel, within
 from triton_conv.kernels.common.launching import Varying, constants, strides_of, varying
@@ -22,7 +23,6 @@ from triton_conv.kernels.common.rounding import most_iterations
 from triton_conv.kernels.common.split import has_two_parts
 from triton_conv.kernels.common.windows import is_inside, shifts_of, window_starts
 from triton_conv.kernels.guard.sums import Blocks, Operands
-from triton_conv.problem import Problem, cdiv
 
 SEGMENT = tl.constexpr(32)
 STEP_TERMS = 32

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.indices import count, divide, offset_of, unravel
 from triton_conv.kernels.common.launching import (
     compiles_for_mma_sync,
@@ -38,7 +39,6 @@ from triton_conv.kernels.guard.sums import (
     zero_tile,
 )
 from triton_conv.kernels.guard.tiles import STEP_TERMS, Walk, index_for
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 Tensor = torch.Tensor
 ROWS, MOST_COLUMNS = 64, 64  # of a tile, which is [taps, K]

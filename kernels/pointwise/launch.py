@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 import triton
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.finish import count_shares, in_shares
 from triton_conv.kernels.common.indices import index_type
 from triton_conv.kernels.common.launching import Varying, constants, in_units, options_of
@@ -19,7 +20,6 @@ from triton_conv.kernels.common.rounding import is_too_long_inside
 from triton_conv.kernels.common.split import has_two_parts, lies_ready
 from triton_conv.kernels.common.windows import extents_of, layer_of
 from triton_conv.kernels.pointwise.product import pack_kernel, pointwise_kernel
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 PACK_BLOCK = 512
 MOST_UNROLLED_STEPS = 5

@@ -18,8 +18,8 @@ from typing import NamedTuple
 import torch
 import triton
 
-from triton_conv.geometry import Sizes
-from triton_conv.problem import Phases, Problem, cdiv, describe
+from triton_conv.core.geometry import Sizes
+from triton_conv.core.problem import Phases, Problem, cdiv, describe
 
 AXES = "BLOCK_LAYERS", "BLOCK_ROWS", "BLOCK_COLUMNS"
 MOST_PIECE_BYTES = 2**31  # so that a piece's pixels can be counted in 32 bits

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import torch
 import triton
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.finish import finish, then_finish
 from triton_conv.kernels.common.output import output_of
 from triton_conv.kernels.gradients.shares import added_up
@@ -22,7 +23,6 @@ from triton_conv.kernels.polyphase.blocks import Piece, cut_blocks, output_phase
 from triton_conv.kernels.polyphase.phases import by_image, empty_phases, gather_phases
 from triton_conv.kernels.polyphase.signals import convolve_signals
 from triton_conv.kernels.polyphase.toeplitz import sum_diagonals, toeplitz_weight
-from triton_conv.problem import Problem
 
 Tensor = torch.Tensor
 # For an inner problem, and whether to transform it: a rung's launcher, with its config given.

@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_conv.geometry import Sizes
+from triton_conv.core.geometry import Sizes
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.indices import divide, offset_of, unravel, within
 from triton_conv.kernels.common.launching import constants, varying
 from triton_conv.kernels.common.layout import gather, scatter
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 MOST_CHANNELS, TILE = 128, 2048  # of a program
 

@@ -15,6 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.epilogue import add_bias
 from triton_conv.kernels.common.floats import magnitude, scales
 from triton_conv.kernels.common.indices import divide, within
@@ -32,7 +33,6 @@ from triton_conv.kernels.polyphase.butterflies import (
     transform,
     twiddle_table,
 )
-from triton_conv.problem import Problem, cdiv
 
 KEPT = tl.constexpr(POINTS.value // 2)  # outputs of one stretch
 PIECE = tl.constexpr(KEPT.value + 1)  # taps

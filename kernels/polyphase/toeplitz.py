@@ -10,12 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.floats import MINUS_ZERO
 from triton_conv.kernels.common.indices import divide, offset_of, unravel, within
 from triton_conv.kernels.common.launching import constants
 from triton_conv.kernels.polyphase.blocks import Blocks
 from triton_conv.kernels.polyphase.phases import empty_phases
-from triton_conv.problem import Problem, cdiv
 
 TILE = 1024
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import triton
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.finish import in_shares
 from triton_conv.kernels.common.folding import fold_rows
 from triton_conv.kernels.common.launching import options_of
@@ -22,7 +23,6 @@ from triton_conv.kernels.common.suspects import marks_shape, may_spoil
 from triton_conv.kernels.common.windows import extents_of, layer_of
 from triton_conv.kernels.tensor_core.product import tensor_core_kernel
 from triton_conv.kernels.tensor_core.split import run_length, split, stored_channels
-from triton_conv.problem import Problem, cdiv
 
 Index = tuple[slice, ...]
 MOST_PIXELS = 2**30  # of one launch, which counts them in 32 bits

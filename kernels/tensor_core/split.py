@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.floats import magnitude, scales
 from triton_conv.kernels.common.launching import strides_of, varying
 from triton_conv.kernels.common.split import (
@@ -27,7 +28,6 @@ from triton_conv.kernels.common.split import (
     store_parts,
     underflows,
 )
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 PEAK_EXPONENT = tl.constexpr(14)  # a peak lands in [2**14, 2**15); fp16 ends just under 2**16
 SHORTEST_RUN = 16  # tl.dot sums at least this many terms

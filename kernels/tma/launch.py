@@ -15,7 +15,8 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from triton_conv.geometry import Sizes
+from triton_conv.core.geometry import Sizes
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.finish import count_shares, in_shares
 from triton_conv.kernels.common.launching import (
     constants,
@@ -29,7 +30,6 @@ from triton_conv.kernels.common.windows import Layer, extents_of, layer_of
 from triton_conv.kernels.tensor_core.launch import piece_by_piece, row_bytes
 from triton_conv.kernels.tensor_core.split import run_length, split, stored_channels
 from triton_conv.kernels.tma.product import tma_kernel
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 SM_REGISTERS = 64 * 1024
 STORE_BYTES = 16 * 1024  # of shared memory, through which a tile is rearranged for its store

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.floats import scales
 from triton_conv.kernels.common.indices import divide, offset_of, unravel, within
 from triton_conv.kernels.common.launching import constants, strides_of, varying
@@ -23,7 +24,6 @@ from triton_conv.kernels.winograd.transforms import (
     stack_four,
     weight_transform,
 )
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 
 @triton.jit

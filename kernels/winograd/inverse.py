@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.indices import divide, ravel, unravel
 from triton_conv.kernels.common.launching import varying
 from triton_conv.kernels.common.output import finish_tile, output_of
@@ -15,7 +16,6 @@ from triton_conv.kernels.winograd.transforms import (
     peaks_of,
     stack_four,
 )
-from triton_conv.problem import Problem, cdiv
 
 OUTPUT_CHANNELS = 32  # of a program
 

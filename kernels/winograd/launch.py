@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import triton
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.split import Split
 from triton_conv.kernels.common.statistics import Statistics
 from triton_conv.kernels.common.suspects import Suspects, empty_marks, marks_shape
@@ -20,7 +21,6 @@ from triton_conv.kernels.winograd.forward import transform_filters, transform_ti
 from triton_conv.kernels.winograd.inverse import OUTPUT_CHANNELS, write_tiles
 from triton_conv.kernels.winograd.product import multiply_frequencies
 from triton_conv.kernels.winograd.tiling import tile_chunks
-from triton_conv.problem import Problem
 
 
 def prepare_filters(w: torch.Tensor, problem: Problem, config: triton.Config) -> list[Any]:

@@ -7,12 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.indices import unravel
 from triton_conv.kernels.common.launching import options_of
 from triton_conv.kernels.common.split import Split
 from triton_conv.kernels.tensor_core.product import add_split_product, fma_here
 from triton_conv.kernels.winograd.tiling import FREQUENCIES, runs_of
-from triton_conv.problem import Problem, cdiv
 
 
 @triton.jit(do_not_specialize=["tiles"])

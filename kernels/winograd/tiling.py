@@ -2,8 +2,8 @@
 
 import triton
 
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.tensor_core.split import SHORTEST_RUN
-from triton_conv.problem import Problem, cdiv, next_power_of_2
 
 FREQUENCIES = 36
 

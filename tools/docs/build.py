@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tools.docs import facts, figures
-from triton_conv.files import write_atomically
+from triton_conv.core.files import write_atomically
 
 FIELD = re.compile(r"<!--(\{.*?\})-->.*?<!--/-->", re.DOTALL)
 

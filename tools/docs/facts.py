@@ -12,12 +12,12 @@ from tools.docs import programs, studies, suites
 from tools.docs.studies import markdown, shape_name
 from tools.measure.report import RESULTS
 from triton_conv.autotune import configs
+from triton_conv.autotune.registry import RUNGS
 from triton_conv.bench import results, table
 from triton_conv.bench.baselines import BASELINES
 from triton_conv.bench.suites import RANKED
+from triton_conv.cli.exercise.catalogue import EXERCISES
 from triton_conv.kernels.fft import tiling
-from triton_conv.practice.catalogue import EXERCISES
-from triton_conv.registry import RUNGS
 
 ROOT = Path(__file__).parents[2]
 # The rungs of lessons 1 to 7, which all work on the ranked shape.

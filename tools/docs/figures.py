@@ -19,15 +19,15 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
 from tools.docs import diagrams, hardware_diagrams
-from tools.docs.facts import LADDER, RESULTS, ROOT
+from tools.docs.facts import LADDER, ROOT
+from tools.measure.report import RESULTS
 from tools.measure.tuning_study import LAYER
-from triton_conv import leaderboard
-from triton_conv.autotune import shipped, store
-from triton_conv.autotune.hardware import KNOWN, gpu_named
-from triton_conv.bench import plot, results
+from triton_conv.autotune import store
+from triton_conv.autotune.gpus import KNOWN, gpu_named
+from triton_conv.bench import leaderboard, plot, results
+from triton_conv.bench.plot import landscape
 from triton_conv.bench.suites import RANKED
-from triton_conv.problem import from_key
-from triton_conv.tuning.plot import landscape
+from triton_conv.core.problem import from_key
 
 FOLDER = ROOT / "tutorials/figures"
 LADDER_BASELINES = ("cudnn", "cudnn_benchmark", "cudnn_chunked", "cudnn_tf32", "torch_fft_block")
@@ -196,7 +196,7 @@ def stale_figures() -> dict[Path, bytes]:
         "winners": (RESULTS / "map.json", lambda path: winners(load(path))),
         "tolerance": (RESULTS / "repair.json", lambda path: tolerance(_json(path))),
         "staircase": (RESULTS / "tuning/study.json", lambda path: staircase(_json(path))),
-        "landscape": (shipped.FOLDER / store.file_name(KNOWN["H100"].name), one_landscape),
+        "landscape": (store.SHIPPED / store.file_name(KNOWN["H100"].name), one_landscape),
     }
     code = [Path(inspect.getfile(drawn_by)) for drawn_by in (ladder, landscape)]
     sources = {name: [source, *code] for name, (source, _) in figures.items()}

@@ -10,9 +10,9 @@ from typing import Any
 from tabulate import tabulate
 
 from tools.measure.repair_risk import failure_rate
-from triton_conv.autotune import choice, configs, hardware, store
-from triton_conv.problem import from_key
-from triton_conv.registry import RUNGS
+from triton_conv.autotune import configs, gpus, select, store
+from triton_conv.autotune.registry import RUNGS
+from triton_conv.core.problem import from_key
 from tutorials import counters
 
 
@@ -76,18 +76,18 @@ def hard_data(folder: Path) -> SimpleNamespace:
     return SimpleNamespace(gpu=found["gpu"], table=table)
 
 
-def _untuned(entry: store.Entry, gpu: hardware.Gpu) -> tuple[float, str, float]:
+def _untuned(entry: store.Entry, gpu: gpus.Gpu) -> tuple[float, str, float]:
     """The time that `auto` weighs, the rung, and the measured time of its config."""
     rung = RUNGS[entry.kernel]
     times = {label: ms for label, ms in entry.trials.items() if not isinstance(ms, str)}
     timed = [configs.from_label(label, rung.space) for label in times]
-    guess, config = choice.predict(rung, from_key(entry.problem), gpu, timed)
+    guess, config = select.predict(rung, from_key(entry.problem), gpu, timed)
     return guess * rung.least_gain, rung.name, times[configs.label(config)]
 
 
 def untuned_against_tuned(table: store.Table) -> list[tuple[str, str, float, str, float]]:
     """For each problem: what untuned `auto` runs and its measured time, then the fastest of all."""
-    gpu, rows = hardware.gpu_named(table.gpu), []
+    gpu, rows = gpus.gpu_named(table.gpu), []
     for key in dict.fromkeys(key for _, key in table.entries):
         entries = [entry for entry in table.entries.values() if entry.problem == key]
         _, rung, ms = min(_untuned(entry, gpu) for entry in entries)

@@ -7,15 +7,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from tools.docs.studies import markdown, shape_name
-from triton_conv.autotune.choice import predict
-from triton_conv.autotune.hardware import KNOWN
+from triton_conv.autotune.gpus import KNOWN
+from triton_conv.autotune.registry import RUNGS
+from triton_conv.autotune.select import predict
 from triton_conv.bench import results, table
 from triton_conv.bench.baselines import BEST_FFT
 from triton_conv.bench.suites import LONG
 from triton_conv.bench.zoo import NETWORKS, ZOO
+from triton_conv.core.problem import PASSES, Cost
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import PASSES, Cost
-from triton_conv.registry import RUNGS
 
 Runs = dict[str, results.Results]
 Shape = results.ShapeResult

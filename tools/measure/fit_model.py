@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from triton_conv.autotune import configs, hardware, model, store
+from triton_conv.autotune import configs, cost_model, gpus, store
+from triton_conv.autotune.registry import AUTO, AUTO_GRADIENTS
 from triton_conv.autotune.rungs import polyphase
-from triton_conv.files import write_atomically
-from triton_conv.problem import from_key
-from triton_conv.registry import AUTO, AUTO_GRADIENTS
+from triton_conv.core.files import write_atomically
+from triton_conv.core.problem import from_key
 
 # No kernel escapes these, but a rung's trials may all be too large to show them.
 LEAST_PRICES = {"call": 5000, "byte": 0.02}
@@ -41,7 +41,7 @@ def fit(tables: Sequence[store.Table]) -> dict[str, dict[str, float]]:
         by_label = {configs.label(config): config for config in rung.space.configs}
         rows, weights = [], []
         for table in tables:
-            gpu = hardware.gpu_named(table.gpu)
+            gpu = gpus.gpu_named(table.gpu)
             for entry in (entry for entry in table.entries.values() if entry.kernel == rung.name):
                 for label, ms in entry.trials.items():
                     if label in by_label and not isinstance(ms, str):
@@ -67,8 +67,8 @@ def main() -> None:
     # `polyphase` counts the predicted time of other rungs, so its fit needs their new prices.
     for _ in range(2):
         fields = {"gpu": tables[0].gpu, "prices": fit(tables)}
-        write_atomically(model.PRICES, f"{json.dumps(fields, indent=1)}\n".encode())
-        model.prices.cache_clear()
+        write_atomically(cost_model.PRICES, f"{json.dumps(fields, indent=1)}\n".encode())
+        cost_model.prices.cache_clear()
         polyphase.best_for.cache_clear()
 
 

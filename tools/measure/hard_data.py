@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tools.measure.report import destination, save
-from triton_conv.autotune.hardware import gpu_of
+from triton_conv.autotune.gpus import gpu_of
 from triton_conv.bench import timing
 from triton_conv.bench.case import Case
 from triton_conv.bench.flags import Flags
-from triton_conv.problem import Problem, describe
+from triton_conv.core.problem import Problem, describe
 from triton_conv.runtime.plan import sketch
 
 Tensor = torch.Tensor

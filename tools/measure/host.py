@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import triton_conv as tc
 from tools.measure import report
 from triton_conv.bench.case import Case
-from triton_conv.problem import describe
+from triton_conv.core.problem import describe
 from triton_conv.runtime.plan import Plan, heard_by
 
 Call = Callable[[], object]

@@ -13,10 +13,9 @@ import torch
 import triton
 
 from tools.measure.report import add_file, kept, save
-from triton_conv import leaderboard
-from triton_conv.autotune.hardware import gpu_of
+from triton_conv.autotune.gpus import gpu_of
 from triton_conv.autotune.rungs.fft_repair import repair_config
-from triton_conv.bench import timing
+from triton_conv.bench import leaderboard, timing
 from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
 from triton_conv.kernels.fft_repair import suspects

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from triton_conv.bench import provenance
-from triton_conv.files import write_atomically
+from triton_conv.core.files import write_atomically
 
 RESULTS = Path(__file__).parents[2] / "docs/results"
 SOURCE = provenance.source_digest()  # now, in case a file is edited while the measurement runs

@@ -18,7 +18,7 @@ from tools.measure.tuning_study import LAYER
 from triton_conv.autotune.rungs.implicit_gemm import gemm_config
 from triton_conv.bench import timing
 from triton_conv.bench.case import Case
-from triton_conv.problem import describe
+from triton_conv.core.problem import describe
 
 WAVE_CONFIG = gemm_config(64, 64, 16, warps=4, along_pixels=False)
 

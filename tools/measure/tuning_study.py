@@ -15,13 +15,14 @@ from typing import Any
 import torch
 
 from triton_conv.autotune import store
+from triton_conv.autotune.registry import AUTO, RUNGS
+from triton_conv.autotune.rung import Rung
 from triton_conv.autotune.rungs.tensor_core import tensor_core_config
 from triton_conv.bench.suites import LONG, SUITES
 from triton_conv.bench.zoo import ZOO
-from triton_conv.files import write_atomically
+from triton_conv.core.files import write_atomically
+from triton_conv.core.problem import Problem, describe, weight_gradient_of
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import Problem, describe, weight_gradient_of
-from triton_conv.registry import AUTO, RUNGS, Rung
 from triton_conv.tuning.session import Session, searches
 
 WORK = Path(__file__).parents[2] / "build/landscapes"  # the tuner saves here as it goes

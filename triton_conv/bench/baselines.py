@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from triton_conv.accuracy import has_long_filter
 from triton_conv.bench import cudnn_graph, inductor, torch_fft
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.flags import Flags
-from triton_conv.problem import Problem
+from triton_conv.core.accuracy import has_long_filter
+from triton_conv.core.problem import Problem
 
 CHUNK_CHANNELS = 64
 

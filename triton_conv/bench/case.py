@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 
 import triton_conv
-from triton_conv.accuracy import BiasGradient, Judge, Reference, WeightGradient
-from triton_conv.autotune import hardware
-from triton_conv.geometry import Padding
-from triton_conv.kernels.common.activations import activated
+from triton_conv.autotune import gpus
+from triton_conv.autotune.registry import rung_for_pass
+from triton_conv.core.accuracy import BiasGradient, Judge, Reference, WeightGradient
+from triton_conv.core.activations import activated
+from triton_conv.core.geometry import Padding
+from triton_conv.core.problem import Cost, Problem, Refusal, adjoint, torch_call
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import Cost, Problem, Refusal, adjoint, torch_call
-from triton_conv.registry import rung_for_pass
-from triton_conv.runtime.choice import refusal
+from triton_conv.runtime.dispatch import refusal
 from triton_conv.runtime.plan import given_config, make_plan
 
 Tensor = torch.Tensor
@@ -210,7 +210,7 @@ class WeightGradientCase(Case):
 
     def on_triton(self, kernel: str = "auto", **keywords: Any) -> Call:
         """`kernel` may be the gradient's own name, or that of the forward rung."""
-        x, problem, gpu = self.x, self.problem, hardware.gpu_of(self.x.device)
+        x, problem, gpu = self.x, self.problem, gpus.gpu_of(self.x.device)
         kernel = kernel.removesuffix("_weight_gradient").replace("direct", "implicit_gemm")
         if kernel != "auto" and (
             reason := refusal(rung_for_pass(kernel, problem), core_of(problem), gpu)

@@ -5,11 +5,9 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-
-from triton_conv import tf32
 
 T = TypeVar("T")
 CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
@@ -51,7 +49,7 @@ class Flags:
                 restore.callback(setattr, cudnn, name, getattr(cudnn, name))
                 setattr(cudnn, name, value)
 
-            restore.enter_context(tf32.allowed(in_cudnn=self.tf32, in_matmul=self.tf32))
+            restore.enter_context(tf32_allowed(in_cudnn=self.tf32, in_matmul=self.tf32))
 
             restore.callback(
                 torch.use_deterministic_algorithms,
@@ -64,3 +62,28 @@ class Flags:
                 restore.callback(os.environ.pop, CUBLAS_VARIABLE)
                 os.environ[CUBLAS_VARIABLE] = ":4096:8"
             yield
+
+
+BACKENDS: Any = torch.backends
+
+
+@contextlib.contextmanager
+def tf32_allowed(in_cudnn: bool, in_matmul: bool | None = None) -> Iterator[None]:
+    """None leaves matrix products as they are."""
+    new = dict.fromkeys([BACKENDS.cudnn.conv, BACKENDS.cudnn.rnn], in_cudnn)
+    if in_matmul is not None:
+        new |= dict.fromkeys([BACKENDS.cuda.matmul, BACKENDS.mkldnn.matmul], in_matmul)
+    with contextlib.ExitStack() as restore:
+        for flags in new:
+            restore.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+        with contextlib.suppress(RuntimeError):
+            restore.callback(setattr, BACKENDS.cudnn, "allow_tf32", BACKENDS.cudnn.allow_tf32)
+            BACKENDS.cudnn.allow_tf32 = in_cudnn
+        if in_matmul is not None:
+            with contextlib.suppress(RuntimeError):
+                before = torch.get_float32_matmul_precision()
+                restore.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("high" if in_matmul else "highest")
+        for flags, allow in new.items():
+            flags.fp32_precision = "tf32" if allow else "ieee"
+        yield

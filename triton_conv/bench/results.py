@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from triton_conv.files import write_atomically
-from triton_conv.problem import Cost
+from triton_conv.core.files import write_atomically
+from triton_conv.core.problem import Cost
 
 FORMAT, VERSION = "triton-conv-results", 1
 

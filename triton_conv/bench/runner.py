@@ -10,21 +10,20 @@ from typing import Any
 
 import torch
 
-from triton_conv import leaderboard
-from triton_conv.accuracy import has_long_filter
 from triton_conv.autotune import configs
-from triton_conv.autotune.choice import Choice, config_for
-from triton_conv.autotune.hardware import gpu_of
-from triton_conv.bench import search, timing
-from triton_conv.bench.arguments import rung_for
+from triton_conv.autotune.gpus import gpu_of
+from triton_conv.autotune.select import Choice, config_for
+from triton_conv.bench import leaderboard, search, timing
 from triton_conv.bench.baselines import BASELINES, BEST_FFT, LEADERBOARD_REFERENCE, Baseline
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.flags import Flags
 from triton_conv.bench.results import Ceilings, Row, ShapeResult
+from triton_conv.cli.arguments import rung_for
+from triton_conv.core.accuracy import has_long_filter
+from triton_conv.core.problem import Refusal
 from triton_conv.lowering.passes import core_of
-from triton_conv.problem import Refusal
 from triton_conv.runtime.plan import Plan, heard_by
-from triton_conv.user_code import imitation
+from triton_conv.testing import imitation
 
 BASELINE_LIMIT = 1e-2  # baselines have no contract, but past this one computed something else
 

@@ -5,11 +5,11 @@ import sys
 import torch
 import triton
 
-from triton_conv.accuracy import Judge
 from triton_conv.autotune import configs
+from triton_conv.autotune.rung import Rung
 from triton_conv.bench import timing
 from triton_conv.bench.case import Call, Case
-from triton_conv.registry import Rung
+from triton_conv.core.accuracy import Judge
 
 
 class NoneRight(Exception):

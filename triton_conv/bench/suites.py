@@ -1,8 +1,8 @@
 """The named sets of shapes."""
 
-from triton_conv import leaderboard
+from triton_conv.bench import leaderboard
 from triton_conv.bench.zoo import NETWORKS, ZOO
-from triton_conv.problem import Problem, describe
+from triton_conv.core.problem import Problem, describe
 
 LEADERBOARD_TESTS, RANKED = leaderboard.TESTS, leaderboard.RANKED
 

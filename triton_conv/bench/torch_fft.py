@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 
 from triton_conv.bench.case import Call, Case, Unavailable
-from triton_conv.geometry import Sizes, joined
-from triton_conv.problem import Problem, cdiv, next_power_of_2
+from triton_conv.core.geometry import Sizes, joined
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 
 Tensor = torch.Tensor
 SMALLEST_BLOCK = 32

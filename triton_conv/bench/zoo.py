@@ -5,7 +5,7 @@ github.com/ScalingIntelligence/KernelBench), with the batch cut to about 0.6 GB.
 layers of well-known networks. A layer with an `output_padding`, even of 0, is transposed.
 """
 
-from triton_conv.problem import Problem, describe
+from triton_conv.core.problem import Problem, describe
 
 ZOO = {
     "kb1-50": describe((256, 3, 224, 224), (96, 3, 11, 11), stride=4, padding=2),

@@ -6,8 +6,8 @@ along the depth alone: the input is copied L times, in chunks that take half the
 
 import torch
 
-from triton_conv.geometry import Geometry, Padding
-from triton_conv.problem import Problem, Refusal, cdiv, derived
+from triton_conv.core.geometry import Geometry, Padding
+from triton_conv.core.problem import Problem, Refusal, cdiv, derived
 
 
 def flattened(problem: Problem, images: int) -> Problem:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import torch
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.finish import then_finish
 from triton_conv.kernels.common.split import lies_ready
 from triton_conv.kernels.common.spreading import spread
 from triton_conv.lowering import depth, groups, views
 from triton_conv.lowering.transposed import as_forward, without_one_phase
-from triton_conv.problem import Problem
 
 Tensor = torch.Tensor
 Launch = Callable[..., None]  # a rung's launcher, with its config already given

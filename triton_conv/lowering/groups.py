@@ -11,7 +11,7 @@ import dataclasses
 
 import torch
 
-from triton_conv.problem import Problem
+from triton_conv.core.problem import Problem
 
 MOST_INPUTS, MOST_OUTPUTS = 32, 64  # channels of a merged group
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import triton
 
+from triton_conv.autotune.rung import Rung
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.finish import then_finish
 from triton_conv.lowering import depth, views
 from triton_conv.lowering.forward import convolve, layer_by_layer, plain_of, plain_weight
 from triton_conv.lowering.transposed import without_one_phase
 from triton_conv.lowering.weight_gradient import weight_gradient
-from triton_conv.problem import Problem
-from triton_conv.registry import Rung
 
 Tensor = torch.Tensor
 

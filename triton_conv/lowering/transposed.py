@@ -10,9 +10,9 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from triton_conv.geometry import Geometry, Padding
+from triton_conv.core.geometry import Geometry, Padding
+from triton_conv.core.problem import Phases, Problem, cdiv, derived
 from triton_conv.lowering.views import with_no_images
-from triton_conv.problem import Phases, Problem, cdiv, derived
 
 MOST_TOGETHER = 8  # phases, which in fp32 fill a sector
 

@@ -4,8 +4,8 @@ import dataclasses
 
 import torch
 
-from triton_conv.geometry import Geometry, Padding
-from triton_conv.problem import Phases, Problem, derived
+from triton_conv.core.geometry import Geometry, Padding
+from triton_conv.core.problem import Phases, Problem, derived
 
 
 def as_image(tensor: torch.Tensor) -> torch.Tensor:

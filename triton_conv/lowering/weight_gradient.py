@@ -2,11 +2,11 @@
 
 import torch
 
+from triton_conv.core.problem import Problem
 from triton_conv.kernels.gradients.shares import added_up
 from triton_conv.kernels.gradients.split import bias_gradient
 from triton_conv.lowering import depth, views
 from triton_conv.lowering.forward import Launch
-from triton_conv.problem import Problem
 
 Tensor = torch.Tensor
 

@@ -4,7 +4,7 @@ import collections
 import os
 from typing import Any
 
-from triton_conv.problem import DEFAULT_WORKSPACE_BYTES
+from triton_conv.core.problem import DEFAULT_WORKSPACE_BYTES
 from triton_conv.runtime.internals import environment
 from triton_conv.runtime.plan import Plan
 

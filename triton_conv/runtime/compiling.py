@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from triton_conv.kernels.common.launching import Varying
 from triton_conv.runtime import internals
 from triton_conv.runtime.program import Descriptor, Launch, Pointer, Program, replaced
-from triton_conv.runtime.threads import Threads
 
 Report = Callable[[int, int, str], None]  # of how many kernels are done, of how many, and the last
 MOST_THREADS = 16
@@ -111,3 +110,15 @@ def compile_all(
         for job in jobs.values():
             internals.load_kernel(job.result())
     return {key: job.result() for key, job in jobs.items()}
+
+
+class Threads(ThreadPoolExecutor):
+    """A server's threads may outlive the script. Python then starts no work, so the caller does."""
+
+    def submit(self, work: Callable[..., Any], /, *args: Any, **keywords: Any) -> Future[Any]:
+        try:
+            return super().submit(work, *args, **keywords)
+        except RuntimeError:
+            done: Future[Any] = Future()
+        done.set_result(work(*args, **keywords))
+        return done

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from triton_conv.core.problem import Problem, adjoint, describe, weight_gradient_of
 from triton_conv.kernels.common.split import CHANNEL_MULTIPLE
-from triton_conv.problem import Problem, adjoint, describe, weight_gradient_of
 from triton_conv.runtime import tensors
 from triton_conv.runtime.plan import Plan, make_plan
 

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 import triton
 
-from triton_conv import registry
-from triton_conv.autotune import configs, hardware
-from triton_conv.autotune.choice import Choice, config_for
+from triton_conv.autotune import configs, gpus, registry
+from triton_conv.autotune.rung import Rung
+from triton_conv.autotune.select import Choice, config_for
+from triton_conv.core.problem import Problem, Refusal
 from triton_conv.lowering.passes import as_run_by, core_of, whole_call
-from triton_conv.problem import Problem, Refusal
-from triton_conv.registry import Rung
-from triton_conv.runtime import choice, internals, tensors
+from triton_conv.runtime import dispatch, internals, tensors
 from triton_conv.runtime.compiling import Report, Variant, compile_all, variants_of
 from triton_conv.runtime.internals import current_device, is_profiling
 from triton_conv.runtime.program import Program
@@ -43,7 +42,7 @@ class Plan:
     source: str  # of the config
     operands: Operands  # meta tensors, the result last
     device: torch.device
-    gpu: hardware.Gpu | None
+    gpu: gpus.Gpu | None
     named: bool  # whether the caller chose the rung. If not, a transform runs under its guard
 
     def __post_init__(self) -> None:
@@ -124,7 +123,7 @@ class Plan:
             return False
         self._too_large.append((self.rung, self.config))
         core = core_of(self.problem)
-        for rung in (self.rung, *([] if self.named else choice.reserves(core, self.gpu))):
+        for rung in (self.rung, *([] if self.named else dispatch.reserves(core, self.gpu))):
             config = rung.space.default(own := as_run_by(rung, core), self.gpu)
             if (rung, config) in self._too_large:
                 continue
@@ -191,7 +190,7 @@ def heard_by(listener: Listener) -> Iterator[None]:
 
 
 def make_plan(
-    problem: Problem, operands: Operands, device: torch.device, gpu: hardware.Gpu | None,
+    problem: Problem, operands: Operands, device: torch.device, gpu: gpus.Gpu | None,
     kernel: str, given: Choice | None = None, insist: bool = True, rung: Rung | None = None,
 ) -> Plan:  # fmt: skip
     """`rung` settles what "auto" stands for. A `given` config is for it, or for the named rung."""
@@ -216,16 +215,18 @@ def make_plan(
         return plans[it.name]
 
     if problem.pass_ == "bias_gradient":
-        return plan_on(choice.bias_gradient_rung(core, gpu))
+        return plan_on(dispatch.bias_gradient_rung(core, gpu))
     if problem.pass_ == "weight_gradient" and rung:
         return plan_on(rung)
     choose = (
-        choice.weight_gradient_rung if problem.pass_ == "weight_gradient" else choice.forward_rung
+        dispatch.weight_gradient_rung
+        if problem.pass_ == "weight_gradient"
+        else dispatch.forward_rung
     )
     asked = rung.name if rung else kernel
     plan = plan_on(choose(core, gpu, asked, insist, lambda it: plan_on(it).launches))
     if not plan.named and device.type != "meta":
-        choice.warn_if_far_slower(core, plan.rung, gpu)
+        dispatch.warn_if_far_slower(core, plan.rung, gpu)
     return plan
 
 
@@ -242,7 +243,7 @@ def dense_operands(problem: Problem, bias: bool) -> Operands:
 
 
 def sketch(
-    problem: Problem, gpu: hardware.Gpu | None, kernel: str = "auto",
+    problem: Problem, gpu: gpus.Gpu | None, kernel: str = "auto",
     config: triton.Config | None = None, bias: bool = False, insist: bool = True,
 ) -> Plan:  # fmt: skip
     """A plan to look at and not to run: it needs no tensors, and the GPU need not be present."""

@@ -4,18 +4,20 @@ The launcher is ordinary code that says `kernel[grid](...)`. A kernel that is ha
 the launch in their recording, and does not run.
 """
 
+import collections
 import dataclasses
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import triton_conv.lowering.passes  # noqa: F401
-from triton_conv.runtime import workspace
+from triton_conv.core.problem import cdiv
+from triton_conv.runtime.compiling import Threads
 from triton_conv.runtime.internals import KERNEL_TYPES, hash_kernels
 from triton_conv.runtime.program import (
     Descriptor,
@@ -28,7 +30,6 @@ from triton_conv.runtime.program import (
     replaced,
 )
 from triton_conv.runtime.stand_in import StandIn, Unrecordable
-from triton_conv.runtime.threads import Threads
 
 Tensor = torch.Tensor
 KERNELS = "triton_conv.kernels."
@@ -83,7 +84,7 @@ class Recording:
         )
         if len(constants) < len(self.outside):
             raise Unrecordable("a tensor that is not made from an operand's new_empty")
-        offsets, size = workspace.lay_out(self.steps, self.scratch)
+        offsets, size = lay_out(self.steps, self.scratch)
         places = {buffer: (self.operands, offset) for buffer, offset in offsets.items()}
         places |= {buffer: (self.operands + 1 + i, 0) for i, buffer in enumerate(self.outside)}
 
@@ -140,3 +141,34 @@ def make_recordable(*modules: Any) -> None:
 
 # By now the lowerings and the registry have imported every kernel of the package.
 make_recordable(*(it for name, it in [*sys.modules.items()] if name.startswith(KERNELS)))
+
+
+ALIGNMENT = 256  # bytes: whole cache lines, as if each had its own allocation
+
+
+def lay_out(steps: Sequence[Step], sizes: Mapping[int, int]) -> tuple[dict[int, int], int]:
+    """The offset of each buffer of `sizes` that the steps use, and the bytes of all together.
+
+    A buffer lives until its last step, and takes the lowest gap that is free. So the chunks of a
+    large problem use the same memory, one after the other. Buffers get their places in the order
+    of `sizes`, in which the launcher made them. A small one that outlasts the chunks then lies
+    below them, and cannot split the gap that one of them leaves.
+    """
+    used = [[it.buffer for it in leaves(step.args) if it.buffer in sizes] for step in steps]
+    last = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
+    waiting = collections.deque(buffer for buffer in sizes if buffer in last)
+    offsets: dict[int, int] = {}
+    live: list[int] = []
+    for index, buffers in enumerate(used):
+        live = [buffer for buffer in live if last[buffer] >= index]
+        while not all(buffer in offsets for buffer in buffers):
+            new = waiting.popleft()
+            start = 0
+            for other in sorted(live, key=offsets.__getitem__):
+                if start + sizes[new] <= offsets[other]:
+                    break
+                start = max(start, cdiv(offsets[other] + sizes[other], ALIGNMENT) * ALIGNMENT)
+            offsets[new] = start
+            live.append(new)
+    end = max((offset + sizes[buffer] for buffer, offset in offsets.items()), default=0)
+    return offsets, cdiv(end, 8) * 8  # so that it can be viewed as any dtype

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from triton_conv.registry import INTERPRETED
+from triton_conv.autotune.gpus import INTERPRETED
 from triton_conv.runtime import internals
 from triton_conv.runtime.compiling import WIDEST_LOAD, compile_all, variants_of
 from triton_conv.runtime.program import Descriptor, Launch, Pointer, Program, leaves

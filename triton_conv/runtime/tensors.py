@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from triton_conv.problem import DTYPE_NAMES, Layout
-from triton_conv.registry import INTERPRETED
+from triton_conv.autotune.gpus import INTERPRETED
+from triton_conv.core.problem import DTYPE_NAMES, Layout
 from triton_conv.runtime.internals import is_lazy_zeros, suggest_memory_format
 
 

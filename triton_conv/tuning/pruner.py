@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from triton_conv.autotune.hardware import Architecture
+from triton_conv.autotune.gpus import Architecture
 from triton_conv.autotune.tuner import Trial
-from triton_conv.tuning.machine_code import Call, Resources
+from triton_conv.runtime.machine_code import Call, Resources
 from triton_conv.tuning.workers import CompileError, Workers
 
 MOST_SPILLED = 256  # bytes of a thread. A few spills outside the loop cost nothing

@@ -11,13 +11,15 @@ import torch
 import triton
 from tabulate import tabulate
 
-from triton_conv.autotune import choice, configs, hardware, store, tuner
+from triton_conv.autotune import configs, gpus, select, store, tuner
+from triton_conv.autotune.gpus import INTERPRETED
+from triton_conv.autotune.registry import rung_for_pass
+from triton_conv.autotune.rung import Rung
 from triton_conv.autotune.tuner import Trial
+from triton_conv.core.problem import Problem, without_epilogue
 from triton_conv.lowering.passes import as_run_by, core_of
-from triton_conv.problem import Problem, without_epilogue
-from triton_conv.registry import INTERPRETED, Rung, rung_for_pass
 from triton_conv.runtime import cache
-from triton_conv.runtime.choice import refusal
+from triton_conv.runtime.dispatch import refusal
 from triton_conv.tuning.pruner import Pruner
 from triton_conv.tuning.workbench import NO_MEMORY, Workbench
 from triton_conv.tuning.workers import DIED, Workers
@@ -50,7 +52,7 @@ class Ranking:
         return f"{self.problem.key}: {tried}\n{table}"
 
 
-def searches(problem: Problem, rungs: Iterable[Rung], gpu: hardware.Gpu | None) -> Searches:
+def searches(problem: Problem, rungs: Iterable[Rung], gpu: gpus.Gpu | None) -> Searches:
     """What to time for each rung that takes the problem.
 
     `rungs` are forward ones, which also stand for their gradients. What is timed is the problem
@@ -71,7 +73,7 @@ class Session:
     ) -> None:
         self._device, self._force, self._progress = device, force, progress
         self._deadline = time.monotonic() + (math.inf if budget is None else budget)
-        self.gpu = hardware.gpu_of(device)
+        self.gpu = gpus.gpu_of(device)
         self._pruner: Pruner | None = None
 
     @contextlib.contextmanager
@@ -116,7 +118,7 @@ class Session:
         known = entry.trials if entry and entry.triton == triton.__version__ else {}
 
         trials: dict[str, Trial] = {}
-        default = choice.config_for(rung, own, gpu := self.gpu).config
+        default = select.config_for(rung, own, gpu := self.gpu).config
         most_steps = max(rung.steps(own, default), INTERPRETER_STEPS)
         suited = [it for it in rung.space.fitting(own) if not gpu or rung.space.suits(it, gpu)]
         for config in (default, *suited):

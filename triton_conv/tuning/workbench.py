@@ -5,11 +5,11 @@ import functools
 import torch
 import triton
 
-from triton_conv.accuracy import Judge
 from triton_conv.autotune.tuner import Timer
 from triton_conv.bench import timing
 from triton_conv.bench.case import Case
-from triton_conv.problem import Problem
+from triton_conv.core.accuracy import Judge
+from triton_conv.core.problem import Problem
 
 WRONG, NO_MEMORY = "WRONG", "out of memory"
 

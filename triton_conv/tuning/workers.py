@@ -14,9 +14,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
-from triton_conv.runtime import internals
-from triton_conv.tuning import machine_code
-from triton_conv.tuning.machine_code import Call, Resources
+from triton_conv.runtime import internals, machine_code
+from triton_conv.runtime.machine_code import Call, Resources
 
 MOST_WORKERS = 16
 DIED = "the compiler's process died"

@@ -1,0 +1,102 @@
+"""`triton-conv exercise`: hand out a starter, or check and compile the reader's file."""
+
+import argparse
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+
+from triton_conv.autotune.gpus import KNOWN
+from triton_conv.cli.exercise import patterns, race
+from triton_conv.cli.exercise.catalogue import EXERCISES, Exercise
+from triton_conv.cli.exercise.trial import Run, Trial
+from triton_conv.core.files import UsageError, check_destination, write_atomically
+from triton_conv.runtime import internals
+from triton_conv.testing import child, compiling, interpreter, source
+from triton_conv.testing.launches import NO_PIN, Pin, dry_run, pinned
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.name is None:
+        rows = [[e.name, e.lesson, e.title] for e in EXERCISES.values()]
+        print(tabulate(rows, ["name", "lesson", "task"]))
+        return 0
+    if not (exercise := EXERCISES.get(args.name.removesuffix(".py"))):
+        raise UsageError(f"there is no exercise {args.name!r}; choose from {', '.join(EXERCISES)}")
+    if args.hint or args.solution:
+        print(exercise.hint if args.hint else exercise.solution.rstrip())
+        return 0
+
+    path = args.file or Path(f"{exercise.name}.py")
+    if not os.path.lexists(path):
+        check_destination("the exercise's file", path)
+        try:
+            write_atomically(path, exercise.starter.encode())
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        print(f"{exercise.title}\nWrote {path}. Edit it, then run this command again.")
+        return 0
+
+    text = source.read(path)
+    if faults := check(exercise, text, str(path)) or _in_a_child(compile_faults, exercise, text):
+        print("\n  ".join(faults))
+        print(f"Not yet. For a nudge: triton-conv exercise {exercise.name} --hint")
+        return 1
+    print(f"{path} is right, and compiles for the H100.", flush=True)
+    if not torch.cuda.is_available():
+        print("No GPU in use: nothing was timed.")
+        return 0
+    *faults, last_line = _in_a_child(race.race, exercise, text)
+    print(*faults, last_line, sep="\n  ")
+    return 1 if faults else 0
+
+
+def _in_a_child(
+    job: Callable[[Exercise, str], Iterator[object]], exercise: Exercise, text: str
+) -> list[str]:
+    """This process interprets kernels, so another must compile them."""
+    with child.scratch_folder(text) as folder:
+        try:
+            return [*child.results(child.run(folder, job, exercise, text))]
+        except child.Stopped as error:
+            return ["The interpreter let it pass, but:", f"it {error}"]
+
+
+def check(exercise: Exercise, text: str, name: str) -> list[str]:
+    """What is wrong with the first config and shape that fail in the interpreter, if any do."""
+    try:
+        for layer in exercise.layers[:-1]:
+            trial = Trial.of(exercise, layer, "cpu")
+            pins = dry_run(trial.bound(source.load(text, name).run)[0]).pins
+            for pin in pins:
+                if faults := _faults(trial, source.load(text, name).run, name, pin):
+                    return faults
+            if len({pin.code for pin in pins}) < exercise.least_configs:
+                least = exercise.least_configs
+                return [f"The result is right. Now give @triton.autotune {least} configs or more."]
+    except (Exception, SystemExit) as error:
+        return [f"{name} does not run:", source.in_words(error, name)]
+    return []
+
+
+def _faults(trial: Trial, run: Run, name: str, pin: Pin) -> list[str]:
+    heading = f"On {trial.case.problem.key}{'' if pin == NO_PIN else f', {pin}'}:"
+    call, result = trial.bound(run)
+    with interpreter.checked(name) as notes, pinned(pin):
+        call()
+    if not trial.passes(result):
+        suspects = notes.suspects(trial.judge.error(result[None]))
+        return [heading, *patterns.diagnosis(trial, result), *suspects, *notes.faults()]
+    return [heading, "The result is right, by luck.", *notes.faults()] if notes.strays else []
+
+
+def compile_faults(exercise: Exercise, text: str) -> Iterator[str]:
+    """A child's job. The interpreter lets through much that the compiler refuses."""
+    internals.never_interpret()
+    call, _ = Trial.of(exercise, exercise.layers[0], "cpu").bound(source.load(text).run)
+    for it in compiling.compile_call(call, KNOWN["H100"]):
+        if it.fault:
+            yield from (f"The result is right, but {it.name} {it.failure}:", it.fault)
+            return

@@ -1,0 +1,64 @@
+"""One run of an exercise: its data, the right answer, and the reader's."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+
+from triton_conv.bench.case import Case
+from triton_conv.cli.exercise.catalogue import Exercise
+from triton_conv.core.accuracy import Judge, Reference, WeightGradient
+from triton_conv.core.problem import Problem, adjoint
+
+Run = Callable[..., None]
+UNWRITTEN = -7.7e37  # what the result holds beforehand: no sum comes to it, and it is not a NaN
+
+
+@dataclasses.dataclass
+class Trial:
+    exercise: Exercise
+    case: Case
+
+    @classmethod
+    def of(cls, exercise: Exercise, layer: Problem, device: str) -> "Trial":
+        case = Case.random(layer, device, backward=True)
+        x, w = case.x * exercise.brightness, case.w
+        if exercise.same_bits_below:  # so that products are exact, and only the order rounds
+            x, w = x.half().float(), w.half().float()
+        return cls(exercise, dataclasses.replace(case, x=x, w=w))
+
+    @property
+    def dy(self) -> torch.Tensor:
+        assert self.case.dy is not None
+        return self.case.dy
+
+    @functools.cached_property
+    def judge(self) -> Judge:
+        return self.judge_with(self.case.w)
+
+    def judge_with(self, w: torch.Tensor) -> Judge:
+        case, result = self.case, self.exercise.result
+        if result == "dw":
+            return WeightGradient(case.x, self.dy, case.problem)
+        if result == "dx":
+            return Reference(self.dy, w, None, adjoint(case.problem))
+        return Reference(case.x, w, None, case.problem)
+
+    def bound(self, run: Run) -> tuple[Callable[[], None], torch.Tensor]:
+        """The call, on copies of the data, and the tensor that it writes."""
+        x, w, dy, geometry = self.case.x[0], self.case.w, self.dy[0], self.case.problem.geometry
+        operands = {"y": (x, w), "dx": (dy, w), "dw": (x, dy)}[self.exercise.result]
+        result = x.new_full(self.judge.exact.shape[1:], UNWRITTEN)
+        options = geometry.stride[0], geometry.padding.before[0]
+        return functools.partial(run, *map(torch.clone, operands), result, *options), result
+
+    def other_bits(self, result: torch.Tensor) -> torch.Tensor:
+        """Where an output near zero is not the sequential sum."""
+        if not self.exercise.same_bits_below:
+            return torch.zeros_like(result, dtype=torch.bool)
+        near_zero = self.judge.exact[0].abs() < self.exercise.same_bits_below
+        return near_zero & (result != self.judge.sequential()[0])
+
+    def passes(self, result: torch.Tensor) -> bool:
+        return not (self.judge.violation(result[None]) or self.other_bits(result).any())

@@ -1,0 +1,19 @@
+"""`triton-conv explain`: which rung and config a call of some shape would run, and why."""
+
+import argparse
+
+import torch
+
+from triton_conv.autotune import gpus
+from triton_conv.cli import arguments
+from triton_conv.pytorch.explanation import explain_plan
+from triton_conv.runtime.plan import sketch
+
+
+def run(args: argparse.Namespace) -> int:
+    problem, bias, _ = arguments.one_workload(args)
+    own = gpus.gpu_of(torch.device("cuda"))  # None in the interpreter
+    gpu = own if own and args.arch is None else arguments.one_gpu(args.arch or "H100")
+    arguments.fitting_rung(args.kernel, problem, gpu)  # a refusal is a usage error
+    print(f"On the {gpu.name}:\n{explain_plan(sketch(problem, gpu, args.kernel, bias=bias))}")
+    return 0

@@ -1,0 +1,146 @@
+"""`triton-conv inspect`: what the compiler makes of a rung or of anyone's file, with no GPU."""
+
+import argparse
+import sys
+from collections import Counter
+
+import triton
+from tabulate import tabulate
+
+from triton_conv.autotune import configs, gpus, registry, select
+from triton_conv.cli import arguments
+from triton_conv.core.files import UsageError
+from triton_conv.core.problem import Problem
+from triton_conv.lowering.passes import as_run_by, core_of
+from triton_conv.runtime.machine_code import Call, Resources
+from triton_conv.testing import child, source
+from triton_conv.testing.compiling import compile_file
+from triton_conv.tuning.workers import CompileError, Workers
+
+MOST_COLUMNS = 8
+KINDS = {
+    "fp32 multiply-add": ("FFMA",),
+    "tensor core": ("HMMA", "HGMMA", "UTCHMMA"),
+    "global load": ("LDG",),
+    "global to shared copy": ("LDGSTS", "UTMALDG"),
+    "global store": ("STG",),
+    "shared load": ("LDS", "LDSM"),
+    "shared store": ("STS", "STSM"),
+    "spill load or store": ("LDL", "STL"),
+    "barrier": ("BAR",),
+}
+
+
+def run(args: argparse.Namespace) -> int:
+    gpu = arguments.one_gpu(args.arch)
+    status = _inspect_file(args, gpu) if args.file else _inspect_rung(args, gpu)
+    if not status:
+        print("\nInstructions are counted where they stand in the code: a loop's body counts once.")
+    return status
+
+
+def _target(gpu: gpus.Gpu) -> str:
+    arch = "sm{}{}".format(*gpu.capability)
+    return f"{arch}, {gpu.multiprocessors} multiprocessors, Triton {triton.__version__}"
+
+
+def _inspect_rung(args: argparse.Namespace, gpu: gpus.Gpu) -> int:
+    problem, bias, _ = arguments.one_workload(args)
+    rung = arguments.fitting_rung(
+        "implicit_gemm" if args.kernel is None else args.kernel, problem, gpu
+    )
+    own = as_run_by(rung, core_of(problem))
+    config, origin = select.config_for(rung, own, gpu)
+    if args.config:
+        config, origin = _config(args.config, rung, own), "as given"
+
+    print(f"{rung.name} {configs.label(config)} ({origin})\n{problem.key}")
+    print(f"{_target(gpu)}\n", flush=True)
+    try:
+        print(describe_kernels(Call(rung.name, problem, config, bias, gpu), gpu))
+    except CompileError as error:
+        arch = "sm{}{}".format(*gpu.capability)
+        print(f"triton-conv: it does not compile for {arch}: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _inspect_file(args: argparse.Namespace, gpu: gpus.Gpu) -> int:
+    (problem,) = arguments.problems_for_a_file(args, "kernel", "config")
+    with child.scratch_folder(source.read(args.file)) as folder:
+        print(f"{args.file}\n{problem.key}\n{_target(gpu)}\n", flush=True)
+        try:
+            (kernels,) = child.results(child.run(folder, compile_file, [problem], gpu, True))
+        except child.Stopped as error:
+            print(f"triton-conv: {args.file} {error}", file=sys.stderr)
+            return 1
+    if not kernels:
+        raise UsageError(f"{args.file} launches no Triton kernel on this shape")
+
+    columns = []
+    for number, it in enumerate(kernels, 1):
+        tf32 = "\n    its tl.dot compiles to TF32" * it.tf32
+        print(f"#{number:<3}{it.name}{tf32}" + f"\n    {it.fault}" * bool(it.fault))
+        if it.resources:
+            columns.append(_column(f"#{number}", it.programs, it.resources, it.instructions, gpu))
+    for first in range(0, len(columns), MOST_COLUMNS):
+        print(f"\n{_table(columns[first : first + MOST_COLUMNS])}")
+    if broken := sum(not (it.resources or it.skippable) for it in kernels):
+        print(f"triton-conv: kernels that do not compile: {broken}", file=sys.stderr)
+    return 1 if broken else 0
+
+
+def describe_kernels(call: Call, gpu: gpus.Gpu) -> str:
+    """A table with a column for each kernel that the call launches."""
+    with Workers(gpu.capability, most=2) as workers:
+        programs = workers.list_kernels(call).result()
+        compiled = [workers.compile(call, key) for key in programs]
+        counted = [workers.count_instructions(call, key) for key in programs]
+        columns, faults = [], []
+        for count, kernel, code in zip(programs.values(), compiled, counted, strict=True):
+            title = kernel.result().kernel.removesuffix("_kernel")
+            columns.append(_column(title, count, kernel.result(), code.result(), gpu))
+            if shortage := kernel.result().shortage(gpu.architecture):
+                faults.append(f"{title} {shortage}")
+    return "\n".join([_table(columns), *faults])
+
+
+def _column(
+    title: str, programs: int, resources: Resources, code: Counter[str], gpu: gpus.Gpu
+) -> dict[str, object]:
+    _, warps, registers, spilled, shared, columns = resources
+    at_once, room = 0, gpu.architecture.tensor_memory
+    if not resources.shortage(gpu.architecture):
+        at_once = gpu.architecture.resident_programs(warps, registers, shared)
+        at_once = min(at_once, room // columns) if columns else at_once
+    return {
+        "": title,
+        "programs": programs,
+        "warps": warps,
+        "registers a thread": registers,
+        "spilled bytes a thread": spilled,
+        "shared memory, KiB": f"{shared / 1024:.1f}",
+        **({"tensor memory, columns": columns} if room else {}),
+        "programs a multiprocessor": at_once or "DOES NOT FIT",
+        "occupancy": f"{at_once * warps / gpu.architecture.warps:.0%}",
+        "waves": f"{programs / at_once / gpu.multiprocessors:.2f}" if at_once else "",
+        "instructions": code.total(),
+        **{f"- {kind}": sum(code[name] for name in names) for kind, names in KINDS.items()},
+    }
+
+
+def _table(columns: list[dict[str, object]]) -> str:
+    rows = [[heading, *(column[heading] for column in columns)] for heading in columns[0]]
+    return tabulate(
+        rows, "firstrow", disable_numparse=True, colalign=["left"] + ["right"] * len(columns)
+    )
+
+
+def _config(text: str, rung: registry.Rung, problem: Problem) -> triton.Config:
+    try:
+        config = configs.from_label(text, rung.space)
+    except ValueError as error:
+        raise UsageError(f"--config: {error}") from None
+    if reason := rung.space.misfit(config, problem):
+        raise UsageError(f"--config does not fit this shape: {reason}")
+    return config

@@ -1,0 +1,330 @@
+"""The description of one convolution: validated once, then trusted by everything above it.
+
+Notation: the input is [N, C, H, W], the weight [K, C / groups, R, S], the output [N, K, P, Q].
+A *pixel* is one output position (n, p, q). A *tap* is one term (c, r, s) of an output's sum.
+A 1-D problem has H = R = 1. A 3-D one also has D layers of input and L layers of filter.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from triton_conv.core.geometry import (
+    Geometry,
+    Padding,
+    Sizes,
+    check_ranks,
+    joined,
+    nearest_rank,
+    options_in_words,
+    read_geometry,
+    result_shape,
+)
+
+Pair = tuple[int, ...]  # (along the height, along the width)
+Layout = Literal["nchw", "channels_last", "strided"]  # "nchw" stands for contiguous in any rank
+# A transposed convolution is the input's gradient of a plain one, so the two are one pass.
+Pass = Literal["forward", "transposed", "weight_gradient", "bias_gradient"]
+PASSES = "forward", "input_gradient", "weight_gradient"  # of a layer, as a user names them
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+DEFAULT_WORKSPACE_BYTES = 2048 * 2**20
+
+
+def cdiv(a: int, b: int) -> int:
+    """As `triton.cdiv`, which on the host costs microseconds that a small layer does not have."""
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+class Refusal(ValueError):
+    """A sound convolution that a rung cannot run. No other error may send a call elsewhere."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Cost(NamedTuple):
+    """What an algorithm cannot avoid: arithmetic on one kind of unit, and device-memory traffic."""
+
+    flops: int
+    bytes: int
+    unit: str = "fp32"
+
+
+class Phases(NamedTuple):
+    """Where the outputs of a forward problem go, if it stands for a transposed one.
+
+    Along each axis, output j of phase f lands at j * stride + f * dilation + offset. The channels
+    are [groups, phases / together, K, together]: that many neighbours in a row are one store.
+    """
+
+    counts: Sizes
+    stride: Sizes
+    dilation: Sizes
+    offsets: Sizes
+    K: int
+    together: int
+    full: Sizes = ()  # along each axis, the phases from this one on have a zero as their first tap
+
+    def from_row(self, row: int) -> "Phases":
+        """For a band of the forward problem that starts at this row."""
+        return self._replace(offsets=(self.offsets[0] + row * self.stride[0], *self.offsets[1:]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One pass of a convolution of any rank. Build it with `describe`, which checks the arguments.
+
+    A transposed problem's input is the tensor that it reads. The gradients of the weight and the
+    bias have the shapes of their forward pass.
+    """
+
+    N: int
+    C: int
+    H: int
+    W: int
+    K: int
+    R: int
+    S: int
+    stride: Sizes  # this and the next three have an entry for each axis of an image
+    padding: Sizes  # zeros above and to the left
+    padding_end: Sizes  # zeros below and to the right
+    dilation: Sizes
+    groups: int
+    dtype: torch.dtype
+    precision: str  # "tf32" permits fp32 operands to be rounded to 11 bits
+    layout: Layout  # of the input
+    workspace_bytes: int  # the most scratch memory that a rung may take
+    D: int = 1
+    L: int = 1
+    pass_: Pass = "forward"
+    filled: bool = False  # a lowering added taps of zero, so a window holds values that it ignores
+    phases: Phases | None = None
+    flipped: bool = False  # the weight's places are in reverse, as a transposed layer has them
+    activation: str | None = None  # the epilogue is not in the key: a tuned config serves with any
+    has_residual: bool = False
+
+    @property
+    def rank(self) -> int:
+        return len(self.stride)
+
+    @property
+    def transposed(self) -> bool:
+        return self.pass_ == "transposed"
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        padding = Padding(self.padding, self.padding_end)
+        return Geometry(self.stride, padding, self.dilation, self.groups)
+
+    @property
+    def input_shape(self) -> Sizes:
+        return self.N, self.C, *(self.D, self.H, self.W)[-self.rank :]
+
+    @property
+    def weight_shape(self) -> Sizes:
+        rows, columns = (self.C, self.K) if self.transposed else (self.K, self.C)
+        return rows, columns // self.groups, *(self.L, self.R, self.S)[-self.rank :]
+
+    @cached_property
+    def output_shape(self) -> Sizes:
+        return result_shape(self.input_shape, self.weight_shape, self.geometry, self.transposed)
+
+    @cached_property
+    def P(self) -> int:
+        return self.output_shape[-2] if self.rank > 1 else 1
+
+    @cached_property
+    def Q(self) -> int:
+        return self.output_shape[-1]
+
+    @property
+    def padded(self) -> bool:
+        return any(self.padding + self.padding_end)
+
+    @property
+    def padded_size(self) -> Sizes:
+        return tuple(self.geometry.padded(self.input_shape[2:]))
+
+    @property
+    def pad_widths(self) -> Sizes:
+        """As `torch.nn.functional.pad` takes them: left, right, top, bottom."""
+        ends = zip(self.padding[::-1], self.padding_end[::-1], strict=True)
+        return tuple(zeros for axis in ends for zeros in axis)
+
+    @cached_property
+    def reach(self) -> Sizes:
+        """The rows and columns of the input that the dilated filter spans."""
+        return tuple(self.geometry.reach(self.weight_shape[2:]))
+
+    @cached_property
+    def pixels(self) -> int:
+        return self.N * math.prod(self.output_shape[2:])
+
+    @property
+    def taps(self) -> int:
+        return self.C // self.groups * self.L * self.R * self.S
+
+    @property
+    def flops(self) -> int:
+        """Of the direct sum: a multiplication and an addition wherever a weight meets an input."""
+        places = self.N * self.D * self.H * self.W if self.transposed else self.pixels
+        return 2 * places * self.K * self.taps
+
+    @cached_property
+    def least_bytes(self) -> int:
+        """Input and weight read once, output written once."""
+        shapes = self.input_shape, self.weight_shape, self.output_shape
+        return sum(map(math.prod, shapes)) * self.dtype.itemsize
+
+    @cached_property
+    def number_format(self) -> str:
+        """fp32, tf32, fp16 or bf16."""
+        return format_name(self.dtype, self.precision)
+
+    @cached_property
+    def key(self) -> str:
+        """The problem in one line, defaults left out. Tuned tables and results are keyed by it."""
+        words = [joined(self.input_shape), "*", joined(self.weight_shape)]
+        words += [*options_in_words(self.geometry), *[self.pass_] * (self.pass_ != "forward")]
+        return " ".join([*words, self.number_format, self.layout])
+
+
+def format_name(dtype: torch.dtype, precision: str) -> str:
+    """Raises if the kernels do not take this dtype or precision."""
+    if dtype not in DTYPE_NAMES:
+        raise TypeError(f"input has dtype {dtype}; supported: {', '.join(map(str, DTYPE_NAMES))}")
+    if precision not in ("fp32", "tf32", "torch"):
+        raise ValueError(f"precision must be 'fp32', 'tf32' or 'torch', got {precision!r}")
+    return precision if dtype == torch.float32 else DTYPE_NAMES[dtype]
+
+
+def settled(precision: str, weight_shape: Sequence[int]) -> str:
+    """What "torch" stands for at this moment: TF32 if torch's flags allow it for convolutions.
+
+    Those are cuDNN's flags, and torch has full-precision kernels of its own for depthwise layers.
+    """
+    if precision != "torch":
+        return precision
+    flags: Any = torch.backends.cudnn
+    allowed = flags.conv.fp32_precision == "tf32" and flags.enabled
+    return "tf32" if allowed and 1 not in weight_shape[1:2] else "fp32"
+
+
+def describe(
+    input_shape: Sequence[int],
+    weight_shape: Sequence[int],
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str | Padding = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    output_padding: int | Sequence[int] | None = None,
+    dtype: torch.dtype = torch.float32,
+    precision: str = "fp32",
+    layout: Layout = "nchw",
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    pass_: Pass = "forward",
+) -> Problem:
+    """Read arguments as `torch.nn.functional` spells them; errors name the one at fault.
+
+    With an `output_padding`, even of 0, the convolution is transposed.
+    """
+    check_ranks(input_shape, weight_shape, nearest_rank(input_shape))
+    precision = "tf32" if format_name(dtype, settled(precision, weight_shape)) == "tf32" else "fp32"
+    pass_ = pass_ if output_padding is None else "transposed"
+    steps = read_geometry(weight_shape[2:], stride, padding, dilation, groups, output_padding)
+    N, K, *_ = result_shape(input_shape, weight_shape, steps, pass_ == "transposed")
+    (D, H, W), (L, R, S) = ((1, 1, *shape[2:])[-3:] for shape in (input_shape, weight_shape))
+    problem = Problem(
+        N, input_shape[1], H, W, K, R, S, steps.stride, *steps.padding, steps.dilation,
+        steps.groups, dtype, precision, layout, workspace_bytes, D, L, pass_,
+    )  # fmt: skip
+    if problem.taps >= 2**30:
+        raise ValueError(f"weight has {problem.taps} taps; they must be below 2**30")
+    return problem
+
+
+def derived(
+    problem: Problem, input_shape: Sizes, weight_shape: Sizes, geometry: Geometry, **changes: Any
+) -> Problem:
+    """Another problem, with this one's number format, layout, workspace and pass unless changed."""
+    kept = "dtype", "precision", "layout", "workspace_bytes", "pass_"
+    fields = {name: getattr(problem, name) for name in kept} | changes
+    described = describe(input_shape, weight_shape, *geometry, **fields)
+    carried = {name: getattr(problem, name) for name in ("filled", "phases", "activation")}
+    return dataclasses.replace(described, **carried)
+
+
+def without_epilogue(problem: Problem) -> Problem:
+    return dataclasses.replace(problem, activation=None, has_residual=False)
+
+
+def adjoint(problem: Problem) -> Problem:
+    """The problem that takes the output's gradient to the input's."""
+    ends = problem.input_shape, problem.output_shape
+    large, small = reversed(ends) if problem.transposed else ends
+    geometry = problem.geometry.exact(large, problem.weight_shape, small)
+    pass_ = "forward" if problem.transposed else "transposed"
+    linear = without_epilogue(problem)
+    return derived(linear, problem.output_shape, problem.weight_shape, geometry, pass_=pass_)
+
+
+def weight_gradient_of(problem: Problem) -> Problem:
+    """For a transposed layer it is that of the plain one, with input and output exchanged."""
+    plain = adjoint(problem) if problem.transposed else without_epilogue(problem)
+    return dataclasses.replace(plain, pass_="weight_gradient")
+
+
+def in_pass(layer: Problem, name: str) -> Problem:
+    """One of a layer's `PASSES` as a problem of its own."""
+    if name not in PASSES:
+        raise ValueError(f"pass must be one of {', '.join(PASSES)}; got {name!r}")
+    if name == "forward":
+        return layer
+    return adjoint(layer) if name == "input_gradient" else weight_gradient_of(layer)
+
+
+def torch_call(problem: Problem) -> tuple[str, dict[str, Any]]:
+    """The function of `torch.nn.functional`, and its keywords.
+
+    Padding that torch cannot spell stays a `Padding`, which only this package's functions take.
+    """
+    stride, (before, after), dilation, groups = geometry = problem.geometry
+    options = {"stride": stride, "padding": before, "dilation": dilation, "groups": groups}
+    if problem.transposed and any(map(int.__lt__, before, after)):
+        options |= {"padding": geometry.padding, "output_padding": 0}
+    elif problem.transposed:
+        options["output_padding"] = tuple(map(int.__sub__, before, after))
+    elif before != after:
+        same = read_geometry(problem.weight_shape[2:], 1, "same", dilation, groups)
+        options["padding"] = "same" if same == geometry else geometry.padding
+    return f"conv{'_transpose' * problem.transposed}{problem.rank}d", options
+
+
+def from_key(key: str) -> Problem:
+    """The inverse of `Problem.key`."""
+    x, _, w, *words, number_format, layout = key.split()
+    options: dict[str, Any] = {}
+    for name, _, value in (word.partition("=") for word in words):
+        options |= {name: _split(value)} if value else {"pass_": name}
+    if after := options.pop("padding_end", None):
+        options["padding"] = Padding(options.get("padding", (0,) * len(after)), after)
+    options |= {"groups": options.get("groups", (1,))[0], "layout": layout}
+    dtype = DTYPES.get(number_format, torch.float32)
+    precision = "tf32" if number_format == "tf32" else "fp32"
+    return describe(_split(x), _split(w), **options, dtype=dtype, precision=precision)
+
+
+def _split(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x")))

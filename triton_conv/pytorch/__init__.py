@@ -1,0 +1,1 @@
+"""How PyTorch reaches the kernels: calls, operators, autograd, and whole models."""
