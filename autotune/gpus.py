@@ -9,11 +9,11 @@ from triton_conv.kernels.naive import naive_kernel
 
 # `triton.jit` reads TRITON_INTERPRET when it decorates, so the kernels know better than os.environ.
 INTERPRETED = not isinstance(naive_kernel, triton.JITFunction)
-REGISTERS = 64 * 1024  # of one multiprocessor, on every supported architecture
+REGISTERS = 64 * 1024  # of one SM, on every supported architecture
 
 
 class Architecture(NamedTuple):
-    """What one multiprocessor holds. The figures are those of NVIDIA's CUDA programming guide."""
+    """What one SM holds. The figures are those of NVIDIA's CUDA programming guide."""
 
     shared_kib: int  # the most that one program may take; the driver keeps 1 KiB more for each
     warps: int
@@ -26,7 +26,7 @@ class Architecture(NamedTuple):
         return self.shared_kib * 1024
 
     def resident_programs(self, warps: int, registers: int, shared: int) -> int:
-        """How many programs of this size run on a multiprocessor at once; 0 if not even one."""
+        """Return how many programs of this size an SM holds at once: 0 if not even one."""
         # Each of four schedulers has a quarter of the registers, handed out 8 a thread at a time.
         by_registers = 4 * (REGISTERS // 4 // (32 * -(-registers // 8) * 8)) // warps
         by_shared = (self.shared_kib + 1) * 1024 // (shared + 1024)
@@ -48,9 +48,14 @@ ARCHITECTURES = {
 class Gpu(NamedTuple):
     name: str  # as CUDA reports it
     capability: tuple[int, int]
-    multiprocessors: int
+    sms: int
     amd: bool = False
     reported: Architecture | None = None  # by the device itself, if it is present
+
+    @property
+    def arch(self) -> int:
+        """The compute capability as Triton takes it: 90 for sm90."""
+        return 10 * self.capability[0] + self.capability[1]
 
     @property
     def has_tf32(self) -> bool:

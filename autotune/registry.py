@@ -2,7 +2,6 @@
 
 import torch
 
-from triton_conv.autotune.gpus import INTERPRETED
 from triton_conv.autotune.rung import Rung
 from triton_conv.autotune.rungs import (
     depthwise,
@@ -19,9 +18,8 @@ from triton_conv.autotune.rungs import (
     tma,
     winograd,
 )
-from triton_conv.core.problem import Problem, format_name
-
-__all__ = ["AUTO", "INTERPRETED", "RUNGS", "Rung", "check_name", "check_settings"]
+from triton_conv.core.formats import format_name
+from triton_conv.core.problem import Problem
 
 _LADDER = (
     naive, tiled, im2col, implicit_gemm, tensor_core, fft, fft_repair, depthwise, tma, pointwise,
@@ -32,15 +30,17 @@ RUNGS: dict[str, Rung] = {module.RUNG.name: module.RUNG for module in _LADDER}
 # What `auto` picks from: the rungs that can be fastest, and that aim at the true result.
 _FASTEST = implicit_gemm, tensor_core, fft, depthwise, tma, pointwise, polyphase, winograd
 AUTO = tuple(it.RUNG for it in _FASTEST)
-AUTO_GRADIENTS = tuple(dict.fromkeys(it.weight_gradient for it in AUTO if it.weight_gradient))
+AUTO_GRADIENTS = tuple(dict.fromkeys(it.wgrad for it in AUTO if it.wgrad))
 EVERY_RUNG = {it.name: it for it in (*RUNGS.values(), *AUTO_GRADIENTS, gradients.WEIGHT)}
 
 
 def rung_for_pass(name: str, problem: Problem) -> Rung:
-    """What `kernel=name` stands for. A rung with no gradient of its own has the direct sum."""
+    """Return what `kernel=name` stands for. A rung with no wgrad of its own has the direct sum."""
+    if problem.pass_ == "bias_gradient":
+        return gradients.BIAS
     if problem.pass_ != "weight_gradient":
         return RUNGS[name]
-    return RUNGS[name].weight_gradient or gradients.WEIGHT
+    return RUNGS[name].wgrad or gradients.WEIGHT
 
 
 def auto_for(problem: Problem) -> tuple[Rung, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -10,8 +10,9 @@ import triton
 from triton_conv.autotune.gpus import INTERPRETED, Gpu
 from triton_conv.core.problem import Cost, Problem, cdiv
 
-Counts = dict[str, float]  # what a config does on the busiest multiprocessor, for the cost model
+Features = dict[str, float]  # for the cost model: what a config does on the busiest SM
 Limit = Callable[[Problem, Gpu | None], str | None]  # gives a reason to refuse a problem, or None
+FP32_TENSORS = "fp32", "tf32"
 NO_BF16 = "needs a GPU for dtype torch.bfloat16, which Triton's interpreter gets wrong"
 
 
@@ -22,14 +23,12 @@ class Space:
     configs: tuple[triton.Config, ...]
     default: Callable[[Problem, Gpu | None], triton.Config]  # a rule that is safe on any GPU
     # Why a config cannot run a problem, or None. Most can run any.
-    misfit: Callable[[triton.Config, Problem], str | None] = lambda config, problem: None
+    cannot_implement: Callable[[triton.Config, Problem], str | None] = lambda config, problem: None
     # For the cost model, if the rung has one: what a config does, and its bytes of shared memory.
-    counts: Callable[[triton.Config, Problem, Gpu], Counts] | None = None
+    features: Callable[[triton.Config, Problem, Gpu], Features] | None = None
     shared: Callable[[triton.Config, Problem], int] = lambda config, problem: 0
     # Whether a GPU has room for a config in every other way.
-    suits: Callable[[triton.Config, Gpu], bool] = field(
-        default=lambda config, gpu: True, kw_only=True
-    )
+    suits: Callable[[triton.Config, Gpu], bool] = lambda config, gpu: True
     # Those that are worth trying in each number format, if not all are.
     by_format: Mapping[str, Sequence[triton.Config]] | None = None
     largest_side: int = 128  # past this, the shape of an image no longer matters, only its pixels
@@ -40,20 +39,20 @@ class Space:
 
     def fitting(self, problem: Problem) -> list[triton.Config]:
         suited = self.by_format[problem.number_format] if self.by_format else self.configs
-        return [config for config in suited if not self.misfit(config, problem)]
+        return [config for config in suited if not self.cannot_implement(config, problem)]
 
 
 def scalar_cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
-    """The direct sum without tensor cores, even where TF32 is permitted."""
+    """Count the direct sum without tensor cores, even where TF32 is permitted."""
     return Cost(problem.flops, problem.least_bytes)
 
 
 def direct_steps(problem: Problem, config: triton.Config) -> int:
-    """Loop steps of all programs together. An axis with no block goes one element at a time."""
+    """Count the iterations of all programs. An axis with no block goes one element at a time."""
     blocks, pixels = config.kwargs, math.prod(problem.output_shape[2:])
     programs = problem.N * problem.groups * cdiv(pixels, blocks["BLOCK_PIXELS"])
     programs *= cdiv(problem.K // problem.groups, blocks.get("BLOCK_K", 1))
-    return programs * cdiv(problem.taps, blocks.get("BLOCK_TAPS", 1))
+    return programs * cdiv(problem.reduction, blocks.get("BLOCK_TAPS", 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,18 +62,19 @@ class Rung:
     name: str
     idea: str
     lesson: str  # a file in tutorials/
-    # The forward pass takes (x, w, bias, y, problem, config), the weight's gradient
-    # (x, dy, dw, problem, config) and the bias's (dy, db).
+    # fprop takes (x, w, out, problem, config), wgrad (x, dy, dw, problem, config), and the bias's
+    # gradient (dy, db).
     launch: Callable[..., None]
     space: Space
     limits: tuple[Limit, ...] = ()
     # For the roofline. Padding to block sizes is left out: it is waste, not the algorithm's need.
     cost: Callable[[Problem, triton.Config, bool], Cost] = scalar_cost
     steps: Callable[[Problem, triton.Config], int] = direct_steps  # the interpreter's effort
+    formats: tuple[str, ...] = (*FP32_TENSORS, "fp16", "bf16")  # the number formats that it takes
     takes_strides: bool = True  # if not, it is handed a contiguous input and output
-    # Volumes, a transposed layer's phases, an activation and `residual=`. For a rung that takes
-    # none of them, the lowering makes images of a volume, and finishes the output in a second pass.
-    # Of a weight's gradient: volumes, and the bias's gradient as `db=`.
+    # Volumes, a transposed layer's phases, and the whole epilogue. For a rung that takes none of
+    # them, the lowering makes images of a volume, and runs the epilogue as a second pass.
+    # In wgrad: volumes, and the bias's gradient as `db=`.
     takes_any_layer: bool = False
     reads_channels_last: bool = False  # it copies a 16-bit operand that lies any other way
     reads_flipped: bool = False  # it takes `Problem.flipped`, which saves rearranging a weight
@@ -82,13 +82,13 @@ class Rung:
     # Its own work on the weight, whose result the launcher takes as `prepared=`.
     prepare: Callable[[torch.Tensor, Problem, triton.Config], Sequence] | None = None
     autotuned: Callable[..., triton.Config] | None = None  # a search by `triton.autotune`
-    weight_gradient: "Rung | None" = None  # the rung that suits the layers which this one suits
+    wgrad: "Rung | None" = None  # the rung that suits the layers which this one suits
     accuracy: str = "a direct sum, whose errors are relative to each output's own terms"
     # The launcher that `auto` runs in its place, if `launch` alone cannot keep the promise of
     # docs/accuracy.md. It takes the same arguments.
     guarded: Callable[..., None] | None = None
     # Where `auto` does not take it, because its sums would be too long to keep that promise.
-    auto_limits: tuple[Limit, ...] = field(default=(), kw_only=True)
+    auto_limits: tuple[Limit, ...] = ()
     # How much faster than the others it must be for `auto` to take it. Where its check
     # fails, a transform's time is wasted, and a direct sum follows it.
     least_gain: float = 1.0
@@ -96,16 +96,14 @@ class Rung:
     launcher_for: Callable[[Gpu | None], Callable[..., None]] | None = None
     passes_leaderboard: bool = True  # its check demands the rounding of a sum in (c, r, s) order
 
-    @property
-    def takes_halves(self) -> bool:
-        return fp32_only not in self.limits
-
     def on(self, gpu: Gpu | None) -> "Rung":
-        """This rung, with the launcher that it uses on that GPU."""
+        """Return this rung with the launcher that it uses on that GPU."""
         return replace(self, launch=self.launcher_for(gpu)) if self.launcher_for else self
 
     def refusal(self, problem: Problem, gpu: Gpu | None = None) -> str | None:
-        """Why this rung cannot do the problem on that GPU, or None if it can."""
+        """Return why this rung cannot do the problem on that GPU, or None if it can."""
+        if problem.number_format not in self.formats:
+            return f"does not take dtype {problem.dtype}"
         reason = next((reason for limit in self.limits if (reason := limit(problem, gpu))), None)
         if not (reason or gpu) and INTERPRETED and problem.dtype == torch.bfloat16:
             return NO_BF16
@@ -116,34 +114,34 @@ class Rung:
 
 
 def sums_at_most(longest: Callable[[Problem], int]) -> Limit:
-    """An entry of `auto_limits`, from the terms that the rung can sum within the promise."""
+    """Make an entry of `auto_limits` from the terms that the rung can sum within the promise."""
 
     def limit(problem: Problem, gpu: Gpu | None) -> str | None:
         most = longest(problem)
-        return f"keeps its rounding small only up to {most} terms" if problem.taps > most else None
+        return (
+            f"keeps its rounding small only up to {most} terms"
+            if problem.reduction > most
+            else None
+        )
 
     return limit
 
 
-def fp32_only(problem: Problem, gpu: Gpu | None) -> str | None:
-    return None if problem.dtype == torch.float32 else f"does not take dtype {problem.dtype}"
-
-
 def needs_tf32(problem: Problem, gpu: Gpu | None) -> str | None:
-    if gpu and not gpu.has_tf32:  # without them, its products would take many minutes to compile
+    if gpu and not gpu.has_tf32:  # without them, its MMAs would take many minutes to compile
         return f"needs the tensor cores of NVIDIA's Ampere or later, which the {gpu.name} lacks"
     return None
 
 
 def needs_hopper(problem: Problem, gpu: Gpu | None) -> str | None:
     if gpu and (gpu.amd or gpu.capability < (9, 0)):
-        return f"needs the copy engine of NVIDIA's Hopper or later, which the {gpu.name} lacks"
+        return f"needs the TMA of NVIDIA's Hopper or later, which the {gpu.name} lacks"
     return None
 
 
 def no_split_on_amd(problem: Problem, gpu: Gpu | None) -> str | None:
     if gpu and gpu.amd and problem.number_format == "fp32":
-        return "takes fp32 only on NVIDIA's GPUs, since its product has an instruction in PTX"
+        return "takes fp32 only on NVIDIA's GPUs, since its main loop has an instruction in PTX"
     return None
 
 
@@ -159,3 +157,22 @@ def no_groups(problem: Problem, gpu: Gpu | None) -> str | None:
 
 def over_workspace(size: int, what: str) -> str:
     return f"needs {size} bytes for {what}, more than TRITON_CONV_WORKSPACE_MB allows"
+
+
+def gemm_config(
+    pixels: int, k: int, taps: int, *, warps: int, stages: int = 3, registers: int | None = None,
+    **options: int,
+) -> triton.Config:  # fmt: skip
+    """Return a config of an implicit GEMM. `options` are its further keys, such as SHARES."""
+    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps}
+    return triton.Config(blocks | options, num_warps=warps, num_stages=stages, maxnreg=registers)
+
+
+def with_split_k(config: triton.Config, *slices: int) -> list[triton.Config]:
+    """Return the config, and the same with split-K."""
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return [triton.Config(config.kwargs | {"SHARES": it}, **options) for it in (1, *slices)]
+
+
+def all_of(by_format: Mapping[str, Sequence[triton.Config]]) -> tuple[triton.Config, ...]:
+    return tuple(dict.fromkeys(config for suited in by_format.values() for config in suited))

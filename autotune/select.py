@@ -27,7 +27,7 @@ def config_for(rung: Rung, problem: Problem, gpu: Gpu | None) -> Choice:
         for source, table in _tables(gpu):
             if config := _winner(table, rung, problem, gpu):
                 return Choice(config, source)
-        if rung.space.counts and gpu.has_tf32:  # the model knows only those
+        if rung.space.features and gpu.has_tf32:  # the model knows only those
             return Choice(predict(rung, problem, gpu)[1], "cost model")
     return Choice(rung.space.default(problem, gpu), "default")
 
@@ -70,8 +70,8 @@ def predict(
         return math.inf, space.default(problem, gpu)
 
     def milliseconds(config: triton.Config, sample: Problem) -> float:
-        assert space.counts
-        return cost_model.milliseconds(rung.name, space.counts(config, sample, gpu))
+        assert space.features
+        return cost_model.milliseconds(rung.name, space.features(config, sample, gpu))
 
     def in_class(config: triton.Config, samples: list[Problem]) -> float:
         return statistics.geometric_mean(milliseconds(config, it) for it in samples)
@@ -133,5 +133,5 @@ def _winner(table: store.Table, rung: Rung, problem: Problem, gpu: Gpu) -> trito
     except ValueError as error:
         table.warn_of(key, error)
         return None
-    fits = rung.space.suits(config, gpu) and not rung.space.misfit(config, problem)
+    fits = rung.space.suits(config, gpu) and not rung.space.cannot_implement(config, problem)
     return config if fits else None

@@ -17,7 +17,7 @@ import triton
 
 from triton_conv.autotune import configs
 from triton_conv.autotune.gpus import Gpu
-from triton_conv.core.files import write_atomically
+from triton_conv.core.files import write_json
 
 FORMAT, VERSION = "triton-conv-table", 2  # version 1 is version 2 without `trials`
 Key = tuple[str, str]  # (rung, Problem.key)
@@ -120,7 +120,7 @@ def add(path: Path, gpu: str, capability: Iterable[int], new: Iterable[Entry]) -
         entries[key] = entries[key].merged_with(entry) if key in entries else entry
     head = {"format": FORMAT, "version": VERSION, "gpu": gpu, "capability": list(capability)}
     table = head | {"entries": [dataclasses.asdict(entries[key]) for key in sorted(entries)]}
-    write_atomically(path, (json.dumps(table, indent=1) + "\n").encode())
+    write_json(path, table)
 
 
 def user_folder() -> Path:

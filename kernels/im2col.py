@@ -1,18 +1,18 @@
 """Rung 3: convolution is a matrix product, once each pixel's window is written out as a patch.
 
-    y[pixel, k] = sum over taps of patches[tap, pixel] * packed[tap, k]
+    y[pixel, k] = sum over crs of patches[crs, pixel] * packed[crs, k]
 
-The patches are about R * S times the size of the input, so they are written and multiplied one
-chunk of pixels at a time, within the workspace limit.
+`crs` is the reduction index, (c * R + r) * S + s. The patches are about R * S times the size of the
+input, so they are written and multiplied one chunk of pixels at a time, within the workspace limit.
 """
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from triton_conv.core.problem import Problem
-from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.packing import pack_weight
+from triton_conv.kernels.common.epilogue import Output, add_bias
+from triton_conv.kernels.common.weights import pack_weight
 
 UNFOLD_BLOCK = 256  # pixels: a copy has little to tune
 
@@ -26,7 +26,7 @@ def unfold_kernel(
     STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The naive kernel's loads, each stored to patches[tap, column] and not multiplied."""
+    """The naive kernel's loads, each stored to patches[crs, column] and not multiplied."""
     blocks = tl.cdiv(count, BLOCK_PIXELS)
     column = tl.program_id(0) % blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
     c = tl.program_id(0) // blocks
@@ -39,29 +39,29 @@ def unfold_kernel(
             w = q * STRIDE[1] - PADDING[1] + s * DILATION[1]
             inside = (column < count) & (h >= 0) & (h < H) & (w >= 0) & (w < W)
             x = tl.load(x_ptr + ((n * C + c) * H + h) * W + w, mask=inside, other=0.0)
-            tap = (c * R + r) * S + s
-            tl.store(patches_ptr + tap * count + column, x, mask=column < count)
+            crs = (c * R + r) * S + s
+            tl.store(patches_ptr + crs * count + column, x, mask=column < count)
 
 
 @triton.jit(do_not_specialize=["start", "PQ"])
 def matmul_kernel(
     patches_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    start: tl.int64, count: tl.int64, PQ: tl.int64, K: tl.constexpr, TAPS: tl.constexpr,
+    start: tl.int64, count: tl.int64, PQ: tl.int64, K: tl.constexpr, CRS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     program, k_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(K, BLOCK_K)
     k = program % k_blocks * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]  # [1, K]
     column = program // k_blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[:, None]  # [PIXELS, 1]
 
-    step = tl.arange(0, BLOCK_TAPS)
-    patches_ptrs = patches_ptr + step[None, :] * count + column  # [PIXELS, TAPS]
-    packed_ptrs = packed_ptr + step[:, None] * K + k  # [TAPS, K]
+    in_block = tl.arange(0, BLOCK_TAPS)
+    patches_ptrs = patches_ptr + in_block[None, :] * count + column  # [PIXELS, TAPS]
+    packed_ptrs = packed_ptr + in_block[:, None] * K + k  # [TAPS, K]
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
-    for first in range(0, TAPS, BLOCK_TAPS):
-        tap_exists = (first + step < TAPS) | (TAPS % BLOCK_TAPS == 0)
-        patches = tl.load(patches_ptrs, mask=tap_exists[None, :] & (column < count), other=0.0)
-        weights = tl.load(packed_ptrs, mask=tap_exists[:, None] & (k < K), other=0.0)
+    for first in range(0, CRS, BLOCK_TAPS):
+        crs_exists = (first + in_block < CRS) | (CRS % BLOCK_TAPS == 0)
+        patches = tl.load(patches_ptrs, mask=crs_exists[None, :] & (column < count), other=0.0)
+        weights = tl.load(packed_ptrs, mask=crs_exists[:, None] & (k < K), other=0.0)
         acc = tl.dot(patches, weights, acc, input_precision="ieee")  # the default is TF32
         patches_ptrs += BLOCK_TAPS * count
         packed_ptrs += BLOCK_TAPS * K
@@ -73,21 +73,16 @@ def matmul_kernel(
 
 def pixels_per_chunk(problem: Problem) -> int:
     """As many patches as fit the workspace; a multiple of 16 lets Triton use wide loads."""
-    fit = problem.workspace_bytes // (problem.taps * problem.dtype.itemsize)
+    fit = problem.workspace_bytes // (problem.reduction * problem.dtype.itemsize)
     return min(fit - fit % 16 or fit, max(problem.pixels, 1))
 
 
 def conv2d_im2col(
-    x: torch.Tensor,
-    w: torch.Tensor,
-    bias: torch.Tensor | None,
-    y: torch.Tensor,
-    problem: Problem,
-    config: triton.Config,
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config
 ) -> None:
-    """Write the convolution into `y`. Both `x` and `y` are contiguous."""
+    """Write the convolution into `out.y`. Both `x` and `out.y` are contiguous."""
     chunk = pixels_per_chunk(problem)
-    patches, packed = x.new_empty(problem.taps * chunk), pack_weight(w)
+    patches, packed = x.new_empty(problem.reduction * chunk), pack_weight(w)
     _, K, P, Q = problem.output_shape
     k_blocks = triton.cdiv(K, config.kwargs["BLOCK_K"])
 
@@ -101,6 +96,6 @@ def conv2d_im2col(
         )  # fmt: skip
         blocks = triton.cdiv(count, config.kwargs["BLOCK_PIXELS"]) * k_blocks
         matmul_kernel[(blocks,)](
-            patches, packed, bias, y, start, count, P * Q,
-            K=K, TAPS=problem.taps, **config.all_kwargs(),
+            patches, packed, out.bias, out.y, start, count, P * Q,
+            K=K, CRS=problem.reduction, **config.all_kwargs(),
         )  # fmt: skip

@@ -1,6 +1,6 @@
 """Rung 4: im2col's matrix product, with the patches gathered inside it and never written.
 
-    y[pixel, k] = sum over taps of patches[pixel, tap] * packed[tap, k]
+    y[pixel, k] = sum over crs of patches[pixel, crs] * packed[crs, k]
 
 Each output is one chain of fp32 multiply-adds in (c, r, s) order, whatever the config. Takes
 groups, and tensors with any strides. The only extra memory is one repacked copy of the weight.
@@ -11,28 +11,27 @@ import triton
 import triton.language as tl
 
 from triton_conv.core.problem import Problem, cdiv
-from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.fallback import OnlyIf
-from triton_conv.kernels.common.indices import index_type
-from triton_conv.kernels.common.launching import sizes_of, strides_of
-from triton_conv.kernels.common.layout import gather, scatter
-from triton_conv.kernels.common.packing import pack_weight
+from triton_conv.kernels.common.args import ConvSizes, sizes_of, strides_of
+from triton_conv.kernels.common.epilogue import Output, add_bias
+from triton_conv.kernels.common.indexing import index_type
+from triton_conv.kernels.common.weights import pack_weight
+from triton_conv.kernels.common.workarounds import gather, scatter
 
 
 @triton.jit
 def implicit_gemm_kernel(
     x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
-    GROUPS: tl.constexpr,
-    K: tl.constexpr, C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,  # K and C of one group
-    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
-    INDEX: tl.constexpr,  # tl.int32, or tl.int64 when an offset may pass 2**31
+    x_strides: tl.tuple, y_strides: tl.tuple, sizes: ConvSizes,
+    GROUPS: tl.constexpr, K: tl.constexpr, C: tl.constexpr,  # K and C of one group
+    R: tl.constexpr, S: tl.constexpr, STRIDE: tl.constexpr, DILATION: tl.constexpr,
+    PADDING: tl.constexpr, PADDED: tl.constexpr, INDEX: tl.constexpr,  # tl.int32 or tl.int64
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
     ALONG_PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    N, H, W, P, Q = sizes
-    PIXELS = tl.cast(N, INDEX) * P * Q
-    TAPS: tl.constexpr = C * R * S
+    H, W = sizes.input
+    P, Q = sizes.output
+    PIXELS = tl.cast(sizes.N, INDEX) * P * Q
+    CRS: tl.constexpr = C * R * S
 
     # Programs that run side by side share their pixels, so that the input stays in cache.
     program = tl.program_id(0).to(INDEX)
@@ -41,7 +40,7 @@ def implicit_gemm_kernel(
     group = program // k_blocks % GROUPS
     pixel = program // k_blocks // GROUPS * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
 
-    # An input address is a part that depends on the pixel plus a part that depends on the tap.
+    # An input address is a part that depends on the pixel plus a part that depends on `crs`.
     # Here is the first. Pixels past the end repeat the last one, so the loop need not mask them.
     clamped = tl.minimum(pixel, PIXELS - 1)
     n, p, q = clamped // Q // P, clamped // Q % P, clamped % Q
@@ -50,27 +49,27 @@ def implicit_gemm_kernel(
         n * x_strides[0] + group * C * x_strides[1] + top * x_strides[2] + left * x_strides[3]
     )  # [PIXELS] pointers
 
-    step = tl.arange(0, BLOCK_TAPS).to(INDEX)
+    in_block = tl.arange(0, BLOCK_TAPS).to(INDEX)
     channel = group * K + k
-    w_ptrs = packed_ptr + step[:, None] * (GROUPS * K) + channel[None, :]  # [TAPS, K]
+    w_ptrs = packed_ptr + in_block[:, None] * (GROUPS * K) + channel[None, :]  # [TAPS, K]
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
-    for first in range(0, TAPS, BLOCK_TAPS):
-        tap = first + step  # [TAPS]
-        c, down, right = tap // (R * S), tap // S % R * DILATION[0], tap % S * DILATION[1]
+    for first in range(0, CRS, BLOCK_TAPS):
+        crs = first + in_block  # [TAPS]
+        c, down, right = crs // (R * S), crs // S % R * DILATION[0], crs % S * DILATION[1]
         offsets = c * x_strides[1] + down * x_strides[2] + right * x_strides[3]
         # Along a filter row the taps are adjacent in memory. Hide that, so that the layout is ours
         # to choose. "Runs of one element" is a hint that cannot be false.
         offsets = tl.max_contiguous(offsets, 1)
 
         # Conditions that are known at compile time remove their masks altogether.
-        tap_exists = (tap < TAPS) | (TAPS % BLOCK_TAPS == 0)
+        crs_exists = (crs < CRS) | (CRS % BLOCK_TAPS == 0)
         k_exists = (k < K) | (K % BLOCK_K == 0)
         h, w = top[:, None] + down[None, :], left[:, None] + right[None, :]  # [PIXELS, TAPS]
         inside = ((h >= 0) & (h < H) & (w >= 0) & (w < W)) | (not PADDED)
 
-        patches = gather(windows, offsets, inside & tap_exists[None, :], ALONG_PIXELS)
-        weights = tl.load(w_ptrs, mask=tap_exists[:, None] & k_exists[None, :], other=0.0)
+        patches = gather(windows, offsets, inside & crs_exists[None, :], ALONG_PIXELS)
+        weights = tl.load(w_ptrs, mask=crs_exists[:, None] & k_exists[None, :], other=0.0)
         acc = tl.dot(patches, weights, acc, input_precision="ieee")  # the default is TF32
         w_ptrs += BLOCK_TAPS * GROUPS * K
 
@@ -84,31 +83,20 @@ def count_programs(problem: Problem, block_pixels: int, block_k: int) -> int:
     return cdiv(problem.pixels, block_pixels) * k_blocks
 
 
-def launch_implicit_gemm(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    problem: Problem, config: triton.Config | None,
+def conv2d_implicit_gemm(
+    x: torch.Tensor, w: torch.Tensor, out: Output, problem: Problem, config: triton.Config | None,
     kernel: triton.KernelInterface = implicit_gemm_kernel,
 ) -> None:  # fmt: skip
-    """Write the convolution into `y`. An autotuned `kernel` brings its own config."""
+    """Write the convolution into `out.y`. An autotuned `kernel` brings its own config."""
 
     def grid(meta: dict[str, int]) -> tuple[int]:  # a function: the autotuner picks the blocks
         return (count_programs(problem, meta["BLOCK_PIXELS"], meta["BLOCK_K"]),)
 
     groups = problem.groups
     kernel[grid](
-        x, pack_weight(w), bias, y, strides_of(x), strides_of(y), sizes_of(problem),
+        x, pack_weight(w), out.bias, out.y, strides_of(x), strides_of(out.y), sizes_of(problem),
         GROUPS=groups, K=problem.K // groups, C=problem.C // groups, R=problem.R, S=problem.S,
         STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
-        PADDED=problem.padded, INDEX=index_type(x, y, problem),
+        PADDED=problem.padded, INDEX=index_type(x, out.y, problem),
         **(config.all_kwargs() if config else {}),
     )  # fmt: skip
-
-
-def conv2d_implicit_gemm(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    problem: Problem, config: triton.Config | None,
-    kernel: triton.KernelInterface = implicit_gemm_kernel, flag: torch.Tensor | None = None,
-) -> None:  # fmt: skip
-    """As `launch_implicit_gemm`. With a `flag` on the GPU, it runs only if that is not zero."""
-    kernel = kernel if flag is None else OnlyIf(flag, kernel)
-    launch_implicit_gemm(x, w, bias, y, problem, config, kernel)

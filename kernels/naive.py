@@ -1,15 +1,15 @@
 """Rung 1: the definition of convolution, with a block of pixels in place of one pixel.
 
-A program owns one image, one output channel and a run of pixels. For every tap it loads one
-weight and one input value a pixel, and uses each loaded input exactly once.
+A program owns one image, one output channel and a run of pixels. For every (c, r, s) it loads
+one weight and one input value a pixel, and uses each loaded input exactly once.
 """
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from triton_conv.core.problem import Problem
-from triton_conv.kernels.common.epilogue import add_bias
+from triton_conv.kernels.common.epilogue import Output, add_bias
 
 
 @triton.jit(do_not_specialize=["H", "W", "P", "Q"])  # one kernel for images of any size
@@ -49,18 +49,13 @@ def naive_kernel(
 
 
 def conv2d_naive(
-    x: torch.Tensor,
-    w: torch.Tensor,
-    bias: torch.Tensor | None,
-    y: torch.Tensor,
-    problem: Problem,
-    config: triton.Config,
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config
 ) -> None:
-    """Write the convolution into `y`. Both `x` and `y` are contiguous."""
+    """Write the convolution into `out.y`. Both `x` and `out.y` are contiguous."""
     N, K, P, Q = problem.output_shape
     grid = (N * K * triton.cdiv(P * Q, config.kwargs["BLOCK_PIXELS"]),)
     naive_kernel[grid](
-        x, w.contiguous(), bias, y, problem.H, problem.W, P, Q,
+        x, w.contiguous(), out.bias, out.y, problem.H, problem.W, P, Q,
         K=K, C=problem.C, R=problem.R, S=problem.S,
         STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
         **config.all_kwargs(),

@@ -1,16 +1,17 @@
 """Rung 2: several output channels a program, so that a loaded pixel is used again.
 
-Every output channel reads the same input. A program that keeps a [channels, pixels] tile of sums
-loads a column of weights and a row of inputs for each tap, and adds their outer product.
+Every output channel reads the same input. A program that keeps a [channels, pixels] tile of
+accumulators loads a column of weights and a row of inputs for each (c, r, s), and adds their outer
+product.
 """
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from triton_conv.core.problem import Problem
-from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.packing import pack_weight
+from triton_conv.kernels.common.epilogue import Output, add_bias
+from triton_conv.kernels.common.weights import pack_weight
 
 
 @triton.jit(do_not_specialize=["H", "W", "P", "Q"])
@@ -55,19 +56,14 @@ def tiled_kernel(
 
 
 def conv2d_tiled(
-    x: torch.Tensor,
-    w: torch.Tensor,
-    bias: torch.Tensor | None,
-    y: torch.Tensor,
-    problem: Problem,
-    config: triton.Config,
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config
 ) -> None:
-    """Write the convolution into `y`. Both `x` and `y` are contiguous."""
+    """Write the convolution into `out.y`. Both `x` and `out.y` are contiguous."""
     N, K, P, Q = problem.output_shape
     k_blocks = triton.cdiv(K, config.kwargs["BLOCK_K"])
     pixel_blocks = triton.cdiv(P * Q, config.kwargs["BLOCK_PIXELS"])
     tiled_kernel[(N * k_blocks * pixel_blocks,)](
-        x, pack_weight(w), bias, y, problem.H, problem.W, P, Q,
+        x, pack_weight(w), out.bias, out.y, problem.H, problem.W, P, Q,
         K=K, C=problem.C, R=problem.R, S=problem.S,
         STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
         PADDED=problem.padded, **config.all_kwargs(),

@@ -114,7 +114,7 @@ def compile_plan(plan):
 def compile_gradients(problem, gpu):
     """The input's gradient runs a forward rung: it is here for a stride, which adds a kernel."""
     plan = sketch(problem, gpu, "tensor_core" if problem.C > 1 else "depthwise", bias=True)
-    plans = gradient_plans(plan, (max(problem.stride) > 1, True, True))
+    plans = gradient_plans(plan.target, (max(problem.stride) > 1, True, True))
     return [kernel for it in plans if it for kernel in compile_plan(it)]
 
 
@@ -142,9 +142,7 @@ def report(rung, problem, kernel, **facts):
         "shared": kernel.metadata.shared,
         "tensor_memory": kernel.metadata.tmem_size or 0,
     }
-    if (
-        kernel.name == "boxes_kernel"
-    ):  # see its file for why the first operand must not be in registers
+    if kernel.name == "tma_wgrad_kernel":  # its file says why no operand may be in registers
         assert not re.search(r"warp_group_dot .*dot_op", kernel.asm["ttgir"])
     if kernel.name in ("forward_kernel", "inverse_kernel"):  # see `transform` in fft/forward.py
         assert "m64n8k" not in kernel.asm["ptx"]
@@ -169,7 +167,7 @@ def other_gpu(arch):
         except ValueError as error:
             print(json.dumps({"asked": name, "refusal": str(error)}))
             continue
-        for it in (plan, *gradient_plans(plan, [name == "auto"] * 3)):
+        for it in (plan, *gradient_plans(plan.target, [name == "auto"] * 3)):
             for kernel in compile_plan(it) if it else ():
                 facts = {"asked": name, "rung": it.rung.name, "shared": kernel.metadata.shared}
                 print(json.dumps(facts | {"spills": spilled_bytes(kernel)}))
@@ -212,7 +210,7 @@ def main(arch, scope):
     with auto_takes("fft"):  # the guard's kernels
         for name, problem in problems_for("guard", scope):
             plan = sketch(problem, gpu, bias=True)
-            for it in (plan, *gradient_plans(plan, (False, scope == "all", False))):
+            for it in (plan, *gradient_plans(plan.target, (False, scope == "all", False))):
                 for kernel in compile_plan(it) if it else ():
                     report("guard", name, kernel)
 

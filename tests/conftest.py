@@ -103,5 +103,5 @@ def plans_run():
     """The plans that the test's calls run, those of gradients too, in order."""
     found = []
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
-    with on_this_thread, heard_by(lambda plan, _: found.append(plan) or True):
+    with on_this_thread, heard_by(lambda plan, *_: found.append(plan) or True):
         yield found

@@ -24,7 +24,7 @@ from triton_conv.runtime import internals, machine_code
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
 from triton_conv.testing import compiling, imitation, source
-from triton_conv.tuning.pruner import MOST_SPILLED
+from triton_conv.tuning.workers import MOST_SPILLED
 
 ARCHS = "sm80", "sm86", "sm89", "sm100", "sm103", "sm120"
 FORMATS = {
@@ -41,7 +41,7 @@ def plans_of(problem, gpu, number_format):
     """What `auto` runs for the layer and for each of its gradients."""
     bias = has_bias(problem)
     plan = sketch(dataclasses.replace(problem, **FORMATS[number_format]), gpu, bias=bias)
-    return [it for it in (plan, *gradient_plans(plan, (True, True, bias))) if it]
+    return [it for it in (plan, *gradient_plans(plan.target, (True, True, bias))) if it]
 
 
 def compile_program(arch, name):

@@ -14,11 +14,12 @@ from triton_conv.autotune.registry import RUNGS, rung_for_pass
 from triton_conv.bench.case import Case, channels_last
 from triton_conv.bench.flags import Flags
 from triton_conv.core.problem import describe
-from triton_conv.kernels.fft import launch as fft_launch
+from triton_conv.kernels.common.epilogue import Output
+from triton_conv.kernels.fft import inverse as fft_inverse
 from triton_conv.kernels.guard import recompute
 from triton_conv.runtime import dispatch
 from triton_conv.runtime.cache import plans
-from triton_conv.runtime.plan import given_config, make_plan
+from triton_conv.runtime.plan import given_config, make_plan, target_of
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -93,17 +94,17 @@ def launch_directly(case, kernel, config=None):
     """The launcher on real tensors: past the recording, and the API's limit in whole megabytes."""
     y, rung = case.poisoned_output(), RUNGS[kernel]
     config = config or rung.space.default(case.problem, None)
-    rung.launch(case.x, case.w, case.bias, y, case.problem, config)
+    rung.launch(case.x, case.w, Output(y, case.bias), case.problem, config)
     return y
 
 
 def run_planned(case, kernel, config=None):
     """Recorded and replayed, with the case's own workspace limit, which may be any size."""
-    y, device = case.poisoned_output(), case.x.device
-    operands, given = (case.x, case.w, case.bias, y), given_config(kernel, config)
-    plan = make_plan(case.problem, operands, device, None, kernel, given)
+    inputs, y = (case.x, case.w, case.bias), case.poisoned_output()
+    target = target_of(case.problem, inputs, y, kernel)._replace(gpu=None)
+    plan = make_plan(target, given_config(kernel, config))
     assert plan.program.workspace_bytes <= case.problem.workspace_bytes + SLACK
-    return plan.run(*operands[:3], out=y)
+    return plan.run(*inputs, out=y)
 
 
 def config_with(kernel, **values):
@@ -132,11 +133,12 @@ def auto_takes(kernel):
 
 def forbid_recomputation(monkeypatch):
     """Give the fallbacks NaN to read, so that a result which is right did not come from them."""
-    for module, name in ((recompute, "operands_of"), (fft_launch, "originals_of")):
+    for module, name in ((recompute, "operands_of"), (fft_inverse, "direct_sum_of")):
         real = getattr(module, name)
 
         def poisoned(x, *rest, real=real):
-            return real(torch.full_like(x, torch.nan), *rest)
+            torch.full(x.shape, torch.nan, out=(poison := x.new_empty(x.shape)))
+            return real(poison, *rest)
 
         monkeypatch.setattr(module, name, poisoned)
     plans.clear()

@@ -27,6 +27,7 @@ from triton_conv.autotune.rungs import depthwise, polyphase
 from triton_conv.bench.case import Case
 from triton_conv.bench.suites import SUITES
 from triton_conv.core.problem import describe
+from triton_conv.kernels.common.epilogue import Output
 from triton_conv.runtime import compiling, internals, recorder, tensors
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
@@ -89,6 +90,7 @@ def a_replay_passes_what_the_launcher_does():
         for case in (Case.random(problem, "cpu", bias=True) for _ in range(2)):
             y, config = case.poisoned_output(), sketch(problem, H100, name).config
             operands = case.x, case.w, case.bias, y
+            arguments = case.x, case.w, Output(y, case.bias), problem, config
             known = {tensor.data_ptr() for tensor in operands}
 
             def visible(launch, known=known):
@@ -96,7 +98,7 @@ def a_replay_passes_what_the_launcher_does():
                 hidden = replaced(args, lambda it: it if it < 2**20 or it in known else -1, int)
                 return kernel.name, grid, hidden
 
-            plain = launched(lambda: RUNGS[name].launch(*operands, problem, config))  # noqa: B023
+            plain = launched(lambda: RUNGS[name].launch(*arguments))  # noqa: B023
             again = launched(lambda: case.convolve(name, out=y))  # noqa: B023
             assert plain and [*map(visible, plain)] == [*map(visible, again)]
             assert {launch[2:4] for launch in again} == {(STREAM, None)}
@@ -123,8 +125,8 @@ def a_script_keeps_its_kernels_alive():
 
 
 def falling_back(work):
-    """`auto` picks `tensor_core`, whose products cannot load. Returns the kernels that ran."""
-    too_large.update(["tensor_core_kernel", "split_product_kernel"])
+    """`auto` picks `tensor_core`, whose GEMMs cannot load. Returns the kernels that ran."""
+    too_large.update(["tensor_core_kernel", "tensor_core_wgrad_kernel"])
     x, w = torch.zeros(2, 16, 9, 9), torch.zeros(16, 16, 3, 3)
     with auto_takes("tensor_core"):
         names = {launch[0].name for launch in launched(lambda: work(x, w))}
@@ -139,7 +141,7 @@ def warm_up_falls_back():
         tc.conv2d(x, w).sum().backward()
         assert len(compiled) == count
 
-    assert {"pointwise_kernel", "one_pass_kernel"} <= falling_back(work)
+    assert {"pointwise_kernel", "pointwise_wgrad_kernel"} <= falling_back(work)
 
 
 def the_first_backward_pass_falls_back():
@@ -148,7 +150,7 @@ def the_first_backward_pass_falls_back():
         launches.clear()
         y.sum().backward()
 
-    assert {"pointwise_kernel", "one_pass_kernel"} <= falling_back(work)
+    assert {"pointwise_kernel", "pointwise_wgrad_kernel"} <= falling_back(work)
 
 
 def a_prepared_layer_falls_back():
@@ -201,8 +203,8 @@ def sizes_are_run_time_values():
         found = []
         for N, H, W in ((8, 57, 61), (8, 64, 64), (9, 64, 55), (7, 66, 70)):
             plan = sketch(describe((N, 32, H, W), (32, 32, 5, 5), 1, 2), H100, name, bias=True)
-            found.append(variants(gradient_plans(plan, (True, True, True))))
-        spare = 3 if name == "fft" else 2  # the peaks and the parts, with wide loads or not
+            found.append(variants(gradient_plans(plan.target, (True, True, True))))
+        spare = 3 if name == "fft" else 2  # the ranges and the parts, with wide loads or not
         assert len(set().union(*found)) <= len(found[0]) + spare, name
 
 
@@ -224,10 +226,8 @@ def few_kernels_for_many_sizes():
 
 def warm_up_leaves_nothing_to_compile():
     layers = torch.nn.Conv2d(16, 32, 3, 2, 1), torch.nn.BatchNorm2d(32), torch.nn.Conv2d(32, 16, 1)
-    model, x = (
-        tc.convert(torch.nn.Sequential(*layers), kernel="tensor_core"),
-        torch.randn(2, 16, 9, 9),
-    )
+    model = tc.convert(torch.nn.Sequential(*layers), kernel="tensor_core")
+    x = torch.randn(2, 16, 9, 9)
     with torch.no_grad():
         tc.warm_up(model, x)
     for_inference = len(compiled)
@@ -310,7 +310,7 @@ def large_filters():
         )
         config = depthwise.depthwise_config(32, 128) if name == "depthwise" else None
         plan = sketch(problem, H100, name, config)
-        for it in (plan, gradient_plans(plan, (False, True, False))[1]):
+        for it in (plan, gradient_plans(plan.target, (False, True, False))[1]):
             for variant in {v.key: v for v in compiling.variants_of(it.program)}.values():
                 start = time.monotonic()
                 kernel = variant.compile()

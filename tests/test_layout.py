@@ -7,14 +7,13 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "triton_conv"
 LAYERS = [  # each may import from itself and from those before it
-    {"files", "geometry", "problem", "rehearsal", "retired", "tf32"},
+    {"core"},
     {"kernels"},
     {"autotune"},
-    {"registry"},
     {"lowering"},
     {"runtime"},
-    {"api", "call", "eager", "explanation", "nn", "operators", "prepared", "warming"}
-    | {"fusion", "recipe", "survey", "takeover"},
+    {"pytorch"},
+    {"api", "nn", "prepared"},
 ]
 SOURCES = [
     (path, path.relative_to(folder.parent if folder != PACKAGE else PACKAGE).parts[0])
@@ -47,3 +46,13 @@ def test_private_names_of_torch_and_triton_stand_in_one_file():
     assert [path.name for path, _ in SOURCES if private.search(path.read_text())] == [
         "internals.py"
     ]
+
+
+def test_the_package_holds_its_public_face_and_folders():
+    loose = {path.stem for path in PACKAGE.glob("*.py")}
+    assert loose == {"__init__", "__main__", "api", "nn", "prepared"}
+
+
+def test_the_tutorials_need_no_tools():
+    sources = [path.read_text() for path in (ROOT / "tutorials").rglob("*.py")]
+    assert sources and not any(re.search(r"^\s*(from|import) tools", it, re.M) for it in sources)

@@ -1,6 +1,8 @@
 """Fast convolution in Triton, one idea at a time."""
 
 import importlib
+import sys
+import types
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,9 +18,9 @@ if TYPE_CHECKING:
         prepare,
     )
     from triton_conv.nn import convert, revert
-    from triton_conv.pytorch.explanation import explain
-    from triton_conv.pytorch.takeover import disable, enable, enabled
-    from triton_conv.pytorch.warming import warm_up
+    from triton_conv.pytorch.enabled import disable, enable, enabled
+    from triton_conv.pytorch.explain import explain
+    from triton_conv.pytorch.warm_up import warm_up
     from triton_conv.tuning.models import cudnn_convolution, tune
 
 __all__ = [
@@ -29,16 +31,11 @@ __all__ = [
 __version__ = "0.1.0"
 
 _MODULES = {  # the rest are in api
-    "convert": "nn",
-    "cudnn_convolution": "tuning.models",
-    "disable": "pytorch.takeover",
-    "enable": "pytorch.takeover",
-    "enabled": "pytorch.takeover",
-    "explain": "pytorch.explanation",
-    "nn": "nn",
-    "revert": "nn",
-    "tune": "tuning.models",
-    "warm_up": "pytorch.warming",
+    "nn": ("nn", "convert", "revert"),
+    "pytorch.enabled": ("enable", "disable", "enabled"),
+    "pytorch.explain": ("explain",),
+    "pytorch.warm_up": ("warm_up",),
+    "tuning.models": ("tune", "cudnn_convolution"),
 }
 
 
@@ -46,10 +43,23 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the command line can turn the interpreter on before Triton loads.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_MODULES.get(name, 'api')}")
+    home = next((module for module, names in _MODULES.items() if name in names), "api")
+    module = importlib.import_module(f"{__name__}.{home}")
     globals()[name] = module if name == "nn" else getattr(module, name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+class _SavedByFx(types.ModuleType):
+    """Loading a graph that torch.fx saved in 0.1 runs `from triton_conv.call import call`."""
+
+    @property
+    def call(self) -> Any:
+        importlib.import_module(f"{__name__}.api")
+        return importlib.import_module(f"{__name__}.pytorch.migrations").fx_call
+
+
+sys.modules[f"{__name__}.call"] = _SavedByFx(f"{__name__}.call")

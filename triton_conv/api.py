@@ -1,13 +1,17 @@
 """The public convolutions. Positional arguments mean what they do in `torch.nn.functional`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import triton
 from torch import Tensor
 
+from triton_conv.core.activations import ACTIVATIONS, BUILT_IN, Activation
 from triton_conv.prepared import Prepared, prepare
 from triton_conv.pytorch.call import call
-from triton_conv.pytorch.fusion import add_activation
+from triton_conv.pytorch.request import ConvRequest
+from triton_conv.runtime import internals
+from triton_conv.runtime.cache import plans
 
 __all__ = [
     "Prepared", "add_activation", "conv1d", "conv2d", "conv3d",
@@ -33,10 +37,8 @@ def conv2d(
     The result is `activation(convolution + bias + residual)`, computed before it is stored.
     Bad arguments raise TypeError or ValueError before anything is written.
     """
-    options = stride, padding, dilation, groups
-    return call(
-        2, input, weight, bias, options, kernel, precision, config, out, activation, residual
-    )
+    options = stride, padding, dilation, groups, kernel, precision, config, activation
+    return call(ConvRequest(2, *options), input, weight, bias, out, residual)
 
 
 def conv1d(
@@ -47,10 +49,8 @@ def conv1d(
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv1d`, with the keywords of `conv2d`."""
-    options = stride, padding, dilation, groups
-    return call(
-        1, input, weight, bias, options, kernel, precision, config, out, activation, residual
-    )
+    options = stride, padding, dilation, groups, kernel, precision, config, activation
+    return call(ConvRequest(1, *options), input, weight, bias, out, residual)
 
 
 def conv3d(
@@ -61,10 +61,8 @@ def conv3d(
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv3d`, with the keywords of `conv2d`."""
-    options = stride, padding, dilation, groups
-    return call(
-        3, input, weight, bias, options, kernel, precision, config, out, activation, residual
-    )
+    options = stride, padding, dilation, groups, kernel, precision, config, activation
+    return call(ConvRequest(3, *options), input, weight, bias, out, residual)
 
 
 def conv_transpose1d(
@@ -76,10 +74,9 @@ def conv_transpose1d(
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv_transpose1d`, with the keywords of `conv2d`."""
-    options = stride, padding, dilation, groups, output_padding
-    return call(
-        1, input, weight, bias, options, kernel, precision, config, out, activation, residual
-    )
+    options = stride, padding, dilation, groups, kernel, precision, config, activation
+    request = ConvRequest(1, *options, transposed=True, output_padding=output_padding)
+    return call(request, input, weight, bias, out, residual)
 
 
 def conv_transpose2d(
@@ -91,10 +88,9 @@ def conv_transpose2d(
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv_transpose2d`, with the keywords of `conv2d`."""
-    options = stride, padding, dilation, groups, output_padding
-    return call(
-        2, input, weight, bias, options, kernel, precision, config, out, activation, residual
-    )
+    options = stride, padding, dilation, groups, kernel, precision, config, activation
+    request = ConvRequest(2, *options, transposed=True, output_padding=output_padding)
+    return call(request, input, weight, bias, out, residual)
 
 
 def conv_transpose3d(
@@ -106,7 +102,22 @@ def conv_transpose3d(
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv_transpose3d`, with the keywords of `conv2d`."""
-    options = stride, padding, dilation, groups, output_padding
-    return call(
-        3, input, weight, bias, options, kernel, precision, config, out, activation, residual
-    )
+    options = stride, padding, dilation, groups, kernel, precision, config, activation
+    request = ConvRequest(3, *options, transposed=True, output_padding=output_padding)
+    return call(request, input, weight, bias, out, residual)
+
+
+def add_activation(name: str, in_triton: Any, in_torch: Callable[[Tensor], Tensor]) -> None:
+    """Make `activation=name` available to every convolution in this process.
+
+    `in_triton` is a `triton.jit` function from a block of fp32 accumulators to their results.
+    `in_torch` is the same function of a tensor. It runs instead where gradients are needed.
+    """
+    if not isinstance(name, str) or not name or name in BUILT_IN:
+        raise ValueError(f"name must be a string, and none of the built-in names; got {name!r}")
+    if not isinstance(in_triton, internals.KERNEL_TYPES) or len(in_triton.arg_names) != 1:
+        raise TypeError("in_triton must be a triton.jit function of one argument")
+    if not callable(in_torch):
+        raise TypeError(f"in_torch must be a function, got {type(in_torch).__name__}")
+    ACTIVATIONS[name] = Activation(in_triton, in_torch)
+    plans.clear()  # some may have been made for an earlier function of this name

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from triton_conv import api
 from triton_conv.autotune import registry
-from triton_conv.pytorch import takeover
+from triton_conv.pytorch import enabled
 from triton_conv.runtime.internals import ConvModule, TorchConvModule, may_be_redefined
 from triton_conv.runtime.tensors import why_not_here
 
@@ -100,7 +100,7 @@ def _run(
     """One of `torch.nn.functional`'s convolutions, on these kernels if they can run it."""
     (kernel, precision), arguments = _settings(layer), (input, weight, bias, *options)
     if may_be_redefined(input, weight, bias):
-        return takeover.under_torchs_rules(kernel, precision, getattr(F, name), *arguments)
+        return enabled.under_torchs_rules(kernel, precision, getattr(F, name), *arguments)
     if isinstance(input, Tensor) and why_not_here(input):
         return getattr(F, name)(*arguments)
     return getattr(api, name)(*arguments, kernel=kernel, precision=precision)
@@ -126,10 +126,8 @@ class _Plain(_OnTriton):
 
 class _Transposed(_OnTriton):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        padding, output_padding = (
-            tuple(map(int, self.padding)),
-            self.output_padding_for(input, output_size),
-        )
+        padding = tuple(map(int, self.padding))
+        output_padding = self.output_padding_for(input, output_size)
         return _run(
             self, TRANSPOSED[len(self.kernel_size)], input, self.weight, self.bias,
             self.stride, padding, output_padding, self.groups, self.dilation,

@@ -1,6 +1,5 @@
 """`triton_conv.prepare`: a convolution that holds its transformed weight."""
 
-import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -8,20 +7,26 @@ from typing import Any
 import torch
 import triton
 
-from triton_conv.autotune import configs, gpus
-from triton_conv.autotune.registry import RUNGS
+from triton_conv.autotune import gpus
 from triton_conv.autotune.rung import stride_divides_row
-from triton_conv.core.geometry import Padding, nearest_rank
-from triton_conv.core.problem import describe, from_key
-from triton_conv.kernels.common.packing import pack_weight
+from triton_conv.core.geometry import nearest_rank
+from triton_conv.core.problem import describe
+from triton_conv.kernels.common.weights import pack_weight
 from triton_conv.lowering.passes import core_weight, from_core_weight
-from triton_conv.pytorch import autograd, migrations
-from triton_conv.pytorch.call import check_out, read, refuse_gradients, refuse_tangents
+from triton_conv.pytorch import migrations
+from triton_conv.pytorch.call import check_out, refuse_gradients, refuse_tangents, run_plan
 from triton_conv.pytorch.recipe import Held, Recipe
+from triton_conv.pytorch.request import ConvRequest
 from triton_conv.runtime import tensors
 from triton_conv.runtime.cache import key_of, plans, remember, workspace_limit
-from triton_conv.runtime.internals import any_autocast, is_exporting, is_traced
-from triton_conv.runtime.plan import Plan, sketch
+from triton_conv.runtime.internals import (
+    any_autocast,
+    hash_kernels,
+    is_exporting,
+    is_traced,
+    launches_go_to,
+)
+from triton_conv.runtime.plan import sketch
 
 Tensor = torch.Tensor
 
@@ -32,19 +37,21 @@ class Prepared:
     def __init__(self, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> None:
         self._recipe, self._text = recipe, recipe.text
         # Copies, so that the result never depends on what became of the originals.
-        self._bias = None if bias is None else bias.detach().clone()
-        self._weight = weight.detach().clone(memory_format=torch.contiguous_format)
+        with torch.inference_mode(False):  # autograd could not save an inference tensor
+            self._bias = None if bias is None else bias.detach().clone()
+            self._weight = weight.detach().clone(memory_format=torch.contiguous_format)
         self._held: Held | None = None
 
     def transform(self) -> Held:
-        """The rung's work on the weight. An unpickled layer does it in its first call."""
+        """Do the rung's work on the weight, once. An unpickled layer does it in its first call."""
         if self._held is None:
             with torch.cuda.device(self._weight.get_device()), torch.inference_mode(False):
                 if not (rung := self._recipe.rung).takes_any_layer:
                     flat = core_weight(self._weight, self._recipe.problem, rung)
                     flat = pack_weight(flat) if rung.packs_weight else flat
                     self._weight = from_core_weight(flat, self._weight.shape)
-                self._held = self._recipe.transform(self._weight)
+                with launches_go_to(_hash_first):
+                    self._held = self._recipe.transform(self._weight)
         return self._held
 
     def __call__(self, input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -63,11 +70,7 @@ class Prepared:
 
         if out is not None:
             check_out(out, input, w, bias)
-            torch.autograd.graph.increment_version(plan.run(x, w, bias, *held, out=out))
-            return out
-        if torch.is_grad_enabled() and x.requires_grad:
-            return TritonConvPrepared.apply(x, plan, w, bias, *held)
-        return plan.run(x, w, bias, *held)
+        return run_plan(plan, x, w, bias, held, out, torch.is_grad_enabled() and x.requires_grad)
 
     def _through_operator(self, input: Tensor, out: Tensor | None) -> Tensor:
         """An exported program stores the weight alone: a later release may hold other things."""
@@ -88,46 +91,20 @@ class Prepared:
 
     def __new__(cls, *args: Any) -> "Prepared":
         if not args:  # so it is called by pickle, which is about to read a version 1 state
-            migrations.let_pickle_find_them()
+            migrations.let_pickle_find_version_1()
         return super().__new__(cls)
 
     def __setstate__(self, version_1: dict[str, Any]) -> None:
-        w, bias, plan = version_1["_weight"], version_1["_bias"], version_1["_plan"]
-        old, strides = plan.problem, version_1["_layout"].stride()
-        problem = describe(
-            (old.N, old.C, old.H, old.W), w.shape,
-            old.stride, Padding(old.padding, old.padding_end), old.dilation, old.groups,
-            dtype=old.dtype, precision=old.precision, workspace_bytes=old.workspace_bytes,
-        )  # fmt: skip
-        recipe = Recipe(problem, plan.rung.name, RUNGS[plan.rung.name], plan.config, strides)
-        vars(self).update(vars(Prepared(w, bias, recipe)))
+        vars(self).update(vars(Prepared(*migrations.prepared_from_version_1(version_1))))
 
 
-def from_version_2(
-    weight: Tensor, bias: Tensor | None, strides: Sequence[int],
-    key: str, workspace_bytes: int, kernel: str, config: dict[str, Any],
-) -> Prepared:  # fmt: skip
-    problem = dataclasses.replace(from_key(key), workspace_bytes=workspace_bytes)
-    recipe = Recipe(problem, kernel, RUNGS[kernel], configs.from_json(config), tuple(strides))
-    return Prepared(weight, bias, recipe)
+def _hash_first(kernel: Any, grid: Any, args: Any, keywords: Any) -> bool:
+    hash_kernels(kernel, args)
+    return True
 
 
 def from_version_3(weight: Tensor, bias: Tensor | None, recipe: str) -> Prepared:
     return Prepared(weight, bias, Recipe.read(recipe))
-
-
-class TritonConvPrepared(torch.autograd.Function):
-    """The held weight has no gradient, but the input's passes through."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: Plan, w: Tensor, *held: Tensor | None) -> Tensor:
-        ctx.plan, ctx.w = plan, w
-        return plan.run(x, w, *held)
-
-    @staticmethod
-    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx, _, _ = autograd.gradients(ctx.plan, dy[0], None, ctx.w, (True, False, False))
-        return dx, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def prepare(
@@ -156,7 +133,8 @@ def prepare(
         raise TypeError("input_shape must be a sequence of integers, such as x.shape") from None
     rank = nearest_rank(weight.shape)
     shape = (1, *shape) if len(shape) == rank + 1 else shape
-    geometry, _ = read(rank, shape, weight, (stride, padding, dilation, groups), kernel, precision)
+    request = ConvRequest(rank, stride, padding, dilation, groups, kernel, precision)
+    geometry, _ = request.read(shape, weight.shape)
     tensors.check_bias(bias, len(weight))
     layout: Any = "channels_last" if tensors.layout_of(weight) == "channels_last" else "nchw"
     problem = describe(

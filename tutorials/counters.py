@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from tools.measure import report
 from triton_conv.autotune.gpus import gpu_of
 from triton_conv.autotune.registry import RUNGS, rung_for_pass
 from triton_conv.autotune.select import config_for
 from triton_conv.bench.case import Case
+from triton_conv.bench.provenance import run_study
 from triton_conv.bench.suites import LONG, RANKED, SUITES
 from triton_conv.bench.zoo import ZOO
 from triton_conv.core.problem import Cost, weight_gradient_of
@@ -148,26 +148,18 @@ def tables(subject: dict[str, Any], style: str = "simple") -> str:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Profile one call of each rung.")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--only", action="append", choices=SUBJECTS, help="in place of all")
-    add("--program", action="append", default=[], metavar="FILE.py", help="a file of your own")
-    parser.add_argument("--unprofiled", action="store_true", help="just make the calls")
-    report.add_file(parser)
-    args = parser.parse_args()
+def profile(args: argparse.Namespace) -> dict[str, Any]:
     names, only = args.only or [*SUBJECTS], [f"--only={name}" for name in args.only or ()]
     if args.program:
         names = [os.path.join(".", it) if it in SUBJECTS else it for it in args.program]
         only = [f"--program={name}" for name in names]
-    for name in (name for name in args.program if not os.path.isfile(name)):
-        parser.exit(2, f"there is no file {name}\n")
-    if not (torch.cuda.is_available() and (args.unprofiled or shutil.which("ncu"))):
-        parser.exit(2, "this needs a GPU, and Nsight Compute's ncu on the PATH\n")
     if args.unprofiled:
-        return run_each(names)
-    if report.kept(parser, args).get("calls", {}).keys() == set(names):
-        parser.exit(0, f"{args.file} is up to date\n")
+        run_each(names)
+        return {}
+    if not shutil.which("ncu"):
+        sys.exit("this needs Nsight Compute's ncu on the PATH")
+    for name in names:
+        call_of(name)()  # compile them here, so that the result can name their plans
 
     # Left alone, the profiler lowers the clock. It empties the caches before each kernel.
     command = ["ncu", "--profile-from-start", "off", "--clock-control", "none"]
@@ -176,7 +168,7 @@ def main() -> None:
     command += [sys.executable, "-m", "tutorials.counters", "--unprofiled", *only]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        parser.exit(1, f"ncu failed:\n{complaints(done.stdout)[-1000:]}{done.stderr[-1000:]}")
+        sys.exit(f"ncu failed:\n{complaints(done.stdout)[-1000:]}{done.stderr[-1000:]}")
     problems = {name: SUBJECTS.get(name, (name, RANKED))[1] for name in names}
     subjects = {
         name: {"problem": problems[name].key, "predicted": predicted(name), "kernels": kernels}
@@ -184,9 +176,19 @@ def main() -> None:
     }
     for name, subject in subjects.items():
         print(f"{name}: {subject['problem']}\n{tables(subject)}\n")
-    if args.file:
-        report.save(args.file, "counters", 1, {"calls": subjects})
+    return {"calls": subjects}
+
+
+def existing_file(name: str) -> str:
+    if not os.path.isfile(name):
+        raise argparse.ArgumentTypeError(f"there is no file {name}")
+    return name
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description="Profile one call of each rung.")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--only", action="append", choices=SUBJECTS, help="in place of all")
+    add("--program", action="append", type=existing_file, metavar="FILE.py", help="your own file")
+    parser.add_argument("--unprofiled", action="store_true", help="just make the calls")
+    run_study("counters", 1, parser, profile)

@@ -1,25 +1,29 @@
-"""The configs, limits and costs of `depthwise`."""
+"""The configs, limits and costs of `depthwise`: fprop first, then wgrad."""
 
 import math
 
 import triton
 
+from triton_conv.autotune.cost_model import schedule
 from triton_conv.autotune.gpus import Gpu
-from triton_conv.autotune.rung import Counts, Rung, Space, scalar_cost, sums_at_most
-from triton_conv.autotune.rungs import depthwise_gradient
+from triton_conv.autotune.rung import Features, Rung, Space, scalar_cost, sums_at_most
+from triton_conv.autotune.rungs.gradients import wgrad_rung
 from triton_conv.core.problem import Cost, Problem, cdiv
-from triton_conv.kernels.common.rounding import most_roundings
-from triton_conv.kernels.common.split import has_two_parts
-from triton_conv.kernels.depthwise.bands import INPUTS, OUTPUTS
-from triton_conv.kernels.depthwise.launch import (
+from triton_conv.kernels.depthwise.bands import (
+    INPUTS,
+    OUTPUTS,
     WIDEST_BAND,
     banded_bytes,
-    conv2d_depthwise,
     count_banded_programs,
+)
+from triton_conv.kernels.depthwise.launch import (
+    MOST_REACH,
+    conv_depthwise,
     count_lanes,
     strip_rows,
     takes_bands,
 )
+from triton_conv.kernels.depthwise.wgrad import wgrad_depthwise, window_tile, window_work
 
 
 def depthwise_config(
@@ -40,7 +44,7 @@ CONFIGS = (
 )
 
 
-def misfit(config: triton.Config, problem: Problem) -> str | None:
+def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
     if not config.kwargs["BANDED"]:
         return None
     if max(problem.stride[-2:] + problem.dilation[-2:]) > 1 or problem.S > WIDEST_BAND:
@@ -56,42 +60,42 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
         return scalar_cost(problem, config, prepared)
     flops = problem.flops // problem.S * INPUTS.value
     traffic = problem.least_bytes + 2 * banded_bytes(problem)  # written, then read
-    return Cost(flops * (3 if problem.number_format == "fp32" else 1), traffic, "fp16")
+    return Cost(flops * problem.format.mmas, traffic, "fp16")
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
-    """The window's unrolled multiply-adds are far lighter than a loop step: count 16 as one."""
+    """The window's unrolled multiply-adds are far lighter than an iteration: count 16 as one."""
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
     if takes_bands(problem, config):
         programs = count_banded_programs(problem, rows, lanes)
         return programs * (rows + 2 * problem.R) + problem.N * problem.C
     rows = strip_rows(problem, rows)
     programs = cdiv(count_lanes(problem, rows), lanes)
-    return programs * cdiv(rows * problem.taps, 16)
+    return programs * cdiv(rows * problem.reduction, 16)
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
     block = config.kwargs["BLOCK_LANES"] + config.kwargs["BLOCK_ROWS"] * OUTPUTS.value
-    element = 4 if has_two_parts(problem) else 2
+    element = problem.format.operand_bytes
     return config.kwargs["BANDED"] * config.num_stages * block * INPUTS.value * element
 
 
-def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
     last = problem.layout == "channels_last"
     if takes_bands(problem, config):
-        load = cdiv(count_banded_programs(problem, rows, lanes), gpu.multiprocessors)
+        load = cdiv(count_banded_programs(problem, rows, lanes), gpu.sms)
         stage = shared(config, problem) // config.num_stages
-        outputs = problem.pixels * problem.K * problem.dtype.itemsize / gpu.multiprocessors
+        outputs = problem.pixels * problem.K * problem.dtype.itemsize / gpu.sms
         finishing = {"call": 1, "byte": 4 * outputs} if problem.phases else {}  # a second pass
         return finishing | {
             "banded call": 1,
-            "band byte": banded_bytes(problem) / gpu.multiprocessors,
+            "band byte": banded_bytes(problem) / gpu.sms,
             "staged byte": load * (rows + problem.R - 1) * stage,
             "scattered output": load * lanes * rows * OUTPUTS.value * last,
         }
     rows = strip_rows(problem, rows)
-    columns = cdiv(cdiv(count_lanes(problem, rows), lanes), gpu.multiprocessors) * lanes
+    columns = cdiv(cdiv(count_lanes(problem, rows), lanes), gpu.sms) * lanes
     each = max(lanes // (32 * config.num_warps), 1)  # lanes of a thread
     together = math.gcd(each, problem.K) if last and problem.C == problem.K else 1  # in one load
     column = min(problem.reach[-2] + (rows - 1) * problem.stride[-2], rows * problem.R)
@@ -99,33 +103,110 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         column, together = rows * problem.R, math.gcd(each, problem.C) if last else 1
     return {
         "call": 1,
-        "byte": problem.least_bytes / gpu.multiprocessors,
-        "multiply-add": columns * rows * problem.taps,
+        "byte": problem.least_bytes / gpu.sms,
+        "multiply-add": columns * rows * problem.reduction,
         "load": columns * ((column + problem.R) * problem.S * problem.L + rows) / together,
         # The more registers a thread holds, the fewer warps there are to hide its waiting.
-        "crowded multiply-add": columns * rows * problem.taps * each * (column + rows) / 256,
+        "crowded multiply-add": columns * rows * problem.reduction * each * (column + rows) / 256,
         "program": columns / lanes,
-        "crowded byte": problem.least_bytes / gpu.multiprocessors * each * (column + rows) / 256,
-        "step of a thread": each * rows * problem.taps,  # what a lone program cannot overlap
+        "crowded byte": problem.least_bytes / gpu.sms * each * (column + rows) / 256,
+        "instruction of a thread": each
+        * rows
+        * problem.reduction,  # what a lone program cannot overlap
     }
 
 
 def longest_sum(problem: Problem) -> int:
     """The window compensates a long sum, but the kernel for transposed layers does not."""
-    return most_roundings(problem) if problem.phases else problem.taps
+    return problem.format.most_roundings if problem.phases else problem.reduction
+
+
+MOST_LIVE_WORDS = 200  # of a thread
+
+WGRAD_CONFIGS = tuple(
+    triton.Config({"BLOCK_ROWS": rows, "BLOCK_LANES": lanes, "PROGRAMS": programs}, num_stages=1)
+    for rows, lanes in ((16, 128), (8, 128), (8, 256), (4, 512))
+    for programs in (4, 16)
+)
+
+
+def one_channel_a_group(problem: Problem, gpu: Gpu | None) -> str | None:
+    if (channels := problem.C // problem.groups) > 1:
+        return f"takes one input channel a group, not {channels}"
+    if problem.reach[-2] > MOST_REACH:
+        return f"takes filters that span up to {MOST_REACH} rows, not {problem.reach[-2]}"
+    return None
+
+
+def slices_are_short(problem: Problem, gpu: Gpu | None) -> str | None:
+    """Check every config. A small workspace has room for only a few slices, so each gets long."""
+    for config in WGRAD_CONFIGS:
+        additions = window_tile(problem, config).rows * window_work(problem, config, 1).iterations
+        if additions > problem.format.most_roundings:
+            return "has no room for enough split-K slices to keep its rounding small"
+    return None
+
+
+def lanes_of_a_thread(config: triton.Config) -> int:
+    return max(config.kwargs["BLOCK_LANES"] // (32 * config.num_warps), 1)
+
+
+def live_words(config: triton.Config, problem: Problem) -> int:
+    """Count a thread's: for each lane its accumulators, a column of `dy`, and one of the input."""
+    tile = window_tile(problem, config)
+    words = tile.filter_rows * (tile.filter_columns + 1) + tile.rows * (1 + problem.stride[-2])
+    return lanes_of_a_thread(config) * words
+
+
+def wgrad_cannot_implement(config: triton.Config, problem: Problem) -> str | None:
+    if lanes_of_a_thread(config) > 1 and (words := live_words(config, problem)) > MOST_LIVE_WORDS:
+        return f"{words} values do not fit a thread's registers"
+    return None
+
+
+def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
+    tile, work = window_tile(problem, config), window_work(problem, config, gpu.sms)
+    load, waves = schedule(
+        work.tiles * work.slices, config, 2 * live_words(config, problem) + 24, 0, gpu
+    )
+    lanes, taps = load * config.kwargs["BLOCK_LANES"], tile.filter_rows * tile.filter_columns
+    column = min(
+        (tile.rows - 1) * problem.stride[-2] + tile.filter_rows, tile.rows * tile.filter_rows
+    )
+    vector = math.gcd(lanes_of_a_thread(config), tile.channels)
+    return {
+        "call": 1,
+        "byte": problem.least_bytes / gpu.sms,
+        "multiply-add": lanes * work.iterations * tile.rows * taps,
+        "load": lanes * work.iterations * (tile.rows + tile.filter_columns * column) / vector,
+        "reduced accumulator": lanes * taps,
+        "iteration of a wave": waves * work.iterations,
+    }
+
+
+WGRAD = wgrad_rung(
+    "depthwise",
+    "the sliding window, with an accumulator for each tap",
+    wgrad_depthwise,
+    Space(WGRAD_CONFIGS, lambda *_: WGRAD_CONFIGS[0], wgrad_cannot_implement, wgrad_features),
+    one_channel_a_group,
+    auto_limits=(slices_are_short,),
+)
 
 
 RUNG = Rung(
     "depthwise",
     "one channel a group: slide a window, or make the filter a banded matrix",
     "09_depthwise.md",
-    conv2d_depthwise,
-    Space(CONFIGS, lambda problem, gpu: depthwise_config(16, 256), misfit, counts, shared),
-    (depthwise_gradient.one_channel_a_group,),
+    conv_depthwise,
+    Space(
+        CONFIGS, lambda problem, gpu: depthwise_config(16, 256), cannot_implement, features, shared
+    ),
+    (one_channel_a_group,),
     cost,
     steps,
     takes_any_layer=True,
-    weight_gradient=depthwise_gradient.RUNG,
+    wgrad=WGRAD,
     accuracy="a direct sum; outputs for which the bands lose bits are recomputed",
     auto_limits=(sums_at_most(longest_sum),),
     passes_leaderboard=False,

@@ -7,20 +7,28 @@ import triton
 
 from triton_conv.autotune.cost_model import schedule
 from triton_conv.autotune.gpus import Gpu
-from triton_conv.autotune.rung import Counts, Rung, Space, fp32_only, needs_tf32, over_workspace
-from triton_conv.autotune.rungs.gradients import weight_gradient_rung
+from triton_conv.autotune.rung import (
+    FP32_TENSORS,
+    Features,
+    Rung,
+    Space,
+    needs_tf32,
+    over_workspace,
+)
+from triton_conv.autotune.rungs.gradients import wgrad_rung
 from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.fft import tiling
+from triton_conv.kernels.fft.gemm import gemm_blocks
 from triton_conv.kernels.fft.launch import conv2d_fft, transform_weight
-from triton_conv.kernels.gradients import spectral
+from triton_conv.kernels.fft.wgrad import images_whose_tiles_fit, swapped, wgrad_fft
 from triton_conv.kernels.guard.check import checked_shape
-from triton_conv.kernels.guard.launch import conv2d_fft_guarded, weight_gradient_fft_guarded
+from triton_conv.kernels.guard.launch import conv2d_fft_guarded, wgrad_fft_guarded
 
 
 def fft_config(
     T: int, f: int, tiles: int, k: int, c: int, *, warps: int, stages: int
 ) -> triton.Config:
-    """The tile size, and the blocks, warps and stages of the product over channels."""
+    """The tile size, and the blocks, warps and stages of the GEMM over channels."""
     blocks = {"BLOCK_F": f, "BLOCK_TILES": tiles, "BLOCK_K": k, "BLOCK_C": c}
     return triton.Config({**blocks, "T": T}, num_warps=warps, num_stages=stages)
 
@@ -40,7 +48,7 @@ CONFIGS = tuple(
 )
 
 
-def tile_misfit(T: int, problem: Problem) -> str | None:
+def tile_refusal(T: int, problem: Problem) -> str | None:
     if T not in tiling.TILE_SIZES:
         return f"T must be one of {tiling.TILE_SIZES}"
     if max(problem.reach) > T:
@@ -50,22 +58,22 @@ def tile_misfit(T: int, problem: Problem) -> str | None:
     return None
 
 
-def misfit(config: triton.Config, problem: Problem) -> str | None:
+def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
     if config.kwargs["BLOCK_F"] > config.kwargs["T"] ** 2 // 2:
         return "BLOCK_F is more than a tile's T * T / 2 frequencies"
-    return tile_misfit(config.kwargs["T"], problem)
+    return tile_refusal(config.kwargs["T"], problem)
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
     """Time follows the traffic, so take the tile size with the smallest spectra."""
-    sizes = [T for T in tiling.TILE_SIZES if not tile_misfit(T, problem)]
+    sizes = [T for T in tiling.TILE_SIZES if not tile_refusal(T, problem)]
     # The largest tile moves its words in pieces too small for full speed.
     T = min(sizes, key=lambda T: sum(tiling.spectrum_bytes(problem, T)) * (2 if T == 128 else 1))
     return config_for_tile(problem, T)
 
 
 def config_for_tile(problem: Problem, T: int) -> triton.Config:
-    if problem.K // problem.groups <= 16:  # a narrow product: take many frequencies at once
+    if problem.K // problem.groups <= 16:  # a narrow GEMM: take many frequencies at once
         return fft_config(T, 16, 16, 16, 8, warps=8, stages=2)
     few = tiling.cut_tiles(problem, T).total <= 16
     return fft_config(T, 1, 16 if few else 64, 64, 16, warps=4, stages=4)
@@ -74,7 +82,7 @@ def config_for_tile(problem: Problem, T: int) -> triton.Config:
 def one_tile_fits(problem: Problem, gpu: Gpu | None) -> str | None:
     sizes = tiling.TILE_SIZES
     smallest = next((T for T in sizes if max(problem.reach) <= T), sizes[-1])
-    reason = tile_misfit(smallest, problem)
+    reason = tile_refusal(smallest, problem)
     return reason and f"has no tile size to use: {reason}"
 
 
@@ -97,14 +105,14 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     x_bytes, w_bytes, y_bytes = tiling.spectrum_bytes(problem, T)
     traffic = problem.least_bytes + 2 * (x_bytes + w_bytes + y_bytes)  # written, then read
     if prepared:
-        traffic -= w_bytes + 4 * problem.K * problem.taps
+        traffic -= w_bytes + 4 * problem.K * problem.reduction
     else:
         flops += filters * transform(problem.R, problem.S)
     return Cost(3 * flops, traffic, "fp16")
 
 
-def product_work(problem: Problem, config: triton.Config) -> tuple[int, int]:
-    """The programs of the product over channels, and the loop steps of each."""
+def gemm_work(problem: Problem, config: triton.Config) -> tuple[int, int]:
+    """Return the programs of the GEMM over channels, and the iterations of each."""
     blocks, layout = config.kwargs, tiling.cut_tiles(problem, config.kwargs["T"])
     programs = layout.frequencies // blocks["BLOCK_F"] * cdiv(layout.total, blocks["BLOCK_TILES"])
     programs *= problem.groups * cdiv(problem.K // problem.groups, blocks["BLOCK_K"])
@@ -112,36 +120,32 @@ def product_work(problem: Problem, config: triton.Config) -> tuple[int, int]:
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
-    """One step for each plane that is transformed, and the product's loop steps."""
+    """One step for each plane that is transformed, and one for each iteration of the GEMM."""
     layout = tiling.cut_tiles(problem, config.kwargs["T"])
     planes = sum(tiling.spectrum_bytes(problem, layout.T)) // (8 * layout.frequencies)
-    programs, depth = product_work(problem, config)
+    programs, depth = gemm_work(problem, config)
     return planes + programs * depth
 
 
-def product_blocks(config: triton.Config) -> list[int]:
-    return [config.kwargs[f"BLOCK_{axis}"] for axis in ("F", "TILES", "K", "C")]
-
-
 def shared(config: triton.Config, problem: Problem) -> int:
-    """Bytes of shared memory for the product: its stages, and a wide dot's second operand."""
-    f, tiles, k, c = product_blocks(config)
-    halves = 2 * (k if k < 64 <= tiles else tiles) if f == 1 else 0
-    return 8 * f * c * ((config.num_stages - 1) * (tiles + k) + halves)
+    """Count the GEMM's stages, and the parts of a wide dot's second operand."""
+    f, tiles, k, c = gemm_blocks(config)
+    parts = 2 * (k if k < 64 <= tiles else tiles) if f == 1 else 0
+    return 8 * f * c * ((config.num_stages - 1) * (tiles + k) + parts)
 
 
 def suits(config: triton.Config, gpu: Gpu) -> bool:
-    """Blackwell keeps a dot's operands in its tensor memory, which long steps overflow."""
+    """Blackwell keeps a dot's operands in its tensor memory, which long iterations overflow."""
     return gpu.capability[0] != 10 or config.kwargs["BLOCK_C"] <= 16
 
 
-def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
-    f, tiles, k, c = product_blocks(config)
+def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
+    f, tiles, k, c = gemm_blocks(config)
     layout = tiling.cut_tiles(problem, T := config.kwargs["T"])
-    programs, depth = product_work(problem, config)
+    programs, depth = gemm_work(problem, config)
     registers = 64 + 4 * f * tiles * k // (32 * config.num_warps)
     load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
-    x, w, y = (size / gpu.multiprocessors for size in tiling.spectrum_bytes(problem, T))
+    x, w, y = (size / gpu.sms for size in tiling.spectrum_bytes(problem, T))
     chunk = tiling.choose_chunk(problem, T)
     passes = cdiv(problem.K // problem.groups, chunk.K)  # each transforms the input again
     return {
@@ -152,47 +156,47 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
         "multiply-add" if f == 1 else "narrow multiply-add": load * depth * f * tiles * k * c,
         "tile word": load * depth * f * tiles * c,
         "wave": waves,
-        "step of a wave": waves * depth,
+        "iteration of a wave": waves * depth,
     }
 
 
 def swapped_problem(problem: Problem, T: int) -> Problem:
     """The weight's gradient of one chunk of images, as a forward problem."""
-    chunk = dataclasses.replace(problem, N=spectral.images_whose_tiles_fit(problem, T))
-    return spectral.swapped(chunk, T)
+    chunk = dataclasses.replace(problem, N=images_whose_tiles_fit(problem, T))
+    return swapped(chunk, T)
 
 
-def gradient_misfit(config: triton.Config, problem: Problem) -> str | None:
-    if reason := misfit(config, problem):
+def wgrad_cannot_implement(config: triton.Config, problem: Problem) -> str | None:
+    if reason := cannot_implement(config, problem):
         return reason
     inner = swapped_problem(problem, config.kwargs["T"])
-    return misfit(config, inner) if inner.C else "has no room for one image's tiles"
+    return cannot_implement(config, inner) if inner.C else "has no room for one image's tiles"
 
 
-def gradient_default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+def wgrad_default(problem: Problem, gpu: Gpu | None) -> triton.Config:
     """The smallest tile that keeps half of its pixels, or else the largest that fits."""
-    sizes = [it.kwargs["T"] for it in CONFIGS if not gradient_misfit(it, problem)]
+    sizes = [it.kwargs["T"] for it in CONFIGS if not wgrad_cannot_implement(it, problem)]
     T = next((T for T in sizes if 2 * max(problem.reach) <= T), sizes[-1])
     return config_for_tile(swapped_problem(problem, T), T)
 
 
-def gradient_fits(problem: Problem, gpu: Gpu | None) -> str | None:
-    fits = any(not gradient_misfit(it, problem) for it in CONFIGS)
+def wgrad_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    fits = any(not wgrad_cannot_implement(it, problem) for it in CONFIGS)
     return None if fits else "has no room for one image's tiles"
 
 
-def gradient_cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+def wgrad_cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     """The forward pass's, and each operand is written and read twice to be cut into tiles."""
-    inner = spectral.swapped(problem, config.kwargs["T"])
+    inner = swapped(problem, config.kwargs["T"])
     flops, traffic, unit = cost(inner, config, False)
     return Cost(flops, traffic + 4 * inner.least_bytes, unit)
 
 
-def gradient_counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
-    T, images = config.kwargs["T"], spectral.images_whose_tiles_fit(problem, config.kwargs["T"])
+def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
+    T, images = config.kwargs["T"], images_whose_tiles_fit(problem, config.kwargs["T"])
     inner, chunks = swapped_problem(problem, T), cdiv(problem.N, images)
-    each = {name: it for name, it in counts(config, inner, gpu).items() if "byte" not in name}
-    each[f"spectrum byte, T={T}"] = sum(tiling.spectrum_bytes(inner, T)) / gpu.multiprocessors
+    each = {name: it for name, it in features(config, inner, gpu).items() if "byte" not in name}
+    each[f"spectrum byte, T={T}"] = sum(tiling.spectrum_bytes(inner, T)) / gpu.sms
     return {name: chunks * count for name, count in each.items()}
 
 
@@ -201,23 +205,24 @@ RUNG: Rung = Rung(
     "do less arithmetic: overlap-save FFT, transforms as `tl.dot`",
     "06_fft.md",
     conv2d_fft,
-    Space(CONFIGS, default, misfit, counts, shared, suits=suits),
-    (fp32_only, needs_tf32, one_tile_fits),
+    Space(CONFIGS, default, cannot_implement, features, shared, suits=suits),
+    (needs_tf32, one_tile_fits),
     cost,
     steps,
+    formats=FP32_TENSORS,
     prepare=transform_weight,
-    weight_gradient=weight_gradient_rung(
+    wgrad=wgrad_rung(
         "fft",
         "a convolution with the output's gradient as its filter",
-        spectral.weight_gradient_fft,
-        Space(CONFIGS, gradient_default, gradient_misfit, gradient_counts, shared, suits=suits),
-        fp32_only,
+        wgrad_fft,
+        Space(CONFIGS, wgrad_default, wgrad_cannot_implement, wgrad_features, shared, suits=suits),
         one_tile_fits,
-        gradient_fits,
-        cost=gradient_cost,
+        wgrad_fits,
+        cost=wgrad_cost,
+        formats=FP32_TENSORS,
         takes_any_layer=False,
         accuracy="not guarded. Errors are relative to a whole tile",
-        guarded=weight_gradient_fft_guarded,
+        guarded=wgrad_fft_guarded,
         least_gain=1.5,
     ),
     accuracy="not guarded. Errors are relative to a whole tile, so zeros and integers are inexact",

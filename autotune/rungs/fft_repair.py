@@ -3,7 +3,7 @@
 import triton
 
 from triton_conv.autotune.gpus import Gpu
-from triton_conv.autotune.rung import Rung, Space, fp32_only, needs_tf32, over_workspace
+from triton_conv.autotune.rung import FP32_TENSORS, Rung, Space, needs_tf32, over_workspace
 from triton_conv.autotune.rungs import fft
 from triton_conv.core.problem import Cost, Problem
 from triton_conv.kernels.fft_repair import launch as repair
@@ -23,17 +23,17 @@ CONFIGS = tuple(
 )
 
 
-def misfit(config: triton.Config, problem: Problem) -> str | None:
+def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
     parts = repair.count_parts(problem, config.kwargs["PARTS"])
     if not repair.images_per_chunk(problem, parts):
         size = 2 * repair.image_bytes(problem, parts)
         return f"one image needs {size} bytes, more than TRITON_CONV_WORKSPACE_MB allows"
-    return fft.misfit(config, repair.in_parts(problem, parts))
+    return fft.cannot_implement(config, repair.in_parts(problem, parts))
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
     """The share of outputs to sum again grows with the taps; only a long sum repays checkpoints."""
-    parts = repair.count_parts(problem, 8 if problem.taps > 2**15 else 1)
+    parts = repair.count_parts(problem, 8 if problem.reduction > 2**15 else 1)
     if not repair.images_per_chunk(problem, parts):
         parts = 1
     return repair_config(fft.default(repair.in_parts(problem, parts), gpu), parts)
@@ -51,14 +51,14 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     """The FFT in parts. The sums done again depend on the data, and are not counted."""
     parts = repair.count_parts(problem, config.kwargs["PARTS"])
     flops, traffic, unit = fft.cost(repair.in_parts(problem, parts), config, False)
-    outputs, weights = problem.pixels * problem.K, problem.K * problem.taps
+    outputs, weights = problem.pixels * problem.K, problem.K * problem.reduction
     copies = 3 if parts > 1 else 2  # the weight is read once, and written in each new order
     return Cost(flops, traffic + 4 * ((parts + 1) * outputs + copies * weights), unit)
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
     parts = repair.count_parts(problem, config.kwargs["PARTS"])
-    return fft.steps(repair.in_parts(problem, parts), config) + problem.taps
+    return fft.steps(repair.in_parts(problem, parts), config) + problem.reduction
 
 
 RUNG = Rung(
@@ -66,10 +66,11 @@ RUNG = Rung(
     "`fft`, then the outputs near zero summed again in cuDNN's order",
     "07_leaderboard.md",
     repair.conv2d_fft_repair,
-    Space(CONFIGS, default, misfit, suits=fft.suits),
-    (fp32_only, needs_tf32, one_image_fits),
+    Space(CONFIGS, default, cannot_implement, suits=fft.suits),
+    (needs_tf32, one_image_fits),
     cost,
     steps,
+    formats=FP32_TENSORS,
     accuracy=fft.RUNG.accuracy,
-    weight_gradient=fft.RUNG.weight_gradient,
+    wgrad=fft.RUNG.wgrad,
 )

@@ -1,90 +1,85 @@
 """The gradient rungs that take any problem, and what the faster ones share.
 
-The input's gradient is a transposed convolution, which the forward rungs run. The weight's has
-rungs of its own, each named after the forward rung whose idea it uses. In their configs, PROGRAMS
-is how many programs to aim for on each multiprocessor, and so sets the number of shares.
+The input's gradient (dgrad) is a transposed convolution, which the forward rungs run. The weight's
+(wgrad) has rungs of its own, each named after the forward rung whose idea it uses. In their
+configs, PROGRAMS is how many programs to aim for on each SM, and so sets the number of split-K
+slices.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 
+from triton_conv.autotune.cost_model import schedule
 from triton_conv.autotune.gpus import Gpu
-from triton_conv.autotune.rung import Counts, Limit, Rung, Space
+from triton_conv.autotune.rung import Features, Limit, Rung, Space, gemm_config
 from triton_conv.core.problem import Problem, cdiv
-from triton_conv.kernels.gradients import shares
-from triton_conv.kernels.gradients.launch_one_pass import DIRECT, weight_gradient_direct
-from triton_conv.kernels.gradients.split import bias_gradient
+from triton_conv.kernels.common.args import Blocks
+from triton_conv.kernels.common.wgrad import count_pixel_slices, count_weight_tiles, fewest_slices
+from triton_conv.kernels.pointwise.wgrad import wgrad_direct
+from triton_conv.kernels.tensor_core.wgrad_split import bias_gradient
 
 LESSON = "10_backward.md"
 
 
-def with_programs(blocks: dict[str, int], *programs: int, **options: int) -> list[triton.Config]:
-    """A config for each number of programs. They all share one compiled kernel."""
-    return [triton.Config(blocks | {"PROGRAMS": it}, **options) for it in programs]
+def with_programs(config: triton.Config, *programs: int) -> list[triton.Config]:
+    """Return the config with each number of programs. They all share one compiled kernel."""
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return [triton.Config(config.kwargs | {"PROGRAMS": it}, **options) for it in programs]
 
 
-def gemm_configs(
+def wgrad_configs(
     pixels: int, k: int, taps: int, *programs: int, warps: int, stages: int
 ) -> list[triton.Config]:
-    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps}
-    return with_programs(blocks, *programs, num_warps=warps, num_stages=stages)
+    return with_programs(gemm_config(pixels, k, taps, warps=warps, stages=stages), *programs)
 
 
-@dataclasses.dataclass
-class Work:
-    """How a config's programs fall on the busiest multiprocessor."""
+class Work(NamedTuple):
+    """How a config's programs fall on the busiest SM."""
 
     load: int
     waves: int
-    steps: int  # of each program
-    counts: Counts  # those that every such rung has
+    iterations: int  # of each program
+    features: Features  # those that every wgrad GEMM has
 
 
 def work_of(
     problem: Problem, config: triton.Config, gpu: Gpu,
-    tiles: int, steps: int, tile_sums: int, at_once: int,
+    blocks: Blocks, tiles: int, iterations: int, registers: int, shared: int,
 ) -> Work:  # fmt: skip
-    programs = config.kwargs["PROGRAMS"] * gpu.multiprocessors
-    count = shares.count_shares(problem, tiles, programs, shares.fewest_shares(problem))
-    load, steps = cdiv(tiles * count, gpu.multiprocessors), cdiv(steps, count)
-    waves = cdiv(load, max(at_once, 1))
-    in_place = count == 1 and (problem.layout == "channels_last" or problem.taps == problem.C)
-    partial_sums = 0 if in_place else (count + 1) * problem.K * problem.taps
-    return Work(load, waves, steps, {
+    """`iterations` are those of one tile, in all of its slices together."""
+    slices = count_pixel_slices(problem, config, tiles, gpu.sms, fewest_slices(problem))
+    load, waves = schedule(tiles * slices, config, registers, shared, gpu)
+    iterations = cdiv(iterations, slices)
+    in_place = slices == 1 and (problem.layout == "channels_last" or problem.reduction == problem.C)
+    partial_sums = 0 if in_place else (slices + 1) * problem.K * problem.reduction
+    return Work(load, waves, iterations, {
         "call": 1,
-        "byte": problem.least_bytes / gpu.multiprocessors,
+        "byte": problem.least_bytes / gpu.sms,
         "adding launch": not in_place,
-        "partial sum": partial_sums / gpu.multiprocessors,
-        "stored sum": load * tile_sums,
+        "partial sum": partial_sums / gpu.sms,
+        "stored accumulator": load * blocks.k * blocks.taps,
         "wave": waves,
-        "step of a wave": waves * steps,
+        "iteration of a wave": waves * iterations,
     })  # fmt: skip
 
 
-def steps(problem: Problem, config: triton.Config) -> int:
-    tiles = shares.count_tiles(problem, problem.C // problem.groups, 64, 64)
-    return tiles * cdiv(problem.pixels, config.kwargs.get("BLOCK_PIXELS", 64))
+def wgrad_steps(problem: Problem, config: triton.Config) -> int:
+    blocks = Blocks(config.kwargs.get("BLOCK_PIXELS", 64), 64, 64)
+    tiles = count_weight_tiles(problem, problem.C // problem.groups, blocks)
+    return tiles * cdiv(problem.pixels, blocks.pixels)
 
 
-def weight_gradient_rung(
+def wgrad_rung(
     name: str, idea: str, launch: Callable[..., None], space: Space, *limits: Limit, **fields: Any
 ) -> Rung:
-    fields.setdefault("takes_any_layer", True)
-    return Rung(
-        f"{name}_weight_gradient", idea, LESSON, launch, space, limits, steps=steps, **fields
-    )
+    fields = {"takes_any_layer": True, "steps": wgrad_steps, "limits": limits, **fields}
+    return Rung(f"{name}_weight_gradient", idea, LESSON, launch, space, **fields)
 
 
-WEIGHT = weight_gradient_rung(
-    "direct", "the tensors as they lie", weight_gradient_direct, Space.of_one(DIRECT)
-)
+(DIRECT,) = wgrad_configs(16, 64, 128, 4, warps=8, stages=2)
+WEIGHT = wgrad_rung("direct", "the tensors as they lie", wgrad_direct, Space.of_one(DIRECT))
 BIAS = Rung(
-    "bias_gradient",
-    "a sum over the pixels, in shares",
-    LESSON,
-    bias_gradient,
-    Space.of_one(triton.Config({})),
+    "bias_gradient", "a sum over the pixels", LESSON, bias_gradient, Space.of_one(triton.Config({}))
 )

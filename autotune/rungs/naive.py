@@ -2,7 +2,7 @@
 
 import triton
 
-from triton_conv.autotune.rung import Rung, Space, fp32_only, no_groups
+from triton_conv.autotune.rung import FP32_TENSORS, Rung, Space, no_groups
 from triton_conv.kernels.naive import conv2d_naive
 
 RUNG = Rung(
@@ -11,6 +11,7 @@ RUNG = Rung(
     "01_naive.md",
     conv2d_naive,
     Space.of_one(triton.Config({"BLOCK_PIXELS": 128}, num_warps=4)),
-    (fp32_only, no_groups),
+    (no_groups,),
+    formats=FP32_TENSORS,
     takes_strides=False,
 )

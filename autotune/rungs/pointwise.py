@@ -1,4 +1,4 @@
-"""The configs, limits and costs of `pointwise`."""
+"""The configs, limits and costs of `pointwise`: fprop first, then wgrad."""
 
 import math
 
@@ -6,43 +6,53 @@ import torch
 import triton
 
 from triton_conv.autotune.cost_model import (
-    all_of,
-    finishing_counts,
     is_stored_in_rows,
     schedule,
-    with_shares,
+    split_k_features,
+    with_spills,
 )
 from triton_conv.autotune.gpus import Gpu
-from triton_conv.autotune.rung import Counts, Rung, Space, needs_tf32, sums_at_most
-from triton_conv.autotune.rungs import pointwise_gradient
-from triton_conv.core.problem import Problem, cdiv
-from triton_conv.kernels.common.finish import count_shares
+from triton_conv.autotune.rung import (
+    Features,
+    Rung,
+    Space,
+    all_of,
+    gemm_config,
+    needs_tf32,
+    over_workspace,
+    sums_at_most,
+    with_split_k,
+)
+from triton_conv.autotune.rungs.gradients import wgrad_configs, wgrad_rung, work_of
+from triton_conv.core.problem import Cost, Problem, cdiv
+from triton_conv.kernels.common.args import Blocks
 from triton_conv.kernels.common.rounding import most_iterations
-from triton_conv.kernels.common.split import has_two_parts
+from triton_conv.kernels.common.split_k import count_slices
+from triton_conv.kernels.common.wgrad import count_weight_tiles, fewest_slices, slice_bytes
 from triton_conv.kernels.implicit_gemm import count_programs
 from triton_conv.kernels.pointwise.launch import (
-    MOST_UNROLLED_STEPS,
-    conv2d_pointwise,
-    pack_taps,
-    pixel_run,
-    tile_for,
+    MOST_UNROLLED_ITERATIONS,
+    conv_pointwise,
+    is_one_by_one,
+    narrowed_blocks,
+    pack_filters,
+    pixels_in_a_load,
 )
+from triton_conv.kernels.pointwise.wgrad import wgrad_pointwise
 
 SECTOR_BYTES = 32
 
 
 def pointwise_config(
-    pixels: int, k: int, taps: int, *, warps: int, stages: int, packed: bool = True, shares: int = 1
+    pixels: int, k: int, taps: int, packed: bool = True, **how: int
 ) -> triton.Config:
-    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps}
-    kwargs = blocks | {"PACKED": packed, "SHARES": shares}
-    return triton.Config(kwargs, num_warps=warps, num_stages=stages)
+    return gemm_config(pixels, k, taps, PACKED=packed, **{"SHARES": 1} | how)
 
 
 ANY_FORMAT = (
     pointwise_config(128, 64, 32, warps=4, stages=3),
     pointwise_config(128, 64, 32, warps=4, stages=3, packed=False),
-    *with_shares(pointwise_config(64, 64, 32, warps=4, stages=3, packed=False), 4, 9, 18),
+    *with_split_k(pointwise_config(64, 64, 32, warps=4, stages=3, packed=False), 4, 9, 18),
 )
 FULL_WORDS = (
     *ANY_FORMAT,
@@ -64,74 +74,170 @@ def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    pixels, k, taps = tile_for(problem, config)
-    rows = pixels + k * (1 + has_two_parts(problem))
+    pixels, k, taps = narrowed_blocks(problem, config)
+    rows = pixels + k * problem.format.parts
     return config.num_stages * rows * taps * problem.dtype.itemsize
 
 
 def count_tiles(problem: Problem, config: triton.Config) -> int:
-    pixels, k, _ = tile_for(problem, config)
+    pixels, k, _ = narrowed_blocks(problem, config)
     return count_programs(problem, pixels, k)
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
-    return count_tiles(problem, config) * cdiv(problem.taps, tile_for(problem, config)[2])
+    return count_tiles(problem, config) * cdiv(
+        problem.reduction, narrowed_blocks(problem, config).taps
+    )
 
 
-def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
-    pixels, k, taps = tile_for(problem, config)
-    parts, fp32 = 1 + has_two_parts(problem), problem.dtype == torch.float32
-    shares = count_shares(cdiv(problem.taps, taps), problem, config)
-    steps, channels = cdiv(problem.taps, taps) // shares, problem.C // problem.groups
-    scattered = is_stored_in_rows(problem) and pixel_run(problem) == 1
-    sums = parts * pixels * k // (32 * config.num_warps)
-    registers = sums + (88 if scattered else 56)
-    programs = count_tiles(problem, config) * shares
+def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
+    pixels, k, taps = narrowed_blocks(problem, config)
+    parts, fp32 = problem.format.parts, problem.dtype == torch.float32
+    slices = count_slices(cdiv(problem.reduction, taps), problem, config)
+    steps, channels = cdiv(problem.reduction, taps) // slices, problem.C // problem.groups
+    scattered = is_stored_in_rows(problem) and pixels_in_a_load(problem) == 1
+    accumulators = parts * pixels * k // (32 * config.num_warps)
+    registers = accumulators + (88 if scattered else 56)
+    programs = count_tiles(problem, config) * slices
     load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
     depth, last = load * steps * taps, problem.layout == "channels_last"
-    packs = config.kwargs["PACKED"] and (fp32 or not (last or problem.taps == channels))
+    packs = config.kwargs["PACKED"] and (fp32 or not (last or problem.reduction == channels))
     # Words that one load takes: along the channels of a channels-last input, or else the pixels.
-    together = math.gcd(channels, 16 // problem.dtype.itemsize) if last else pixel_run(problem)
-    ragged = channels % taps > 0 and channels < problem.taps  # a step spans several places
+    together = (
+        math.gcd(channels, 16 // problem.dtype.itemsize) if last else pixels_in_a_load(problem)
+    )
+    ragged = channels % taps > 0 and channels < problem.reduction  # a block spans several taps
     apart = problem.stride[-1] * (problem.C if last else 1) * problem.dtype.itemsize  # two pixels
     return {
-        **finishing_counts(problem, gpu, shares),
+        **split_k_features(problem, gpu, slices),
         "call": 1,
         "earlier launch": packs,
-        "packed weight": problem.K * problem.taps * packs / gpu.multiprocessors,
-        "byte": problem.least_bytes / gpu.multiprocessors,
-        "multiply-add": depth * pixels * k * (2 * parts - 1) * (1 + fp32),
+        "packed weight": problem.K * problem.reduction * packs / gpu.sms,
+        "byte": problem.least_bytes / gpu.sms,
+        "multiply-add": depth * pixels * k * problem.format.mmas * (1 + fp32),
         "load": depth * pixels / together,
         "byte between loads": depth * pixels * (together == 1) * min(apart, SECTOR_BYTES),
         "lone output": load * pixels * k * (load == waves),
-        "decoded tap": depth * pixels * (ragged and steps > MOST_UNROLLED_STEPS),
-        "weight load": depth * k * parts / math.gcd(problem.taps, 16 // problem.dtype.itemsize),
-        "step of a warp": load * steps * config.num_warps,
+        "decoded tap": depth * pixels * (ragged and steps > MOST_UNROLLED_ITERATIONS),
+        "weight load": depth
+        * k
+        * parts
+        / math.gcd(problem.reduction, 16 // problem.dtype.itemsize),
+        "iteration of a warp": load * steps * config.num_warps,
         "weight split in the loop": depth * k * parts * (fp32 and not packs),
         "output": load * pixels * k,
         "scattered output": load * pixels * k * scattered,
-        "step of a wave": waves * steps,
+        "iteration of a wave": waves * steps,
     }
 
 
 def longest_sum(problem: Problem) -> int:
-    """With any config. Each iteration is one addition outside the tensor cores."""
+    """It holds for any config. Each iteration is one addition outside the tensor cores."""
     narrowest = min(config.kwargs["BLOCK_TAPS"] for config in BY_FORMAT[problem.number_format])
     return most_iterations(problem, narrowest, additions=1) * narrowest
+
+
+WGRAD_SMALL = wgrad_configs(32, 64, 64, 4, 2, warps=4, stages=3)
+WGRAD_FULL_WORDS = (*WGRAD_SMALL, *wgrad_configs(32, 64, 128, 2, 4, warps=4, stages=3))
+WGRAD_HALVES = (
+    *wgrad_configs(64, 64, 64, 4, 2, warps=4, stages=3),
+    *wgrad_configs(64, 128, 128, 1, 2, warps=8, stages=3),
+)
+WGRAD_BY_FORMAT = {
+    "fp32": (*WGRAD_FULL_WORDS, *wgrad_configs(32, 128, 128, 1, 2, warps=8, stages=3)),
+    "tf32": (*WGRAD_FULL_WORDS, *wgrad_configs(32, 256, 128, 1, 2, warps=8, stages=3)),
+    "fp16": WGRAD_HALVES,
+    "bf16": WGRAD_HALVES,
+}
+
+
+def slices_fit(problem: Problem, gpu: Gpu | None) -> str | None:
+    size = (count := fewest_slices(problem)) * slice_bytes(problem)
+    return (
+        over_workspace(size, "its partial sums")
+        if count > 1 and size > problem.workspace_bytes
+        else None
+    )
+
+
+def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    unit = "tf32" if problem.dtype == torch.float32 else "fp16"
+    return Cost(problem.flops * problem.format.mmas, problem.least_bytes, unit)
+
+
+def wgrad_shared(config: triton.Config, problem: Problem) -> int:
+    """Count the stages, and for fp32 tensors the input's block again as it is rounded or split."""
+    pixels, k, taps = narrowed_blocks(problem, config, least_k=16)
+    again = (problem.dtype == torch.float32) + (problem.format.parts - 1)
+    return (config.num_stages * (k + taps) + again * taps) * pixels * problem.dtype.itemsize
+
+
+def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
+    pixels, k, taps = narrowed_blocks(problem, config, least_k=16)
+    parts, fp32 = problem.format.parts, problem.dtype == torch.float32
+    last, widest = problem.layout == "channels_last", 16 // problem.dtype.itemsize
+    # Words that one load takes: along the channels of channels-last tensors, or else the pixels.
+    x_vector, dy_vector = (
+        math.gcd(it // problem.groups, widest) if last else pixels_in_a_load(problem)
+        for it in (problem.C, problem.K)
+    )
+    registers = parts * k * taps // (32 * config.num_warps) + (96 if x_vector > 1 else 160)
+    tiles = count_weight_tiles(
+        problem, problem.C // problem.groups, blocks := Blocks(pixels, k, taps)
+    )
+    iterations, shared_bytes = cdiv(problem.pixels, pixels), wgrad_shared(config, problem)
+    work = work_of(problem, config, gpu, blocks, tiles, iterations, registers, shared_bytes)
+    lone_loads = work.waves * work.iterations * (k + taps) / config.num_warps
+    depth = work.load * work.iterations * pixels
+    apart = problem.stride[-1] * (problem.C if last else 1)
+    found = work.features | {
+        "multiply-add": depth * k * taps * problem.format.mmas * (1 + fp32),
+        "input load": depth * taps / x_vector,
+        "gradient load": depth * k / dy_vector,
+        "uncoalesced word": depth * taps * last / math.gcd(problem.C // problem.groups, 64),
+        "byte of a lone program": work.features["byte"] * (work.load == work.waves),
+        "word between loads": depth * taps * (x_vector == 1) * min(apart - 1, 2 * widest),
+        "word split in the loop": depth * taps * parts * fp32,
+        "decoded pixel": depth * taps * (not is_one_by_one(problem)),
+        "decoded layer": depth * taps * (not is_one_by_one(problem) and problem.rank == 3),
+        "lone load of a thread": lone_loads * (x_vector == 1),
+    }
+    gathers_words = fp32 and not (
+        is_one_by_one(problem) and x_vector > 1
+    )  # each has its own address
+    return with_spills(found, config, gpu, k * taps, most=32 if gathers_words else 64)
+
+
+WGRAD = wgrad_rung(
+    "pointwise",
+    "one pass: round or split both operands in registers",
+    wgrad_pointwise,
+    Space(
+        all_of(WGRAD_BY_FORMAT),
+        lambda *_: WGRAD_SMALL[0],
+        features=wgrad_features,
+        shared=wgrad_shared,
+        by_format=WGRAD_BY_FORMAT,
+    ),
+    needs_tf32,
+    slices_fit,
+    cost=cost,
+    accuracy="a direct sum; in fp32 each operand has 22 bits, at any magnitude",
+)
 
 
 RUNG = Rung(
     "pointwise",
     "a layer that is bound by memory: split in registers, touch each byte once",
     "13_memory_bound.md",
-    conv2d_pointwise,
-    Space(all_of(BY_FORMAT), default, counts=counts, shared=shared, by_format=BY_FORMAT),
+    conv_pointwise,
+    Space(all_of(BY_FORMAT), default, features=features, shared=shared, by_format=BY_FORMAT),
     (needs_tf32,),
-    pointwise_gradient.cost,
+    cost,
     steps,
     takes_any_layer=True,
-    prepare=pack_taps,
-    weight_gradient=pointwise_gradient.RUNG,
+    prepare=pack_filters,
+    wgrad=WGRAD,
     accuracy="a direct sum; in fp32 each operand has 22 bits, at any magnitude",
     auto_limits=(sums_at_most(longest_sum),),
     passes_leaderboard=False,

@@ -4,7 +4,6 @@ A config's blocks are the phases along each axis. TRANSFORM says whether the inn
 `fft` or to a direct rung. With ON_CHIP there is no inner problem, and the blocks are fixed.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from triton_conv.autotune import select
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
     NO_BF16,
-    Counts,
+    Features,
     Rung,
     Space,
     needs_tf32,
@@ -24,17 +23,17 @@ from triton_conv.autotune.rung import (
     over_workspace,
 )
 from triton_conv.autotune.rungs import fft, tensor_core, tma
-from triton_conv.autotune.rungs.gradients import weight_gradient_rung
+from triton_conv.autotune.rungs.gradients import wgrad_rung
 from triton_conv.core.problem import Cost, Problem, cdiv, next_power_of_2
 from triton_conv.kernels.guard import recompute, tiles
 from triton_conv.kernels.guard.check import checked_shape
 from triton_conv.kernels.polyphase import blocks, signals
-from triton_conv.kernels.polyphase.launch import conv_polyphase, weight_gradient_polyphase
+from triton_conv.kernels.polyphase.launch import conv_polyphase, wgrad_polyphase
 
 MOST_CHANNELS = 16  # of a group. With more, the layer as it stands suits the other rungs
-FEWEST_PLACES = 64
+FEWEST_TAPS = 64
 # The inputs that a filter may span, by the number of axes along which it extends.
-MOST_PLACES = {1: 2**16, 2: 512**2, 3: 32**3}
+MOST_TAPS = {1: 2**16, 2: 512**2, 3: 32**3}
 LIMIT = "65,536 taps, 512x512 or 32x32x32"
 LARGEST_SIDE = 2048  # the inner images are smaller than the layer's, so size matters for longer
 
@@ -46,33 +45,13 @@ def polyphase_config(
     return triton.Config(phases | {"ON_CHIP": on_chip, "TRANSFORM": transform})
 
 
-PRODUCT_ON_CHIP = polyphase_config(1, 1, tiles.SEGMENT.value, on_chip=True)
+GEMM_ON_CHIP = polyphase_config(1, 1, tiles.SEGMENT.value, on_chip=True)
 TRANSFORM_ON_CHIP = polyphase_config(1, 1, signals.KEPT.value, on_chip=True, transform=True)
+DIRECT_PHASES = (1, 1, 16), (1, 1, 64), (1, 1, 128), (1, 64, 1), (1, 4, 4), (1, 8, 8), (4, 4, 4)
+FFT_PHASES = (1, 2, 2), (1, 4, 4), (1, 8, 8), (1, 16, 16), (16, 1, 1), (32, 1, 1), (8, 2, 2)
 BY_PHASES = (
-    *(
-        polyphase_config(*phases)
-        for phases in (
-            (1, 1, 16),
-            (1, 1, 64),
-            (1, 1, 128),
-            (1, 64, 1),
-            (1, 4, 4),
-            (1, 8, 8),
-            (4, 4, 4),
-        )
-    ),
-    *(
-        polyphase_config(*phases, transform=True)
-        for phases in (
-            (1, 2, 2),
-            (1, 4, 4),
-            (1, 8, 8),
-            (1, 16, 16),
-            (16, 1, 1),
-            (32, 1, 1),
-            (8, 2, 2),
-        )
-    ),
+    *(polyphase_config(*phases) for phases in DIRECT_PHASES),
+    *(polyphase_config(*phases, transform=True) for phases in FFT_PHASES),
 )
 
 
@@ -83,8 +62,8 @@ def few_channels(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def long_filter(problem: Problem, gpu: Gpu | None) -> str | None:
-    if math.prod(problem.weight_shape[2:]) < FEWEST_PLACES:
-        return f"takes only filters of {FEWEST_PLACES} taps or more on each channel"
+    if problem.filter_taps < FEWEST_TAPS:
+        return f"takes only filters of {FEWEST_TAPS} taps or more on each channel"
     if max(problem.stride) > max(problem.reach):
         return "takes no stride that is longer than the filter"
     if max(problem.padded_size) >= 2**30:
@@ -94,27 +73,26 @@ def long_filter(problem: Problem, gpu: Gpu | None) -> str | None:
 
 def within_limit(problem: Problem, gpu: Gpu | None) -> str | None:
     long = [reach for reach in problem.reach if reach > 1]
-    if long and (math.prod(long) > MOST_PLACES[len(long)] or max(long) > MOST_PLACES[1]):
+    if long and (math.prod(long) > MOST_TAPS[len(long)] or max(long) > MOST_TAPS[1]):
         return f"takes filters that span up to {LIMIT}, not {'x'.join(map(str, long))}"
     return None
 
 
 def is_just_too_long(problem: Problem, gpu: Gpu | None) -> bool:
-    """Whether only the filter's length keeps this rung from a problem that it would speed up.
+    """Return whether only the filter's length keeps this rung from speeding a problem up.
 
     A direct sum loses little if the filter is mostly gaps, or if it makes few outputs.
     """
-    places, outputs = (math.prod(it[2:]) for it in (problem.weight_shape, problem.output_shape))
     return (
-        places > min(MOST_PLACES.values())
-        and outputs >= FEWEST_PLACES
+        problem.filter_taps > min(MOST_TAPS.values())
+        and math.prod(problem.output_shape[2:]) >= FEWEST_TAPS
         and [limit for limit in LIMITS if limit(problem, gpu)] == [within_limit]
     )
 
 
 @functools.lru_cache(4096)
 def best_for(inner: Problem, transform: bool, gpu: Gpu | None) -> tuple[Rung, triton.Config, float]:
-    """The rung and the config for an inner problem, and its nanoseconds by the cost model."""
+    """Return the rung and the config for an inner problem, and its predicted nanoseconds."""
     rungs = [
         in_pass(it, inner) for it in ((fft.RUNG,) if transform else (tensor_core.RUNG, tma.RUNG))
     ]
@@ -129,8 +107,8 @@ def best_for(inner: Problem, transform: bool, gpu: Gpu | None) -> tuple[Rung, tr
 
 
 def in_pass(rung: Rung, problem: Problem) -> Rung:
-    assert rung.weight_gradient
-    return rung.weight_gradient if problem.pass_ == "weight_gradient" else rung
+    assert rung.wgrad
+    return rung.wgrad if problem.pass_ == "weight_gradient" else rung
 
 
 def inner_rung(gpu: Gpu | None, inner: Problem, transform: bool) -> Callable[..., None]:
@@ -140,16 +118,16 @@ def inner_rung(gpu: Gpu | None, inner: Problem, transform: bool) -> Callable[...
 
 
 def first_inner(problem: Problem, config: triton.Config) -> tuple[Problem, int]:
-    """The inner problem of the first piece, and how many such pieces the problem has."""
+    """Return the inner problem of the first piece, and how many such pieces there are."""
     piece = blocks.piece_size(problem, config)
     assert piece
     pieces = math.prod(map(cdiv, (problem.N, *problem.output_shape[2:]), piece))
     return blocks.inner_problem(problem, config, piece), pieces
 
 
-def misfit(config: triton.Config, problem: Problem) -> str | None:
+def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
     if config.kwargs["ON_CHIP"]:
-        return on_chip_misfit(config, problem)
+        return on_chip_refusal(config, problem)
     phases = [config.kwargs[axis] for axis in blocks.AXES]
     reach = (1, *problem.reach)[-3:]
     if any(count > next_power_of_2(span) for count, span in zip(phases, reach, strict=True)):
@@ -168,10 +146,10 @@ def misfit(config: triton.Config, problem: Problem) -> str | None:
     return f"for its inner problem, {rung.name} {reason}" if reason not in (None, NO_BF16) else None
 
 
-def on_chip_misfit(config: triton.Config, problem: Problem) -> str | None:
+def on_chip_refusal(config: triton.Config, problem: Problem) -> str | None:
     if problem.pass_ == "weight_gradient":
         return "the weight's gradient has no kernel that stays on the chip"
-    if config.kwargs not in (PRODUCT_ON_CHIP.kwargs, TRANSFORM_ON_CHIP.kwargs):
+    if config.kwargs not in (GEMM_ON_CHIP.kwargs, TRANSFORM_ON_CHIP.kwargs):
         return "on the chip, the blocks are 1x1x32, or 1x1x2048 for the transform"
     if not config.kwargs["TRANSFORM"]:
         return None
@@ -184,15 +162,15 @@ def on_chip_misfit(config: triton.Config, problem: Problem) -> str | None:
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    return PRODUCT_ON_CHIP if misfit(TRANSFORM_ON_CHIP, problem) else TRANSFORM_ON_CHIP
+    return GEMM_ON_CHIP if cannot_implement(TRANSFORM_ON_CHIP, problem) else TRANSFORM_ON_CHIP
 
 
-def gradient_default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    return next(config for config in BY_PHASES if not misfit(config, problem))
+def wgrad_default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    return next(config for config in BY_PHASES if not cannot_implement(config, problem))
 
 
-def gradient_fits(problem: Problem, gpu: Gpu | None) -> str | None:
-    fits = any(not misfit(config, problem) for config in BY_PHASES)
+def wgrad_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    fits = any(not cannot_implement(config, problem) for config in BY_PHASES)
     return None if fits else "has no blocks that fit this filter and the workspace"
 
 
@@ -226,12 +204,12 @@ def steps(problem: Problem, config: triton.Config) -> int:
     C = problem.C // problem.groups
     if config.kwargs["TRANSFORM"]:  # a transform is about as many operations as 20 products
         return 20 * signals.count_pairs(problem) * (C * signals.count_pieces(problem) + 1)
-    return recompute.grid_for(problem, 1, True).tiles * tiles.count_segmented_steps(problem)
+    return recompute.grid_for(problem, 1, True).tiles * tiles.count_segmented_iterations(problem)
 
 
-def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
-    each = 1 / gpu.multiprocessors
-    found: Counts = {"call": 1, "byte": problem.least_bytes * each}
+def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
+    each = 1 / gpu.sms
+    found: Features = {"call": 1, "byte": problem.least_bytes * each}
     if not config.kwargs["ON_CHIP"]:
         inner, pieces = first_inner(problem, config)
         way = "transform" if config.kwargs["TRANSFORM"] else "direct sum"
@@ -239,22 +217,20 @@ def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
             f"piece, {way}": pieces,
             f"inner nanosecond, {way}": pieces * best_for(inner, way == "transform", gpu)[2],
             f"shuffled byte, {way}": pieces * blocks.shuffled_bytes(inner) * each,
-            "Toeplitz weight": inner.K * inner.taps * each,
+            "Toeplitz weight": inner.K * inner.reduction * each,
         }
     C = problem.C // problem.groups
     if config.kwargs["TRANSFORM"]:
-        load, depth = (
-            cdiv(signals.count_pairs(problem), gpu.multiprocessors),
-            C * signals.count_pieces(problem),
-        )
+        load = cdiv(signals.count_pairs(problem), gpu.sms)
+        depth = C * signals.count_pieces(problem)
         return found | {
             "transform call": 1,
             "transform": load * (depth + 1) + problem.K * depth * each,
             "transform of a wave": cdiv(load, 2) * (depth + 1),
         }
-    load = cdiv(recompute.grid_for(problem, 1, True).tiles, gpu.multiprocessors) * recompute.WARPS
-    depth = tiles.count_segmented_steps(problem)
-    return found | {"step": load * depth, "step of a wave": cdiv(load, 8) * depth}
+    load = cdiv(recompute.grid_for(problem, 1, True).tiles, gpu.sms) * recompute.WARPS
+    depth = tiles.count_segmented_iterations(problem)
+    return found | {"iteration": load * depth, "iteration of a wave": cdiv(load, 8) * depth}
 
 
 def launchers(launch: Callable[..., None]) -> dict[str, Any]:
@@ -264,6 +240,7 @@ def launchers(launch: Callable[..., None]) -> dict[str, Any]:
     return {"launch": launcher_for(None), "launcher_for": launcher_for}
 
 
+GUARDED_TRANSFORMS = "its transforms are guarded: unsafe data is summed directly"
 LIMITS = needs_tf32, no_split_on_amd, few_channels, long_filter, within_limit
 RUNG: Rung = Rung(
     "polyphase",
@@ -271,27 +248,25 @@ RUNG: Rung = Rung(
     "14_polyphase.md",
     **launchers(conv_polyphase),
     space=Space(
-        (PRODUCT_ON_CHIP, TRANSFORM_ON_CHIP, *BY_PHASES), default, misfit, counts,
+        (GEMM_ON_CHIP, TRANSFORM_ON_CHIP, *BY_PHASES), default, cannot_implement, features,
         largest_side=LARGEST_SIDE,
     ),
     limits=LIMITS,
     cost=cost,
     steps=steps,
     takes_any_layer=True,
-    weight_gradient=dataclasses.replace(
-        weight_gradient_rung(
-            "polyphase",
-            "the inner weight's gradient, summed along its diagonals",
-            weight_gradient_polyphase,
-            Space(BY_PHASES, gradient_default, misfit, counts, largest_side=LARGEST_SIDE),
-            *LIMITS,
-            gradient_fits,
-            cost=cost,
-            accuracy="its transforms are guarded: unsafe data is summed directly",
+    wgrad=wgrad_rung(
+        "polyphase",
+        "the inner weight's gradient, summed along its diagonals",
+        space=Space(
+            BY_PHASES, wgrad_default, cannot_implement, features, largest_side=LARGEST_SIDE
         ),
+        limits=(*LIMITS, wgrad_fits),
+        cost=cost,
         steps=steps,
-        **launchers(weight_gradient_polyphase),
+        accuracy=GUARDED_TRANSFORMS,
+        **launchers(wgrad_polyphase),
     ),
-    accuracy="its transforms are guarded: unsafe data is summed directly",
+    accuracy=GUARDED_TRANSFORMS,
     passes_leaderboard=False,
 )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The configs, limits and costs of `tensor_core`."""
+"""The configs, limits and costs of `tensor_core`: fprop first, then wgrad."""
 
 import math
 
@@ -7,161 +7,276 @@ import triton
 
 from triton_conv.autotune.cost_model import is_stored_in_rows, schedule, with_spills
 from triton_conv.autotune.gpus import Gpu
-from triton_conv.autotune.rung import Counts, Rung, Space, no_split_on_amd, over_workspace
-from triton_conv.autotune.rungs import tensor_core_gradient
+from triton_conv.autotune.rung import (
+    Features,
+    Rung,
+    Space,
+    all_of,
+    gemm_config,
+    no_split_on_amd,
+    over_workspace,
+)
+from triton_conv.autotune.rungs.fft import suits
+from triton_conv.autotune.rungs.gradients import wgrad_configs, wgrad_rung, work_of
 from triton_conv.core.problem import Cost, Problem, cdiv
-from triton_conv.kernels.common.folding import folded
-from triton_conv.kernels.common.split import has_two_parts
+from triton_conv.kernels.common.weights import folded
+from triton_conv.kernels.common.wgrad import count_weight_tiles
 from triton_conv.kernels.implicit_gemm import count_programs
 from triton_conv.kernels.tensor_core.launch import (
-    MOST_SCALED_SUMS,
-    blocks_for,
+    MOST_PROMOTED,
     chunk_size,
-    conv2d_tensor_core,
+    conv_tensor_core,
+    fitted_blocks,
+    prepare_split_weight,
     row_bytes,
-    split_weight,
 )
-from triton_conv.kernels.tensor_core.split import run_length, stored_channels
-
-
-def tensor_core_config(pixels: int, k: int, taps: int, *, warps: int, stages: int) -> triton.Config:
-    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps}
-    return triton.Config(blocks, num_warps=warps, num_stages=stages)
-
+from triton_conv.kernels.tensor_core.split import is_narrow, stored_channels
+from triton_conv.kernels.tensor_core.wgrad import (
+    gathering_gemm,
+    images_that_fit,
+    padded_inputs,
+    skipping_pixels,
+    wgrad_tensor_core,
+    with_merged_groups,
+)
 
 CONFIGS = (
-    tensor_core_config(128, 128, 64, warps=8, stages=3),
-    tensor_core_config(128, 64, 64, warps=8, stages=4),
-    tensor_core_config(128, 64, 64, warps=4, stages=2),
-    tensor_core_config(64, 128, 64, warps=4, stages=2),
-    tensor_core_config(64, 64, 64, warps=4, stages=3),
-    tensor_core_config(64, 64, 64, warps=4, stages=2),
-    tensor_core_config(128, 64, 32, warps=4, stages=3),
-    tensor_core_config(64, 64, 32, warps=4, stages=2),
-    tensor_core_config(64, 32, 64, warps=4, stages=4),
-    tensor_core_config(128, 32, 32, warps=4, stages=3),
-    tensor_core_config(128, 16, 32, warps=4, stages=3),
+    gemm_config(128, 128, 64, warps=8, stages=3),
+    gemm_config(128, 64, 64, warps=8, stages=4),
+    gemm_config(128, 64, 64, warps=4, stages=2),
+    gemm_config(64, 128, 64, warps=4, stages=2),
+    gemm_config(64, 64, 64, warps=4, stages=3),
+    gemm_config(64, 64, 64, warps=4, stages=2),
+    gemm_config(128, 64, 32, warps=4, stages=3),
+    gemm_config(64, 64, 32, warps=4, stages=2),
+    gemm_config(64, 32, 64, warps=4, stages=4),
+    gemm_config(128, 32, 32, warps=4, stages=3),
+    gemm_config(128, 16, 32, warps=4, stages=3),
     # For operands in one part.
-    tensor_core_config(128, 64, 64, warps=4, stages=3),
-    tensor_core_config(128, 128, 64, warps=4, stages=3),
-    tensor_core_config(128, 128, 64, warps=4, stages=5),
-    tensor_core_config(256, 128, 64, warps=8, stages=4),
-    tensor_core_config(128, 128, 128, warps=8, stages=3),
+    gemm_config(128, 64, 64, warps=4, stages=3),
+    gemm_config(128, 128, 64, warps=4, stages=3),
+    gemm_config(128, 128, 64, warps=4, stages=5),
+    gemm_config(256, 128, 64, warps=8, stages=4),
+    gemm_config(128, 128, 128, warps=8, stages=3),
 )
-MOST_LIVE_WORDS = 160  # of a thread: its sums, and its share of a block of the input
+MOST_LIVE_WORDS = 160  # of a thread: its accumulators, and its part of a block of the input
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
     """Small enough for the 99 KiB of shared memory that every supported GPU has."""
     k = problem.K // problem.groups
     if gpu and not gpu.has_tf32:  # on a T4, Triton multiplies in registers, and a large tile spills
-        return tensor_core_config(64, 32, 16, warps=4, stages=2)
+        return gemm_config(64, 32, 16, warps=4, stages=2)
     if k <= 32:
-        return tensor_core_config(128, 16 if k <= 16 else 32, 32, warps=4, stages=3)
+        return gemm_config(128, 16 if k <= 16 else 32, 32, warps=4, stages=3)
     if k > 64 and problem.dtype != torch.float32:
-        return tensor_core_config(128, 128, 64, warps=4, stages=3)
-    return tensor_core_config(64, 64, 64, warps=4, stages=3)
+        return gemm_config(128, 128, 64, warps=4, stages=3)
+    return gemm_config(64, 64, 64, warps=4, stages=3)
 
 
-def misfit(config: triton.Config, problem: Problem) -> str | None:
-    sums = config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
-    if has_two_parts(problem) and sums > MOST_SCALED_SUMS:
-        return f"fp32 keeps two sets of sums, and 2 x {sums} do not fit a thread's registers"
-    return row_misfit(config, problem)
+def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
+    accumulators = (
+        config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
+    )
+    if problem.format.parts == 2 and accumulators > MOST_PROMOTED:
+        return f"promotion needs 2 x {accumulators} accumulators, too many for a thread's registers"
+    return row_refusal(config, problem)
 
 
-def row_misfit(config: triton.Config, problem: Problem) -> str | None:
+def row_refusal(config: triton.Config, problem: Problem) -> str | None:
     problem = folded(problem, config)
     size = row_bytes(problem, config) * min(problem.reach[0], problem.input_shape[2])
-    return None if chunk_size(problem, config)[1] > 0 else over_workspace(size, "one output row")
+    return None if chunk_size(problem, config).rows > 0 else over_workspace(size, "one output row")
 
 
 def one_row_fits(problem: Problem, gpu: Gpu | None) -> str | None:
-    return row_misfit(default(problem, gpu), problem)
+    return row_refusal(default(problem, gpu), problem)
+
+
+def is_copied(problem: Problem) -> bool:
+    """Return whether the operands go through a split, and are not read where they lie."""
+    return problem.format.scaled or problem.layout != "channels_last"
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
-    # (products, further bytes for each operand element): its parts, written and read back.
-    products, extra = {"fp32": (3, 4 + 4), "tf32": (1, 2 + 2)}.get(
-        problem.number_format, (1, 0 if problem.layout == "channels_last" else 2 + 2)
-    )
+    extra = 2 * problem.format.operand_bytes * is_copied(problem)  # written, then read back
     elements = math.prod(problem.input_shape)
-    elements += 0 if prepared else problem.K * problem.taps
-    return Cost(products * problem.flops, problem.least_bytes + extra * elements, "fp16")
-
-
-def is_narrow(problem: Problem, config: triton.Config) -> bool:
-    """Whether the product reads the input in fp32, and splits it at each step."""
-    return problem.dtype == torch.float32 and not run_length(problem, config)
+    elements += 0 if prepared else problem.K * problem.reduction
+    return Cost(problem.format.mmas * problem.flops, problem.least_bytes + extra * elements, "fp16")
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    """Bytes of shared memory: a block of each operand a stage. Before Hopper, a stage less."""
-    pixels, k, taps = blocks_for(problem, config)
-    part_bytes = 4 if has_two_parts(problem) else 2
+    """Each stage holds a block of each operand. Before Hopper, there is one stage less."""
+    pixels, k, taps = fitted_blocks(problem, config)
+    part_bytes = problem.format.operand_bytes
     input_bytes = 4 if is_narrow(problem, config) else part_bytes
     return config.num_stages * (pixels * input_bytes + k * part_bytes) * taps
 
 
-def splitting_counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
-    """What comes before the product, in this rung and in `tma`."""
+def split_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
+    """Count what comes before the GEMM, in this rung and in `tma`."""
     wide, channels = folded(problem, config), stored_channels(problem, config)
-    repacked = problem.dtype == torch.float32 or problem.layout != "channels_last"
+    repacked = is_copied(problem)
     inputs = math.prod(problem.input_shape) // problem.C * problem.groups * channels
     images, rows = chunk_size(wide, config)
     pieces = cdiv(wide.N, max(images, 1)) * cdiv(wide.output_shape[2], max(rows, 1))
     return {
         "call": pieces,
         "earlier launch": pieces * repacked + (wide is not problem),
-        "byte": problem.least_bytes / gpu.multiprocessors,
-        "split word": inputs * repacked * (1 + has_two_parts(problem)) / gpu.multiprocessors,
-        "split weight": wide.K * wide.taps * repacked / gpu.multiprocessors,
+        "byte": problem.least_bytes / gpu.sms,
+        "split word": inputs * repacked * problem.format.parts / gpu.sms,
+        "split weight": wide.K * wide.reduction * repacked / gpu.sms,
     }
 
 
-def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
+def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     problem = folded(layer, config)
-    pixels, k, taps = blocks_for(problem, config)
-    parts, scaled = 1 + has_two_parts(problem), problem.dtype == torch.float32
-    sums = (1 + scaled) * pixels * k // (32 * config.num_warps)
+    pixels, k, taps = fitted_blocks(problem, config)
+    parts, scaled = problem.format.parts, problem.format.scaled
+    accumulators = (1 + scaled) * pixels * k // (32 * config.num_warps)
     programs = count_programs(problem, pixels, k)
-    load, waves = schedule(programs, config, 96 + sums, shared(config, problem), gpu)
+    load, waves = schedule(programs, config, 96 + accumulators, shared(config, problem), gpu)
     channels = stored_channels(problem, config)
-    steps = cdiv(channels * math.prod(problem.weight_shape[2:]), taps)
+    steps = cdiv(channels * problem.filter_taps, taps)
     depth = load * steps * taps
-    spills = parts > 1 and sums + pixels * taps // (32 * config.num_warps) > MOST_LIVE_WORDS
-    found = splitting_counts(config, layer, gpu) | {
+    spills = parts > 1 and accumulators + pixels * taps // (32 * config.num_warps) > MOST_LIVE_WORDS
+    found = split_features(config, layer, gpu) | {
         f"multiply-add, parts={parts}": depth * pixels * k,
         "multiply-add that spills": depth * pixels * k * spills,
         "input word": depth * pixels * parts,
         "word split in the loop": depth * pixels * is_narrow(problem, config),
         "masked word": depth * pixels * problem.padded,
-        "broken run": depth * pixels * parts / math.gcd(channels, taps),
+        "uncoalesced word": depth * pixels * parts / math.gcd(channels, taps),
         "weight word": depth * k * parts,
-        "scaled sum": load * steps * pixels * k * scaled,
+        "scaled accumulator": load * steps * pixels * k * scaled,
         "scattered output": load * pixels * k * is_stored_in_rows(problem),
         "lone output": load * pixels * k * (load == waves),  # with no other program to overlap it
-        "step of a wave": waves * steps,
-        "step with two stages": waves * steps * (config.num_stages == 2),
+        "iteration of a wave": waves * steps,
+        "iteration with two stages": waves * steps * (config.num_stages == 2),
     }
-    # With `mma.sync`, a third stage of long steps also takes registers for its pointers.
+    # With `mma.sync`, a third stage of long iterations also takes registers for its pointers.
     is_deep = gpu.uses_mma_sync and config.num_stages > 2 and taps > 32
     most = 128 if parts == 1 else 16 if is_deep else 32
     return with_spills(found, config, gpu, pixels * k, most)
+
+
+WGRAD_SMALL = wgrad_configs(64, 64, 64, 2, 4, warps=4, stages=3)
+# Half the pixels an iteration, for `mma.sync`, which needs both parts of both operands in
+# registers.
+SHORT_ITERATIONS = wgrad_configs(32, 64, 64, 2, 4, warps=4, stages=3)
+ONE_PART = (
+    *WGRAD_SMALL,
+    *wgrad_configs(64, 128, 128, 2, 1, 4, warps=4, stages=3),
+    *wgrad_configs(64, 128, 128, 2, 1, warps=8, stages=3),
+    *wgrad_configs(64, 128, 256, 1, 2, 4, warps=8, stages=4),
+)
+WGRAD_BY_FORMAT = {
+    "fp32": (
+        *WGRAD_SMALL,
+        *wgrad_configs(32, 64, 128, 2, 4, warps=4, stages=4),
+        *wgrad_configs(64, 128, 128, 1, 2, 4, warps=8, stages=3),
+        *SHORT_ITERATIONS,
+    ),
+    **dict.fromkeys(("tf32", "fp16", "bf16"), ONE_PART),
+}
+
+
+def wgrad_default(problem: Problem, gpu: Gpu | None) -> triton.Config:
+    if gpu and not gpu.has_tf32:  # on a T4, Triton multiplies in registers, and a large tile spills
+        return wgrad_configs(16, 32, 64, 4, warps=4, stages=2)[0]
+    return WGRAD_SMALL[0]
+
+
+def one_image_fits(problem: Problem, gpu: Gpu | None) -> str | None:
+    images = images_that_fit(problem, in_place=problem.layout == "channels_last")
+    return None if images > 0 else "has no room for one image's split operands"
+
+
+def operand_words(problem: Problem) -> int:
+    return math.prod(skipping_pixels(problem).input_shape) + problem.pixels * problem.K
+
+
+def wgrad_cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
+    # Each element is read once more for its amax, and its parts are written and read back.
+    extra = 4 * problem.format.scaled + 2 * problem.format.operand_bytes * is_copied(problem)
+    traffic = problem.least_bytes + extra * operand_words(problem)
+    return Cost(problem.format.mmas * problem.flops, traffic, "fp16")
+
+
+def wgrad_shared(config: triton.Config, problem: Problem) -> int:
+    pixels, k, taps = gathering_gemm(with_merged_groups(problem), config).blocks
+    return config.num_stages * pixels * (k + taps) * problem.format.operand_bytes
+
+
+def wgrad_suits(config: triton.Config, gpu: Gpu) -> bool:
+    return gpu.uses_mma_sync or config not in SHORT_ITERATIONS
+
+
+def wgrad_split_features(problem: Problem, gpu: Gpu) -> Features:
+    """Count what comes before wgrad's GEMM, in this rung and in `tma`."""
+    scaled, words = problem.format.scaled, operand_words(problem) / gpu.sms
+    repacked = problem.layout != "channels_last"
+    return {
+        "scaled call": scaled,
+        "scaled word": words * scaled,
+        "second part": words * (problem.format.parts - 1),
+        "repacked word": words * (repacked and not scaled),
+    }
+
+
+def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
+    wide, parts = with_merged_groups(problem), problem.format.parts
+    gemm = gathering_gemm(wide, config)
+    pixels, k, taps = gemm.blocks
+    registers = problem.format.mmas * k * taps // (32 * config.num_warps) + 64
+    tiles = count_weight_tiles(wide, padded_inputs(wide), gemm.blocks)
+    room = wgrad_shared(config, problem)
+    work = work_of(problem, config, gpu, gemm.blocks, tiles, gemm.boxes, registers, room)
+    depth = work.load * work.iterations * pixels
+    found = work.features | wgrad_split_features(problem, gpu) | {
+        f"multiply-add, parts={parts}": depth * k * taps,
+        "input word": depth * taps * parts,
+        "masked word": depth * taps * problem.padded,
+        "uncoalesced word": depth * taps * parts / math.gcd(padded_inputs(wide), 64),
+        "gradient word": depth * k * parts,
+        "decoded coordinate": depth * problem.rank,
+    }  # fmt: skip
+    in_two_parts = 16 if gpu.uses_mma_sync and pixels * taps > 32 * 64 else 32
+    return with_spills(found, config, gpu, k * taps, most=in_two_parts if parts > 1 else 64)
+
+
+WGRAD = wgrad_rung(
+    "tensor_core",
+    "split operands, with a scale for each channel",
+    wgrad_tensor_core,
+    Space(
+        all_of(WGRAD_BY_FORMAT),
+        wgrad_default,
+        features=wgrad_features,
+        shared=wgrad_shared,
+        by_format=WGRAD_BY_FORMAT,
+        suits=suits,
+    ),
+    no_split_on_amd,
+    one_image_fits,
+    cost=wgrad_cost,
+    reads_channels_last=True,
+    accuracy="a direct sum; elements for which the split loses bits are recomputed",
+)
 
 
 RUNG = Rung(
     "tensor_core",
     "split fp32 into fp16 parts, for tensor cores at fp32 accuracy",
     "05_tensor_core.md",
-    conv2d_tensor_core,
-    Space(CONFIGS, default, misfit, counts, shared),
+    conv_tensor_core,
+    Space(CONFIGS, default, cannot_implement, features, shared),
     (no_split_on_amd, one_row_fits),
     cost,
     takes_any_layer=True,
-    prepare=split_weight,
+    prepare=prepare_split_weight,
     reads_channels_last=True,
-    weight_gradient=tensor_core_gradient.RUNG,
+    wgrad=WGRAD,
     accuracy="a direct sum; outputs for which the split loses bits are recomputed",
     passes_leaderboard=False,
 )

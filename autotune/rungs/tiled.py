@@ -2,7 +2,7 @@
 
 import triton
 
-from triton_conv.autotune.rung import Rung, Space, fp32_only, no_groups
+from triton_conv.autotune.rung import FP32_TENSORS, Rung, Space, no_groups
 from triton_conv.kernels.tiled import conv2d_tiled
 
 # Told how many registers it may take, the assembler spends them on starting loads early.
@@ -17,7 +17,8 @@ RUNG = Rung(
     "02_tiled.md",
     conv2d_tiled,
     Space(CONFIGS, lambda problem, gpu: CONFIGS[problem.K > 64]),
-    (fp32_only, no_groups),
+    (no_groups,),
+    formats=FP32_TENSORS,
     takes_strides=False,
     packs_weight=True,
 )

@@ -1,4 +1,4 @@
-"""The configs, limits and costs of `tma`."""
+"""The configs, limits and costs of `tma`: fprop first, then wgrad."""
 
 import functools
 import math
@@ -7,58 +7,54 @@ from collections.abc import Callable
 import torch
 import triton
 
-from triton_conv.autotune.cost_model import (
-    all_of,
-    finishing_counts,
-    is_stored_in_rows,
-    with_shares,
-    with_spills,
-)
+from triton_conv.autotune.cost_model import is_stored_in_rows, split_k_features, with_spills
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
-    Counts,
+    Features,
     Rung,
     Space,
+    all_of,
+    gemm_config,
     needs_hopper,
     stride_divides_row,
     sums_at_most,
+    with_split_k,
 )
-from triton_conv.autotune.rungs import tensor_core, tma_gradient
+from triton_conv.autotune.rungs import tensor_core
+from triton_conv.autotune.rungs.gradients import wgrad_rung, with_programs, work_of
+from triton_conv.core.formats import FORMATS
 from triton_conv.core.problem import Problem, cdiv
-from triton_conv.kernels.common.folding import folded
-from triton_conv.kernels.common.rounding import LONGEST_SUM_INSIDE, most_iterations
-from triton_conv.kernels.common.split import has_two_parts
-from triton_conv.kernels.tensor_core.launch import split_weight
-from triton_conv.kernels.tensor_core.split import SHORTEST_RUN
+from triton_conv.kernels.common.args import blocks_of
+from triton_conv.kernels.common.rounding import most_iterations
+from triton_conv.kernels.common.weights import folded
+from triton_conv.kernels.common.wgrad import count_weight_tiles
+from triton_conv.kernels.tensor_core.launch import prepare_split_weight
+from triton_conv.kernels.tensor_core.split import SHORTEST_DOT
+from triton_conv.kernels.tensor_core.wgrad import padded_inputs, with_merged_groups
 from triton_conv.kernels.tma.launch import (
     STORE_BYTES,
     WIDEST_BOX,
-    channels_a_step,
-    choose_box,
-    conv2d_tma,
-    count_boxes,
-    count_steps,
-    full_phases,
-    is_flattened,
+    conv_tma,
+    count_box_tiles,
+    count_iterations,
+    is_persistent,
     programs_at_once,
-    shares_for,
     stage_bytes,
     stores_boxes,
+    tma_blocks,
+    tma_slices,
+    zero_taps,
 )
+from triton_conv.kernels.tma.wgrad import tma_gemm, wgrad_tma
 
-MOST_SUMS = 128  # of a thread
-
-
-def tma_config(
-    pixels: int, k: int, taps: int, *,
-    warps: int, stages: int, shares: int = 1, maxnreg: int | None = None,
-) -> triton.Config:  # fmt: skip
-    kwargs = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps, "SHARES": shares}
-    return triton.Config(kwargs, num_warps=warps, num_stages=stages, maxnreg=maxnreg)
+MOST_ACCUMULATORS = 128  # of a thread
 
 
-SMALL = with_shares(tma_config(64, 64, 64, warps=4, stages=4), 3, 9)
-TWO_AT_ONCE = with_shares(tma_config(128, 128, 64, warps=4, stages=3), 3)
+tma_config = functools.partial(gemm_config, SHARES=1)
+
+
+SMALL = with_split_k(tma_config(64, 64, 64, warps=4, stages=4), 3, 9)
+TWO_AT_ONCE = with_split_k(tma_config(128, 128, 64, warps=4, stages=3), 3)
 BY_FORMAT = {
     "fp32": (
         *SMALL,
@@ -68,7 +64,7 @@ BY_FORMAT = {
     "tf32": (
         *SMALL,
         *TWO_AT_ONCE,
-        tma_config(256, 64, 64, warps=8, stages=3, maxnreg=128),
+        tma_config(256, 64, 64, warps=8, stages=3, registers=128),
         tma_config(128, 64, 64, warps=4, stages=4),
     ),
     **dict.fromkeys(
@@ -76,7 +72,7 @@ BY_FORMAT = {
         (
             *SMALL,
             *TWO_AT_ONCE,
-            *with_shares(tma_config(256, 128, 64, warps=8, stages=4), 2, 3, 4),
+            *with_split_k(tma_config(256, 128, 64, warps=8, stages=4), 2, 3, 4),
             tma_config(256, 64, 64, warps=4, stages=2),
             tma_config(128, 128, 64, warps=8, stages=5),
             tma_config(128, 64, 64, warps=4, stages=3),
@@ -89,14 +85,14 @@ def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
     return SMALL[0]
 
 
-def misfit(config: triton.Config, problem: Problem) -> str | None:
-    pixels, k, taps = (config.kwargs[f"BLOCK_{axis}"] for axis in ("PIXELS", "K", "TAPS"))
+def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
+    pixels, k, taps = blocks_of(config)
     if max(pixels, k, taps) > WIDEST_BOX:
         return f"no side of a box may be over {WIDEST_BOX}"
-    sums = pixels * k * (1 + has_two_parts(problem)) // (32 * config.num_warps)
-    if sums > min(MOST_SUMS, (config.maxnreg or 256) // 2):
-        return f"{sums} sums do not fit a thread's registers"
-    return tensor_core.row_misfit(config, problem)
+    accumulators = pixels * k * problem.format.parts // (32 * config.num_warps)
+    if accumulators > min(MOST_ACCUMULATORS, (config.maxnreg or 256) // 2):
+        return f"{accumulators} accumulators do not fit a thread's registers"
+    return tensor_core.row_refusal(config, problem)
 
 
 def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
@@ -104,102 +100,199 @@ def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
     in_place = problem.dtype != torch.float32 and problem.layout == "channels_last"
     if problem.stride[-1] > 1 and not in_place:
         return "takes a stride along a row only on 16-bit channels-last tensors"
-    if 2 * (channels := problem.C // problem.groups) <= SHORTEST_RUN:
-        return f"takes more than {SHORTEST_RUN // 2} input channels a group, not {channels}"
-    if channels_a_step(problem, default(problem, gpu)) < SHORTEST_RUN:
-        return f"takes 16-bit channels only in multiples of {SHORTEST_RUN}, not {channels}"
-    if problem.taps > (most := max(LONGEST_SUM_INSIDE.values())) and not has_two_parts(problem):
-        return f"sums at most {most} taps inside the tensor cores"
-    return tensor_core.row_misfit(default(problem, gpu), problem)
+    if 2 * (channels := problem.C // problem.groups) <= SHORTEST_DOT:
+        return f"takes more than {SHORTEST_DOT // 2} input channels a group, not {channels}"
+    if tma_blocks(problem, default(problem, gpu)).taps < SHORTEST_DOT:
+        return f"takes 16-bit channels only in multiples of {SHORTEST_DOT}, not {channels}"
+    if (
+        problem.reduction > (most := max(it.longest_mma_sum for it in FORMATS.values()))
+        and problem.format.parts == 1
+    ):
+        return f"sums at most {most} terms inside the tensor cores"
+    return tensor_core.row_refusal(default(problem, gpu), problem)
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    """The least that makes a pipeline: the launcher drops the stages that do not fit."""
+    """Return the least that makes a pipeline: the launcher drops the stages that do not fit."""
     return min(config.num_stages, 2) * stage_bytes(problem, config) + STORE_BYTES
 
 
 def launcher_for(gpu: Gpu | None) -> Callable[..., None]:
-    return functools.partial(conv2d_tma, room=gpu and gpu.architecture.shared_bytes)
-
-
-def count_tiles(problem: Problem, config: triton.Config) -> int:
-    boxes = count_boxes(problem, choose_box(problem, config.kwargs["BLOCK_PIXELS"]))
-    k_blocks = cdiv(problem.K // problem.groups, config.kwargs["BLOCK_K"])
-    return math.prod(boxes) * problem.groups * k_blocks
+    return functools.partial(conv_tma, room=gpu and gpu.architecture.shared_bytes)
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
     problem = folded(problem, config)
-    return count_tiles(problem, config) * count_steps(problem, config)
+    return count_box_tiles(problem, config) * count_iterations(problem, config)
 
 
-def real_share(problem: Problem, config: triton.Config) -> float:
-    """The share of a tile's steps that remains, on average, when its phase's zeros are skipped."""
-    if not (full := full_phases(problem, config)) or not problem.phases:
+def real_fraction(problem: Problem, config: triton.Config) -> float:
+    """Return the fraction of a tile's iterations that remains when taps of zeros are skipped."""
+    if not (zero_taps(problem, config) and problem.phases):
         return 1
-    axes = zip(problem.weight_shape[2:], problem.phases.counts, full, strict=True)
+    axes = zip(problem.weight_shape[2:], problem.phases.counts, problem.phases.full, strict=True)
     return math.prod(1 - (phases - whole) / (phases * taps) for taps, phases, whole in axes)
 
 
-def counts(config: triton.Config, layer: Problem, gpu: Gpu) -> Counts:
+def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     problem = folded(layer, config)
     pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
-    parts, scaled = 1 + has_two_parts(problem), problem.dtype == torch.float32
-    shares = shares_for(problem, config)
-    steps = count_steps(problem, config) // shares * real_share(problem, config)
-    channels, room = channels_a_step(problem, config), gpu.architecture.shared_bytes
-    load = cdiv(count_tiles(problem, config) * shares, gpu.multiprocessors)
+    parts, scaled = problem.format.parts, problem.format.scaled
+    slices = tma_slices(problem, config)
+    steps = count_iterations(problem, config) // slices * real_fraction(problem, config)
+    channels, room = tma_blocks(problem, config).taps, gpu.architecture.shared_bytes
+    load = cdiv(count_box_tiles(problem, config) * slices, gpu.sms)
     waves = cdiv(load, programs_at_once(problem, config, room))
+    by_threads = is_stored_in_rows(problem) or not stores_boxes(problem, config, room)
     found = {
-        **tensor_core.splitting_counts(config, layer, gpu),
-        **finishing_counts(problem, gpu, shares),
+        **tensor_core.split_features(config, layer, gpu),
+        **split_k_features(problem, gpu, slices),
         f"multiply-add, parts={parts}": load * steps * channels * pixels * k,
         "row of a box": load * steps * (pixels + k) * parts,
         "fetched word": load * steps * (pixels + k) * parts * channels,
-        "scaled sum": load * steps * pixels * k * scaled,
+        "scaled accumulator": load * steps * pixels * k * scaled,
         "scattered output": load * pixels * k * is_stored_in_rows(problem),
-        "wave": waves * (not is_flattened(problem, shares)),
+        "wave": waves * (not is_persistent(problem, config)),
         "lone output": load * pixels * k * (load == waves),
-        "step": load * steps,
-        "output stored by threads": load
-        * pixels
-        * k
-        * (is_stored_in_rows(problem) or not stores_boxes(problem, config, room)),
+        "iteration": load * steps,
+        "output stored by threads": load * pixels * k * by_threads,
         "short row": load * steps * pixels * parts * (channels < 32),
-        "scaled step of a wave": waves * steps * scaled,
+        "scaled iteration of a wave": waves * steps * scaled,
     }
-    # With `mma.sync`, TF32's rescaled accumulator shares the registers with both operands.
-    most = (config.maxnreg or 256) // 4 if scaled and gpu.uses_mma_sync else MOST_SUMS
+    # With `mma.sync`, TF32's rescaled accumulator slices the registers with both operands.
+    most = (config.maxnreg or 256) // 4 if scaled and gpu.uses_mma_sync else MOST_ACCUMULATORS
     return with_spills(found, config, gpu, pixels * k, most=32 if parts > 1 else most)
 
 
 def longest_sum(problem: Problem) -> int:
-    """With any config. One part is summed inside the tensor cores, and two parts outside."""
-    if not has_two_parts(problem):
-        return LONGEST_SUM_INSIDE[problem.number_format]
+    """Return a limit for every config. fp32 promotes its accumulators, and the rest do not."""
+    if problem.format.parts == 1:
+        return problem.format.longest_mma_sum
 
     def with_config(config: triton.Config) -> int:
-        layer = folded(problem, config)  # its steps also take the zeros that pad the channels
-        most = most_iterations(layer, channels_a_step(layer, config))
-        return problem.taps * most // count_steps(layer, config)
+        layer = folded(problem, config)  # its loop also takes the zeros that pad the channels
+        most = most_iterations(layer, tma_blocks(layer, config).taps)
+        return problem.reduction * most // count_iterations(layer, config)
 
     return min(map(with_config, BY_FORMAT["fp32"]))
 
 
+WGRAD_CHANNEL_MULTIPLE, MOST_WGRAD_ACCUMULATORS = 64, 192
+
+
+def box_configs(
+    pixels: int, k: int, c: int, *programs: int, warps: int, stages: int
+) -> list[triton.Config]:
+    blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_C": c}
+    return with_programs(triton.Config(blocks, num_warps=warps, num_stages=stages), *programs)
+
+
+WGRAD_SMALL = box_configs(64, 64, 64, 2, 4, warps=4, stages=3)
+ONE_PART = (
+    *WGRAD_SMALL,
+    *box_configs(64, 128, 128, 2, 1, 4, warps=4, stages=3),
+    *box_configs(64, 128, 128, 1, 2, warps=8, stages=6),
+    *box_configs(64, 128, 256, 1, 2, 4, warps=8, stages=4),
+    *box_configs(64, 64, 128, 1, 2, warps=4, stages=4),
+    *box_configs(32, 128, 256, 1, 2, 4, warps=8, stages=8),
+)
+WGRAD_BY_FORMAT = {
+    "fp32": (
+        *WGRAD_SMALL,
+        *box_configs(64, 128, 128, 1, 2, 4, warps=8, stages=3),
+    ),
+    **dict.fromkeys(("tf32", "fp16", "bf16"), ONE_PART),
+}
+
+
+def wgrad_suits(config: triton.Config, gpu: Gpu) -> bool:
+    """On Blackwell, the large tile of two parts spills kilobytes under Triton 3.6."""
+    return gpu.capability[0] != 10 or config in WGRAD_SMALL or config not in WGRAD_BY_FORMAT["fp32"]
+
+
+def wgrad_cannot_implement(config: triton.Config, problem: Problem) -> str | None:
+    pixels, k, c = tma_gemm(with_merged_groups(problem), config).blocks
+    if max(pixels, k, c) > WIDEST_BOX:
+        return f"no side of a box may be over {WIDEST_BOX}"
+    accumulators = k * c * problem.format.mmas // (32 * config.num_warps)
+    return (
+        f"{accumulators} accumulators do not fit a thread's registers"
+        if accumulators > MOST_WGRAD_ACCUMULATORS
+        else None
+    )
+
+
+def whole_boxes(problem: Problem, gpu: Gpu | None) -> str | None:
+    if (
+        math.gcd(problem.C, problem.K)
+        // with_merged_groups(problem).groups
+        % WGRAD_CHANNEL_MULTIPLE
+    ):
+        return f"takes channels only in multiples of {WGRAD_CHANNEL_MULTIPLE}"
+    return None
+
+
+def wgrad_shared(config: triton.Config, problem: Problem) -> int:
+    pixels, k, c = tma_gemm(with_merged_groups(problem), config).blocks
+    return config.num_stages * pixels * (k + c) * problem.format.operand_bytes
+
+
+def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
+    wide, parts = with_merged_groups(problem), problem.format.parts
+    gemm = tma_gemm(wide, config)
+    pixels, k, c = gemm.blocks
+    registers = problem.format.mmas * k * c // (32 * config.num_warps) + 56
+    tiles = count_weight_tiles(wide, padded_inputs(wide), gemm.blocks)
+    room = wgrad_shared(config, problem)
+    work = work_of(problem, config, gpu, gemm.blocks, tiles, gemm.boxes, registers, room)
+    depth = work.load * work.iterations * pixels
+    lone = work.load == work.waves and config.num_warps <= 4
+    return work.features | tensor_core.wgrad_split_features(problem, gpu) | {
+        f"multiply-add, parts={parts}": depth * k * c,
+        "fetched word": depth * (k + c) * parts,
+        "iteration": work.load * work.iterations,
+        # Four warps alone on an SM leave the tensor cores idle whenever they wait.
+        "iteration of a lone warpgroup": work.waves * work.iterations * lone,
+    }  # fmt: skip
+
+
+WGRAD = wgrad_rung(
+    "tma",
+    "split operands, fetched as boxes",
+    wgrad_tma,
+    Space(
+        all_of(WGRAD_BY_FORMAT),
+        lambda *_: WGRAD_SMALL[0],
+        wgrad_cannot_implement,
+        wgrad_features,
+        wgrad_shared,
+        by_format=WGRAD_BY_FORMAT,
+        suits=wgrad_suits,
+    ),
+    needs_hopper,
+    stride_divides_row,
+    whole_boxes,
+    tensor_core.one_image_fits,
+    cost=tensor_core.wgrad_cost,
+    reads_channels_last=True,
+    accuracy=tensor_core.WGRAD.accuracy,
+)
+
+
 RUNG = Rung(
     "tma",
-    "let Hopper's copy engine fetch boxes of pixels, padding included",
+    "let Hopper's TMA unit fetch boxes of pixels, padding included",
     "12_tma.md",
-    conv2d_tma,
-    Space(all_of(BY_FORMAT), default, misfit, counts, shared, BY_FORMAT),
+    conv_tma,
+    Space(all_of(BY_FORMAT), default, cannot_implement, features, shared, by_format=BY_FORMAT),
     (needs_hopper, stride_divides_row, fits_a_box),
     tensor_core.cost,
     steps,
     takes_any_layer=True,
-    prepare=split_weight,
+    prepare=prepare_split_weight,
     reads_channels_last=True,
     reads_flipped=True,
-    weight_gradient=tma_gradient.RUNG,
+    wgrad=WGRAD,
     accuracy=tensor_core.RUNG.accuracy,
     auto_limits=(sums_at_most(longest_sum),),
     launcher_for=launcher_for,

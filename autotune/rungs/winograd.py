@@ -5,36 +5,36 @@ import triton
 from triton_conv.autotune.cost_model import schedule, with_spills
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
-    Counts,
+    FP32_TENSORS,
+    Features,
     Rung,
     Space,
-    fp32_only,
     needs_tf32,
     no_groups,
     over_workspace,
     sums_at_most,
 )
-from triton_conv.autotune.rungs import tensor_core_gradient
+from triton_conv.autotune.rungs import tensor_core
 from triton_conv.core.geometry import joined
 from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.guard.launch import conv2d_winograd_guarded
+from triton_conv.kernels.winograd.gemm import count_gemm_programs
 from triton_conv.kernels.winograd.launch import conv2d_winograd, prepare_filters
-from triton_conv.kernels.winograd.product import count_product_programs
 from triton_conv.kernels.winograd.tiling import (
     FREQUENCIES,
     count_tiles,
     lasting_bytes,
-    runs_of,
+    scale_blocks_of,
     tile_bytes,
     tile_chunks,
 )
 
-MOST_SUMS = 64  # of a thread, which holds a step's sums beside the running ones
+MOST_ACCUMULATORS = 64  # of a thread, which also holds an iteration's results beside them
 MOST_CHANNELS = 4096  # the roundings of a longer sum could add up to more than the transform's
 
 
 def winograd_config(tiles: int, k: int, c: int, *, warps: int, stages: int) -> triton.Config:
-    """The blocks, warps and stages of the product over channels."""
+    """The blocks, warps and stages of the GEMM over channels."""
     blocks = {"BLOCK_TILES": tiles, "BLOCK_K": k, "BLOCK_C": c}
     return triton.Config(blocks, num_warps=warps, num_stages=stages)
 
@@ -54,7 +54,7 @@ CONFIGS = (
 def shared(config: triton.Config, problem: Problem) -> int:
     """Bytes of shared memory: each stage has both parts of both operands, and the tiles' scales."""
     tiles, k = config.kwargs["BLOCK_TILES"], config.kwargs["BLOCK_K"]
-    return config.num_stages * 4 * ((tiles + k) * runs_of(problem, config)[1] + tiles)
+    return config.num_stages * 4 * ((tiles + k) * scale_blocks_of(problem, config)[1] + tiles)
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
@@ -62,10 +62,12 @@ def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
     return LARGE if has_room and min(count_tiles(problem), problem.K) > 64 else SMALL
 
 
-def misfit(config: triton.Config, problem: Problem) -> str | None:
-    sums = config.kwargs["BLOCK_TILES"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
-    if sums > MOST_SUMS:
-        return f"it keeps two sets of sums, and 2 x {sums} do not fit a thread's registers"
+def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
+    accumulators = (
+        config.kwargs["BLOCK_TILES"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
+    )
+    if accumulators > MOST_ACCUMULATORS:
+        return f"promotion needs 2 x {accumulators} accumulators, too many for a thread's registers"
     size = lasting_bytes(problem, config) + tile_bytes(problem, config)
     if size > problem.workspace_bytes:
         return over_workspace(size, "the transformed weight and one tile")
@@ -82,7 +84,7 @@ def plain_3x3(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def one_tile_fits(problem: Problem, gpu: Gpu | None) -> str | None:
-    return misfit(SMALL, problem)
+    return cannot_implement(SMALL, problem)
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
@@ -96,31 +98,33 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
-    """The product's loop steps. A program that transforms takes as long as about 20 of them."""
-    tiles, (runs, run) = count_tiles(problem), runs_of(problem, config)
-    transforms = problem.K + cdiv(tiles * run, 512) * runs + cdiv(tiles, 16) * cdiv(problem.K, 32)
-    return count_product_programs(tiles, problem.K, config) * runs + 20 * transforms
+    """Count the GEMM's iterations. A program that transforms takes as long as about 20 of them."""
+    tiles, (c_blocks, block_c) = count_tiles(problem), scale_blocks_of(problem, config)
+    transforms = (
+        problem.K + cdiv(tiles * block_c, 512) * c_blocks + cdiv(tiles, 16) * cdiv(problem.K, 32)
+    )
+    return count_gemm_programs(tiles, problem.K, config) * c_blocks + 20 * transforms
 
 
-def counts(config: triton.Config, problem: Problem, gpu: Gpu) -> Counts:
+def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     block_tiles, block_k = config.kwargs["BLOCK_TILES"], config.kwargs["BLOCK_K"]
-    chunks, (runs, run) = tile_chunks(problem, config), runs_of(problem, config)
-    programs = count_product_programs(max(map(len, chunks), default=0), problem.K, config)
+    chunks, (c_blocks, block_c) = tile_chunks(problem, config), scale_blocks_of(problem, config)
+    programs = count_gemm_programs(max(map(len, chunks), default=0), problem.K, config)
     registers = 96 + 2 * block_tiles * block_k // (32 * config.num_warps)
     load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
     load, waves = load * len(chunks), waves * len(chunks)
-    tiles, channels = count_tiles(problem) / gpu.multiprocessors, runs * run
+    tiles, channels = count_tiles(problem) / gpu.sms, c_blocks * block_c
     found = {
         "call": len(chunks),
         "input tile": tiles * channels,
-        "filter": problem.K * channels / gpu.multiprocessors,
+        "filter": problem.K * channels / gpu.sms,
         "output tile": tiles * problem.K,
         "multiply-add": load * channels * block_tiles * block_k,
         "fetched word": load * channels * (block_tiles + block_k),
-        "scaled sum": load * runs * block_tiles * block_k,
+        "scaled accumulator": load * c_blocks * block_tiles * block_k,
         "wave": waves,
-        "step of a wave": waves * runs,
-        "step with two stages": waves * runs * (config.num_stages == 2),
+        "iteration of a wave": waves * c_blocks,
+        "iteration with two stages": waves * c_blocks * (config.num_stages == 2),
     }
     return with_spills(found, config, gpu, block_tiles * block_k, most=32)
 
@@ -130,12 +134,13 @@ RUNG = Rung(
     "a quarter of the products for 3x3 filters: F(4x4, 3x3) on split operands",
     "15_winograd.md",
     conv2d_winograd,
-    Space(CONFIGS, default, misfit, counts, shared),
-    (fp32_only, needs_tf32, plain_3x3, no_groups, one_tile_fits),
+    Space(CONFIGS, default, cannot_implement, features, shared),
+    (needs_tf32, plain_3x3, no_groups, one_tile_fits),
     cost,
     steps,
+    formats=FP32_TENSORS,
     prepare=prepare_filters,
-    weight_gradient=tensor_core_gradient.RUNG,
+    wgrad=tensor_core.WGRAD,
     accuracy="not guarded. Errors are relative to a 4x4 tile, so zeros and integers are inexact",
     guarded=conv2d_winograd_guarded,
     auto_limits=(sums_at_most(lambda problem: 9 * MOST_CHANNELS),),

@@ -1,7 +1,89 @@
-"""What happens to a finished sum before it is stored."""
+"""The epilogue: all that happens between the last MMA and the store.
 
+    y = activation(sum + bias + residual)
+
+A new step goes into `Output` and `Epilogue`, and into `load_per_channel` or `apply_epilogue`. Rungs
+pass those records along, and need no change.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+
+from triton_conv.core.activations import in_triton
+from triton_conv.core.problem import Problem
+from triton_conv.kernels.common.args import aligned_view_of, strides_in, varying
+from triton_conv.kernels.common.indexing import divide, offset_of, unravel, within
+from triton_conv.kernels.common.workarounds import FIRST_AXIS_WINS, each_constant, fills
+
+# Of the block that is stored. Threads are spread along it, unless the channels are adjacent.
+PIXEL_AXIS = tl.constexpr(0 if FIRST_AXIS_WINS.value else 1)
+
+
+class Output(NamedTuple):
+    """On the host: the tensor that a launcher writes, and those that its epilogue reads."""
+
+    y: torch.Tensor
+    bias: torch.Tensor | None = None
+    residual: torch.Tensor | None = None  # it lies in memory as y does, and shares its offsets
+
+    def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> "Output":
+        """Take the same view of y and of all that has its shape. It must keep every channel."""
+        residual = None if self.residual is None else view(self.residual)
+        return self._replace(y=view(self.y), residual=residual)
+
+    def part(self, index: tuple[slice, ...]) -> "Output":
+        return self.viewed(lambda tensor: tensor[index])
+
+
+class PhaseLayout(NamedTuple):
+    """Where in y a transposed layer's phases go. `Phases` in core/problem.py has the formula."""
+
+    offsets: tl.tuple
+    size: tl.tuple  # of y
+    counts: tl.tuple  # those that are stored together count as one. From here on, all is constant
+    stride: tl.tuple
+    dilation: tl.tuple
+    K: tl.constexpr
+    together: tl.constexpr
+
+
+class Epilogue(NamedTuple):
+    """The same for a kernel. Where a field is None, the compiler removes its step."""
+
+    y: Any  # an `AlignedView`, or a `TensorView` for a kernel that stores its own way
+    bias: tl.tensor
+    residual: tl.tensor
+    marks: tl.tensor  # for the outputs that need a recomputation: see marks.py
+    phases: Any  # a `PhaseLayout`, if the layer is transposed
+    activation: triton.JITFunction | None
+
+
+def epilogue_of(
+    out: Output, problem: Problem | None = None, marks: torch.Tensor | None = None, vector: int = 1
+) -> Epilogue:
+    """With no `problem`, there are no phases and no activation. `vector` is `aligned_view_of`'s."""
+    layout, activation = None, in_triton(problem.activation if problem else None)
+    if problem and (phases := problem.phases):
+        counts = *phases.counts[:-1], phases.counts[-1] // phases.together
+        layout = PhaseLayout(
+            varying(*phases.offsets), varying(*out.y.shape[2:]),
+            each_constant(counts), each_constant(phases.stride), each_constant(phases.dilation),
+            tl.constexpr(phases.K), tl.constexpr(phases.together),
+        )  # fmt: skip
+    y = aligned_view_of(out.y, vector)
+    return Epilogue(y, out.bias, out.residual, marks, layout, activation)
+
+
+class Pixels(NamedTuple):
+    """The rows of a tile. Each block is [PIXELS]."""
+
+    n: tl.tensor
+    coords: tl.tuple
+    exists: tl.tensor  # false where the tile hangs over the output's end
 
 
 @triton.jit
@@ -13,13 +95,98 @@ def add_bias(acc: tl.tensor, bias_ptr: tl.tensor, channel: tl.tensor, mask: tl.t
 
 
 @triton.jit
-def add_and_activate(
-    acc: tl.tensor, residual_ptr: tl.tensor, offsets: tl.tensor, mask: tl.tensor,
-    ACTIVATION: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The residual lies in memory as the output does, so the two share their offsets."""
-    if residual_ptr is not None:
-        acc += tl.load(residual_ptr + offsets, mask=mask, other=0.0)
-    if ACTIVATION is not None:
-        acc = ACTIVATION(acc)
-    return acc
+def load_per_channel(epilogue: Epilogue, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load what `apply_epilogue` needs of these output channels. That serves all their pixels."""
+    if epilogue.bias is None:
+        return tl.zeros(channel.shape, tl.float32)
+    else:
+        return tl.load(epilogue.bias + channel, mask=mask)
+
+
+@triton.jit
+def apply_epilogue(
+    acc: tl.tensor, epilogue: Epilogue, per_channel: tl.tensor, offsets: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Return the outputs that belong at these offsets in y, in its dtype."""
+    if epilogue.bias is not None:
+        acc += per_channel
+    if epilogue.residual is not None:
+        acc += tl.load(epilogue.residual + offsets, mask=mask, other=0.0)
+    if epilogue.activation is not None:
+        acc = epilogue.activation(acc)
+    return acc.to(epilogue.y.ptr.dtype.element_ty)
+
+
+@triton.jit
+def store_block(
+    acc: tl.tensor, epilogue: Epilogue, channel: tl.tensor, channel_exists: tl.tensor,
+    pixel_offsets: tl.tensor, channel_offsets: tl.tensor, mask: tl.tensor,
+) -> None:  # fmt: skip
+    """`acc` and `mask` are [PIXELS, K]. An element's offset is its pixel's plus its channel's."""
+    if PIXEL_AXIS == 0:
+        channel, channel_exists = channel[None, :], channel_exists[None, :]
+        offsets = pixel_offsets[:, None] + channel_offsets[None, :]
+    else:
+        channel, channel_exists = channel[:, None], channel_exists[:, None]
+        acc, mask, offsets = acc.T, mask.T, pixel_offsets[None, :] + channel_offsets[:, None]
+    per_channel = load_per_channel(epilogue, channel, channel_exists)
+    y = apply_epilogue(acc, epilogue, per_channel, offsets, mask)
+    tl.store(epilogue.y.ptr + offsets, y, mask=mask)
+
+
+@triton.jit
+def repeated(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    return values[:, None].broadcast_to(values.numel, TIMES).reshape(values.numel * TIMES)
+
+
+@triton.jit
+def store_phases(
+    acc: tl.tensor, epilogue: Epilogue, layout: PhaseLayout, pixels: Pixels,
+    first: tl.tensor, existing: tl.tensor,
+) -> None:  # fmt: skip
+    """Store a tile of a transposed layer, whose columns are phases as well as channels.
+
+    F phases that are neighbours in y become further rows, so that the store is coalesced.
+    """
+    F: tl.constexpr = layout.together
+    PIXELS: tl.constexpr = acc.shape[0]
+    COLUMNS: tl.constexpr = acc.shape[1] // F
+    acc = acc.reshape(PIXELS, COLUMNS, F).permute(0, 2, 1).reshape(PIXELS * F, COLUMNS)
+
+    columns = tl.arange(0, COLUMNS)
+    rest, k = divide(columns + first // F, layout.K)
+    group, phase = unravel(rest, layout.counts)
+    k, k_exists = group * layout.K + k, columns * F < existing
+    mask, starts, shifts = repeated(pixels.exists, F)[:, None] & k_exists[None, :], (), ()
+    for axis in tl.static_range(len(phase)):
+        start = repeated(pixels.coords[axis], F) * layout.stride[axis] + layout.offsets[axis]
+        shift = phase[axis] * layout.dilation[axis]  # [COLUMNS], and `start` is [PIXELS * F]
+        if axis == len(phase) - 1:
+            start, shift = start + tl.arange(0, PIXELS * F) % F * layout.dilation[axis], shift * F
+        mask &= within(start[:, None] + shift[None, :], layout.size[axis])
+        starts, shifts = starts + (start,), shifts + (shift,)
+
+    strides = strides_in(epilogue.y)
+    pixel_offsets = repeated(pixels.n, F).to(tl.int64) * strides[0] + offset_of(starts, strides)
+    channel_offsets = k.to(tl.int64) * strides[1] + offset_of(shifts, strides)
+    store_block(acc, epilogue, k, k_exists, pixel_offsets, channel_offsets, mask)
+
+
+@triton.jit
+def run_epilogue(
+    acc: tl.tensor, epilogue: Epilogue, pixels: Pixels, group: tl.tensor, first_k: tl.tensor,
+    K: tl.constexpr,
+) -> None:  # fmt: skip
+    """Finish and store a [PIXELS, K] tile: the channels from `first_k` on, of a group of K."""
+    BLOCK_K: tl.constexpr = acc.shape[1]
+    first, existing = group * K + first_k, BLOCK_K if fills(BLOCK_K, K) else K - first_k
+    if epilogue.phases is not None:
+        store_phases(acc, epilogue, epilogue.phases, pixels, first, existing)
+    else:
+        strides, columns = strides_in(epilogue.y), tl.arange(0, BLOCK_K)
+        # With the first channel in the pixel's offset, the columns are constants and cost little.
+        pixel_offsets = pixels.n.to(tl.int64) * strides[0] + offset_of(pixels.coords, strides)
+        pixel_offsets += tl.cast(first, tl.int64) * strides[1]
+        channel_offsets, k_exists = columns.to(tl.int64) * strides[1], columns < existing
+        mask = pixels.exists[:, None] & k_exists[None, :]
+        store_block(acc, epilogue, columns + first, k_exists, pixel_offsets, channel_offsets, mask)

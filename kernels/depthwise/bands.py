@@ -1,103 +1,114 @@
 """The filter as a banded matrix, so that tensor cores can apply it.
 
-Along one row, 32 outputs read at most 64 inputs, and filter row r makes them by a product:
+Along one row, 32 outputs read at most 64 inputs, and filter row r makes them by a GEMM:
 
     y[p, q] += sum over w of x[p + r, w] * band[r, w, q],    band[r, w, q] = filter[r, w - q]
 
 The band is zero where w - q is no tap. Input row i serves output row i - r through each band r, so
-the bands of several output rows stand side by side, and one product serves them all.
+the bands of several output rows stand side by side, and one GEMM serves them all.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.floats import magnitude
-from triton_conv.kernels.common.indices import divide, ravel
-from triton_conv.kernels.common.split import (
-    LOW_SCALE,
+from triton_conv.core.problem import Problem, cdiv, next_power_of_2
+from triton_conv.kernels.common.args import ConvSizes, TensorView, shape_of, sizes_of, view_of
+from triton_conv.kernels.common.epilogue import Output, add_bias
+from triton_conv.kernels.common.indexing import divide, ravel
+from triton_conv.kernels.common.launching import options_of
+from triton_conv.kernels.common.marks import Suspects, empty_marks, marks_of
+from triton_conv.kernels.common.mma import Mma, accumulate, final_sum, load_parts, new_accumulator
+from triton_conv.kernels.common.scaling import (
+    amin_keys,
     floor_of_a_term,
-    least_nonzero,
+    magnitude,
     root_of_scale,
-    shrunk,
+    scaled_down,
     store_parts,
     underflows,
 )
-from triton_conv.kernels.common.suspects import marks_of
+from triton_conv.kernels.guard.recompute import recompute
 
 OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(64)  # of a band
 
 
-@triton.jit
-def signed_peak(peak: tl.tensor, least: tl.tensor) -> tl.tensor:
-    """A peak as it is stored: negative if the value with this `least_nonzero` key underflows."""
-    is_lossy = underflows(shrunk(least.to(tl.float32, bitcast=True), peak))
-    return tl.where(is_lossy, -peak, peak)
+TALL_PLANE = 512
+WIDEST_BAND = INPUTS.value - OUTPUTS.value + 1
+
+
+class Copy(NamedTuple):
+    """An operand as the banded GEMM reads it: in fp16 parts with a scale, if it is fp32."""
+
+    ptr: tl.tensor
+    low_offset: tl.tensor  # None for one part
+    amax: tl.tensor  # of each filter or plane, and negative if its amin underflows. Or None
 
 
 @triton.jit
 def bands_kernel(
-    w_ptr: tl.tensor, bands_ptr: tl.tensor, peaks_ptr: tl.tensor, low_offset: tl.tensor,
+    w_ptr: tl.tensor, bands: Copy,
     R: tl.constexpr, S: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write [parts, K, R, OUTPUTS, INPUTS]."""
     k, r = tl.program_id(0) // R, tl.program_id(0) % R
     q, w = tl.arange(0, OUTPUTS)[:, None], tl.arange(0, INPUTS)[None, :]
     band = tl.load(w_ptr + (k * R + r) * S + w - q, mask=(w >= q) & (w - q < S), other=0.0)
-    if peaks_ptr is not None:
+    if bands.amax is not None:
         tap = tl.arange(0, BLOCK_TAPS)
         taps = tl.load(w_ptr + k * R * S + tap, mask=tap < R * S, other=0.0)
-        peak = tl.max(magnitude(taps))
-        tl.store(peaks_ptr + k, signed_peak(peak, tl.min(least_nonzero(taps))))
-        band = shrunk(band, peak)
-    target = bands_ptr + (tl.program_id(0) * OUTPUTS + q) * INPUTS + w
-    store_parts(target, low_offset, band, None)
+        amax = tl.max(magnitude(taps))
+        tl.store(bands.amax + k, tl.where(underflows(tl.min(amin_keys(taps)), amax), -amax, amax))
+        band = scaled_down(band, amax)
+    target = bands.ptr + (tl.program_id(0) * OUTPUTS + q) * INPUTS + w
+    store_parts(target, bands.low_offset, band, None)
 
 
 @triton.jit(do_not_specialize=["H", "W", "tiles"])
 def planes_kernel(
-    x_ptr: tl.tensor, planes_ptr: tl.tensor, peaks_ptr: tl.tensor,
-    low_offset: tl.tensor, strides: tl.tuple, H: tl.tensor, W: tl.tensor, tiles: tl.tensor,
+    x: TensorView, planes: Copy, H: tl.tensor, W: tl.tensor, tiles: tl.tensor,
     C: tl.constexpr, LEFT_PADDING: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write [parts, N, C, H, WIDTH], padded left and right so that every band's inputs align."""
     plane, WIDTH = tl.program_id(0).to(tl.int64), (tiles - 1) * OUTPUTS + INPUTS
-    x_ptr += plane // C * strides[0] + plane % C * strides[1]
-    planes_ptr += plane * H * WIDTH
+    x_ptr = x.ptr + (plane // C * x.strides[0] + plane % C * x.strides[1])
+    planes_ptr = planes.ptr + plane * H * WIDTH
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, OUTPUTS)[None, :]
 
-    peaks = tl.zeros((ROWS, OUTPUTS), tl.int32)
-    least = least_nonzero(peaks)
-    for WRITING in tl.static_range(1 if peaks_ptr is None else 0, 2):  # first find the peak
-        step, across, peak = 0, WIDTH // OUTPUTS, tl.max(peaks)
-        while step < tl.cdiv(H, ROWS) * across:
-            h, place = step // across * ROWS + row, step % across * OUTPUTS + column
-            w = place - LEFT_PADDING
+    largest = tl.zeros((ROWS, OUTPUTS), tl.int32)
+    least = amin_keys(largest)
+    for WRITING in tl.static_range(1 if planes.amax is None else 0, 2):  # first find the amax
+        i, across, amax = 0, WIDTH // OUTPUTS, tl.max(largest)
+        while i < tl.cdiv(H, ROWS) * across:
+            h, padded_w = i // across * ROWS + row, i % across * OUTPUTS + column
+            w = padded_w - LEFT_PADDING
             inside = (h < H) & (w >= 0) & (w < W)
-            block = tl.load(x_ptr + h * strides[2] + w * strides[3], mask=inside, other=0.0)
+            block = tl.load(x_ptr + h * x.strides[2] + w * x.strides[3], mask=inside, other=0.0)
             if not WRITING:
-                peaks = tl.maximum(peaks, magnitude(block))
-                least = tl.minimum(least, least_nonzero(block))
+                largest = tl.maximum(largest, magnitude(block))
+                least = tl.minimum(least, amin_keys(block))
             else:
-                if peaks_ptr is not None:
-                    block = shrunk(block, peak)
-                store_parts(planes_ptr + h * WIDTH + place, low_offset, block, h < H)
-            step += 1
-    if peaks_ptr is not None:
-        tl.store(peaks_ptr + plane, signed_peak(tl.max(peaks), tl.min(least)))
+                if planes.amax is not None:
+                    block = scaled_down(block, amax)
+                store_parts(planes_ptr + h * WIDTH + padded_w, planes.low_offset, block, h < H)
+            i += 1
+    if planes.amax is not None:
+        tl.store(planes.amax + plane, tl.where(underflows(tl.min(least), amax), -amax, amax))
 
 
 @triton.jit(do_not_specialize=["tiles"])
 def banded_kernel(
-    planes_ptr: tl.tensor, x_peaks_ptr: tl.tensor, bands_ptr: tl.tensor, w_peaks_ptr: tl.tensor,
-    bias_ptr: tl.tensor, y_ptr: tl.tensor, marks_ptr: tl.tensor,  # the marks are [K, N, P, tiles]
-    y_strides: tl.tuple, sizes: tl.tuple, tiles: tl.tensor,  # tiles: bands across an output row
-    C: tl.constexpr, K: tl.constexpr, R: tl.constexpr, S: tl.constexpr, TOP_PADDING: tl.constexpr,
-    TWO_PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK_LANES: tl.constexpr,
+    planes: Copy, bands: Copy, sizes: ConvSizes, tiles: tl.tensor,  # bands across an output row
+    y: TensorView, bias_ptr: tl.tensor, marks_ptr: tl.tensor,  # the marks are [K, N, P, tiles]
+    SHAPE: tl.constexpr, MMA: tl.constexpr, ROWS: tl.constexpr, BLOCK_LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    N, H, _, P, Q = sizes
+    R: tl.constexpr = SHAPE.filter[0]
+    N, H = sizes.N, sizes.input[0]
+    P, Q = sizes.output
     strips, WIDTH = tl.cdiv(P, ROWS), (tiles - 1) * OUTPUTS + INPUTS
-    x_low_offset = tl.cast(N, tl.int64) * C * H * WIDTH
 
     # A lane is a patch of ROWS x OUTPUTS outputs. A program's lanes share a channel, and its bands.
     blocks = tl.cdiv(N * strips * tiles, BLOCK_LANES)
@@ -106,50 +117,88 @@ def banded_kernel(
     strip, tile = divide(lane, tiles)
     n, strip = divide(strip, strips)
     p, left = strip * ROWS, tile * OUTPUTS
-    plane, top = n.to(tl.int64) * C + k // (K // C), p - TOP_PADDING  # [LANES, 1]
+    plane, top = n.to(tl.int64) * SHAPE.groups + k // SHAPE.K, p - SHAPE.padding[0]  # [LANES, 1]
     output = tl.arange(0, ROWS * OUTPUTS)[None, :]
     down, right = output // OUTPUTS, output % OUTPUTS  # [1, ROWS * OUTPUTS] within a patch
 
     w = tl.arange(0, INPUTS)
-    x_ptrs = planes_ptr + (plane * H + top) * WIDTH + left + w[None, :]  # [LANES, INPUTS]
-    band_ptrs = bands_ptr + ((k * R - down) * OUTPUTS + right) * INPUTS + w[:, None]
-
-    acc = tl.zeros((BLOCK_LANES, ROWS * OUTPUTS), tl.float32)
-    cross = tl.zeros((BLOCK_LANES, ROWS * OUTPUTS), tl.float32)
-    for i in range(ROWS + R - 1):
+    x_ptrs = planes.ptr + (plane * H + top) * WIDTH + left + w[None, :]  # [LANES, INPUTS]
+    band_ptrs = bands.ptr + ((k * R - down) * OUTPUTS + right) * INPUTS + w[:, None]
+    acc = new_accumulator(BLOCK_LANES, ROWS * OUTPUTS, MMA)
+    for i in range(ROWS + R - 1):  # the input rows under a patch
         x_mask, band_mask = (n < N) & (top + i >= 0) & (top + i < H), (i >= down) & (i - down < R)
-        x_high = tl.load(x_ptrs, mask=x_mask, other=0.0)
-        band_high = tl.load(band_ptrs, mask=band_mask, other=0.0)  # [INPUTS, ROWS * OUTPUTS]
-        step = tl.dot(x_high, band_high, None if TWO_PARTS else acc)
-        if TWO_PARTS:  # as in `tensor_core`
-            x_low = tl.load(x_ptrs + x_low_offset, mask=x_mask, other=0.0)
-            band_low = tl.load(band_ptrs + K * R * OUTPUTS * INPUTS, mask=band_mask, other=0.0)
-            cross = tl.dot(x_high, band_low, tl.dot(x_low, band_high, cross))
-        acc = tl.fma(step, 1.0, acc) if TWO_PARTS else step
+        inputs = load_parts(x_ptrs, planes.low_offset, 0, x_mask, MMA.parts)
+        band = load_parts(band_ptrs, bands.low_offset, 0, band_mask, MMA.parts)
+        acc = accumulate(acc, inputs, band, MMA)
         x_ptrs += WIDTH
         band_ptrs += OUTPUTS * INPUTS
 
     # A band's zeros turn an inf into NaN in outputs that it cannot reach, and a huge value takes
     # bits from its whole plane. Each row of a patch gets a mark.
+    total, missed = final_sum(acc, MMA), None
     exists = (n < N) & (p < P - down) & (left < Q - right)
-    if x_peaks_ptr is None:
-        marks = marks_of(acc.reshape(BLOCK_LANES, ROWS, OUTPUTS))
-    else:
-        acc += cross * (1 / LOW_SCALE)
-        x_peak, w_peak = tl.load(x_peaks_ptr + plane, n < N, 0), tl.load(w_peaks_ptr + k + 0 * n)
-        FLOOR: tl.constexpr = R * S * floor_of_a_term(TWO_PARTS)
-        is_lossy = ((x_peak < 0) | (w_peak < 0)) & (x_peak != 0) & (w_peak != 0)
-        kept = tl.where(exists, tl.abs(acc), float("inf")).reshape(BLOCK_LANES, ROWS, OUTPUTS)
-        below = is_lossy & (tl.min(kept, 2) < FLOOR)
-        root = root_of_scale(tl.abs(x_peak)) * root_of_scale(tl.abs(w_peak))
-        acc = acc * root * root
-        missed = tl.where(below, root * FLOOR * root, 0.0)
-        marks = marks_of(acc.reshape(BLOCK_LANES, ROWS, OUTPUTS), missed)
+    if planes.amax is not None:
+        x_amax, w_amax = tl.load(planes.amax + plane, n < N, 0), tl.load(bands.amax + k + 0 * n)
+        FLOOR: tl.constexpr = SHAPE.taps * floor_of_a_term(MMA.parts)
+        underflowed = ((x_amax < 0) | (w_amax < 0)) & (x_amax != 0) & (w_amax != 0)
+        kept = tl.where(exists, tl.abs(total), float("inf")).reshape(BLOCK_LANES, ROWS, OUTPUTS)
+        root = root_of_scale(tl.abs(x_amax)) * root_of_scale(tl.abs(w_amax))
+        missed = tl.where(underflowed & (tl.min(kept, 2) < FLOOR), root * FLOOR * root, 0.0)
+        total = total * root * root
     row = p + tl.arange(0, ROWS)[None, :]
     marks_ptr += ravel(k.to(tl.int64) * N + n, (row, tile), (P, tiles))
+    marks = marks_of(total.reshape(BLOCK_LANES, ROWS, OUTPUTS), missed)
     tl.store(marks_ptr, marks, mask=(n < N) & (row < P))
-    acc = add_bias(acc, bias_ptr, k, None)
 
-    patches = n * y_strides[0] + k * y_strides[1] + p * y_strides[2] + left * y_strides[3]
-    y_ptr += patches + (down * y_strides[2] + right * y_strides[3])
-    tl.store(y_ptr, acc.to(y_ptr.dtype.element_ty), mask=exists)
+    patches = n * y.strides[0] + k * y.strides[1] + p * y.strides[2] + left * y.strides[3]
+    y_ptrs = y.ptr + (patches + (down * y.strides[2] + right * y.strides[3]))
+    tl.store(y_ptrs, add_bias(total, bias_ptr, k, None).to(y.ptr.dtype.element_ty), mask=exists)
+
+
+def padded_width(problem: Problem) -> int:
+    return (cdiv(problem.Q, OUTPUTS.value) - 1) * OUTPUTS.value + INPUTS.value
+
+
+def banded_bytes(problem: Problem) -> int:
+    """Return the workspace for the planes, the bands, their amax, and the marks."""
+    values = problem.N * problem.C * problem.H * padded_width(problem)
+    values += problem.K * problem.R * OUTPUTS.value * INPUTS.value
+    scales = problem.N * problem.C + problem.K
+    marks = problem.K * problem.N * problem.P * cdiv(problem.Q, OUTPUTS.value)
+    return values * problem.format.operand_bytes + 4 * scales + marks
+
+
+def count_banded_programs(problem: Problem, rows: int, lanes: int) -> int:
+    patches = problem.N * cdiv(problem.P, rows) * cdiv(problem.Q, OUTPUTS.value)
+    return problem.K * cdiv(patches, lanes)
+
+
+def multiply_bands(
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config
+) -> None:
+    (N, C, H, W), (K, _, R, S), number_format = x.shape, w.shape, problem.format
+    rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
+
+    def empty_copy(scales: int, *shape: int) -> Copy:
+        dtype = torch.float16 if number_format.scaled else x.dtype
+        parts = x.new_empty((number_format.parts, scales, *shape), dtype=dtype)
+        amax = x.new_empty(scales, dtype=torch.int32) if number_format.scaled else None
+        return Copy(parts, parts.stride(0) if len(parts) == 2 else None, amax)
+
+    bands = empty_copy(K, R, OUTPUTS.value, INPUTS.value)
+    planes, tiles = empty_copy(N * C, H, padded_width(problem)), cdiv(problem.Q, OUTPUTS.value)
+    marks = empty_marks(x, (K, 1, N * problem.P * tiles))
+
+    bands_kernel[(K * R,)](w.contiguous(), bands, R=R, S=S, BLOCK_TAPS=next_power_of_2(R * S))
+    warps = 4 if H < TALL_PLANE else 32  # a plane has one program, however large it is
+    planes_kernel[(N * C,)](
+        view_of(x), planes, H, W, tiles,
+        C=C, LEFT_PADDING=problem.padding[1], ROWS=16 * warps, num_warps=warps,
+    )  # fmt: skip
+    banded_kernel[(count_banded_programs(problem, rows, lanes),)](
+        planes, bands, sizes_of(problem), tiles, view_of(out.y), out.bias, marks,
+        SHAPE=shape_of(problem), MMA=Mma("16-bit", number_format.parts),
+        ROWS=rows, BLOCK_LANES=lanes, **options_of(config),
+    )  # fmt: skip
+    remedy = "check" if number_format.scaled else "plain"
+    recompute(x, w, out, problem, Suspects(marks, 1, remedy, segmented=True))

@@ -4,12 +4,23 @@ An input value serves up to R outputs of that column. Triton cannot index a bloc
 column is a *tuple* of blocks, one for each row, which unrolls into registers.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.epilogue import add_and_activate, add_bias
-from triton_conv.kernels.common.indices import unravel, within
+from triton_conv.kernels.common.args import ConvSizes, TensorView
+from triton_conv.kernels.common.epilogue import Epilogue, apply_epilogue, load_per_channel
+from triton_conv.kernels.common.indexing import (
+    divide,
+    offset_of,
+    tap_shifts,
+    unravel,
+    window_starts,
+    within,
+)
 from triton_conv.kernels.common.rounding import add_compensated
+from triton_conv.kernels.common.scaling import MINUS_ZERO
 
 
 @triton.jit
@@ -17,7 +28,7 @@ def load_column(
     pointers: tl.tensor, row_stride: tl.tensor, top: tl.tensor, H: tl.tensor, mask: tl.tensor,
     ROWS: tl.constexpr, PADDING: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """ROWS blocks in fp32, from `pointers` at row `top` down. Outside [0, H) are zeros."""
+    """Load ROWS blocks as fp32, from `pointers` at row `top` down. Outside [0, H) are zeros."""
     end = tl.where(mask, H - top, 0)
     column = ()
     for i in tl.static_range(ROWS):
@@ -27,53 +38,67 @@ def load_column(
     return column
 
 
+class Strips(NamedTuple):
+    """How the outputs are shared out, at compile time. A *lane* is one column of `rows` outputs."""
+
+    rows: int
+    lanes: int  # of a program
+    channels_last: bool  # neighbouring lanes are neighbouring channels, and not columns
+    index: tl.dtype
+
+
 @triton.jit
 def window_kernel(
-    x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    residual_ptr: tl.tensor, x_strides: tl.tuple, y_strides: tl.tuple,
-    sizes: tl.tuple,  # an image is a volume of one layer
-    W_STRIDES: tl.constexpr,  # from tap to tap, and from one output channel to the next
-    C: tl.constexpr, K: tl.constexpr, L: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
-    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, ACTIVATION: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr, BLOCK_LANES: tl.constexpr,
+    x: TensorView, w_ptr: tl.tensor, sizes: ConvSizes, epilogue: Epilogue,
+    SHAPE: tl.constexpr, STRIPS: tl.constexpr,
     BLOCK_R: tl.constexpr,  # rows of the filter at a time: all of them, unless it is very tall
     COMPENSATED: tl.constexpr,  # for a filter so long that the roundings of one sum could add up
 ) -> None:  # fmt: skip
-    N, D, H, W, Z, P, Q = sizes
-    strips = tl.cdiv(P, ROWS)
+    """An image is a volume of one layer here, so every size has three axes."""
+    K: tl.constexpr = SHAPE.groups * SHAPE.K
+    R: tl.constexpr = SHAPE.filter[1]
+    S: tl.constexpr = SHAPE.filter[2]
+    ROWS: tl.constexpr = STRIPS.rows
+    STRIDE: tl.constexpr = SHAPE.stride
+    DILATION: tl.constexpr = SHAPE.dilation
+    # Channels-last lanes read a packed weight, in which their filters are neighbours too.
+    TAP_STRIDE: tl.constexpr = K if STRIPS.channels_last else 1
+    FILTER_STRIDE: tl.constexpr = 1 if STRIPS.channels_last else SHAPE.taps
+    D, H, W = sizes.input
+    Z, P, Q = sizes.output
 
-    # A lane is one column of ROWS outputs. Lanes are counted in the order of memory, across rows,
-    # channels and images, so that no size of image leaves threads idle.
-    lane = tl.program_id(0).to(INDEX) * BLOCK_LANES + tl.arange(0, BLOCK_LANES)  # [LANES]
-    if CHANNELS_LAST:
-        n, places = unravel(lane, (Z, strips, Q, K))
-        z, strip, q, k = places
+    # Lanes are counted in the order of memory, across rows, channels and images, so that no size
+    # of image leaves threads idle.
+    lane = tl.program_id(0).to(STRIPS.index) * STRIPS.lanes + tl.arange(0, STRIPS.lanes)  # [LANES]
+    if STRIPS.channels_last:
+        n, coords = unravel(lane, (Z, tl.cdiv(P, ROWS), Q, K))
+        z, strip, q, k = coords
     else:
-        n, places = unravel(lane, (K, Z, strips, Q))
-        k, z, strip, q = places
-    p, front = strip * ROWS, z * STRIDE[0] - PADDING[0]
-    top, left = p * STRIDE[1] - PADDING[1], q * STRIDE[2] - PADDING[2]
-    x_ptr += n * x_strides[0] + k // (K // C) * x_strides[1] + top * x_strides[3]
+        n, coords = unravel(lane, (K, Z, tl.cdiv(P, ROWS), Q))
+        k, z, strip, q = coords
+    p = strip * ROWS
+    front, top, left = window_starts((z, p, q), SHAPE)
+    x_ptr = x.ptr + (n * x.strides[0] + k // SHAPE.K * x.strides[1] + top * x.strides[3])
 
-    zeros = (tl.zeros((BLOCK_LANES,), tl.float32),) * ROWS
-    acc, lost = zeros, zeros
+    nothing = (tl.zeros(lane.shape, tl.float32),) * ROWS
+    acc, lost = nothing, nothing
     PIECES: tl.constexpr = (R + BLOCK_R - 1) // BLOCK_R
-    for step in range(L * S * PIECES):
-        layer, s, first_r = step // (S * PIECES), step // PIECES % S, step % PIECES * BLOCK_R
-        down, w = tl.cast(first_r, INDEX) * DILATION[1], left + s * DILATION[2]
+    for piece in range(SHAPE.filter[0] * S * PIECES):  # each is BLOCK_R taps of one filter column
+        layer, s, first_r = piece // (S * PIECES), piece // PIECES % S, piece % PIECES * BLOCK_R
+        down, w = tl.cast(first_r, STRIPS.index) * DILATION[1], left + s * DILATION[2]
         d = front + layer * DILATION[0]
         column = load_column(
-            x_ptr + (d * x_strides[2] + down * x_strides[3] + w * x_strides[4]),
-            x_strides[3], top + down, H, (n < N) & within(d, D) & within(w, W),
-            (ROWS - 1) * STRIDE[1] + (BLOCK_R - 1) * DILATION[1] + 1, PADDING[1],
+            x_ptr + (d * x.strides[2] + down * x.strides[3] + w * x.strides[4]),
+            x.strides[3], top + down, H, (n < sizes.N) & within(d, D) & within(w, W),
+            (ROWS - 1) * STRIDE[1] + (BLOCK_R - 1) * DILATION[1] + 1, SHAPE.padding[1],
         )  # fmt: skip
-        taps = w_ptr + (k * W_STRIDES[1] + ((layer * R + first_r) * S + s) * W_STRIDES[0])
-        column_sums = zeros if COMPENSATED else acc
+        taps = w_ptr + (k * FILTER_STRIDE + ((layer * R + first_r) * S + s) * TAP_STRIDE)
+        column_sums = nothing if COMPENSATED else acc
         for r in tl.static_range(BLOCK_R):
             # Only the last piece can be short, so most rows are known to exist at compile time.
             # Adding `0 * k` gives the mask the shape of the block.
             exists = None if (PIECES - 1) * BLOCK_R + r < R else first_r + r < R + 0 * k
-            weight = tl.load(taps + r * S * W_STRIDES[0], mask=exists).to(tl.float32)  # [LANES]
+            weight = tl.load(taps + r * S * TAP_STRIDE, mask=exists).to(tl.float32)  # [LANES]
             sums = ()
             for i in tl.static_range(ROWS):
                 total = tl.fma(column[i * STRIDE[1] + r * DILATION[1]], weight, column_sums[i])
@@ -87,11 +112,72 @@ def window_kernel(
             column_sums, lost = sums, losses
         acc = column_sums
 
-    bias = add_bias(tl.zeros((BLOCK_LANES,), tl.float32), bias_ptr, k, None)
-    offset = n * y_strides[0] + k * y_strides[1]
-    offset += z * y_strides[2] + p * y_strides[3] + q * y_strides[4]
+    y, per_channel = epilogue.y, load_per_channel(epilogue, k, None)
+    offset = n * y.strides[0] + k * y.strides[1] + offset_of((z, p, q), y.strides, STRIPS.index)
     for i in tl.static_range(ROWS):
-        mask = (n < N) & (p + i < P)
-        y = add_and_activate(acc[i] + bias, residual_ptr, offset, mask, ACTIVATION)
-        tl.store(y_ptr + offset, y.to(y_ptr.dtype.element_ty), mask=mask)
-        offset += y_strides[3]
+        mask = (n < sizes.N) & (p + i < P)
+        tl.store(y.ptr + offset, apply_epilogue(acc[i], epilogue, per_channel, offset, mask), mask)
+        offset += y.strides[3]
+
+
+@triton.jit
+def transposed_window_kernel(
+    x: TensorView, w_ptr: tl.tensor, sizes: ConvSizes, epilogue: Epilogue,
+    SHAPE: tl.constexpr, STRIPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A transposed depthwise layer with a stride, which is also a strided layer's dgrad.
+
+    The lowering has made each phase an output channel (lowering/transposed.py). Here a lane is a
+    column of one phase. Lanes are counted in the order of the real output's memory, so each value
+    is stored straight into its place. The zeros that fill a short phase are skipped.
+    """
+    y, phases = epilogue.y, epilogue.phases
+    K: tl.constexpr = epilogue.phases.K  # the real output channels of each input channel
+    TOGETHER: tl.constexpr = epilogue.phases.together
+    ROWS: tl.constexpr = STRIPS.rows
+    D, H, W = sizes.input
+    Z, P, Q = sizes.output
+    lane = tl.program_id(0).to(STRIPS.index) * STRIPS.lanes + tl.arange(0, STRIPS.lanes)  # [LANES]
+    if STRIPS.channels_last:
+        lane, k = divide(lane, SHAPE.groups * K)
+    rest, q_phase = divide(lane, phases.counts[2] * TOGETHER)
+    rest, q = divide(rest, Q)
+    rest, p_phase = divide(rest, phases.counts[1])
+    rest, strip = divide(rest, tl.cdiv(P, ROWS))
+    rest, z_phase = divide(rest, phases.counts[0])
+    n, z = divide(rest, Z)
+    if not STRIPS.channels_last:
+        n, k = divide(n, SHAPE.groups * K)
+
+    # The filters are in the order that `Phases` describes.
+    row_of_phases = (k // K * phases.counts[0] + z_phase) * phases.counts[1] + p_phase
+    phase = row_of_phases * (phases.counts[2] * TOGETHER) + q_phase
+    w_ptr += ((phase // TOGETHER * K + k % K) * TOGETHER + phase % TOGETHER) * SHAPE.taps
+    x_ptr = x.ptr + (n * x.strides[0] + k // K * x.strides[1])
+    front, top, left = window_starts((z, strip * ROWS, q), SHAPE)
+
+    acc = (tl.zeros(lane.shape, tl.float32),) * ROWS
+    for tap in range(SHAPE.taps):
+        back, down, right = tap_shifts(tl.cast(tap, STRIPS.index), SHAPE)
+        d, h, w = front + back, top + down, left + right
+        weight = tl.load(w_ptr + tap).to(tl.float32)
+        is_real = weight.to(tl.int32, bitcast=True) != MINUS_ZERO  # see common/weights.py
+        exists = (n < sizes.N) & within(d, D) & within(w, W)
+        pointers, sums = x_ptr + offset_of((d, h, w), x.strides, STRIPS.index), ()
+        for i in tl.static_range(ROWS):
+            inside = exists & within(h + i, H)
+            value = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+            sums += (tl.where(inside & is_real, tl.fma(value, weight, acc[i]), acc[i]),)
+            pointers += x.strides[3]
+        acc = sums
+
+    d = z * phases.stride[0] + z_phase * phases.dilation[0] + phases.offsets[0]
+    h = strip * (ROWS * phases.stride[1]) + p_phase * phases.dilation[1] + phases.offsets[1]
+    w = q * phases.stride[2] + q_phase * phases.dilation[2] + phases.offsets[2]
+    exists = (n < sizes.N) & within(d, phases.size[0]) & within(w, phases.size[2])
+    offset = n * y.strides[0] + k * y.strides[1] + offset_of((d, h, w), y.strides, STRIPS.index)
+    per_channel = load_per_channel(epilogue, k, None)
+    for i in tl.static_range(ROWS):
+        mask = exists & (strip * ROWS + i < P) & within(h + i * phases.stride[1], phases.size[1])
+        tl.store(y.ptr + offset, apply_epilogue(acc[i], epilogue, per_channel, offset, mask), mask)
+        offset += phases.stride[1] * y.strides[3]

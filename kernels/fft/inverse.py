@@ -2,51 +2,74 @@
 
 It is the forward transform transposed, times 2 / T**2, and is evaluated only at the outputs that
 are kept. A stride just spaces those positions out. With the four real sums of forward.py stacked
-into one T x T matrix, each pass is a single product with the stacked cosines and sines.
+into one T x T matrix, each pass is a single GEMM with the stacked cosines and sines.
 """
 
-from typing import Any
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from triton_conv.core.problem import Problem, cdiv, next_power_of_2
-from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.fallback import sum_directly
-from triton_conv.kernels.common.floats import INFINITY, magnitude, scales, three_products
-from triton_conv.kernels.common.launching import Varying, strides_of, varying
-from triton_conv.kernels.fft.halves import PLANE_EXPONENT, halves, turn
-from triton_conv.kernels.fft.spectrum import in_cells, locate, offset, row_words
+from triton_conv.core.problem import Pair, Problem, cdiv, next_power_of_2
+from triton_conv.kernels.common.args import TensorView, varying, view_of
+from triton_conv.kernels.common.epilogue import Output, add_bias
+from triton_conv.kernels.common.scaling import INFINITY, magnitude, scales_for, three_mmas
+from triton_conv.kernels.fft.dft import (
+    PLANE_EXPONENT,
+    dft_matrices,
+    load_stacked_dft,
+    plain_parts,
+    transposed_planes,
+    within_tile,
+)
+from triton_conv.kernels.fft.direct_sum import DirectSum, direct_sum_of, sum_directly
+from triton_conv.kernels.fft.spectrum import (
+    Planes,
+    TileTable,
+    in_cells,
+    locate_plane,
+    offset_2d,
+    row_words,
+    store_for_planes,
+    tile_table,
+)
 from triton_conv.kernels.fft.tiling import Tiling
-from triton_conv.kernels.fft.waves import load_stacked_waves, wave_table, within_tile
 
-# By T: planes, the `RUN` of `load_planes`, warps, and a cap on registers.
-SETTINGS = {32: (4, 4, 4, 80), 64: (2, 8, 4, None), 128: (1, 8, 8, None)}
+
+class InverseTile(NamedTuple):
+    """What a program of the inverse takes, at compile time."""
+
+    T: int
+    planes: int
+    vector: int  # see `load_planes`
+    kept: Pair  # the outputs of one tile
+    block: Pair  # the same, rounded up to powers of two
+    stride: Pair
 
 
 @triton.jit
 def load_planes(
     spectrum_ptr: tl.tensor, first_plane: tl.tensor, planes: tl.tensor,
-    T: tl.constexpr, PLANES: tl.constexpr, RUN: tl.constexpr,
+    T: tl.constexpr, PLANES: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[v * u, PLANES, 2]. It needs no mask, since rows are padded to a multiple of any PLANES.
+    """Load [v * u, PLANES, 2]. Rows are padded to a multiple of any PLANES, so it needs no mask.
 
-    The outermost axis of a load stays within a thread. We put RUN neighbours in v there, so that
+    The outermost axis of a load stays within a thread. With VECTOR neighbours in v there,
     the thread can later hand them to shared memory in one wide store.
     """
-    RUNS: tl.constexpr = T // 2 // RUN
-    index = tl.arange(0, T * T // 4)[:, None]  # in [RUN, RUNS, u]
-    v, u = index // (T // 2) % RUNS * RUN + index // (T // 2 * RUNS), index % (T // 2)
+    VECTORS: tl.constexpr = T // 2 // VECTOR
+    index = tl.arange(0, T * T // 4)[:, None]  # in [VECTOR, VECTORS, u]
+    v, u = index // (T // 2) % VECTORS * VECTOR + index // (T // 2 * VECTORS), index % (T // 2)
     word = first_plane * 2 + tl.arange(0, PLANES * 2)[None, :]
     block = tl.load(spectrum_ptr + in_cells(v * (T // 2) + u, word, planes))
-    block = block.reshape(RUN, RUNS, T // 2, PLANES, 2).permute(1, 0, 2, 3, 4)
+    block = block.reshape(VECTOR, VECTORS, T // 2, PLANES, 2).permute(1, 0, 2, 3, 4)
     return block.reshape(T * T // 4, PLANES, 2)
 
 
 @triton.jit
 def stack_sums(plus: tl.tensor, minus: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """[PLANES * T, T]. Each plane is the matrix [[cc, sc], [cs, ss]], of blocks that are [v, u]."""
+    """Return [PLANES * T, T]. Each plane is the matrix [[cc, sc], [cs, ss]] of [v, u] blocks."""
     cc, sc = tl.split(plus + minus)
     minus_ss, cs = tl.split(plus - minus)
     sums = tl.join(tl.join(cc, sc), tl.join(cs, -minus_ss))  # [v * u, PLANES, column, row]
@@ -54,78 +77,78 @@ def stack_sums(plus: tl.tensor, minus: tl.tensor, T: tl.constexpr) -> tl.tensor:
     return sums.reshape(plus.shape[1] * T, T)
 
 
-@triton.jit(do_not_specialize=["P", "Q", "first_tile", "planes"])
+@triton.jit
 def inverse_kernel(
-    spectrum_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    waves_ptr: tl.tensor, originals: tl.tuple,
-    levels_ptr: tl.tensor, levels_stride: tl.tensor,  # [tiles, K], if the guard wants them
-    strides: tl.tuple, P: tl.tensor, Q: tl.tensor,
-    grid: tl.tuple, first_tile: tl.tensor, planes: tl.tensor, K: tl.constexpr,
-    KEPT_ROWS: tl.constexpr, KEPT_COLUMNS: tl.constexpr, STRIDE: tl.constexpr,
-    T: tl.constexpr, PLANES: tl.constexpr, RUN: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    spectrum_ptr: tl.tensor, dft_ptr: tl.tensor, planes: Planes,
+    y: TensorView, bias_ptr: tl.tensor, output_size: tl.tuple,
+    operands: DirectSum, levels: TileTable,  # the first without the guard, the second with it
+    TILE: tl.constexpr, SHAPE: tl.constexpr,  # SHAPE is None under the guard
 ) -> None:  # fmt: skip
-    row, column = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_COLUMNS)
-    first_plane, half = tl.program_id(0) * PLANES, T * T // 4 * row_words(planes)
-    plus = load_planes(spectrum_ptr, first_plane, planes, T, PLANES, RUN)
-    minus = load_planes(spectrum_ptr + half, first_plane, planes, T, PLANES, RUN)
-    peak = tl.max(tl.max(tl.maximum(magnitude(plus), magnitude(minus)), 2), 0)  # [PLANES]
+    T: tl.constexpr = TILE.T
+    PLANES: tl.constexpr = TILE.planes
+    P, Q = output_size
+    row, column = tl.arange(0, TILE.block[0]), tl.arange(0, TILE.block[1])
+    first_plane, half = tl.program_id(0) * PLANES, T * T // 4 * row_words(planes.count)
+    plus = load_planes(spectrum_ptr, first_plane, planes.count, T, PLANES, TILE.vector)
+    minus = load_planes(spectrum_ptr + half, first_plane, planes.count, T, PLANES, TILE.vector)
+    amax = tl.max(tl.max(tl.maximum(magnitude(plus), magnitude(minus)), 2), 0)  # [PLANES]
 
-    plane = first_plane + tl.arange(0, PLANES)
-    n, k, i, j = locate(tl.minimum(plane, planes - 1)[:, None, None], first_tile, grid, K)
-    top, left = i * KEPT_ROWS, j * KEPT_COLUMNS
-    rows = tl.where(plane[:, None, None] < planes, tl.minimum(P - top, KEPT_ROWS), 0)
-    columns = tl.minimum(Q - left, KEPT_COLUMNS)
-    y_ptr += offset(n, strides[0], k, strides[1]) + offset(top, strides[2], left, strides[3])
+    plane, strides = first_plane + tl.arange(0, PLANES), y.strides
+    n, k, i, j = locate_plane(tl.minimum(plane, planes.count - 1)[:, None, None], planes)
+    top, left = i * TILE.kept[0], j * TILE.kept[1]
+    rows = tl.where(plane[:, None, None] < planes.count, tl.minimum(P - top, TILE.kept[0]), 0)
+    columns = tl.minimum(Q - left, TILE.kept[1])
+    corner = offset_2d(n, strides[0], k, strides[1]) + offset_2d(top, strides[2], left, strides[3])
+    y_ptr = y.ptr + corner  # [PLANES, 1, 1]
 
-    # An inf or a NaN in an operand, or an overflow on the way, shows in the plane's peak. It has
+    # An inf or a NaN in an operand, or an overflow on the way, shows in the plane's amax. It has
     # spread over the whole tile, so these outputs need the direct sum.
-    if originals is not None and tl.max(tl.where(plane < planes, peak, 0)) >= INFINITY:
-        for first in range(0, KEPT_ROWS, 4):
+    if SHAPE is not None and tl.max(tl.where(plane < planes.count, amax, 0)) >= INFINITY:
+        for first in range(0, TILE.kept[0], 4):
             down, across = first + tl.arange(0, 4)[None, :, None], column[None, None, :]
             kept = (down < rows) & (across < columns)
-            sums = sum_directly(originals, n, k, (top + down, left + across), kept)
+            sums = sum_directly(operands, n, k, (top + down, left + across), kept, SHAPE)
             sums = add_bias(sums, bias_ptr, k, None)
-            tl.store(y_ptr + offset(down, strides[2], across, strides[3]), sums, mask=kept)
+            tl.store(y_ptr + offset_2d(down, strides[2], across, strides[3]), sums, mask=kept)
         return
 
-    shrink, grow = scales(peak, PLANE_EXPONENT)
+    shrink, grow = scales_for(amax, PLANE_EXPONENT)
     plus, minus = plus * shrink[None, :, None], minus * shrink[None, :, None]
-    if levels_ptr is not None:  # the root mean square of all T x T outputs, by Parseval's theorem
+    if levels.ptr is not None:  # the root mean square of all T x T outputs, by Parseval's theorem
         squares = tl.sum(tl.sum(plus * plus + minus * minus, 2), 0)
-        levels_ptr += (first_tile + plane // K).to(tl.int64) * levels_stride + plane % K
-        tl.store(levels_ptr, tl.sqrt(2 * squares) * (1 / T**2) * grow, mask=plane < planes)
-    sums = halves(stack_sums(plus, minus, T))
+        level = tl.sqrt(2 * squares) * (1 / T**2) * grow
+        store_for_planes(levels, planes, plane, level, plane < planes.count)
+    sums = plain_parts(stack_sums(plus, minus, T))
     # Along the height: [PLANES * T, T] @ [T, ROWS].
-    lines = turn(
-        three_products(sums, load_stacked_waves(waves_ptr, row[None, :] * STRIDE[0], T)), PLANES
-    )
-    if T == 128:  # some GPUs lack the shared memory for loading the next waves any sooner
+    lines = three_mmas(sums, load_stacked_dft(dft_ptr, row[None, :] * TILE.stride[0], T))
+    lines = transposed_planes(lines, PLANES)
+    if T == 128:  # some GPUs lack the shared memory for loading the next matrix any sooner
         tl.debug_barrier()
     # Along the width: [PLANES * ROWS, T] @ [T, COLUMNS].
-    y = three_products(lines, load_stacked_waves(waves_ptr, column[None, :] * STRIDE[1], T))
+    outputs = three_mmas(lines, load_stacked_dft(dft_ptr, column[None, :] * TILE.stride[1], T))
 
-    y = y.reshape(PLANES, BLOCK_ROWS, BLOCK_COLUMNS) * (2 / T**2) * grow[:, None, None]
+    outputs = outputs.reshape(PLANES, row.numel, column.numel) * (2 / T**2) * grow[:, None, None]
     p, q = row[None, :, None], column[None, None, :]
-    y_ptr += offset(p, strides[2], q, strides[3])
-    tl.store(y_ptr, add_bias(y, bias_ptr, k, None), mask=(p < rows) & (q < columns))
+    y_ptr += offset_2d(p, strides[2], q, strides[3])
+    tl.store(y_ptr, add_bias(outputs, bias_ptr, k, None), mask=(p < rows) & (q < columns))
 
 
 def write_output(
-    spectrum: torch.Tensor, originals: tuple[Any, ...] | None, bias: torch.Tensor | None,
-    y: torch.Tensor, problem: Problem, tiling: Tiling, tiles: range, levels: torch.Tensor | None,
+    spectrum: Tensor, x: Tensor, w: Tensor, out: Output, problem: Problem,
+    tiling: Tiling, tiles: range, levels: Tensor | None,
 ) -> None:  # fmt: skip
-    """Write these tiles of `y`, from their spectrum. Where that is not finite, sum directly."""
-    (_, K, P, Q), T = y.shape, tiling.T
-    planes, (together, run, warps, registers) = len(tiles) * K, SETTINGS[T]
+    """Write these tiles of `out.y`. With no `levels` there is no guard to mend inf and NaN."""
+    (_, K, P, Q), T = out.y.shape, tiling.T
     rows, columns = (max(next_power_of_2(kept), 16) for kept in tiling.kept)
-    if warps == 8:  # two warpgroups must not share 16 columns: see `transform` in forward.py
+    if T == 128:  # two warpgroups must not share 16 columns: see `transform_planes`
         columns = max(columns, 32)
-    inverse_kernel[(cdiv(planes, together),)](
-        spectrum, bias, y, wave_table(T, y.device), originals,
-        levels, None if levels is None else Varying(levels.stride(0)),
-        strides_of(y), P, Q, varying(*tiling.grid), tiles.start, planes,
-        K=K, KEPT_ROWS=tiling.kept[0], KEPT_COLUMNS=tiling.kept[1],
-        STRIDE=within_tile(problem.stride, T), T=T, PLANES=together, RUN=run,
-        BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, num_warps=warps, maxnreg=registers,
+    stride = within_tile(problem.stride, T)
+    tile = InverseTile(T, 128 // T, 4 if T == 32 else 8, tiling.kept, (rows, columns), stride)
+    first, count = varying(tiles.start, len(tiles) * K)
+    planes = Planes(first, count, tl.constexpr(K), varying(*tiling.grid))
+    operands, shape = direct_sum_of(x, w, problem) if levels is None else (None, None)
+    inverse_kernel[(cdiv(planes.count, tile.planes),)](
+        spectrum, dft_matrices(T, spectrum.device), planes, view_of(out.y), out.bias,
+        varying(P, Q), operands, tile_table(levels), TILE=tile, SHAPE=shape,
+        num_warps=8 if T == 128 else 4, maxnreg=80 if T == 32 else None,
     )  # fmt: skip

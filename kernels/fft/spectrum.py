@@ -1,19 +1,23 @@
 """How a spectrum lies in memory, and where its planes lie in an image.
 
 A *plane* is one channel of one tile. A spectrum is [frequency, plane, real or imaginary], so that
-the product over channels reads whole rows. First come all (u, +v), then (u, -v); u runs fastest.
+the GEMM over channels reads whole rows. First come all (u, +v), then (u, -v); u runs fastest.
 
 The inverse reads only a few planes of each row, and would use little of each cache line. So the
 output's spectrum lies in *cells* that fill one line: four frequencies of four planes.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from triton_conv.core.problem import Problem
-from triton_conv.kernels.common.indices import unsigned
-from triton_conv.kernels.common.launching import Varying, loop_bound
+from triton_conv.kernels.common.args import Varying
+from triton_conv.kernels.common.indexing import unsigned
+from triton_conv.kernels.common.workarounds import loop_bound
 from triton_conv.kernels.fft.tiling import PLANE_MULTIPLE, padded_planes
 
 ROW_PLANES = tl.constexpr(PLANE_MULTIPLE)
@@ -25,34 +29,61 @@ def empty_spectrum(like: torch.Tensor, planes: int, T: int) -> torch.Tensor:
 
 
 def input_channels(count: int, problem: Problem) -> int:
-    """As a kernel's argument: a constant, unless the problem says that its channels vary."""
+    """Return the count as a constant, unless the problem's channels vary, as wgrad's do."""
     return loop_bound(count) if isinstance(problem.C, Varying) else tl.constexpr(count)
 
 
 @triton.jit
 def row_words(planes: tl.tensor) -> tl.tensor:
-    """From one frequency to the next."""
+    """Return the words from one frequency's row to the next."""
     return tl.cast((planes + ROW_PLANES - 1) // ROW_PLANES, tl.int64) * (2 * ROW_PLANES)
 
 
 @triton.jit
 def in_cells(frequency: tl.tensor, word: tl.tensor, planes: tl.tensor) -> tl.tensor:
-    """The offset of a word of this frequency's row, in the output's spectrum."""
+    """Return the offset of a word of this frequency's row, in the output's spectrum."""
     frequency, word = unsigned(frequency), unsigned(word)
     down = (frequency // CELL_ROWS * CELL_ROWS).to(tl.int64) * row_words(planes)
     across = (word // CELL_WORDS).to(tl.int64) * (CELL_ROWS * CELL_WORDS)
     return down + across + (frequency % CELL_ROWS * CELL_WORDS + word % CELL_WORDS).to(tl.int64)
 
 
-@triton.jit
-def locate(
-    plane: tl.tensor, first_tile: tl.tensor, grid: tl.tuple, C: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A plane's image and channel, and its tile's place (i, j) in that image's grid of tiles."""
-    tile = first_tile + plane // C
-    return tile // grid[1] // grid[0], plane % C, tile // grid[1] % grid[0], tile % grid[1]
+class Planes(NamedTuple):
+    """The planes of one launch: all the channels of a range of the batch's tiles."""
+
+    first_tile: tl.tensor
+    count: tl.tensor
+    channels: tl.tensor
+    grid: tl.tuple  # tiles down and across one image
+
+
+class TileTable(NamedTuple):
+    """Where the guard wants a value for each plane: [tiles, channels] of its `Statistics`."""
+
+    ptr: tl.tensor  # None without the guard
+    stride: tl.tensor
+
+
+def tile_table(table: Tensor | None) -> TileTable:
+    return TileTable(table, None if table is None else Varying(table.stride(0)))
 
 
 @triton.jit
-def offset(a: tl.tensor, a_stride: tl.tensor, b: tl.tensor, b_stride: tl.tensor) -> tl.tensor:
+def store_for_planes(
+    table: TileTable, planes: Planes, plane: tl.tensor, values: tl.tensor, mask: tl.tensor
+) -> None:
+    row = (planes.first_tile + plane // planes.channels).to(tl.int64)
+    tl.store(table.ptr + (row * table.stride + plane % planes.channels), values, mask=mask)
+
+
+@triton.jit
+def locate_plane(plane: tl.tensor, planes: Planes) -> tl.tuple:
+    """Return a plane's image and channel, and its tile's row and column in that image's grid."""
+    down, across = planes.grid
+    tile = planes.first_tile + plane // planes.channels
+    return tile // across // down, plane % planes.channels, tile // across % down, tile % across
+
+
+@triton.jit
+def offset_2d(a: tl.tensor, a_stride: tl.tensor, b: tl.tensor, b_stride: tl.tensor) -> tl.tensor:
     return a.to(tl.int64) * a_stride + b.to(tl.int64) * b_stride

@@ -38,7 +38,7 @@ def cut_tiles(problem: Problem, T: int) -> Tiling:
 
 
 def spectrum_bytes(problem: Problem, T: int) -> tuple[int, int, int]:
-    """Of the input, the weight and the output. A plane's spectrum is as large as its tile."""
+    """Return the bytes of the three spectra. A plane's spectrum is as large as its tile."""
     tiles, plane = cut_tiles(problem, T).total, 4 * T * T
     filters = problem.K * problem.C // problem.groups
     return tiles * problem.C * plane, filters * plane, tiles * problem.K * plane
@@ -49,12 +49,12 @@ def padded_planes(planes: int) -> int:
 
 
 def overhead_bytes(T: int) -> int:
-    """For padding the rows of three spectra."""
+    """Return the bytes that pad the rows of three spectra."""
     return 3 * PLANE_MULTIPLE * 4 * T * T
 
 
 def statistics_planes(problem: Problem, T: int) -> int:
-    """What the guard keeps, in whole planes. The overhead has room for the remainder.
+    """Return what the guard keeps, in whole planes. The overhead has room for the remainder.
 
     It is a word for each plane, and up to four for each channel of a filter.
     """
@@ -63,7 +63,7 @@ def statistics_planes(problem: Problem, T: int) -> int:
 
 
 def least_workspace(problem: Problem, T: int) -> int:
-    """Bytes for the smallest chunk: one tile and one output channel."""
+    """Return the bytes for the smallest chunk: one tile and one output channel."""
     planes = 2 * (problem.C // problem.groups) + 1 + 2 * statistics_planes(problem, T)
     return planes * 4 * T * T + overhead_bytes(T)
 

@@ -1,27 +1,30 @@
-"""From marks to a list of their places: first all of part 0, then all of part 1, and so on.
+"""From marks to a list of the marked outputs: first all of part 0, then all of part 1, and so on.
 
 The list has a fixed size, so the host need not wait to learn how much of it is used.
 """
 
-from typing import NamedTuple
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.floats import exponent_of, magnitude
+from triton_conv.kernels.common.launching import call_packed, packed
+from triton_conv.kernels.common.scaling import exponent_of, magnitude
 from triton_conv.kernels.fft_repair.suspects import LINE, PIXELS
 
 
 class Listing(NamedTuple):
-    places: torch.Tensor  # indices into the marks, in rising order within each part
-    ends: torch.Tensor  # [parts, blocks]: where in `places` each block's entries end
+    entries: torch.Tensor  # indices into the marks, in rising order within each part
+    ends: torch.Tensor  # [parts, blocks]: where in `entries` each block's entries end
     overfull: torch.Tensor  # whether some did not fit
 
 
 @triton.jit
 def stretch_of(ends_ptr: tl.tensor, part: tl.tensor, blocks: tl.tensor) -> tl.tuple:
-    """Where a part's entries begin, and their number."""
+    """Return where a part's entries begin, and their number."""
     begin = tl.load(ends_ptr + part * blocks - 1, mask=part > 0, other=0)
     end = tl.load(ends_ptr + (part + 1) * blocks - 1)
     return begin, (end - begin).to(tl.int32)
@@ -29,7 +32,7 @@ def stretch_of(ends_ptr: tl.tensor, part: tl.tensor, blocks: tl.tensor) -> tl.tu
 
 @triton.jit(do_not_specialize=["capacity"])
 def list_kernel(
-    marks_ptr: tl.tensor, ends_ptr: tl.tensor, places_ptr: tl.tensor, overfull_ptr: tl.tensor,
+    marks_ptr: tl.tensor, ends_ptr: tl.tensor, entries_ptr: tl.tensor, overfull_ptr: tl.tensor,
     capacity: tl.tensor, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program lists one block's marks, from where the entries of the block before it end."""
@@ -48,7 +51,7 @@ def list_kernel(
             lanes = tl.sum(marked << lane, 1)  # [PIXELS], with a bit for each marked channel
             while tl.max((lanes != 0).to(tl.int32)) != 0:
                 lowest = exponent_of(magnitude((lanes & -lanes).to(tl.float32)))
-                tl.store(places_ptr + slot, pixel * LINE + lowest, mask=lanes != 0)
+                tl.store(entries_ptr + slot, pixel * LINE + lowest, mask=lanes != 0)
                 slot, lanes = slot + 1, lanes & (lanes - 1)
 
 
@@ -56,9 +59,36 @@ def list_marks(marks: torch.Tensor, counts: torch.Tensor, capacity: int) -> List
     """`capacity` is the most entries that one part may have."""
     ends = counts.new_empty(counts.shape)
     torch.cumsum(counts.flatten(), 0, out=ends.flatten())
-    places = marks.new_empty(len(counts) * capacity, dtype=torch.int32)
+    entries = marks.new_empty(len(counts) * capacity, dtype=torch.int32)
     overfull = marks.new_empty(1, dtype=torch.bool)
     list_kernel[(counts.shape[1],)](
-        marks, ends, places, overfull, capacity, PARTS=len(counts), num_warps=1
+        marks, ends, entries, overfull, capacity, PARTS=len(counts), num_warps=1
     )
-    return Listing(places, ends, overfull)
+    return Listing(entries, ends, overfull)
+
+
+@triton.jit
+def only_if_kernel(flag_ptr: tl.tensor, KERNEL: tl.constexpr, arguments: tl.tuple) -> None:
+    if tl.load(flag_ptr) != 0:
+        call_packed(KERNEL, arguments[0], arguments[1:])
+
+
+class OnlyIf:
+    """`OnlyIf(flag, kernel)[grid](...)` is `kernel[grid](...)`, unless the flag is zero by then.
+
+    Only the GPU reads the flag, so the host never waits.
+    """
+
+    def __init__(self, flag: torch.Tensor, kernel: triton.JITFunction) -> None:
+        self.flag, self.kernel = flag, kernel
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        parameters = inspect.signature(self.kernel.fn).parameters
+
+        def launch(*positional: Any, **keywords: Any) -> None:
+            given = dict(zip(parameters, positional, strict=False)) | keywords
+            programs = grid(given)
+            arguments = packed(self.kernel, **{name: given.pop(name) for name in parameters})
+            only_if_kernel[programs](self.flag, self.kernel, arguments, **given)
+
+        return launch

@@ -9,24 +9,24 @@ together. The list is ordered for that: a warp's outputs share one cache line of
 windows are neighbours.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from triton_conv.core.problem import Problem
-from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.indices import divide, index_type
-from triton_conv.kernels.common.launching import (
-    IN_INTERPRETER,
-    count_multiprocessors,
-    sizes_of,
-    strides_of,
-)
-from triton_conv.kernels.fft_repair.chain import sum_part
+from triton_conv.kernels.common.args import ConvSizes, TensorView, shape_of, sizes_of, view_of
+from triton_conv.kernels.common.epilogue import Output, add_bias
+from triton_conv.kernels.common.indexing import divide, index_type, window_starts
+from triton_conv.kernels.common.launching import count_sms
+from triton_conv.kernels.common.workarounds import IN_INTERPRETER
+from triton_conv.kernels.fft_repair.chain import Chain, Window, sum_part
 from triton_conv.kernels.fft_repair.listing import Listing, stretch_of
 from triton_conv.kernels.fft_repair.suspects import LINE, PIXELS
 
-# Under this cap a multiprocessor holds five programs, so a part of the ranked shape is one wave.
+# Under this cap an SM holds five programs, so a part of the ranked shape is one wave.
 BLOCK_OUTPUTS, REGISTERS, RESIDENT = 128, 96, 5
 MOST_COLUMNS = 64  # of the filter at a time. Each takes two registers, so the cap suits only 32
 
@@ -52,104 +52,98 @@ def end_threads(idle: tl.tensor) -> None:
         )  # fmt: skip
 
 
+class RepairTensors(NamedTuple):
+    x: TensorView
+    packed: tl.tensor  # the weight, as [parts, reduction of a part, groups * K]
+    bias: tl.tensor
+    y: TensorView
+    parts: tl.tensor  # each output's sum over each part: [N, groups, parts, K, P, Q]
+
+
 @triton.jit
 def resum_outputs(
-    place: tl.tensor, listed: tl.tensor, part: tl.tensor,  # `place` and `listed` are [OUTPUTS]
-    x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    parts_ptr: tl.tensor, x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
-    GROUPS: tl.constexpr, PARTS: tl.constexpr, K: tl.constexpr,
-    C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
-    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
-    ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK_S: tl.constexpr,
+    entry: tl.tensor, listed: tl.tensor, part: tl.tensor,  # `entry` and `listed` are [OUTPUTS]
+    tensors: RepairTensors, sizes: ConvSizes, SHAPE: tl.constexpr, CHAIN: tl.constexpr,
 ) -> None:  # fmt: skip
-    N, H, W, P, Q = sizes
-    rest, lane = divide(place, LINE)
+    K: tl.constexpr = SHAPE.K
+    PARTS: tl.constexpr = CHAIN.parts
+    x, y = tensors.x, tensors.y
+    P, Q = sizes.output
+    rest, lane = divide(entry, LINE)
     rest, pixel = divide(rest, tl.cdiv(P * Q, PIXELS) * PIXELS)
-    line, n = divide(rest, N)
+    line, n = divide(rest, sizes.N)
     p, q = divide(pixel, Q)
     channel, plane = line * LINE + lane, tl.cast(P, tl.int64) * Q
     group, k = divide(channel, K)
-    parts_ptr += ((n * GROUPS + group).to(tl.int64) * PARTS * K + k) * plane + pixel
-    y_ptr += n * y_strides[0] + channel * y_strides[1] + p * y_strides[2] + q * y_strides[3]
+    first_part = ((n * SHAPE.groups + group).to(tl.int64) * PARTS * K + k) * plane + pixel
+    parts_ptr = tensors.parts + first_part
+    y_ptr = y.ptr + (
+        n * y.strides[0] + channel * y.strides[1] + p * y.strides[2] + q * y.strides[3]
+    )
 
     # The checkpoint is the sum of the earlier parts. This part takes their sum over, so if the next
     # part is summed again too, it starts from exactly where this one ends.
-    acc = add_parts(tl.zeros(place.shape, tl.float32), parts_ptr, plane * K, 0, part, PARTS)
+    acc = add_parts(tl.zeros(entry.shape, tl.float32), parts_ptr, plane * K, 0, part, PARTS)
     for other in tl.static_range(PARTS - 1):
         tl.store(parts_ptr + plane * K * other, 0.0, mask=listed & (other < part[None]))
 
-    top, left = p * STRIDE[0] - PADDING[0], q * STRIDE[1] - PADDING[1]
-    x_ptr += n * x_strides[0] + (group * PARTS + part) * C * x_strides[1] + top * x_strides[2]
-    packed_ptr += part.to(tl.int64) * (C * R * S * GROUPS * K) + channel
-    acc = sum_part(
-        acc, x_ptr, packed_ptr, top, left, H, W, x_strides,
-        GROUPS * K, C, R, S, DILATION, PADDED, ALIGNED, INDEX, BLOCK_S,
-    )  # fmt: skip
+    top, left = window_starts((p, q), SHAPE)
+    first = n * x.strides[0] + (group * PARTS + part) * SHAPE.C * x.strides[1] + top * x.strides[2]
+    weights = tensors.packed + (part.to(tl.int64) * (SHAPE.reduction * SHAPE.groups * K) + channel)
+    window = Window(TensorView(x.ptr + first, x.strides), weights, top, left, sizes.input)
+    acc = sum_part(acc, window, SHAPE, CHAIN)
     tl.store(parts_ptr + plane * K * part, acc, mask=listed)
     acc = add_parts(acc, parts_ptr, plane * K, part + 1, PARTS, PARTS)
-    tl.store(y_ptr, add_bias(acc, bias_ptr, channel, None), mask=listed)
+    tl.store(y_ptr, add_bias(acc, tensors.bias, channel, None), mask=listed)
 
 
 @triton.jit(do_not_specialize=["part", "blocks"])
 def resum_kernel(
-    x_ptr: tl.tensor, packed_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    parts_ptr: tl.tensor, places_ptr: tl.tensor, ends_ptr: tl.tensor, overfull_ptr: tl.tensor,
-    part: tl.tensor, blocks: tl.tensor,
-    x_strides: tl.tuple, y_strides: tl.tuple, sizes: tl.tuple,
-    GROUPS: tl.constexpr, PARTS: tl.constexpr, K: tl.constexpr,  # K of a group
-    C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,  # C of a part
-    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, PADDED: tl.constexpr,
-    ALIGNED: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr, BLOCK_S: tl.constexpr,
+    tensors: RepairTensors, listing: Listing, part: tl.tensor, blocks: tl.tensor, sizes: ConvSizes,
+    SHAPE: tl.constexpr, CHAIN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     # Only the GPU knows the list's length. So the grid is one wave of programs, which takes as many
-    # turns as it needs. The list is cut into even shares of whole warps, and the longer go first.
-    if tl.load(overfull_ptr):
+    # turns as it needs. The list is cut into even pieces of whole warps, and the longer go first.
+    if tl.load(listing.overfull):
         return
-    begin, count = stretch_of(ends_ptr, part, blocks)
+    begin, count = stretch_of(listing.ends, part, blocks)
     wave, warps = tl.num_programs(0), tl.cdiv(count, 32)
-    shares = tl.cdiv(count, wave * BLOCK) * wave
-    share = shares - wave + tl.program_id(0)
-    while share >= 0:
-        shorter = shares - warps % shares  # the other shares have one warp more
-        first = (share * (warps // shares) + tl.maximum(share - shorter, 0)) * 32
-        end = first + (warps // shares + (share >= shorter)) * 32
+    pieces = tl.cdiv(count, wave * BLOCK) * wave
+    piece = pieces - wave + tl.program_id(0)
+    while piece >= 0:
+        shorter = pieces - warps % pieces  # the other pieces have one warp more
+        first = (piece * (warps // pieces) + tl.maximum(piece - shorter, 0)) * 32
+        end = first + (warps // pieces + (piece >= shorter)) * 32
         slot = first + tl.arange(0, BLOCK)  # [OUTPUTS]
         end_threads(slot >= end)
         if first < end:
-            resum_outputs(
-                tl.load(places_ptr + begin + tl.minimum(slot, count - 1)).to(INDEX),
-                slot < tl.minimum(end, count), part,
-                x_ptr, packed_ptr, bias_ptr, y_ptr, parts_ptr, x_strides, y_strides, sizes,
-                GROUPS, PARTS, K, C, R, S, STRIDE, PADDING, DILATION, PADDED,
-                ALIGNED, INDEX, BLOCK_S,
-            )  # fmt: skip
-        share -= wave
+            entry = tl.load(listing.entries + begin + tl.minimum(slot, count - 1)).to(CHAIN.index)
+            resum_outputs(entry, slot < tl.minimum(end, count), part, tensors, sizes, SHAPE, CHAIN)
+        piece -= wave
 
 
 def rows_are_aligned(x: torch.Tensor, problem: Problem) -> bool:
-    """Whether every row is made of whole, aligned runs of four taps."""
     *outer, inner = x.stride()
-    whole_runs = all(size % 16 == 0 for size in (problem.W, *outer))
-    return whole_runs and inner == 1 and problem.dilation[1] == 1
+    whole_vectors = all(size % 16 == 0 for size in (problem.W, *outer))
+    return whole_vectors and inner == 1 and problem.dilation[1] == 1
 
 
 def resum(
-    x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    parts: torch.Tensor, listing: Listing, problem: Problem,
-) -> None:  # fmt: skip
-    """Sum the listed parts again, and correct `parts` and `y`. An overfull list changes nothing."""
-    (_, groups, PARTS, K, _, _), wave = parts.shape, RESIDENT * count_multiprocessors(x.device)
-    block_s = max(n for n in range(1, MOST_COLUMNS + 1) if problem.S % n == 0)
-    aligned, (N, H, W, P, Q) = rows_are_aligned(x, problem), sizes_of(problem)
-    # For wide loads the compiler must see that the strides and the width are multiples of 16.
-    x_strides, W = (x.stride(), problem.W) if aligned else (strides_of(x), W)
-    for part in range(PARTS):
+    x: Tensor, packed_w: Tensor, out: Output, parts: Tensor, listing: Listing, problem: Problem
+) -> None:
+    """Sum the listed parts again, and correct `parts` and y. An overfull list changes nothing."""
+    count, wave = parts.shape[2], RESIDENT * count_sms(x.device)
+    columns = max(n for n in range(1, MOST_COLUMNS + 1) if problem.S % n == 0)
+    aligned, index = rows_are_aligned(x, problem), index_type(x, out.y, problem)
+    chain = Chain(count, columns, problem.padded, aligned, index)
+    view = view_of(x)
+    sizes = sizes_of(problem)
+    if aligned:  # to vectorize, the compiler must see that the strides and W are multiples of 16
+        view, sizes = TensorView(x, x.stride()), sizes._replace(input=(sizes.input[0], problem.W))
+    tensors = RepairTensors(view, packed_w, out.bias, view_of(out.y), parts)
+    shape = shape_of(problem, problem.C // problem.groups // count)
+    for part in range(count):
         resum_kernel[(wave,)](
-            x, packed, bias, y, parts, *listing, part, listing.ends.shape[1],
-            x_strides, strides_of(y), (N, H, W, P, Q), GROUPS=groups, PARTS=PARTS, K=K,
-            C=problem.C // groups // PARTS, R=problem.R, S=problem.S,
-            STRIDE=problem.stride, PADDING=problem.padding, DILATION=problem.dilation,
-            PADDED=problem.padded, ALIGNED=aligned, INDEX=index_type(x, y, problem),
-            BLOCK=BLOCK_OUTPUTS, BLOCK_S=block_s, num_warps=BLOCK_OUTPUTS // 32,
-            maxnreg=REGISTERS if block_s <= 32 else None,
+            tensors, listing, part, listing.ends.shape[1], sizes, shape, chain, BLOCK_OUTPUTS,
+            num_warps=BLOCK_OUTPUTS // 32, maxnreg=REGISTERS if columns <= 32 else None,
         )  # fmt: skip

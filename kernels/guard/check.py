@@ -13,21 +13,22 @@ import triton
 import triton.language as tl
 
 from triton_conv.core.problem import Pair, Problem, cdiv, next_power_of_2
-from triton_conv.kernels.common.floats import INFINITY, magnitude
-from triton_conv.kernels.common.indices import divide, ravel, unravel
+from triton_conv.kernels.common.args import ConvSizes, shape_of
+from triton_conv.kernels.common.epilogue import Pixels
+from triton_conv.kernels.common.indexing import divide, ravel, unravel
 from triton_conv.kernels.common.launching import register_cap, warps_that_fit
-from triton_conv.kernels.common.suspects import UNBOUNDED, Suspects, empty_marks
-from triton_conv.kernels.common.windows import layer_of
+from triton_conv.kernels.common.marks import UNBOUNDED, Statistics, Suspects, empty_marks
+from triton_conv.kernels.common.scaling import INFINITY, magnitude
 from triton_conv.kernels.guard.floors import factor_in_format, floor_or_inf
-from triton_conv.kernels.guard.sums import INF, terms_reach
+from triton_conv.kernels.guard.loops import INF, Operands, terms_reach
 from triton_conv.kernels.guard.tiles import (
     SEGMENT,
-    extents_in_rows,
-    load_blocks,
+    guard_loop_of,
+    load_terms,
     operands_of,
     rows_of,
+    sizes_in_rows,
     tile_at,
-    walk_of,
 )
 
 MOST_COLUMNS, WARPS = 128, 4
@@ -36,7 +37,7 @@ REGISTERS = 168  # so that three programs share an SM. The widest tile needs all
 
 @triton.jit
 def largest(block: tl.tensor) -> tl.tensor:
-    """Of each column of values that are not negative. A NaN counts as inf."""
+    """Return the maximum of each column of values that are not negative. A NaN counts as inf."""
     bits = tl.minimum(tl.max(magnitude(block), 0, keep_dims=True), INFINITY)
     return bits.to(tl.float32, bitcast=True)
 
@@ -45,54 +46,55 @@ def largest(block: tl.tensor) -> tl.tensor:
 def tiles_under_box(
     n: tl.tensor, first: tl.tuple, size: tl.tuple, TILES: tl.constexpr
 ) -> tl.tensor:
-    """[TILES, 1]: the transform's tiles that hold a box's outputs. Some are listed twice."""
-    index, places, grid = tl.arange(0, TILES.spans[0] * TILES.spans[1])[:, None], (), ()
+    """Return [TILES, 1]: the transform's tiles that hold a box's outputs, some twice."""
+    index, coords, grid = tl.arange(0, TILES.spans[0] * TILES.spans[1])[:, None], (), ()
     for axis in tl.static_range(2):
         last = tl.minimum(first[axis] + TILES.outputs[axis], size[axis]) - 1
-        step = index % TILES.spans[1] if axis else index // TILES.spans[1]
-        places += (tl.minimum(first[axis] // TILES.kept[axis] + step, last // TILES.kept[axis]),)
+        offset = index % TILES.spans[1] if axis else index // TILES.spans[1]
+        coords += (tl.minimum(first[axis] // TILES.kept[axis] + offset, last // TILES.kept[axis]),)
         grid += (tl.cdiv(size[axis], TILES.kept[axis]),)
-    return ravel(n, places, grid)
+    return ravel(n, coords, grid)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["Q"])
 def check_kernel(
-    operands: tl.tuple, levels_ptr: tl.tensor,  # [N, tiles down, tiles across, groups * K]
-    sizes_ptr: tl.tensor, gains_ptr: tl.tensor,  # None if the levels already hold size * gain
-    marks_ptr: tl.tensor, extents: tl.tuple,
-    TILES: tl.constexpr, FACTOR: tl.constexpr, LAYER: tl.constexpr, WALK: tl.constexpr,
+    operands: Operands, statistics: Statistics, marks_ptr: tl.tensor,
+    sizes: ConvSizes, Q: tl.tensor,  # the sizes count the GEMM's rows, and Q the outputs of a row
+    TILES: tl.constexpr, FACTOR: tl.constexpr, SHAPE: tl.constexpr, LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
-    BLOCK_K: tl.constexpr = 1 if WALK.segmented else WALK.columns
-    K_BLOCKS: tl.constexpr = (LAYER.K + BLOCK_K - 1) // BLOCK_K
-    N, input_size, size, Q = extents
-    box, plane = divide(tl.program_id(0), LAYER.groups * K_BLOCKS)
+    BLOCK_K: tl.constexpr = 1 if LOOP.segmented else LOOP.columns
+    K_BLOCKS: tl.constexpr = (SHAPE.K + BLOCK_K - 1) // BLOCK_K
+    N, size = sizes.N, sizes.output
+    box, plane = divide(tl.program_id(0), SHAPE.groups * K_BLOCKS)
     group, first_k = plane // K_BLOCKS, plane % K_BLOCKS * BLOCK_K
     n, corner = unravel(box, (tl.cdiv(size[0], TILES.box[0]), tl.cdiv(size[1], TILES.box[1])))
-    row = tl.arange(0, WALK.rows)
+    row = tl.arange(0, LOOP.rows)
     p = corner[0] * TILES.box[0] + row // TILES.box[1]
     q = corner[1] * TILES.box[1] + row % TILES.box[1]
     exists = (p < size[0]) & (q < size[1])  # [ROWS]
 
     # The box gets one floor for each channel: the highest of the tiles that it overlaps.
     first = corner[0] * TILES.outputs[0], corner[1] * TILES.outputs[1]
-    tiles = tiles_under_box(n, first, (size[0], Q), TILES) * LAYER.groups + group
+    tiles = tiles_under_box(n, first, (size[0], Q), TILES) * SHAPE.groups + group
     k = first_k + tl.arange(0, BLOCK_K)[None, :]
-    floor = largest(tl.load(levels_ptr + tiles * LAYER.K + k, k < LAYER.K, 0.0))
-    if sizes_ptr is not None:
-        gain = tl.load(gains_ptr + group * LAYER.K + k, k < LAYER.K, 0.0)
-        floor = tl.maximum(floor, floor_or_inf(largest(tl.load(sizes_ptr + tiles)), gain))
+    floor = largest(tl.load(statistics.levels + tiles * SHAPE.K + k, k < SHAPE.K, 0.0))
+    if statistics.sizes is not None:  # or else the levels already hold size * gain
+        gain = tl.load(statistics.gains + group * SHAPE.K + k, k < SHAPE.K, 0.0)
+        floor = tl.maximum(floor, floor_or_inf(largest(tl.load(statistics.sizes + tiles)), gain))
 
     is_unbounded = tl.max(floor) == INF
-    if WALK.segmented:  # the last segment of a row may hang over its end
+    if LOOP.segmented:  # the last segment of a row may hang over its end
         floor = tl.where(q[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :] < Q, floor, 0.0)
 
     if is_unbounded:
-        marks = tl.full((WALK.rows,), UNBOUNDED, tl.int32)
+        marks = tl.full((LOOP.rows,), UNBOUNDED, tl.int32)
     else:
-        tile, steps = tile_at(
-            operands, input_size, n, (p, q), exists, group, first_k, True, LAYER, WALK
+        tile, iterations = tile_at(
+            operands, sizes.input, Pixels(n, (p, q), exists), group, first_k, True, SHAPE, LOOP
         )
-        is_right = terms_reach(floor * FACTOR, exists, load_blocks, tile, steps, steps, LAYER, WALK)
+        is_right = terms_reach(
+            floor * FACTOR, exists, load_terms, tile, iterations, iterations, SHAPE, LOOP
+        )
         marks = tl.where(is_right, 0, 1)
     marks_ptr += ravel(plane.to(tl.int64) * N + n, (p, q), size)
     tl.store(marks_ptr, marks.to(tl.uint8), mask=exists)
@@ -123,7 +125,7 @@ def tiles_for(problem: Problem, kept: Pair) -> Tiles:
 
 
 def is_segmented(problem: Problem) -> bool:
-    """Whether a Toeplitz matrix uses each input more often than the output channels would."""
+    """Return whether a Toeplitz matrix reuses an input more than the output channels would."""
     return problem.K // problem.groups <= 4 and 16 * max(problem.stride[-1], 1) <= problem.S
 
 
@@ -134,24 +136,24 @@ def block_of_channels(problem: Problem) -> int:
 
 
 def checked_shape(problem: Problem) -> tuple[int, int, int]:
-    """Of the marks that `check` makes."""
+    """Return the shape of the marks that `check` makes."""
     planes = problem.groups * cdiv(problem.K // problem.groups, block_of_channels(problem))
     return planes, 1, problem.N * math.prod(rows_of(problem, is_segmented(problem)))
 
 
 def check(
     x: torch.Tensor, w: torch.Tensor, problem: Problem, kept: Pair, factor: float,
-    levels: torch.Tensor, sizes: torch.Tensor | None = None, gains: torch.Tensor | None = None,
+    statistics: Statistics,
 ) -> Suspects:  # fmt: skip
-    """For images whose outputs were made in tiles of `kept`. floors.py explains the rest."""
+    """Check images whose outputs were made in tiles of `kept`. floors.py explains the rest."""
     segmented, block_k = is_segmented(problem), block_of_channels(problem)
     tiles, marks = tiles_for(problem, kept), empty_marks(x, checked_shape(problem))
     boxes = problem.N * math.prod(map(cdiv, rows_of(problem, segmented), tiles.box))
     registers = REGISTERS if block_k < MOST_COLUMNS else 255
     check_kernel[(boxes * len(marks),)](
-        operands_of(x, w), levels, sizes, gains, marks, extents_in_rows(problem, segmented),
-        TILES=tiles, FACTOR=factor_in_format(factor, problem), LAYER=layer_of(problem, w.shape[1]),
-        WALK=walk_of(x, w, problem, math.prod(tiles.box), block_k, segmented),
+        operands_of(x, w), statistics, marks, sizes_in_rows(problem, segmented), problem.Q,
+        TILES=tiles, FACTOR=factor_in_format(factor, problem), SHAPE=shape_of(problem),
+        LOOP=guard_loop_of(x, w, problem, math.prod(tiles.box), block_k, segmented),
         num_warps=warps_that_fit(WARPS), **register_cap(registers),
     )  # fmt: skip
     return Suspects(marks, block_k, "parts", segmented=segmented)

@@ -3,7 +3,7 @@
 A transform spreads its rounding errors over a tile. One channel of the input brings errors in
 proportion to its *size* in that tile, and its filter amplifies them by at most its *gain*. The
 errors of different channels usually add as squares. If the channels are so alike that their errors
-add up in step, then so do their terms, and the *level* of the tile's outputs shows it:
+add up in i, then so do their terms, and the *level* of the tile's outputs shows it:
 
     floor[tile, k] = factor * max(level[tile, k], size[tile] * gain[k])
 
@@ -18,9 +18,8 @@ import triton
 import triton.language as tl
 
 from triton_conv.core.problem import Problem, cdiv
-from triton_conv.kernels.common.floats import magnitude
-from triton_conv.kernels.common.split import has_two_parts
-from triton_conv.kernels.common.statistics import Statistics
+from triton_conv.kernels.common.marks import Statistics
+from triton_conv.kernels.common.scaling import magnitude
 
 BLOCK_ROWS, BLOCK_C = tl.constexpr(4), tl.constexpr(256)
 # Below this, a transform's values lose bits to underflow. So nothing counts as smaller.
@@ -31,7 +30,7 @@ MOST_SIZE = tl.constexpr(2.0**90)
 
 def factor_in_format(factor: float, problem: Problem) -> float:
     """A transform works in fp32, and the other number formats allow over 32 times its error."""
-    return factor if has_two_parts(problem) else factor / 32
+    return factor if problem.format.parts == 2 else factor / 32
 
 
 @triton.jit
@@ -42,7 +41,7 @@ def at_least(sizes: tl.tensor, least: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def floor_or_inf(size: tl.tensor, gain: tl.tensor) -> tl.tensor:
-    """size * gain, or inf if a transform of such values may not be finite."""
+    """Return size * gain, or inf if a transform of such values may not be finite."""
     product = at_least(size, LEAST_SIZE) * at_least(gain, LEAST_SIZE)
     product = tl.where((size == 0) | (gain == 0), product, tl.maximum(product, LEAST_SIZE))
     is_safe = (size < MOST_SIZE) & (gain < MOST_SIZE) & (product < MOST_SIZE)
@@ -54,7 +53,7 @@ def store_norms(
     block: tl.tensor, source_ptr: tl.tensor, norms_ptr: tl.tensor, rows: tl.tensor, C: tl.tensor,
     PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Of a few rows of [rows, C, PARTS]. In float64, whose range holds any fourth power."""
+    """Store those of a few rows of [rows, C, PARTS]. float64's range holds any fourth power."""
     row = block.to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     source_ptr += row[:, None, None] * C * PARTS + tl.arange(0, PARTS)[None, None, :]
     total, first = tl.zeros((BLOCK_ROWS, BLOCK_C), tl.float64), 0
@@ -82,7 +81,7 @@ def norms_kernel(
 
 
 def over_channels(statistics: Statistics, groups: int) -> Statistics:
-    """With their norms over the channels: [tiles, groups] sizes, and one gain for each filter."""
+    """Return their norms over the channels: [tiles, groups] sizes, and a gain for each filter."""
     tiles, (filters, C, parts) = len(statistics.sizes) * groups, statistics.gains.shape
     sizes, gains = statistics.sizes.new_empty(tiles), statistics.sizes.new_empty(filters)
     norms_kernel[(cdiv(filters, BLOCK_ROWS.value) + cdiv(tiles, BLOCK_ROWS.value),)](

@@ -11,83 +11,102 @@ from collections.abc import Sequence
 
 import torch
 import triton
+from torch import Tensor
 
 from triton_conv.core.problem import Problem, cdiv, next_power_of_2
-from triton_conv.kernels.common.finish import count_shares, in_shares
-from triton_conv.kernels.common.indices import index_type
-from triton_conv.kernels.common.launching import Varying, constants, in_units, options_of
-from triton_conv.kernels.common.rounding import is_too_long_inside
-from triton_conv.kernels.common.split import has_two_parts, lies_ready
-from triton_conv.kernels.common.windows import extents_of, layer_of
-from triton_conv.kernels.pointwise.product import pack_kernel, pointwise_kernel
+from triton_conv.kernels.common.args import (
+    Blocks,
+    ConvSizes,
+    Varying,
+    aligned_view_of,
+    blocks_of,
+    is_dense_nhwc,
+    shape_of,
+    sizes_of,
+    vector_width,
+)
+from triton_conv.kernels.common.epilogue import Output
+from triton_conv.kernels.common.indexing import index_type
+from triton_conv.kernels.common.launching import options_of
+from triton_conv.kernels.common.mma import mma_in_registers
+from triton_conv.kernels.common.rounding import must_promote
+from triton_conv.kernels.common.split_k import MainLoop, count_slices, run_gemm
+from triton_conv.kernels.common.weights import layout_of_weight
+from triton_conv.kernels.common.workarounds import each_constant
+from triton_conv.kernels.implicit_gemm import count_programs
+from triton_conv.kernels.pointwise.fprop import Filters, pack_kernel, pointwise_kernel
 
 PACK_BLOCK = 512
-MOST_UNROLLED_STEPS = 5
+MOST_UNROLLED_ITERATIONS = 5
 
 
 def is_one_by_one(problem: Problem) -> bool:
-    """Whether each output pixel reads the input pixel at its own place, and no other."""
-    return max(*problem.weight_shape[2:], *problem.stride) == 1 and not problem.padded
+    """Return whether each output pixel reads the input pixel at its own position, and no other."""
+    return max(problem.filter_taps, *problem.stride) == 1 and not problem.padded
 
 
-def pixel_run(problem: Problem) -> int:
-    """How many pixels of a 1x1 layer one load can take, if its tensors are contiguous."""
+def pixels_in_a_load(problem: Problem) -> int:
+    """Return how many pixels of a 1x1 layer one load can take, if its tensors are contiguous."""
     if not is_one_by_one(problem) or problem.phases or problem.layout != "nchw":
         return 1
-    run = math.gcd(math.prod(problem.input_shape[2:]), 16 // problem.dtype.itemsize)
-    return run if run >= 4 else 1
+    return vector_width(math.prod(problem.input_shape[2:]), problem.dtype)
 
 
-def tile_for(problem: Problem, config: triton.Config) -> tuple[int, int, int]:
-    """The config's blocks, but none wider than the layer."""
-    pixels, k, taps = (config.kwargs[f"BLOCK_{axis}"] for axis in ("PIXELS", "K", "TAPS"))
-    k = min(k, max(next_power_of_2(problem.K // problem.groups), 8))
-    return pixels, k, min(taps, max(next_power_of_2(problem.taps), 16))
+def as_one_row(tensor: Tensor) -> Tensor:
+    """View each image as one row, so that a vector of pixels can go on past the end of a row."""
+    return tensor.view(*tensor.shape[:2], *(1,) * (tensor.dim() - 3), -1)
 
 
-def pack_taps(w: torch.Tensor, problem: Problem, config: triton.Config) -> list[torch.Tensor]:
-    """The weight with its channels fastest, and rounded or split, unless the product does that."""
-    dense = w.is_contiguous() or lies_ready(w, w.shape[1])
-    ready = w.dtype != torch.float32 and lies_ready(w, w.shape[1])
-    if ready or (dense and not config.kwargs["PACKED"]):
+def sizes_in_vectors(problem: Problem, vector: int) -> ConvSizes:
+    sizes = sizes_of(problem)
+    return sizes._replace(output=(*sizes.output[:-1], Varying(problem.Q // vector)))
+
+
+def narrowed_blocks(problem: Problem, config: triton.Config, least_k: int = 8) -> Blocks:
+    """Return the config's blocks, but none wider than the layer."""
+    wanted = blocks_of(config)
+    return wanted._replace(
+        k=min(wanted.k, max(next_power_of_2(problem.K // problem.groups), least_k)),
+        taps=min(wanted.taps, max(next_power_of_2(problem.reduction), 16)),
+    )
+
+
+def pack_filters(w: Tensor, problem: Problem, config: triton.Config) -> list[Tensor]:
+    """Return the weight in (r, s, c) order, rounded or split; or nothing if the GEMM does that."""
+    is_nhwc = is_dense_nhwc(w, w.shape[1])
+    needs_no_work = is_nhwc and w.dtype != torch.float32
+    if needs_no_work or ((is_nhwc or w.is_contiguous()) and not config.kwargs["PACKED"]):
         return []
-    packed = w.new_empty((1 + has_two_parts(problem), w.numel()))
+    parts = w.new_empty((problem.format.parts, w.numel()))
     pack_kernel[(cdiv(w.numel(), PACK_BLOCK),)](
-        w, packed, STRIDES=constants(w.stride()), FILTER=constants(w.shape[2:]),
-        C=w.shape[1], COUNT=w.numel(), TWO_PARTS=has_two_parts(problem), BLOCK=PACK_BLOCK,
-    )  # fmt: skip
-    return [packed]
+        w, parts, layout_of_weight(w, problem), w.numel(), mma_in_registers(problem), PACK_BLOCK
+    )
+    return [parts]
 
 
-def conv2d_pointwise(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    problem: Problem, config: triton.Config,
-    prepared: Sequence[torch.Tensor] | None = None, residual: torch.Tensor | None = None,
+def conv_pointwise(
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config,
+    prepared: Sequence[Tensor] = (),
 ) -> None:  # fmt: skip
-    """Write the convolution into `y`. `prepared` is the result of `pack_taps`."""
-    packed = prepared or pack_taps(w, problem, config)
-    run = pixel_run(problem) if x.is_contiguous() and y.is_contiguous() else 1
-    if run > 1:  # see each image as one row, so that runs of pixels go on past the end of a row
-        ones = (1,) * (problem.rank - 1)
-        x, y = (tensor.view(*tensor.shape[:2], *ones, -1) for tensor in (x, y))
-        residual = None if residual is None else residual.view(y.shape)
+    """Write the convolution into `out`. `prepared` is the result of `pack_filters`."""
+    parts, *_ = prepared or pack_filters(w, problem, config) or [w]
+    is_packed = parts is not w
+    filters = Filters(parts, *each_constant((is_packed, is_packed or is_dense_nhwc(w, w.shape[1]))))
+    vector = pixels_in_a_load(problem) if x.is_contiguous() and out.y.is_contiguous() else 1
+    if vector > 1:
+        x, out = as_one_row(x), out.viewed(as_one_row)
         problem = dataclasses.replace(problem, D=1, H=1, W=x.shape[-1])
 
-    layer, (units, multiples) = layer_of(problem, w.shape[1]), in_units(x, run)
-    (N, input_size, (*rows, row)), runs = extents_of(problem), (*[1] * (problem.rank - 1), run)
-    block_pixels, block_k, block_taps = tile_for(problem, config)
-    steps = cdiv(problem.taps, block_taps)
-    shares = count_shares(steps, problem, config)
-    programs = cdiv(problem.pixels, block_pixels) * layer.groups * cdiv(layer.K, block_k)
-    # In an unrolled loop, the place of each tap is worked out at compile time.
-    unroll = layer.C % block_taps and shares == 1 and steps <= MOST_UNROLLED_STEPS
-    product = functools.partial(
-        pointwise_kernel[programs, shares], x, packed[0] if packed else w,
-        units, (N, input_size, (*rows, Varying(row // run))), X_MULTIPLES=multiples, RUNS=runs,
-        LAYER=layer, TWO_PARTS=has_two_parts(problem),
-        SUM_OUTSIDE=is_too_long_inside(problem), PACKED=bool(packed),
-        CHANNELS_FASTEST=bool(packed) or lies_ready(w, layer.C),
-        STEPS=steps // shares, UNROLL=steps if unroll else None, INDEX=index_type(x, y, problem),
-        BLOCK_PIXELS=block_pixels, BLOCK_K=block_k, BLOCK_TAPS=block_taps, **options_of(config),
+    shape, blocks = shape_of(problem), narrowed_blocks(problem, config)
+    iterations = cdiv(problem.reduction, blocks.taps)
+    slices = count_slices(iterations, problem, config)
+    # Where a block spans several taps, a short loop is unrolled to share the work on its indices.
+    unrolls = shape.C % blocks.taps and slices == 1 and iterations <= MOST_UNROLLED_ITERATIONS
+    gemm = functools.partial(
+        pointwise_kernel[count_programs(problem, blocks.pixels, blocks.k), slices],
+        aligned_view_of(x, vector), filters, sizes_in_vectors(problem, vector),
+        SHAPE=shape, MMA=mma_in_registers(problem, must_promote(problem)), BLOCK=blocks,
+        LOOP=MainLoop(slices, iterations // slices, iterations if unrolls else None),
+        VECTOR=vector, INDEX=index_type(x, out.y, problem), **options_of(config),
     )  # fmt: skip
-    in_shares(product, shares, block_k, x, w, bias, y, residual, problem, run=run)
+    run_gemm(gemm, slices, blocks.k, x, w, out, problem, vector=vector)

@@ -1,7 +1,7 @@
 """How a layer is cut into blocks, and the short layer on many channels that they form.
 
-Along one axis, cut the output into blocks of B. The place within a block is its *phase*, and each
-phase becomes a channel. With a stride of 1, output phase i of block m is
+Along one axis, cut the output into blocks of B. The position within a block is its *phase*, and
+each phase becomes a channel. With a stride of 1, output phase i of block m is
 
     y[m * B + i] = sum over r and j of  w[r * B + j - i] * x[(m + r) * B + j - padding]
 
@@ -26,7 +26,7 @@ MOST_PIECE_BYTES = 2**31  # so that a piece's pixels can be counted in 32 bits
 MOST_TOGETHER = 8  # phases of a row that one store takes: in fp32 they fill a sector
 
 
-class Blocks(NamedTuple):
+class PhaseBlocks(NamedTuple):
     """Each field has an entry for each axis of an image."""
 
     outputs: Sizes  # phases of a block of the output
@@ -44,28 +44,26 @@ class Piece(NamedTuple):
     inner: Problem
 
 
-def cut_blocks(problem: Problem, config: triton.Config) -> Blocks:
+def cut_blocks(problem: Problem, config: triton.Config) -> PhaseBlocks:
     axes = []
     for axis, name in enumerate(AXES[-problem.rank :]):
         B, stride = config.kwargs[name], problem.stride[axis]
         span = (B - 1) * stride + problem.reach[axis]  # the inputs under one block of outputs
         inputs = span if name == "BLOCK_LAYERS" else B * stride
         axes.append((B, inputs, B * stride, cdiv(span, inputs)))
-    return Blocks(*zip(*axes, strict=True))
+    return PhaseBlocks(*zip(*axes, strict=True))
 
 
-def count_blocks(size: Sizes, blocks: Blocks) -> tuple[Sizes, Sizes]:
-    """Along each axis, for an output of this size: the input's blocks, and the output's."""
-    outputs = tuple(map(cdiv, size, blocks.outputs))
-    return tuple(
-        count + taps - 1 for count, taps in zip(outputs, blocks.taps, strict=True)
-    ), outputs
+def count_blocks(size: Sizes, blocks: PhaseBlocks) -> Sizes:
+    """Return the input's blocks along each axis, for an output of this size."""
+    outputs = map(cdiv, size, blocks.outputs)
+    return tuple(count + taps - 1 for count, taps in zip(outputs, blocks.taps, strict=True))
 
 
 def inner_problem(problem: Problem, config: triton.Config, piece: Sizes) -> Problem:
-    """For a piece of the output, (N, *size). `fft` takes only fp32, and reads it in rows."""
+    """Return it for a piece (N, *size) of the output. `fft` takes only fp32, and reads rows."""
     blocks, transform = cut_blocks(problem, config), config.kwargs["TRANSFORM"]
-    *layers, H, W = count_blocks(piece[1:], blocks)[0]
+    *layers, H, W = count_blocks(piece[1:], blocks)
     C, K = problem.C * math.prod(blocks.inputs), problem.K * math.prod(blocks.outputs)
     inner = describe(
         (piece[0] * math.prod(layers), C, H, W), (K, C // problem.groups, *blocks.taps[-2:]),
@@ -76,8 +74,8 @@ def inner_problem(problem: Problem, config: triton.Config, piece: Sizes) -> Prob
     return dataclasses.replace(inner, filled=problem.pass_ == "forward")
 
 
-def output_phases(blocks: Blocks) -> Phases:
-    """Where the inner problem's channels go in the output, as for a transposed layer."""
+def output_phases(blocks: PhaseBlocks) -> Phases:
+    """Say where the inner problem's channels go in the output, as for a transposed layer."""
     rank, together = len(blocks.outputs), min(blocks.outputs[-1], MOST_TOGETHER)
     return Phases(blocks.outputs, blocks.outputs, (1,) * rank, (0,) * rank, 1, together)
 
@@ -87,7 +85,7 @@ def shuffled_bytes(inner: Problem) -> int:
 
 
 def piece_size(problem: Problem, config: triton.Config) -> Sizes | None:
-    """The (N, *size) of output whose phases fit a quarter of the workspace. None if no block does.
+    """Return the (N, *size) of output whose phases fit a quarter of the workspace, or None.
 
     The inner weight gets another quarter, and the inner rung gets half.
     """
@@ -110,9 +108,9 @@ def pieces(problem: Problem, config: triton.Config) -> list[Piece]:
     found = []
     for corner in itertools.product(*map(range, itertools.repeat(0), whole, size)):
         own = tuple(min(n, end - at) for at, n, end in zip(corner, size, whole, strict=True))
-        images, *places = (slice(at, at + n) for at, n in zip(corner, own, strict=True))
+        images, *spans = (slice(at, at + n) for at, n in zip(corner, own, strict=True))
         starts = zip(corner[1:], problem.stride, problem.padding, strict=True)
         origin = tuple(at * stride - padding for at, stride, padding in starts)
-        outputs = images, slice(None), *places
+        outputs = images, slice(None), *spans
         found.append(Piece(images, outputs, origin, inner_problem(problem, config, own)))
     return found

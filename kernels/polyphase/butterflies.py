@@ -1,8 +1,8 @@
-"""A complex FFT of 4096 points that never leaves the multiprocessor.
+"""A complex FFT of 4096 points that never leaves the SM.
 
 It is the polyphase idea again: 4096 = 16 * 16 * 16, so three rounds of 16-point transforms do it.
-Each of 256 threads holds 16 points. Those are a tuple of 16 (real, imaginary) pairs of [256]
-blocks, and point 256 * i + t is thread t's entry i. A round is then plain arithmetic on registers.
+Each of 256 threads holds 16 points. Those are a tuple of 16 `Complex` blocks of [256],
+and point 256 * i + t is thread t's entry i. A round is then plain arithmetic on registers.
 Between the rounds, the threads exchange their points through shared memory.
 """
 
@@ -13,6 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_conv.kernels.common.args import Complex
+
 POINTS, THREADS = tl.constexpr(4096), tl.constexpr(256)
 COSINES = tl.constexpr(tuple(math.cos(math.pi * i / 8) for i in range(10)))
 SINES = tl.constexpr(tuple(math.sin(math.pi * i / 8) for i in range(10)))
@@ -20,7 +22,7 @@ SINES = tl.constexpr(tuple(math.sin(math.pi * i / 8) for i in range(10)))
 
 @functools.cache
 def twiddle_table(device: torch.device) -> torch.Tensor:
-    """The factors that follow each of the first two rounds, as `load_points` reads them."""
+    """Return the twiddles that follow the first two rounds, as `load_points` reads them."""
     thread = torch.arange(THREADS.value, dtype=torch.float64, device="cpu")
     turns = torch.stack([thread / 4096, thread % 16 / 256])[:, None, :] * thread[:16, None]
     angle = -2 * math.pi * turns.view(2, 8, 2, -1).mT  # [round, pair of entries, thread, entry]
@@ -29,7 +31,7 @@ def twiddle_table(device: torch.device) -> torch.Tensor:
 
 @triton.jit
 def pair_offsets(pair: tl.constexpr) -> tl.tensor:
-    """[thread, entry, real or imaginary]. In memory, two of a thread's points share 16 bytes."""
+    """Return [thread, entry, re or im]. In memory, two of a thread's points share 16 bytes."""
     return (tl.arange(0, THREADS)[:, None] + pair * THREADS) * 4 + tl.arange(0, 4)[None, :]
 
 
@@ -39,7 +41,7 @@ def load_points(ptr: tl.tensor) -> tl.tuple:
     for pair in tl.static_range(8):
         re, im = tl.split(tl.load(ptr + pair_offsets(pair)).reshape(THREADS, 2, 2))
         re, im = tl.split(re), tl.split(im)
-        z += ((re[0], im[0]), (re[1], im[1]))
+        z += (Complex(re[0], im[0]), Complex(re[1], im[1]))
     return z
 
 
@@ -47,31 +49,31 @@ def load_points(ptr: tl.tensor) -> tl.tuple:
 def store_points(ptr: tl.tensor, z: tl.tuple) -> None:
     for pair in tl.static_range(8):
         a, b = z[2 * pair], z[2 * pair + 1]
-        four = tl.join(tl.join(a[0], b[0]), tl.join(a[1], b[1]))
+        four = tl.join(tl.join(a.re, b.re), tl.join(a.im, b.im))
         tl.store(ptr + pair_offsets(pair), four.reshape(THREADS, 4))
 
 
 @triton.jit
-def multiplied(z: tl.tuple, re: tl.tensor, im: tl.tensor) -> tl.tuple:
-    return z[0] * re - z[1] * im, z[0] * im + z[1] * re
+def multiplied(z: Complex, re: tl.tensor, im: tl.tensor) -> Complex:
+    return Complex(z.re * re - z.im * im, z.re * im + z.im * re)
 
 
 @triton.jit
-def transform_4(a: tl.tuple, b: tl.tuple, c: tl.tuple, d: tl.tuple) -> tl.tuple:
+def transform_4(a: Complex, b: Complex, c: Complex, d: Complex) -> tl.tuple:
     """The factors of a 4-point transform are 1, -i, -1 and i, so it only adds."""
-    even, even_gap = (a[0] + c[0], a[1] + c[1]), (a[0] - c[0], a[1] - c[1])
-    odd, odd_gap = (b[0] + d[0], b[1] + d[1]), (b[0] - d[0], b[1] - d[1])
+    even, even_gap = Complex(a.re + c.re, a.im + c.im), Complex(a.re - c.re, a.im - c.im)
+    odd, odd_gap = Complex(b.re + d.re, b.im + d.im), Complex(b.re - d.re, b.im - d.im)
     return (
-        (even[0] + odd[0], even[1] + odd[1]),
-        (even_gap[0] + odd_gap[1], even_gap[1] - odd_gap[0]),
-        (even[0] - odd[0], even[1] - odd[1]),
-        (even_gap[0] - odd_gap[1], even_gap[1] + odd_gap[0]),
+        Complex(even.re + odd.re, even.im + odd.im),
+        Complex(even_gap.re + odd_gap.im, even_gap.im - odd_gap.re),
+        Complex(even.re - odd.re, even.im - odd.im),
+        Complex(even_gap.re - odd_gap.im, even_gap.im + odd_gap.re),
     )
 
 
 @triton.jit
 def transform_16(z: tl.tuple) -> tl.tuple:
-    """As a 4 x 4 matrix: transform its columns, turn each entry, and transform its rows."""
+    """Take the points as a 4 x 4 matrix: transform its columns, twiddle, and transform its rows."""
     turned = ()
     for column in tl.static_range(4):
         four = transform_4(z[column], z[column + 4], z[column + 8], z[column + 12])
@@ -90,11 +92,8 @@ def transform_16(z: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def exchanged(z: tl.tuple, PART: tl.constexpr, ROUND: tl.constexpr) -> tl.tuple:
-    """The real or the imaginary parts, with the next round's 16 points in each thread."""
-    blocks: tl.tuple = ()
-    for i in tl.static_range(16):
-        blocks += (z[i][PART],)
+def exchanged(blocks: tl.tuple, ROUND: tl.constexpr) -> tl.tuple:
+    """Move real or imaginary parts so that each thread has the next round's 16 points."""
     for _ in tl.static_range(4):
         pairs = ()
         for i in tl.static_range(len(blocks) // 2):
@@ -119,10 +118,11 @@ def transform(z: tl.tuple, twiddles_ptr: tl.tensor) -> tl.tuple:
     """The frequencies come out as the points went in: 256 * i + t is thread t's entry i."""
     for ROUND in tl.static_range(2):
         z, twiddles = transform_16(z), load_points(twiddles_ptr + ROUND * 2 * POINTS)
-        turned = (z[0],)  # its factor is 1
+        re, im = (z[0].re,), (z[0].im,)  # its factor is 1
         for i in tl.static_range(1, 16):
-            turned += (multiplied(z[i], twiddles[i][0], twiddles[i][1]),)
-        re, im, z = exchanged(turned, 0, ROUND), exchanged(turned, 1, ROUND), ()
+            turned = multiplied(z[i], twiddles[i].re, twiddles[i].im)
+            re, im = re + (turned.re,), im + (turned.im,)
+        re, im, z = exchanged(re, ROUND), exchanged(im, ROUND), ()
         for i in tl.static_range(16):
-            z += ((re[i], im[i]),)
+            z += (Complex(re[i], im[i]),)
     return transform_16(z)

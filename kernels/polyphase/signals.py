@@ -11,16 +11,19 @@ transform. The filter is real, so two stretches share a transform as its real an
 The transforms take long to compile. So no size is a constant here, and all layers share them.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from triton_conv.core.problem import Problem, cdiv
-from triton_conv.kernels.common.epilogue import add_bias
-from triton_conv.kernels.common.floats import magnitude, scales
-from triton_conv.kernels.common.indices import divide, within
-from triton_conv.kernels.common.launching import Varying, varying
-from triton_conv.kernels.common.statistics import size_from
+from triton_conv.kernels.common.args import Complex, TensorView, Varying, varying
+from triton_conv.kernels.common.epilogue import Output, add_bias
+from triton_conv.kernels.common.indexing import divide, within
+from triton_conv.kernels.common.marks import Statistics, size_from
+from triton_conv.kernels.common.scaling import magnitude, scales_for
 from triton_conv.kernels.guard.check import check
 from triton_conv.kernels.guard.floors import floor_or_inf
 from triton_conv.kernels.guard.recompute import recompute
@@ -42,13 +45,13 @@ FLOOR_FACTOR = 0.1  # as in guard/floors.py
 
 @triton.jit
 def largest_magnitude(z: tl.tuple) -> tl.tensor:
-    """Of complex values. They are scaled first, so that their squares stay within range."""
+    """Return it for complex values. They are scaled first, so their squares stay in range."""
     amax, squares = tl.zeros((THREADS,), tl.int32), tl.zeros((THREADS,), tl.int32)
     for i in tl.static_range(len(z)):
-        amax = tl.maximum(amax, tl.maximum(magnitude(z[i][0]), magnitude(z[i][1])))
-    shrink, grow = scales(tl.max(amax), 2)
+        amax = tl.maximum(amax, tl.maximum(magnitude(z[i].re), magnitude(z[i].im)))
+    shrink, grow = scales_for(tl.max(amax), 2)
     for i in tl.static_range(len(z)):
-        re, im = z[i][0] * shrink, z[i][1] * shrink
+        re, im = z[i].re * shrink, z[i].im * shrink
         squares = tl.maximum(squares, magnitude(re * re + im * im))
     return tl.sqrt(tl.max(squares).to(tl.float32, bitcast=True)) * grow
 
@@ -67,7 +70,7 @@ def filter_spectrum_kernel(
         t = thread + i * THREADS
         s = piece * PIECE + t
         taps = tl.load(w_ptr + s.to(tl.int64) * strides[3], mask=(t < PIECE) & (s < S), other=0.0)
-        z += ((taps.to(tl.float32), tl.zeros((THREADS,), tl.float32)),)
+        z += (Complex(taps.to(tl.float32), tl.zeros((THREADS,), tl.float32)),)
     spectrum_ptr += tl.program_id(0).to(tl.int64) * (2 * POINTS)
     z = transform(z, twiddles_ptr)
     store_points(spectrum_ptr, z)
@@ -76,7 +79,7 @@ def filter_spectrum_kernel(
 
 @triton.jit
 def load_stretches(x_ptr: tl.tensor, stride: tl.tensor, W: tl.tensor, start: tl.tensor) -> tl.tuple:
-    """Two stretches of 4096 samples, and their size. They overlap by half."""
+    """Load two stretches of 4096 samples, and their size. They overlap by half."""
     samples, z = (), ()
     total, amax = tl.zeros((THREADS,), tl.float32), tl.zeros((THREADS,), tl.float32)
     for i in tl.static_range(24):
@@ -85,52 +88,65 @@ def load_stretches(x_ptr: tl.tensor, stride: tl.tensor, W: tl.tensor, start: tl.
         samples += (loaded.to(tl.float32),)
         total, amax = total + tl.abs(samples[i]), tl.maximum(amax, tl.abs(samples[i]))
     for i in tl.static_range(16):
-        z += ((samples[i], samples[i + 8]),)
+        z += (Complex(samples[i], samples[i + 8]),)
     return z, size_from(tl.sum(total) * (1 / (24 * THREADS)), tl.max(amax))
 
 
-@triton.jit(do_not_specialize=["W", "Q", "pairs", "K", "filters", "C", "pieces", "padding"])
+class SignalLayer(NamedTuple):
+    """All of these are run-time values."""
+
+    W: int
+    Q: int
+    pairs: int  # of stretches, in one signal
+    pieces: int
+    padding: int
+    K: int
+    filters: int  # of a group
+    C: int  # of a group
+
+
+@triton.jit
 def signal_kernel(
-    x_ptr: tl.tensor, spectrum_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    x: TensorView, spectrum_ptr: tl.tensor, bias_ptr: tl.tensor, y: TensorView,
     gains_ptr: tl.tensor, floors_ptr: tl.tensor,  # [K, C, pieces], [N, pairs, K]
-    twiddles_ptr: tl.tensor, x_strides: tl.tuple, y_strides: tl.tuple,
-    W: tl.tensor, Q: tl.tensor, pairs: tl.tensor, pieces: tl.tensor, padding: tl.tensor,
-    K: tl.tensor, filters: tl.tensor, C: tl.tensor,  # the last two of a group
+    twiddles_ptr: tl.tensor, layer: SignalLayer,
 ) -> None:  # fmt: skip
+    K, C, pairs, pieces = layer.K, layer.C, layer.pairs, layer.pieces
     plane, pair = divide(tl.program_id(0), pairs)
     n, k = divide(plane, K)
     thread, first = tl.arange(0, THREADS), pair * POINTS
-    x_ptr += n.to(tl.int64) * x_strides[0] + (k // filters * C).to(tl.int64) * x_strides[1]
+    first_c = (k // layer.filters * C).to(tl.int64)
+    x_ptr = x.ptr + (n.to(tl.int64) * x.strides[0] + first_c * x.strides[1])
     spectrum_ptr += k.to(tl.int64) * C * pieces * (2 * POINTS)
 
-    # The sums keep their imaginary part first. Exchanging the parts before and after a forward
-    # transform makes it the inverse one.
-    sums = ()
-    for _ in tl.static_range(16):
-        sums += ((tl.zeros((THREADS,), tl.float32), tl.zeros((THREADS,), tl.float32)),)
-    step, floor = tl.zeros((), tl.int32), tl.zeros((), tl.float32)
-    while step < C * pieces:  # a `for` loop would load the twiddles ahead, into 60 more registers
-        c, piece = divide(step, pieces)
-        start = first - padding + piece * PIECE
-        z, size = load_stretches(x_ptr + c.to(tl.int64) * x_strides[1], x_strides[3], W, start)
-        floor += floor_or_inf(size, tl.load(gains_ptr + k.to(tl.int64) * C * pieces + step))
+    # The accumulators have their real and imaginary parts exchanged. Doing that before and after a
+    # forward transform makes it the inverse one.
+    acc = (Complex(tl.zeros((THREADS,), tl.float32), tl.zeros((THREADS,), tl.float32)),) * 16
+    turn, floor = tl.zeros((), tl.int32), tl.zeros((), tl.float32)
+    while turn < C * pieces:  # a `for` loop would load the twiddles ahead, into 60 more registers
+        c, piece = divide(turn, pieces)
+        start = first - layer.padding + piece * PIECE
+        z, size = load_stretches(
+            x_ptr + c.to(tl.int64) * x.strides[1], x.strides[3], layer.W, start
+        )
+        floor += floor_or_inf(size, tl.load(gains_ptr + k.to(tl.int64) * C * pieces + turn))
         z, added = transform(z, twiddles_ptr), ()
-        spectrum = load_points(spectrum_ptr + step * (2 * POINTS))
+        spectrum = load_points(spectrum_ptr + turn * (2 * POINTS))
         for i in tl.static_range(16):
             # The complex conjugate, because a layer slides its filter along without reversing it.
-            re, im = multiplied(z[i], spectrum[i][0], -spectrum[i][1])
-            added += ((sums[i][0] + im, sums[i][1] + re),)
-        sums, step = added, step + 1
+            product = multiplied(z[i], spectrum[i].re, -spectrum[i].im)
+            added += (Complex(acc[i].re + product.im, acc[i].im + product.re),)
+        acc, turn = added, turn + 1
     tl.store(floors_ptr + (n.to(tl.int64) * pairs + pair) * K + k, floor)
-    y = transform(sums, twiddles_ptr)
+    z = transform(acc, twiddles_ptr)
 
-    y_ptr += n.to(tl.int64) * y_strides[0] + k.to(tl.int64) * y_strides[1]
+    y_ptr = y.ptr + (n.to(tl.int64) * y.strides[0] + k.to(tl.int64) * y.strides[1])
     bias = add_bias(tl.zeros((), tl.float32), bias_ptr, k, None)
     for i in tl.static_range(8):  # the windows of the others wrap around
         for stretch in tl.static_range(2):
-            outputs = y[i][1 - stretch] * (1 / POINTS) + bias
+            outputs = (z[i].re if stretch else z[i].im) * (1 / POINTS) + bias
             q = first + stretch * KEPT + i * THREADS + thread
-            tl.store(y_ptr + q.to(tl.int64) * y_strides[3], outputs, mask=q < Q)
+            tl.store(y_ptr + q.to(tl.int64) * y.strides[3], outputs, mask=q < layer.Q)
 
 
 def count_pieces(problem: Problem) -> int:
@@ -138,7 +154,7 @@ def count_pieces(problem: Problem) -> int:
 
 
 def count_pairs(problem: Problem) -> int:
-    """The programs of `signal_kernel`."""
+    """Return the programs of `signal_kernel`."""
     return problem.N * problem.K * cdiv(problem.Q, POINTS.value)
 
 
@@ -146,10 +162,8 @@ def spectrum_shape(problem: Problem) -> tuple[int, ...]:
     return *problem.weight_shape[:2], count_pieces(problem), 2 * POINTS.value
 
 
-def convolve_signals(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor, problem: Problem
-) -> None:
-    """For images of one row, with no stride or dilation."""
+def convolve_signals(x: Tensor, w: Tensor, out: Output, problem: Problem) -> None:
+    """Convolve images of one row, with no stride or dilation."""
     (K, C, pieces, *_), twiddles = spectrum_shape(problem), twiddle_table(x.device)
     spectrum = x.new_empty(spectrum_shape(problem), dtype=torch.float32)
     gains = spectrum.new_empty((K, C, pieces))
@@ -157,14 +171,15 @@ def convolve_signals(
         w, spectrum, twiddles, gains, sample_strides(w), C, problem.S, pieces, num_warps=WARPS
     )
     floors = spectrum.new_empty(count_pairs(problem))
+    lengths = problem.W, problem.Q, cdiv(problem.Q, POINTS.value), pieces, problem.padding[1]
+    x_view, y_view = (TensorView(it, sample_strides(it)) for it in (x, out.y))
     signal_kernel[(len(floors),)](
-        x, spectrum, bias, y, gains, floors, twiddles, sample_strides(x), sample_strides(y),
-        problem.W, problem.Q, cdiv(problem.Q, POINTS.value), pieces, problem.padding[1],
-        K, K // problem.groups, C,
-        num_warps=WARPS, maxnreg=128,  # so that two programs share a multiprocessor
+        x_view, spectrum, out.bias, y_view,
+        gains, floors, twiddles, SignalLayer(*varying(*lengths, K, K // problem.groups, C)),
+        num_warps=WARPS, maxnreg=128,  # so that two programs share an SM
     )  # fmt: skip
-    suspects = check(x, w, problem, (1, POINTS.value), FLOOR_FACTOR, floors)
-    recompute(x, w, bias, y, None, problem, suspects)
+    suspects = check(x, w, problem, (1, POINTS.value), FLOOR_FACTOR, Statistics(None, None, floors))
+    recompute(x, w, out, problem, suspects)
 
 
 def sample_strides(signals: torch.Tensor) -> tuple[int, ...]:

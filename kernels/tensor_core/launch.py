@@ -1,90 +1,143 @@
 """Rung 5: tensor-core speed at fp32 accuracy, from operands split once into fp16 parts.
 
-A call launches the split, the product, and a recomputation that usually finds nothing to do. The
-same product serves fp16, bf16 and `precision="tf32"`, with one part in place of two.
+A call launches the split (split.py), the GEMM (fprop.py), and a recomputation that usually finds
+nothing to do. The same GEMM serves fp16, bf16 and `precision="tf32"`, with one part in place of
+two. The split input is a copy, so a large problem goes in chunks that fit the workspace.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import triton
+from torch import Tensor
 
 from triton_conv.core.problem import Problem, cdiv
-from triton_conv.kernels.common.finish import in_shares
-from triton_conv.kernels.common.folding import fold_rows
+from triton_conv.kernels.common.args import Blocks, blocks_of, shape_of, sizes_of
+from triton_conv.kernels.common.epilogue import Output
 from triton_conv.kernels.common.launching import options_of
-from triton_conv.kernels.common.rounding import is_too_long_inside, most_iterations
-from triton_conv.kernels.common.split import Split, has_two_parts
-from triton_conv.kernels.common.suspects import marks_shape, may_spoil
-from triton_conv.kernels.common.windows import extents_of, layer_of
-from triton_conv.kernels.tensor_core.product import tensor_core_kernel
-from triton_conv.kernels.tensor_core.split import run_length, split, stored_channels
+from triton_conv.kernels.common.marks import marks_shape, needs_marks
+from triton_conv.kernels.common.mma import Mma
+from triton_conv.kernels.common.rounding import most_iterations, must_promote
+from triton_conv.kernels.common.scaling import Split
+from triton_conv.kernels.common.split_k import MainLoop, run_gemm
+from triton_conv.kernels.common.weights import fold_rows
+from triton_conv.kernels.implicit_gemm import count_programs
+from triton_conv.kernels.tensor_core.fprop import narrow_kernel, tensor_core_kernel
+from triton_conv.kernels.tensor_core.split import (
+    is_narrow,
+    scale_block_size,
+    split_operands,
+    split_weight,
+    stored_channels,
+)
 
 Index = tuple[slice, ...]
 MOST_PIXELS = 2**30  # of one launch, which counts them in 32 bits
-MOST_SCALED_SUMS = 64  # of a thread, which holds a step's sums beside the running ones
+MOST_PROMOTED = 64  # accumulators of a thread, which also holds an iteration's results beside them
 
 
-def blocks_for(problem: Problem, config: triton.Config) -> tuple[int, int, int]:
-    """The config's blocks. For fp32 tensors a step is one run, and the tile fits the registers."""
-    pixels, k, taps = (config.kwargs[f"BLOCK_{axis}"] for axis in ("PIXELS", "K", "TAPS"))
-    if problem.dtype == torch.float32:
-        pixels = min(pixels, max(MOST_SCALED_SUMS * 32 * config.num_warps // k, 16))
-    return pixels, k, run_length(problem, config) or taps
+def conv_tensor_core(
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config,
+    prepared: Sequence[Any] = (),
+) -> None:  # fmt: skip
+    """Write the convolution into `out`. `prepared` is the result of `prepare_split_weight`."""
+    chunk_by_chunk(launch_tensor_core, x, w, out, problem, config, prepared)
 
 
-def cut_reduction(problem: Problem, config: triton.Config) -> tuple[int, int]:
-    """The split-K slices and the iterations of each. Only a very long sum needs more than one."""
-    block_taps = blocks_for(problem, config)[2]
-    steps = cdiv(stored_channels(problem, config) * math.prod(problem.weight_shape[2:]), block_taps)
-    shares = cdiv(steps, most_iterations(problem, block_taps))
-    return shares, cdiv(steps, shares)
+def prepare_split_weight(w: Tensor, problem: Problem, config: triton.Config) -> Split:
+    return split_weight(*fold_rows(w, problem, config), config)
+
+
+def launch_tensor_core(
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config,
+    prepared: Sequence[Any],
+) -> None:  # fmt: skip
+    x_split, w_split = split_operands(x, w, problem, config, prepared)
+    shape, number_format = shape_of(problem, stored_channels(problem, config)), problem.format
+    blocks, loop = fitted_blocks(problem, config), main_loop_for(problem, config)
+    promotes = number_format.scaled or must_promote(problem)
+    kernel = narrow_kernel if is_narrow(problem, config) else tensor_core_kernel
+    gemm = functools.partial(
+        kernel[count_programs(problem, blocks.pixels, blocks.k), loop.slices],
+        x_split, w_split, sizes_of(problem), SHAPE=shape, BLOCK=blocks, LOOP=loop,
+        MMA=Mma("16-bit", number_format.parts, number_format.scaled, promotes),
+        **options_of(config),
+    )  # fmt: skip
+    run_gemm(gemm, loop.slices, blocks.k, x, w, out, problem, w_split.scales)
+
+
+def fitted_blocks(problem: Problem, config: triton.Config) -> Blocks:
+    """With block scaling, an iteration is one scale block, and the tile must fit the registers."""
+    pixels, k, taps = blocks_of(config)
+    if problem.format.scaled:
+        pixels = min(pixels, max(MOST_PROMOTED * 32 * config.num_warps // k, 16))
+    return Blocks(pixels, k, scale_block_size(problem, config) or taps)
+
+
+def main_loop_for(problem: Problem, config: triton.Config) -> MainLoop:
+    """This rung uses split-K only for accuracy, if one accumulator's roundings could add up."""
+    block_taps = fitted_blocks(problem, config).taps
+    iterations = cdiv(stored_channels(problem, config) * problem.filter_taps, block_taps)
+    slices = cdiv(iterations, most_iterations(problem, block_taps))
+    return MainLoop(slices, cdiv(iterations, slices))
+
+
+def chunk_by_chunk(
+    launch: Callable[..., None],
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config,
+    prepared: Sequence[Any],
+) -> None:  # fmt: skip
+    """Call `launch` on each chunk, with the other arguments. `tma` does the same."""
+    w, problem = fold_rows(w, problem, config)
+    if chunk_size(problem, config).images < problem.N:  # the chunks share one split of the weight
+        prepared = prepared or split_weight(w, problem, config)
+    for inputs, outputs, chunk in row_chunks(problem, config):
+        launch(x[inputs], w, out.part(outputs), chunk, config, prepared)
+
+
+class ChunkSize(NamedTuple):
+    images: int  # that fit the workspace whole
+    rows: int  # of the output: all of them, unless not even one image fits
 
 
 def row_bytes(problem: Problem, config: triton.Config) -> int:
-    """Workspace for one row of an image, or one layer of a volume: its parts and their scales."""
-    channels, run = stored_channels(problem, config), run_length(problem, config)
+    """Return the workspace for one row of an image or layer of a volume: its parts and scales."""
+    channels, scale_block = stored_channels(problem, config), scale_block_size(problem, config)
     pixels = math.prod(problem.input_shape[3:])
-    if not run:
+    if not scale_block:
         return pixels * problem.groups * channels * problem.dtype.itemsize
-    parts = channels * (4 if has_two_parts(problem) else 2)
-    return pixels * problem.groups * (parts + 4 * channels // run)
+    parts = channels * problem.format.operand_bytes
+    return pixels * problem.groups * (parts + 4 * channels // scale_block)
 
 
 def output_row_bytes(problem: Problem, config: triton.Config) -> int:
-    """Workspace for one row of the output: its marks, and its sums if there are split-K slices."""
-    shares = cut_reduction(problem, config)[0]
-    marks = marks_shape(problem, config.kwargs["BLOCK_K"])[0] * may_spoil(problem)
-    return math.prod(problem.output_shape[3:]) * shares * (marks + 4 * problem.K * (shares > 1))
+    """Return the workspace for one row of the output: its marks, and any partial sums."""
+    slices = main_loop_for(problem, config).slices
+    marks = marks_shape(problem, config.kwargs["BLOCK_K"])[0] * needs_marks(problem)
+    return math.prod(problem.output_shape[3:]) * slices * (marks + 4 * problem.K * (slices > 1))
 
 
-def chunk_size(problem: Problem, config: triton.Config) -> tuple[int, int]:
-    """How many whole images fit the workspace; if none does, how many output rows of one."""
+def chunk_size(problem: Problem, config: triton.Config) -> ChunkSize:
     (H, *row), (P, *output_row) = problem.input_shape[2:], problem.output_shape[2:]
     room, stride, reach = problem.workspace_bytes, problem.stride[0], problem.reach[0]
     reading, writing = row_bytes(problem, config), output_row_bytes(problem, config)
     most_inputs, most_outputs = (MOST_PIXELS // math.prod(it) for it in (row, output_row))
     if images := min(room // (H * reading + P * writing), most_inputs // H, most_outputs // P):
-        return images, P
+        return ChunkSize(images, P)
     # A band of p output rows reads (p - 1) * stride + reach rows, or else the whole image.
     rows = (room - (reach - stride) * reading) // (stride * reading + writing)
     if room > H * reading:
         rows = max(rows, (room - H * reading) // max(writing, 1))
     if most_inputs < H:
         rows = min(rows, (most_inputs - reach) // stride + 1)
-    return 0, min(rows, most_outputs, P)
+    return ChunkSize(0, min(rows, most_outputs, P))
 
 
-def split_weight(w: torch.Tensor, problem: Problem, config: triton.Config) -> Split:
-    return split(None, *fold_rows(w, problem, config), config)[0]
-
-
-def pieces(problem: Problem, config: triton.Config) -> Iterator[tuple[Index, Index, Problem]]:
-    """The problem in pieces that fit the workspace: each one's part of x and of y, and itself."""
+def row_chunks(problem: Problem, config: triton.Config) -> Iterator[tuple[Index, Index, Problem]]:
+    """Yield each chunk's index into x, its index into y, and its problem."""
     (images, rows), everything = chunk_size(problem, config), slice(None)
     if images >= problem.N:
         yield (slice(0, problem.N),), (everything,), problem
@@ -108,46 +161,3 @@ def pieces(problem: Problem, config: triton.Config) -> Iterator[tuple[Index, Ind
             )  # fmt: skip
             outputs = everything if problem.phases else slice(p, p + rows)
             yield (batch, everything, slice(start, stop)), (batch, everything, outputs), band
-
-
-def piece_by_piece(
-    multiply: Callable[..., None],
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    problem: Problem, config: triton.Config,
-    prepared: Sequence[torch.Tensor | None] | None, residual: torch.Tensor | None,
-) -> None:  # fmt: skip
-    w, problem = fold_rows(w, problem, config)
-    if chunk_size(problem, config)[0] < problem.N:  # several pieces share one split of the weight
-        prepared = prepared or split(None, w, problem, config)[0]
-    for inputs, outputs, piece in pieces(problem, config):
-        some = None if residual is None else residual[outputs]
-        multiply(x[inputs], w, bias, y[outputs], some, piece, config, prepared)
-
-
-def conv2d_tensor_core(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    problem: Problem, config: triton.Config,
-    prepared: Sequence[torch.Tensor | None] | None = None, residual: torch.Tensor | None = None,
-) -> None:  # fmt: skip
-    """Write the convolution into `y`. `prepared` is the result of `split_weight`."""
-    piece_by_piece(split_and_multiply, x, w, bias, y, problem, config, prepared, residual)
-
-
-def split_and_multiply(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    residual: torch.Tensor | None, problem: Problem, config: triton.Config,
-    prepared: Sequence[torch.Tensor | None] | None,
-) -> None:  # fmt: skip
-    x_split, *w_split = split(x, None if prepared else w, problem, config)
-    w_parts, w_scales = prepared or w_split[0]
-    layer = layer_of(problem, stored_channels(problem, config))
-    block_pixels, block_k, block_taps = blocks_for(problem, config)
-    shares, steps = cut_reduction(problem, config)
-    tiles = cdiv(problem.pixels, block_pixels) * layer.groups * cdiv(layer.K, block_k)
-    product = functools.partial(
-        tensor_core_kernel[tiles, shares], *x_split, w_parts, w_scales, extents_of(problem),
-        LAYER=layer, TWO_PARTS=has_two_parts(problem), SUM_OUTSIDE=is_too_long_inside(problem),
-        SHARES=shares, STEPS=steps,
-        BLOCK_PIXELS=block_pixels, BLOCK_K=block_k, BLOCK_TAPS=block_taps, **options_of(config),
-    )  # fmt: skip
-    in_shares(product, shares, block_k, x, w, bias, y, residual, problem, w_scales)

@@ -1,11 +1,11 @@
-"""Rung 9: let Hopper's copy engine fetch boxes of pixels, padding included.
+"""Rung 9: let Hopper's Tensor Memory Accelerator (TMA) fetch boxes of pixels, padding included.
 
-The operands are those of `tensor_core`: channels-last, and in fp16 parts if they are fp32. 16-bit
-tensors that are channels-last already are read where they lie.
+The operands are those of `tensor_core`: NHWC, and in block-scaled fp16 parts if they are fp32.
+16-bit tensors that are NHWC already are read where they lie. `room` is always the most bytes of
+shared memory that one program may take.
 """
 
 import functools
-import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -13,145 +13,97 @@ from typing import Any
 
 import torch
 import triton
+from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triton_conv.core.geometry import Sizes
-from triton_conv.core.problem import Problem, cdiv, next_power_of_2
-from triton_conv.kernels.common.finish import count_shares, in_shares
-from triton_conv.kernels.common.launching import (
-    constants,
-    count_multiprocessors,
-    options_of,
+from triton_conv.core.problem import Problem, cdiv
+from triton_conv.kernels.common.args import (
+    Blocks,
+    ConvShape,
+    blocks_of,
+    is_dense_nhwc,
+    shape_of,
+    sizes_of,
     varying,
 )
-from triton_conv.kernels.common.split import has_two_parts, lies_ready
-from triton_conv.kernels.common.suspects import may_spoil
-from triton_conv.kernels.common.windows import Layer, extents_of, layer_of
-from triton_conv.kernels.tensor_core.launch import piece_by_piece, row_bytes
-from triton_conv.kernels.tensor_core.split import run_length, split, stored_channels
-from triton_conv.kernels.tma.product import tma_kernel
+from triton_conv.kernels.common.boxes import best_box, count_boxes
+from triton_conv.kernels.common.epilogue import Output, epilogue_of
+from triton_conv.kernels.common.launching import count_sms, options_of
+from triton_conv.kernels.common.marks import needs_marks
+from triton_conv.kernels.common.mma import Mma
+from triton_conv.kernels.common.scaling import Split
+from triton_conv.kernels.common.split_k import count_slices, run_gemm
+from triton_conv.kernels.common.workarounds import constants
+from triton_conv.kernels.tensor_core.launch import chunk_by_chunk, row_bytes
+from triton_conv.kernels.tensor_core.split import scale_block_size, split_operands, stored_channels
+from triton_conv.kernels.tma.fprop import TmaLoop, ZeroTaps, persistent_kernel, tma_kernel
 
 SM_REGISTERS = 64 * 1024
 STORE_BYTES = 16 * 1024  # of shared memory, through which a tile is rearranged for its store
 MOST_STAGES, WIDEST_BOX = 8, 256
 
 
-def channels_a_step(problem: Problem, config: triton.Config) -> int:
-    """A power of two that divides them: a box that hangs over the last channel is far slower."""
-    channels = stored_channels(problem, config)
-    return run_length(problem, config) or min(channels & -channels, config.kwargs["BLOCK_TAPS"])
-
-
-@functools.cache
-def shared_memory_of(device: torch.device) -> int:
-    """The bytes that one program may take. The interpreter has no limit."""
-    if device.type != "cuda":
-        return sys.maxsize
-    properties: Any = torch.cuda.get_device_properties(device)
-    return properties.shared_memory_per_block_optin
-
-
-def count_stages(problem: Problem, config: triton.Config, room: int) -> int:
-    """The depth of the pipeline: the config's, as far as `room` bytes of shared memory allow.
-
-    A step of few channels ends sooner than the next box arrives, so more must be on the way.
-    """
-    narrower = config.kwargs["BLOCK_TAPS"] // channels_a_step(problem, config)
-    wanted = min(config.num_stages * narrower, max(config.num_stages, MOST_STAGES))
-    return min(wanted, max((room - STORE_BYTES) // stage_bytes(problem, config), 1))
-
-
-def count_steps(problem: Problem, config: triton.Config) -> int:
-    blocks = stored_channels(problem, config) // channels_a_step(problem, config)
-    return blocks * math.prod(problem.weight_shape[2:])
-
-
-def count_boxes(problem: Problem, box: Sequence[int]) -> list[int]:
-    return [*map(cdiv, (problem.N, *problem.output_shape[2:]), box)]
-
-
-def choose_box(problem: Problem, pixels: int) -> tuple[int, ...]:
-    """(images, *size), all powers of two: the first of the boxes that hang over the output least.
-
-    Each box is a kernel to compile, so a later one must save 8% to be taken. An output that is
-    stored row by row wants at least 8 pixels of a row, which fill a 32-byte sector. A box holds
-    adjacent rows, so it is flat along an outer axis that has a stride.
-    """
-    size = problem.N, *problem.output_shape[2:]
-    return best_box(size, problem.stride, pixels, problem.layout)
-
-
-@functools.lru_cache(4096)
-def best_box(size: Sizes, stride: Sizes, pixels: int, layout: str) -> tuple[int, ...]:
-    narrowest = 1 if layout == "channels_last" else min(next_power_of_2(size[-1]), 8)
-    widths = [it for it in (32, 16, 8, 64, 128, 256, 4, 2, 1) if narrowest <= it <= pixels]
-    sides = ([2**i for i in range(8, -1, -1)] if step == 1 else [1] for step in stride[-2::-1])
-    boxes = [
-        (pixels // math.prod(rest), *reversed(rest))
-        for rest in itertools.product(widths, *sides)
-        if math.prod(rest) <= pixels
-    ]
-    counts = [math.prod(map(cdiv, size, box)) for box in boxes]
-    return next(box for box, it in zip(boxes, counts, strict=True) if it <= 1.08 * min(counts))
-
-
-def stage_bytes(problem: Problem, config: triton.Config) -> int:
-    rows = config.kwargs["BLOCK_PIXELS"] + config.kwargs["BLOCK_K"]
-    return rows * channels_a_step(problem, config) * (4 if has_two_parts(problem) else 2)
-
-
-def shared_bytes(problem: Problem, config: triton.Config, room: int) -> int:
-    return count_stages(problem, config, room) * stage_bytes(problem, config) + STORE_BYTES
-
-
-def programs_at_once(problem: Problem, config: triton.Config, room: int) -> int:
-    """About how many fit a multiprocessor, by shared memory and by registers."""
-    sums = config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] * (1 + has_two_parts(problem))
-    shared = shared_bytes(problem, config, room)
-    return max(min(room // shared, SM_REGISTERS // (sums + 96 * 32 * config.num_warps)), 1)
-
-
-def is_flattened(problem: Problem, shares: int) -> bool:
-    """A flattened loop keeps its stages in use, so it has no shared memory to spare for marks."""
-    return not may_spoil(problem) and shares == 1
-
-
-def shares_for(problem: Problem, config: triton.Config) -> int:
-    """The partial sums get the workspace that the split input leaves."""
-    taken = problem.N * problem.input_shape[2] * row_bytes(problem, config)
-    return count_shares(count_steps(problem, config), problem, config, taken)
-
-
-def stores_boxes(problem: Problem, config: triton.Config, room: int) -> bool:
-    """Whether TMA stores the tiles of a channels-last output. One must fit beside the stages."""
-    pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
-    if problem.K // problem.groups % k or not is_flattened(problem, shares_for(problem, config)):
-        return False
-    size = shared_bytes(problem, config, room) - STORE_BYTES + 2 * pixels * k
-    return size * programs_at_once(problem, config, room) <= room - 1024
-
-
-def full_phases(problem: Problem, config: triton.Config) -> Sizes | None:
-    """`Phases.full`, if there are zeros to skip and each tile lies within one phase."""
-    phases = problem.phases
-    if not phases or phases.full in ((), phases.counts) or shares_for(problem, config) > 1:
-        return None
-    return None if phases.K * phases.together % config.kwargs["BLOCK_K"] else phases.full
-
-
-def conv2d_tma(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    problem: Problem, config: triton.Config,
-    prepared: Sequence[torch.Tensor | None] | None = None, residual: torch.Tensor | None = None,
-    room: int | None = None,
+def conv_tma(
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config,
+    prepared: Sequence[Any] = (), room: int | None = None,
 ) -> None:  # fmt: skip
-    """Write the convolution into `y`. `prepared` is the result of `split_weight`.
+    """Write the convolution into `out`. `prepared` is the result of `prepare_split_weight`.
 
-    `room` is a program's most bytes of shared memory, for a GPU other than the tensors' own.
+    Pass `room` to plan for a GPU other than the tensors' own.
     """
-    prepared = (w, None) if problem.flipped else prepared
-    multiply = functools.partial(multiply_boxes, room=room or shared_memory_of(x.device))
-    piece_by_piece(multiply, x, w, bias, y, problem, config, prepared, residual)
+    prepared = Split(w, None) if problem.flipped else prepared  # then it is read where it lies
+    launch = functools.partial(launch_tma, room=room or shared_memory_of(x.device))
+    chunk_by_chunk(launch, x, w, out, problem, config, prepared)
+
+
+def launch_tma(
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config,
+    prepared: Sequence[Any], room: int,
+) -> None:  # fmt: skip
+    x_split, w_split = split_operands(x, w, problem, config, prepared)
+    shape, number_format = shape_of(problem, stored_channels(problem, config)), problem.format
+    blocks, box = tma_blocks(problem, config), choose_box(problem, config)
+    x_size = number_format.parts * problem.N, *x.shape[2:]
+    x_desc = descriptor_of(x_split.parts, x_size, (*box, blocks.taps), problem.stride[-1])
+    w_desc = weight_descriptor(w_split.parts, shape, blocks, problem.flipped)
+
+    slices, stages = tma_slices(problem, config), count_stages(problem, config, room)
+    loop = TmaLoop(
+        slices, count_iterations(problem, config) // slices, stages,
+        box[0], constants(box[1:]), problem.flipped, zero_taps(problem, config),
+    )  # fmt: skip
+    # With no scales, the weight is the MMA's first operand: then one MMA can span 256 pixels.
+    scaled = number_format.scaled
+    mma = Mma("16-bit", number_format.parts, scaled, transposed=not scaled)
+    arguments = options_of(config) | {
+        "sizes": sizes_of(problem), "boxes": varying(*count_boxes(problem, box)[1:]),
+        "SHAPE": shape, "MMA": mma, "BLOCK": blocks,
+    }  # fmt: skip
+    tiles = count_box_tiles(problem, config) * slices
+    if not is_persistent(problem, config):
+        gemm = functools.partial(
+            tma_kernel[(tiles,)], x_desc, x_split.scales, w_desc, w_split.scales,
+            LOOP=loop, **arguments | {"num_stages": stages},
+        )  # fmt: skip
+        return run_gemm(gemm, slices, blocks.k, x, w, out, problem, w_split.scales)
+
+    y, y_desc = out.y, None
+    is_dense = is_dense_nhwc(y, problem.K) and y.data_ptr() % 16 == 0
+    if is_dense and out.residual is None and stores_boxes(problem, config, room):
+        y_desc = descriptor_of(y, (problem.N, *y.shape[2:]), (*box, blocks.k))
+    elif y.stride(1) != 1 or shape.K % 8:
+        # The stages stay in use while a tile is stored, and this store may need room for all of it.
+        left = room - blocks.pixels * blocks.k * (2 if out.residual is None else 4)
+        stages = min(stages, max(left // stage_bytes(problem, config), 1))
+    programs = min(tiles, count_sms(x.device) * programs_at_once(problem, config, room))
+    persistent_kernel[(programs,)](
+        x_desc, w_desc, y_desc, tiles=tiles, epilogue=epilogue_of(out, problem),
+        LOOP=loop._replace(stages=None), **arguments | {"num_stages": stages},
+    )  # fmt: skip
+
+
+# The descriptors.
 
 
 def aligned(parts: torch.Tensor) -> torch.Tensor:
@@ -162,62 +114,116 @@ def aligned(parts: torch.Tensor) -> torch.Tensor:
 
 
 def descriptor_of(
-    tensor: torch.Tensor, size: Sizes, block: Sequence[int], stride: int = 1
+    tensor: Tensor, size: Sizes, block: Sequence[int], stride: int = 1
 ) -> TensorDescriptor:
-    """Of a dense channels-last tensor with this (N, *size). `stride` pixels count as one."""
+    """Describe a dense NHWC tensor of this (N, *size). `load_box` explains a `stride` along W."""
     shape = [*size[:-1], size[-1] // stride, tensor.numel() // math.prod(size) * stride]
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return TensorDescriptor(aligned(tensor), shape, strides, [*block])
 
 
-def describe_weight(
-    w: torch.Tensor, layer: Layer, block_k: int, block_c: int, flipped: bool
+def weight_descriptor(
+    w: Tensor, shape: ConvShape, blocks: Blocks, flipped: bool
 ) -> TensorDescriptor:
-    """With the axis of length 1 first, the tensor cores can read a block where TMA has put it."""
-    places = layer.taps // layer.C
-    if flipped:  # a transposed layer's own weight, which lies as [C, *filter, K]
-        shape, strides = [places, w.shape[1], layer.K], [layer.K, places * layer.K, 1]
-        return TensorDescriptor(aligned(w), shape, strides, [1, block_c, block_k])
-    shape, strides = [places, w.numel() // layer.taps, layer.C], [layer.C, layer.taps, 1]
-    return TensorDescriptor(aligned(w), shape, strides, [1, block_k, block_c])
+    """With the block's axis of length 1 first, the tensor cores can read it where TMA puts it."""
+    if flipped:  # it lies as [C, *filter, K]
+        sizes, strides = [shape.taps, w.shape[1], shape.K], [shape.K, shape.taps * shape.K, 1]
+        return TensorDescriptor(aligned(w), sizes, strides, [1, blocks.taps, blocks.k])
+    sizes = [shape.taps, w.numel() // shape.reduction, shape.C]
+    strides = [shape.C, shape.reduction, 1]
+    return TensorDescriptor(aligned(w), sizes, strides, [1, blocks.k, blocks.taps])
 
 
-def multiply_boxes(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    residual: torch.Tensor | None, problem: Problem, config: triton.Config,
-    prepared: Sequence[torch.Tensor | None] | None, room: int,
-) -> None:  # fmt: skip
-    (x_parts, x_scales), *w_split = split(x, None if prepared else w, problem, config)
-    w_parts, w_scales = prepared or w_split[0]
-    assert w_parts is not None
-    layer = layer_of(problem, stored_channels(problem, config))
-    block_pixels, block_k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
-    block_c, box = channels_a_step(problem, config), choose_box(problem, block_pixels)
+# The tiles and the main loop.
 
-    images = problem.N * (1 + has_two_parts(problem))  # the low parts follow the high ones
-    x_desc = descriptor_of(x_parts, (images, *x.shape[2:]), (*box, block_c), problem.stride[-1])
-    w_desc = describe_weight(w_parts, layer, block_k, block_c, problem.flipped)
 
-    steps, boxes = count_steps(problem, config), count_boxes(problem, box)
-    shares, stages = shares_for(problem, config), count_stages(problem, config, room)
-    tiles = math.prod(boxes) * shares * layer.groups * cdiv(layer.K, block_k)
-    flatten = is_flattened(problem, shares)
-    y_desc, dense = None, lies_ready(y, problem.K) and y.data_ptr() % 16 == 0
-    if dense and residual is None and stores_boxes(problem, config, room):
-        y_desc = descriptor_of(y, (problem.N, *y.shape[2:]), (*box, block_k))
-    elif flatten and (y.stride(1) != 1 or layer.K % 8):
-        # The stages stay in use while a tile is stored, and this store may need room for all of it.
-        left = room - block_pixels * block_k * (2 if residual is None else 4)
-        stages = min(stages, max(left // stage_bytes(problem, config), 1))
-    slots = count_multiprocessors(x.device) * programs_at_once(problem, config, room)
-    product = functools.partial(
-        tma_kernel[(min(tiles, slots) if flatten else tiles,)],
-        x_desc, x_scales, w_desc, w_scales, y_desc,
-        extents_of(problem), varying(*boxes[1:]), tiles, FULL=full_phases(problem, config),
-        LAYER=layer, TWO_PARTS=has_two_parts(problem),
-        FLATTEN=flatten, FLIPPED=problem.flipped,
-        SHARES=shares, STEPS=steps // shares, STAGES=None if flatten else stages,
-        BOX=constants(box[1:]), BLOCK_N=box[0], BLOCK_PIXELS=block_pixels, BLOCK_K=block_k,
-        BLOCK_C=block_c, **options_of(config) | {"num_stages": stages},
-    )  # fmt: skip
-    in_shares(product, shares, block_k, x, w, bias, y, residual, problem, w_scales)
+def tma_blocks(problem: Problem, config: triton.Config) -> Blocks:
+    """An iteration's channels divide the layer's: a box that hangs over them is far slower."""
+    channels, wanted = stored_channels(problem, config), blocks_of(config)
+    dividing = min(channels & -channels, wanted.taps)  # the largest power of two that does
+    return wanted._replace(taps=scale_block_size(problem, config) or dividing)
+
+
+def choose_box(problem: Problem, config: triton.Config) -> tuple[int, ...]:
+    size = problem.N, *problem.output_shape[2:]
+    return best_box(size, problem.stride, config.kwargs["BLOCK_PIXELS"], problem.layout)
+
+
+def count_box_tiles(problem: Problem, config: triton.Config) -> int:
+    k_blocks = problem.groups * cdiv(problem.K // problem.groups, config.kwargs["BLOCK_K"])
+    return math.prod(count_boxes(problem, choose_box(problem, config))) * k_blocks
+
+
+def count_iterations(problem: Problem, config: triton.Config) -> int:
+    return (
+        stored_channels(problem, config) // tma_blocks(problem, config).taps * problem.filter_taps
+    )
+
+
+def tma_slices(problem: Problem, config: triton.Config) -> int:
+    """Split-K's partial sums get the workspace that the split input leaves."""
+    taken = problem.N * problem.input_shape[2] * row_bytes(problem, config)
+    return count_slices(count_iterations(problem, config), problem, config, taken)
+
+
+def zero_taps(problem: Problem, config: triton.Config) -> ZeroTaps | None:
+    """The main loop skips a phase's taps of zeros if each tile lies within one phase."""
+    phases = problem.phases
+    if not phases or phases.full in ((), phases.counts) or tma_slices(problem, config) > 1:
+        return None
+    channels = phases.K * phases.together
+    counts = constants((*phases.counts[:-1], phases.counts[-1] // phases.together))
+    return None if channels % config.kwargs["BLOCK_K"] else ZeroTaps(channels, counts, phases.full)
+
+
+def is_persistent(problem: Problem, config: triton.Config) -> bool:
+    """That kernel's pipeline always holds its shared memory, and has none to spare for marks."""
+    return not needs_marks(problem) and tma_slices(problem, config) == 1
+
+
+# The budget of shared memory.
+
+
+@functools.cache
+def shared_memory_of(device: torch.device) -> int:
+    """Return a device's `room`. The interpreter has no limit."""
+    if device.type != "cuda":
+        return sys.maxsize
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin
+
+
+def stage_bytes(problem: Problem, config: triton.Config) -> int:
+    blocks = tma_blocks(problem, config)
+    return (blocks.pixels + blocks.k) * blocks.taps * problem.format.operand_bytes
+
+
+def count_stages(problem: Problem, config: triton.Config, room: int) -> int:
+    """Return the depth of the pipeline: the config's, as far as there is room.
+
+    An iteration of few channels ends sooner than the next box arrives, so more must be on the way.
+    """
+    narrower = config.kwargs["BLOCK_TAPS"] // tma_blocks(problem, config).taps
+    wanted = min(config.num_stages * narrower, max(config.num_stages, MOST_STAGES))
+    return min(wanted, max((room - STORE_BYTES) // stage_bytes(problem, config), 1))
+
+
+def pipeline_bytes(problem: Problem, config: triton.Config, room: int) -> int:
+    return count_stages(problem, config, room) * stage_bytes(problem, config)
+
+
+def programs_at_once(problem: Problem, config: triton.Config, room: int) -> int:
+    """Estimate how many fit an SM. A thread takes about 96 registers beside its accumulators."""
+    blocks = blocks_of(config)
+    registers = blocks.pixels * blocks.k * problem.format.parts + 96 * 32 * config.num_warps
+    shared = pipeline_bytes(problem, config, room) + STORE_BYTES
+    return max(min(room // shared, SM_REGISTERS // registers), 1)
+
+
+def stores_boxes(problem: Problem, config: triton.Config, room: int) -> bool:
+    """Return whether TMA could store an NHWC output. A whole tile must fit beside the stages."""
+    blocks = blocks_of(config)
+    if problem.K // problem.groups % blocks.k or not is_persistent(problem, config):
+        return False
+    size = pipeline_bytes(problem, config, room) + 2 * blocks.pixels * blocks.k
+    return size * programs_at_once(problem, config, room) <= room - 1024

@@ -1,7 +1,7 @@
-"""The passes before the product: each operand goes to the 36 frequencies, and into fp16 parts.
+"""The passes before the GEMM: each operand goes to the 36 frequencies, and into fp16 parts.
 
 Both come out as [2 parts, 36, tiles or filters, channels]. As in `tensor_core`, each filter has one
-scale, and each tile has one for every run of its channels.
+scale, and each tile has one for every scale block of its channels.
 """
 
 import torch
@@ -9,18 +9,16 @@ import triton
 import triton.language as tl
 
 from triton_conv.core.problem import Problem, cdiv, next_power_of_2
-from triton_conv.kernels.common.floats import scales
-from triton_conv.kernels.common.indices import divide, offset_of, unravel, within
-from triton_conv.kernels.common.launching import constants, strides_of, varying
-from triton_conv.kernels.common.layout import gather
-from triton_conv.kernels.common.split import Split, store_parts
-from triton_conv.kernels.common.statistics import size_from
-from triton_conv.kernels.tensor_core.split import PEAK_EXPONENT
-from triton_conv.kernels.winograd.tiling import FREQUENCIES, runs_of, tile_grid
+from triton_conv.kernels.common.args import TensorView, varying, view_of
+from triton_conv.kernels.common.indexing import divide, offset_of, unravel, within
+from triton_conv.kernels.common.marks import size_from
+from triton_conv.kernels.common.scaling import AMAX_EXPONENT, Split, scales_for, store_parts
+from triton_conv.kernels.common.workarounds import constants, gather
+from triton_conv.kernels.winograd.tiling import FREQUENCIES, TileChunk, chunk_of, scale_blocks_of
 from triton_conv.kernels.winograd.transforms import (
     along_both_axes,
+    amax_of,
     input_transform,
-    peaks_of,
     stack_four,
     weight_transform,
 )
@@ -41,25 +39,25 @@ def store_frequencies(
         store_parts(pointers + step * first, step * 36, four, mask[:, :, None])
 
 
-@triton.jit(do_not_specialize=["first_tile", "tiles"])
+@triton.jit
 def winograd_input_kernel(
-    x_ptr: tl.tensor, parts_ptr: tl.tensor, scales_ptr: tl.tensor,  # the scales are [RUNS, tiles]
+    x: TensorView, size: tl.tuple, chunk: TileChunk, result: Split,  # its scales: [C_BLOCKS, tiles]
     sizes_ptr: tl.tensor,  # [all tiles, C], if the guard wants them
-    strides: tl.tuple, size: tl.tuple, grid: tl.tuple, first_tile: tl.tensor, tiles: tl.tensor,
-    C: tl.constexpr, PADDING: tl.constexpr,
-    RUNS: tl.constexpr, RUN: tl.constexpr, BLOCK_TILES: tl.constexpr,
+    C: tl.constexpr, PADDING: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One run of a few tiles. A tile reads 6x6 inputs, so it overlaps its neighbours by two."""
-    block, run = divide(tl.program_id(0), RUNS)
+    """Transform one scale block of a few tiles. A tile's 6x6 inputs include a halo of two."""
+    C_BLOCKS: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
+    first_tile, tiles, strides = chunk.first, chunk.count, x.strides
+    block, c_block = divide(tl.program_id(0), C_BLOCKS)
     tile = block * BLOCK_TILES + tl.arange(0, BLOCK_TILES)  # [TILES]
-    c = run * RUN + tl.arange(0, RUN)  # [RUN]
-    n, place = unravel(first_tile + tile, grid)
-    top, left = 4 * place[0] - PADDING[0], 4 * place[1] - PADDING[1]
-    corners = x_ptr + n.to(tl.int64) * strides[0] + offset_of((top, left), strides)  # [TILES]
+    c = c_block * BLOCK_C + tl.arange(0, BLOCK_C)  # [BLOCK_C]
+    n, coords = unravel(first_tile + tile, chunk.grid)
+    top, left = 4 * coords[0] - PADDING[0], 4 * coords[1] - PADDING[1]
+    corners = x.ptr + n.to(tl.int64) * strides[0] + offset_of((top, left), strides)  # [TILES]
     channels = c.to(tl.int64) * strides[1]
-    exists = (tile < tiles)[:, None] & ((c < C) | (C % RUN == 0))[None, :]
+    exists = (tile < tiles)[:, None] & ((c < C) | (C % BLOCK_C == 0))[None, :]
 
-    inputs = ()  # 36 blocks of [TILES, RUN]
+    inputs = ()  # 36 blocks of [TILES, BLOCK_C]
     for r in tl.static_range(6):
         for s in tl.static_range(6):
             inside = within(top + r, size[0]) & within(left + s, size[1])
@@ -67,25 +65,25 @@ def winograd_input_kernel(
             inputs += (gather(corners + shift, channels, exists & inside[:, None], True),)
     if sizes_ptr is not None:
         sizes_ptr += (first_tile + tile).to(tl.int64)[:, None] * C + c[None, :]
-        tl.store(sizes_ptr, peaks_of(inputs).to(tl.float32, bitcast=True), mask=exists)
+        tl.store(sizes_ptr, amax_of(inputs).to(tl.float32, bitcast=True), mask=exists)
     transformed = along_both_axes(input_transform, inputs, 6)
 
-    shrink, scale = scales(tl.max(peaks_of(transformed), 1), PEAK_EXPONENT)  # [TILES]
-    tl.store(scales_ptr + run * tiles + tile, scale, mask=tile < tiles)
-    pointers = parts_ptr + tile.to(tl.int64)[:, None] * (RUNS * RUN) + c[None, :]
-    step = tiles.to(tl.int64) * (RUNS * RUN)
+    shrink, scale = scales_for(tl.max(amax_of(transformed), 1), AMAX_EXPONENT)  # [TILES]
+    tl.store(result.scales + c_block * tiles + tile, scale, mask=tile < tiles)
+    pointers = result.parts + tile.to(tl.int64)[:, None] * (C_BLOCKS * BLOCK_C) + c[None, :]
+    step = tiles.to(tl.int64) * (C_BLOCKS * BLOCK_C)
     store_frequencies(pointers, step, transformed, (tile < tiles)[:, None], shrink[:, None, None])
 
 
 @triton.jit
 def load_filter(w_ptr: tl.tensor, c: tl.tensor, C: tl.constexpr, STRIDES: tl.constexpr) -> tl.tuple:
-    """The 9 places of these channels."""
+    """Load the 9 taps of these channels."""
     w_ptr += c.to(tl.int64) * STRIDES[1]
-    places = ()
+    taps = ()
     for r in tl.static_range(3):
         for s in tl.static_range(3):
-            places += (tl.load(w_ptr + r * STRIDES[2] + s * STRIDES[3], mask=c < C, other=0.0),)
-    return places
+            taps += (tl.load(w_ptr + r * STRIDES[2] + s * STRIDES[3], mask=c < C, other=0.0),)
+    return taps
 
 
 @triton.jit
@@ -94,24 +92,24 @@ def winograd_weight_kernel(
     STRIDES: tl.constexpr, K: tl.constexpr, C: tl.constexpr, PADDED_C: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One filter. It reads it twice: the first time for the peak.
+    """Transform one filter. It reads it twice: the first time for the amax.
 
-    The transform makes no value more than 1.93 times that peak, for which fp16 still has room.
+    The transform makes no value more than 1.93 times that amax, for which fp16 still has room.
     """
     k = tl.program_id(0).to(tl.int64)
     w_ptr += k * STRIDES[0]
-    peaks = tl.zeros((1, BLOCK_C), tl.int32)
+    amax = tl.zeros((1, BLOCK_C), tl.int32)
     for first in range(0, C, BLOCK_C):
         c = first + tl.arange(0, BLOCK_C)[None, :]
         taps = load_filter(w_ptr, c, C, STRIDES)
-        peaks = tl.maximum(peaks, peaks_of(taps))
+        amax = tl.maximum(amax, amax_of(taps))
         if gains_ptr is not None:  # at least the root of the sum of the nine squares
             total = tl.zeros((1, BLOCK_C), tl.float32)
             for tap in tl.static_range(9):
                 total += tl.abs(taps[tap])
-            gains = 3 * size_from(total / 9, peaks_of(taps).to(tl.float32, bitcast=True))
+            gains = 3 * size_from(total / 9, amax_of(taps).to(tl.float32, bitcast=True))
             tl.store(gains_ptr + k * C + c, gains, mask=c < C)
-    shrink, scale = scales(tl.max(peaks), PEAK_EXPONENT)
+    shrink, scale = scales_for(tl.max(amax), AMAX_EXPONENT)
     tl.store(scales_ptr + k, scale)
 
     for first in range(0, PADDED_C, BLOCK_C):
@@ -125,15 +123,14 @@ def transform_tiles(
     x: torch.Tensor, tiles: range, problem: Problem, config: triton.Config,
     sizes: torch.Tensor | None,
 ) -> Split:  # fmt: skip
-    runs, run = runs_of(problem, config)
-    parts = x.new_empty((2, FREQUENCIES, len(tiles), runs * run), dtype=torch.float16)
-    result = Split(parts, x.new_empty((runs, len(tiles))))
-    block_tiles = 512 // run  # two channels of a tile for each thread, which makes 72 values
-    winograd_input_kernel[(cdiv(len(tiles), block_tiles) * runs,)](
-        x, *result, sizes, strides_of(x), varying(problem.H, problem.W),
-        varying(*tile_grid(problem)), tiles.start, len(tiles),
-        C=problem.C, PADDING=constants(problem.padding),
-        RUNS=runs, RUN=run, BLOCK_TILES=block_tiles, num_warps=8, maxnreg=128,
+    c_blocks, block_c = scale_blocks_of(problem, config)
+    parts = x.new_empty((2, FREQUENCIES, len(tiles), c_blocks * block_c), dtype=torch.float16)
+    result = Split(parts, x.new_empty((c_blocks, len(tiles))))
+    block_tiles = 512 // block_c  # two channels of a tile for each thread, which makes 72 values
+    winograd_input_kernel[(cdiv(len(tiles), block_tiles) * c_blocks,)](
+        view_of(x), varying(problem.H, problem.W), chunk_of(tiles, problem), result, sizes,
+        C=problem.C, PADDING=constants(problem.padding), BLOCK_C=block_c, BLOCK_TILES=block_tiles,
+        num_warps=8, maxnreg=128,
     )  # fmt: skip
     return result
 
@@ -141,11 +138,11 @@ def transform_tiles(
 def transform_filters(
     w: torch.Tensor, problem: Problem, config: triton.Config, gains: torch.Tensor | None
 ) -> Split:
-    runs, run = runs_of(problem, config)
-    parts = w.new_empty((2, FREQUENCIES, problem.K, runs * run), dtype=torch.float16)
+    c_blocks, block_c = scale_blocks_of(problem, config)
+    parts = w.new_empty((2, FREQUENCIES, problem.K, c_blocks * block_c), dtype=torch.float16)
     result = Split(parts, w.new_empty(problem.K))
     winograd_weight_kernel[(problem.K,)](
         w, *result, gains, STRIDES=constants(w.stride()), K=problem.K, C=problem.C,
-        PADDED_C=runs * run, BLOCK_C=min(next_power_of_2(runs * run), 256),
+        PADDED_C=c_blocks * block_c, BLOCK_C=min(next_power_of_2(c_blocks * block_c), 256),
     )  # fmt: skip
     return result

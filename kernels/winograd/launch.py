@@ -11,30 +11,30 @@ from typing import Any
 
 import torch
 import triton
+from torch import Tensor
 
 from triton_conv.core.problem import Problem
-from triton_conv.kernels.common.split import Split
-from triton_conv.kernels.common.statistics import Statistics
-from triton_conv.kernels.common.suspects import Suspects, empty_marks, marks_shape
+from triton_conv.kernels.common.epilogue import Output, epilogue_of
+from triton_conv.kernels.common.marks import Statistics, Suspects, empty_marks, marks_shape
+from triton_conv.kernels.common.scaling import Split
 from triton_conv.kernels.guard.recompute import recompute
 from triton_conv.kernels.winograd.forward import transform_filters, transform_tiles
+from triton_conv.kernels.winograd.gemm import multiply_frequencies
 from triton_conv.kernels.winograd.inverse import OUTPUT_CHANNELS, write_tiles
-from triton_conv.kernels.winograd.product import multiply_frequencies
 from triton_conv.kernels.winograd.tiling import tile_chunks
 
 
 def prepare_filters(w: torch.Tensor, problem: Problem, config: triton.Config) -> list[Any]:
-    """The transformed weight's parts and scales, and last its gains."""
+    """Return the transformed weight's parts and scales, and last its gains."""
     gains = w.new_empty((problem.K, problem.C, 1))
     return [*transform_filters(w, problem, config, gains), gains]
 
 
 def conv2d_winograd(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor,
-    problem: Problem, config: triton.Config,
-    prepared: Sequence[Any] | None = None, statistics: Statistics | None = None,
+    x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config,
+    prepared: Sequence[Any] = (), statistics: Statistics | None = None,
 ) -> None:  # fmt: skip
-    """Write the convolution into `y`. `prepared` is the result of `prepare_filters`.
+    """Write the convolution into `out`. `prepared` is the result of `prepare_filters`.
 
     The guard passes `statistics` to be filled in. It then also sees to inf and NaN.
     """
@@ -44,7 +44,7 @@ def conv2d_winograd(
     for tiles in tile_chunks(problem, config):
         inputs = transform_tiles(x, tiles, problem, config, sizes)
         products = multiply_frequencies(inputs, filters, problem, config)
-        write_tiles(products, levels, marks, bias, y, tiles, problem)
+        write_tiles(products, levels, epilogue_of(out, problem, marks), tiles, problem)
         del inputs, products  # free each chunk's workspace before the next asks for its own
     if marks is not None:
-        recompute(x, w, bias, y, None, problem, Suspects(marks, OUTPUT_CHANNELS, "plain"))
+        recompute(x, w, out, problem, Suspects(marks, OUTPUT_CHANNELS, "plain"))

@@ -5,14 +5,14 @@
 Each product belongs to one of the points 0, +a, -a, +b, -b and infinity. By analogy with the FFT,
 a pair of points, one for each axis, is called a *frequency*.
 
-The transforms work on tuples. Each member is a block that holds one place of many tiles and
+The transforms work on tuples. Each member is a block that holds one position of many tiles and
 channels, so a thread transforms its own values, and exchanges none.
 """
 
 import triton
 import triton.language as tl
 
-from triton_conv.kernels.common.floats import magnitude
+from triton_conv.kernels.common.scaling import magnitude
 
 # About half the error of the usual 1 and 2. Their few bits make B^T and A^T exact in fp32.
 A = tl.constexpr(5 / 8)
@@ -23,7 +23,7 @@ B2 = tl.constexpr(B.value**2)
 
 @triton.jit
 def plus_and_minus(even: tl.tensor, odd: tl.tensor, POINT: tl.constexpr) -> tl.tuple:
-    """A polynomial at a point and at its negative, from its even and its odd powers."""
+    """Evaluate a polynomial at a point and at its negative, from its even and odd powers."""
     return even + odd * POINT, even - odd * POINT
 
 
@@ -78,16 +78,16 @@ def along_both_axes(TRANSFORM: tl.constexpr, square: tl.tuple, SIDE: tl.constexp
 
 
 @triton.jit
-def peaks_of(blocks: tl.tuple) -> tl.tensor:
-    """The largest `magnitude` that any of the blocks has, element by element."""
-    peaks = magnitude(blocks[0])
+def amax_of(blocks: tl.tuple) -> tl.tensor:
+    """Return the largest `magnitude` that any of the blocks has, element by element."""
+    amax = magnitude(blocks[0])
     for i in tl.static_range(1, len(blocks)):
-        peaks = tl.maximum(peaks, magnitude(blocks[i]))
-    return peaks
+        amax = tl.maximum(amax, magnitude(blocks[i]))
+    return amax
 
 
 @triton.jit
 def stack_four(blocks: tl.tuple) -> tl.tensor:
-    """As `torch.stack` along a new last axis. Each value stays in its thread."""
+    """Do `torch.stack` along a new last axis. Each value stays in its thread."""
     pairs = tl.join(tl.join(blocks[0], blocks[2]), tl.join(blocks[1], blocks[3]))
     return pairs.reshape(blocks[0].shape + [4])

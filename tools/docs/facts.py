@@ -10,7 +10,6 @@ from typing import Any
 
 from tools.docs import programs, studies, suites
 from tools.docs.studies import markdown, shape_name
-from tools.measure.report import RESULTS
 from triton_conv.autotune import configs
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.bench import results, table
@@ -20,6 +19,7 @@ from triton_conv.cli.exercise.catalogue import EXERCISES
 from triton_conv.kernels.fft import tiling
 
 ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "docs/results"
 # The rungs of lessons 1 to 7, which all work on the ranked shape.
 LADDER = "naive", "tiled", "im2col", "implicit_gemm", "tensor_core", "fft", "fft_repair"
 BRIEF = ("kernel", "ms", "TFLOP/s", "vs best", "vs one call", "roofline", "extra MB", "error")
@@ -154,5 +154,5 @@ def names() -> dict[str, Any]:
         "ranked": SimpleNamespace(**{row.name: row for row in ranked.rows}),
         "gpu": board.environment["gpu"],
         "rates": SimpleNamespace(bytes=ceilings.bytes_per_second, **ceilings.flops_per_second),
-        "floor": lambda name: ceilings.floor_ms(ranked.row(name).cost),
+        "speed_of_light": lambda name: ceilings.speed_of_light_ms(ranked.row(name).cost),
     }

@@ -19,8 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
 from tools.docs import diagrams, hardware_diagrams
-from tools.docs.facts import LADDER, ROOT
-from tools.measure.report import RESULTS
+from tools.docs.facts import LADDER, RESULTS, ROOT
 from tools.measure.tuning_study import LAYER
 from triton_conv.autotune import store
 from triton_conv.autotune.gpus import KNOWN, gpu_named
@@ -160,12 +159,12 @@ def tolerance(repair: dict[str, Any]) -> Figure:
 
 def staircase(study: dict[str, Any]) -> Figure:
     programs, ms = np.array(study["staircase"]).T
-    multiprocessors = gpu_named(study["gpu"]).multiprocessors
+    sms = gpu_named(study["gpu"]).sms
     figure = Figure(figsize=(8, 3.5), layout="constrained")
     axes = figure.subplots()
-    axes.plot(programs / multiprocessors, ms, "o-", markersize=3)
+    axes.plot(programs / sms, ms, "o-", markersize=3)
     axes.set(xlabel="programs for each multiprocessor", ylabel="milliseconds", xlim=0, ylim=0)
-    axes.set_xticks(range(int(programs[-1] / multiprocessors) + 1))
+    axes.set_xticks(range(int(programs[-1] / sms) + 1))
     axes.set_title(f"One config of implicit_gemm as the batch grows: {study['gpu']}", fontsize=10)
     axes.grid(alpha=0.25)
     return figure

@@ -45,7 +45,7 @@ def _link(axes: Axes, x: float, top: float, bottom: float) -> None:
 
 
 def _whole_gpu(axes: Axes) -> None:
-    _heading(axes, 2, 3, f"An H100: {MULTIPROCESSORS} multiprocessors")
+    _heading(axes, 2, 3, f"An H100: {MULTIPROCESSORS} sms")
     _text(axes, 2, 8, "The programs of a grid are spread\nover all of them.", "left", DARK_ORANGE)
     for index in range(MULTIPROCESSORS):
         row, column = divmod(index, 12)

@@ -5,14 +5,15 @@ python -m tools.measure.failures [--resume] [FILE.json]
 
 import argparse
 import json
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 import triton_conv
-from tools.measure.report import add_file, exit_if_done, save
 from triton_conv.autotune.rungs.fft import fft_config
+from triton_conv.bench.provenance import run_study
 
 
 @triton.jit
@@ -29,10 +30,8 @@ def long_sum_kernel(
 
 def long_sum_errors(depth: int, device: str) -> dict[str, float]:
     """The operands are exact in fp16, so the sum is the only source of error."""
-    a, b = (
-        torch.randn(64, depth, device=device).half(),
-        torch.randn(depth, 64, device=device).half(),
-    )
+    a = torch.randn(64, depth, device=device).half()
+    b = torch.randn(depth, 64, device=device).half()
     exact, c, errors = a.double() @ b.double(), torch.empty(64, 64, device=device), {}
     for where in ("inside", "outside"):
         long_sum_kernel[(1,)](a, b, c, depth, where == "outside")
@@ -54,24 +53,16 @@ def bright_pixel_errors(kernel: str, device: str) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Measure two ways to lose accuracy.")
-    add_file(parser)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(2, "this needs a GPU: the interpreter does not round as a tensor core does\n")
-    exit_if_done(parser, args)
+def study_all(args: argparse.Namespace) -> dict[str, Any]:
     torch.manual_seed(0)
     report = {
         "long_sum": {f"{depth:,}": long_sum_errors(depth, "cuda") for depth in (512, 8192, 131072)},
-        "bright_pixel": {
-            name: bright_pixel_errors(name, "cuda") for name in ("implicit_gemm", "fft")
-        },
+        "bright_pixel": {it: bright_pixel_errors(it, "cuda") for it in ("implicit_gemm", "fft")},
     }
     print(json.dumps(report, indent=1))
-    if args.file:
-        save(args.file, "failures", 1, report)
+    return report
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description="Measure two ways to lose accuracy.")
+    run_study("failures", 1, parser, study_all)

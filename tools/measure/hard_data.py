@@ -3,6 +3,7 @@
 python -m tools.measure.hard_data [--resume] FILE.json
 """
 
+import argparse
 import dataclasses
 import functools
 import math
@@ -11,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tools.measure.report import destination, save
 from triton_conv.autotune.gpus import gpu_of
 from triton_conv.bench import timing
 from triton_conv.bench.case import Case
 from triton_conv.bench.flags import Flags
+from triton_conv.bench.provenance import run_study
 from triton_conv.core.problem import Problem, describe
 from triton_conv.runtime.plan import sketch
 
@@ -110,10 +111,8 @@ class Kind(NamedTuple):
 BLUR = describe((1, 3, 1024, 1024), (3, 1, 31, 31), padding=15, groups=3)
 FIELDS = describe((8, 16, 256, 256), (16, 16, 5, 5))
 SIGNALS = describe((8, 1, 262144), (1, 1, 255))
-NARROW, WIDE = (
-    describe((32, 64, 56, 56), (64, 64, 3, 3)),
-    describe((8, 32, 128, 128), (32, 32, 7, 7)),
-)
+NARROW = describe((32, 64, 56, 56), (64, 64, 3, 3))
+WIDE = describe((8, 32, 128, 128), (32, 32, 7, 7))
 of_weight = functools.partial(describe, pass_="weight_gradient")
 KINDS = {
     "a filter's tails": Kind(filter_tails, BLUR),
@@ -136,10 +135,10 @@ KINDS = {
 
 
 def worst_error(case: Case, result: Any) -> float:
-    """Of any element, as a share of its terms' magnitudes."""
+    """Return that of any element, as a fraction of its terms' magnitudes."""
     reference = case.reference()
     if case.problem.pass_ == "weight_gradient":
-        reference, result = reference.judges["weight's gradient"], result[0][None]
+        reference, result = reference.checks["weight's gradient"], result[0][None]
     return float(reference.element_errors(result).max())
 
 
@@ -162,13 +161,14 @@ def measure(kind: Kind) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def main() -> None:
-    path, kinds = destination("Time `auto` on data that makes it recompute."), {}
+def study_all(args: argparse.Namespace) -> dict[str, Any]:
+    kinds = {}
     for name, kind in KINDS.items():
         kinds[name] = measure(kind)
         print(name, kinds[name], flush=True)
-    save(path, "hard-data", 1, {"kinds": kinds})
+    return {"kinds": kinds}
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description="Time `auto` on data that makes it recompute.")
+    run_study("hard-data", 1, parser, study_all)

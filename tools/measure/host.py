@@ -3,6 +3,7 @@
 Needs a GPU: python -m tools.measure.host FILE
 """
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -12,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 import triton_conv as tc
-from tools.measure import report
 from triton_conv.bench.case import Case
+from triton_conv.bench.provenance import run_study
 from triton_conv.core.problem import describe
 from triton_conv.runtime.plan import Plan, heard_by
 
@@ -41,7 +42,7 @@ def side_by_side(*calls: Call, burst: int = BURST, bursts: int = BURSTS) -> list
 def count_launches(call: Call) -> int:
     counts = []
 
-    def note(plan: Plan, operands: Any) -> bool:
+    def note(plan: Plan, *_: Any) -> bool:
         counts.append(plan.launches)
         return True
 
@@ -84,11 +85,10 @@ def study(input_shape: tuple[int, ...], weight_shape: tuple[int, ...]) -> dict[s
     return {"problem": case().problem.key, "calls": rows}
 
 
-def main() -> None:
-    path = report.destination("Time the host's side of a call.")
-    layers = {name: study(*shapes) for name, shapes in LAYERS.items()}
-    report.save(path, "host", 1, {"layers": layers})
+def study_all(args: argparse.Namespace) -> dict[str, Any]:
+    return {"layers": {name: study(*shapes) for name, shapes in LAYERS.items()}}
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description="Time the host's side of a call.")
+    run_study("host", 1, parser, study_all)

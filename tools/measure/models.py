@@ -3,6 +3,7 @@
 Needs a GPU and torchvision: python -m tools.measure.models FILE
 """
 
+import argparse
 import copy
 import functools
 import multiprocessing
@@ -17,8 +18,8 @@ import triton
 from torch import Tensor, nn
 
 import triton_conv as tc
-from tools.measure import report
 from tools.measure.host import side_by_side
+from triton_conv.bench.provenance import Digests, digests_of_this_process, run_study
 from triton_conv.bench.timing import as_graph_replay
 
 IMAGE_SIZES = (
@@ -149,22 +150,25 @@ def in_turns(runs: Sequence[Callable[[], Tensor]], turns: int) -> list[float]:
     return [us / 5e3 for us in side_by_side(*calls, burst=1, bursts=turns)]
 
 
-def from_cold(name: str) -> dict[str, float]:
+def in_a_process(name: str) -> tuple[dict[str, float], Digests]:
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["TRITON_CACHE_DIR"] = os.environ["TRITON_CONV_CACHE"] = folder
-        return study(name)
+        if WORKLOADS[name].cold:
+            os.environ["TRITON_CACHE_DIR"] = os.environ["TRITON_CONV_CACHE"] = folder
+        return study(name), digests_of_this_process()
 
 
-def main() -> None:
-    path, found = report.destination("Time converted models.", "torchvision"), {}
-    context = multiprocessing.get_context("forkserver")
+def study_all(args: argparse.Namespace) -> dict[str, Any]:
+    context, found = multiprocessing.get_context("forkserver"), {}
+    digests: Digests = {}
     context.set_forkserver_preload(["torchvision"])
-    for name, work in WORKLOADS.items():
+    for name in WORKLOADS:
         with context.Pool(1) as process:
-            found[name] = process.apply(from_cold if work.cold else study, (name,))
+            found[name], own = process.apply(in_a_process, (name,))
+        digests |= own
         print(name, found[name], flush=True)
-    report.save(path, "models", 1, {"cores": len(os.sched_getaffinity(0)), "models": found})
+    return {"cores": len(os.sched_getaffinity(0)), "models": found, "plans": digests}
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description="Time converted models.")
+    run_study("models", 1, parser, study_all, "torchvision")

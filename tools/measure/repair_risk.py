@@ -1,6 +1,6 @@
 """How `fft_repair` fares over many draws of the ranked shape, for lesson 7. Needs a GPU.
 
-python -m tools.measure.repair_risk [--draws 1000] [--resume] [FILE.json]
+python -m tools.measure.repair_risk [--resume] [FILE.json]
 """
 
 import argparse
@@ -12,12 +12,13 @@ from typing import Any
 import torch
 import triton
 
-from tools.measure.report import add_file, kept, save
 from triton_conv.autotune.gpus import gpu_of
 from triton_conv.autotune.rungs.fft_repair import repair_config
 from triton_conv.bench import leaderboard, timing
 from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
+from triton_conv.bench.provenance import run_study
+from triton_conv.kernels.common.epilogue import Output
 from triton_conv.kernels.fft_repair import suspects
 from triton_conv.kernels.fft_repair.launch import add_and_repair, partial_sums
 from triton_conv.kernels.fft_repair.weights import reorder_weight
@@ -25,6 +26,7 @@ from triton_conv.runtime.plan import sketch
 
 SCALES = (1, 0.01, 100)  # of the input and of the weight
 MARGINS = (3.0, 3.5, 4.0, 4.5, 5.0, 5.5)  # narrower than the one in use
+DRAWS = 1000  # at each scale
 ENOUGH = 20  # failures, for a count that is more than noise
 
 
@@ -45,7 +47,7 @@ def _config(case: Case) -> triton.Config:
 
 def _share(sums: torch.Tensor, case: Case) -> float:
     """Of all the parts, those that are summed again."""
-    _, counts = suspects.add_and_mark(sums, None, case.poisoned_output(), case.problem)
+    _, counts = suspects.add_and_mark(sums, Output(case.poisoned_output()), case.problem)
     return int(counts.sum()) / sums.numel()
 
 
@@ -81,7 +83,7 @@ def many_draws(scale: float, seeds: range) -> dict[str, Any]:
         sums = partial_sums(case.x, by_part, case.problem, config)
         shares.append(_share(sums, case))
         for margin in MARGINS:
-            add_and_repair(case.x, packed, None, y, sums.clone(), case.problem, margin)
+            add_and_repair(case.x, packed, Output(y), sums.clone(), case.problem, margin)
             missed[margin] += int(leaderboard.rejected(y, reference).sum())
     return {
         "draws": len(seeds),
@@ -135,34 +137,16 @@ def differences(case: Case) -> dict[str, list[float]]:
     return largest
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Measure fft_repair over many draws.")
-    parser.add_argument("--draws", type=int, default=1000, help="at each scale")
-    add_file(parser)
-    args = parser.parse_args()
-    if args.draws < 1 or not torch.cuda.is_available():
-        parser.exit(2, "this needs a GPU, and at least one draw\n")
-
-    earlier, case = kept(parser, args), Case.random(leaderboard.RANKED, "cuda")
-    report: dict[str, Any] = earlier or {
-        "differences": differences(case),
-        "by_parts": by_parts(case),
-        "handed_over_ms": handed_over(case),
-        "scales": {},
-    }
+def study_all(args: argparse.Namespace) -> dict[str, Any]:
+    case, scales = Case.random(leaderboard.RANKED, "cuda"), {}
+    report = {"differences": differences(case), "by_parts": by_parts(case)}
     for index, scale in enumerate(SCALES):
-        if report["scales"].get(str(scale), {}).get("draws") == args.draws:
-            continue
-        seeds = range(1 + index * args.draws, 1 + (index + 1) * args.draws)
-        found = many_draws(scale, seeds)
-        times = found.pop("ms")
-        if scale == 1:  # the leaderboard's own
-            report["ms"] = times
-        report["scales"][str(scale)] = found
-        print(f"scale {scale}: {found}, ms {times}", flush=True)
-        if args.file:
-            save(args.file, "repair", 1, report)
+        scales[str(scale)] = many_draws(scale, range(1 + index * DRAWS, 1 + (index + 1) * DRAWS))
+        print(f"scale {scale}: {scales[str(scale)]}", flush=True)
+    ms, *_ = [it.pop("ms") for it in scales.values()]  # the first scale is the leaderboard's own
+    return report | {"handed_over_ms": handed_over(case), "scales": scales, "ms": ms}
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description="Measure fft_repair over many draws.")
+    run_study("repair", 1, parser, study_all)

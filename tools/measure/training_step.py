@@ -3,6 +3,7 @@
 Needs a GPU and torchvision: python -m tools.measure.training_step FILE
 """
 
+import argparse
 import copy
 import functools
 from collections.abc import Callable
@@ -14,9 +15,9 @@ from torch import Tensor
 from torch.nn import Module
 
 import triton_conv
-from tools.measure import report
 from triton_conv.bench import timing
 from triton_conv.bench.flags import Flags
+from triton_conv.bench.provenance import run_study
 
 BATCH = 64
 NETWORKS: dict[str, dict[str, float]] = {
@@ -102,11 +103,10 @@ def study(name: str) -> dict[str, Any]:
     return {"errors": found, "ms": times}
 
 
-def main() -> None:
-    path = report.destination("Check and time converted networks.", "torchvision")
-    networks = {name: study(name) for name in NETWORKS}
-    report.save(path, "networks", 1, {"batch": BATCH, "networks": networks})
+def study_all(args: argparse.Namespace) -> dict[str, Any]:
+    return {"batch": BATCH, "networks": {name: study(name) for name in NETWORKS}}
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description="Check and time converted networks.")
+    run_study("networks", 1, parser, study_all, "torchvision")

@@ -3,6 +3,7 @@
 python -m tools.measure.tuning_costs [--resume] FILE
 """
 
+import argparse
 import functools
 import os
 import statistics
@@ -10,17 +11,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from typing import Any
 
-import triton
-
-from tools.measure import report
 from tools.measure.tuning_study import LAYER
-from triton_conv.autotune.rungs.implicit_gemm import gemm_config
+from triton_conv.autotune.rung import gemm_config
 from triton_conv.bench import timing
 from triton_conv.bench.case import Case
+from triton_conv.bench.provenance import run_study
 from triton_conv.core.problem import describe
 
-WAVE_CONFIG = gemm_config(64, 64, 16, warps=4, along_pixels=False)
+WAVE_CONFIG = gemm_config(64, 64, 16, warps=4, ALONG_PIXELS=False)
 
 
 def staircase() -> list[tuple[int, float]]:
@@ -31,12 +31,8 @@ def staircase() -> list[tuple[int, float]]:
         call = functools.partial(case.convolve, kernel="implicit_gemm", config=WAVE_CONFIG)
         call()
         replay = timing.as_graph_replay(call)
-        steps.append(
-            (
-                case.problem.pixels // 64,
-                statistics.median(timing.time_once(replay) for _ in range(9)),
-            )
-        )
+        ms = statistics.median(timing.time_once(replay) for _ in range(9))
+        steps.append((case.problem.pixels // 64, ms))
     return steps
 
 
@@ -56,16 +52,11 @@ def tuning_seconds() -> dict[str, float]:
     return seconds
 
 
-def main() -> None:
-    path = report.destination("Measure wave quantisation, and time the tuner.")
-    fields = {
-        "triton": triton.__version__,
-        "cores": len(os.sched_getaffinity(0)),
-        "staircase": staircase(),
-        "seconds": tuning_seconds(),
-    }
-    report.save(path, "tuning", 2, fields)
+def study_all(args: argparse.Namespace) -> dict[str, Any]:
+    cores = len(os.sched_getaffinity(0))
+    return {"cores": cores, "staircase": staircase(), "seconds": tuning_seconds()}
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description="Measure wave quantisation, and time the tuner.")
+    run_study("tuning", 2, parser, study_all)

@@ -10,15 +10,13 @@ import random
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from triton_conv.autotune import store
 from triton_conv.autotune.registry import AUTO, RUNGS
-from triton_conv.autotune.rung import Rung
-from triton_conv.autotune.rungs.tensor_core import tensor_core_config
-from triton_conv.bench.suites import LONG, SUITES
+from triton_conv.autotune.rung import Rung, gemm_config
+from triton_conv.bench.suites import FORMATS_OF_LAYERS, LONG, SUITES
 from triton_conv.bench.zoo import ZOO
 from triton_conv.core.files import write_atomically
 from triton_conv.core.problem import Problem, describe, weight_gradient_of
@@ -67,18 +65,13 @@ def resnet50_layers(N: int) -> Iterator[Problem]:
             )
 
 
-FORMATS: tuple[dict[str, Any], ...] = (
-    {},
-    {"precision": "tf32"},
-    {"dtype": torch.bfloat16, "layout": "channels_last"},
-)
 UNSEEN = seeded_shapes(0, 20)  # the cost model is judged on these, and never fitted to them
 FIT = seeded_shapes(1, 30)
 FIT += [dataclasses.replace(p, dtype=torch.float16, layout="channels_last") for p in FIT[:8]]
 FIT += [
     dataclasses.replace(layer, **number_format)
     for layer in (*ZOO.values(), *resnet18_layers(1), *resnet18_layers(32), *resnet50_layers(64))
-    for number_format in FORMATS
+    for number_format in FORMATS_OF_LAYERS
     if not (core_of(layer).phases or core_of(layer).filled)  # a table's key does not show those
 ]
 FIT += [
@@ -89,7 +82,7 @@ FIT += [
         *resnet18_layers(1),
         *resnet50_layers(64),
     )
-    for number_format in FORMATS
+    for number_format in FORMATS_OF_LAYERS
 ]
 FIT += [
     weight_gradient_of(dataclasses.replace(it, dtype=torch.bfloat16)) for it in SUITES["networks"]
@@ -120,7 +113,7 @@ WARPS_AND_STAGES = dataclasses.replace(
     space=dataclasses.replace(
         RUNGS["tensor_core"].space,
         configs=tuple(
-            tensor_core_config(128, 64, 64, warps=warps, stages=stages)
+            gemm_config(128, 64, 64, warps=warps, stages=stages)
             for warps in (4, 8, 16)
             for stages in (1, 2, 3, 4, 5)
         ),

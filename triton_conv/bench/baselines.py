@@ -3,16 +3,19 @@
 It may return several calls by name instead. Then the runner tries them, and keeps the fastest.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from triton_conv.bench import cudnn_graph, inductor, torch_fft
+from triton_conv.bench import torch_fft
 from triton_conv.bench.case import Call, Case, Unavailable
 from triton_conv.bench.flags import Flags
+from triton_conv.bench.timing import time_once
 from triton_conv.core.accuracy import has_long_filter
 from triton_conv.core.problem import Problem
 
@@ -69,10 +72,98 @@ def _im2col(case: Case) -> Call:
         symmetric = p.padding == p.padding_end
         x, padding = (case.x, p.padding) if symmetric else (F.pad(case.x, p.pad_widths), (0, 0))
         patches = F.unfold(x, (p.R, p.S), p.dilation, padding, p.stride)  # [N, C * R * S, P * Q]
-        y = case.w.reshape(p.groups, -1, p.taps) @ patches.unflatten(1, (p.groups, p.taps))
+        y = case.w.reshape(p.groups, -1, p.reduction) @ patches.unflatten(
+            1, (p.groups, p.reduction)
+        )
         return case.add_bias(y.reshape(p.output_shape))
 
     return call
+
+
+INDUCTOR_OPTIONS: dict[str, str | int | bool] = {
+    "max_autotune": True,
+    "max_autotune_conv_backends": "TRITON",
+    "max_autotune_gemm_backends": "TRITON",  # it turns some 1x1 layers into matrix products
+    "test_configs.autotune_choice_name_regex": "^triton",  # and offers cuBLAS for the others
+    "autotune_num_choices_displayed": 0,
+}
+
+
+def _inductor(case: Case) -> Call:
+    """The Triton convolution that torch.compile writes, with no cuDNN or cuBLAS in its search."""
+    if not case.x.is_cuda:
+        raise Unavailable("needs a GPU")
+    if case.backward or case.problem.transposed:
+        raise Unavailable("its template is for plain forward passes")
+    torch.compiler.reset()
+    call = case.in_torch(functools.partial(torch.compile, dynamic=False, options=INDUCTOR_OPTIONS))
+    try:
+        call()
+    except RuntimeError as error:
+        if "NoValidChoicesError" in str(error):
+            raise Unavailable("its template does not take this problem") from None
+        raise
+    return call
+
+
+def _cudnn_graph(case: Case) -> Call:
+    """Build every fp32 plan that cuDNN's graph API proposes, time each, and keep the fastest."""
+    try:
+        import cudnn
+    except ImportError as error:
+        raise Unavailable(f"needs the package nvidia-cudnn-frontend ({error})") from None
+
+    p, handle, fp32 = case.problem, _handle(cudnn), cudnn.data_type.FLOAT
+    template = case.poisoned_output()
+    y_shape, y_strides = template.shape, template.stride()
+    graph = cudnn.pygraph(
+        handle=handle, io_data_type=fp32, intermediate_data_type=fp32, compute_data_type=fp32
+    )
+    x_node, w_node = graph.tensor_like(case.x), graph.tensor_like(case.w)
+    y_node = graph.conv_fprop(
+        image=x_node,
+        weight=w_node,
+        pre_padding=list(p.padding),
+        post_padding=list(p.padding_end),
+        stride=list(p.stride),
+        dilation=list(p.dilation),
+    )
+    y_node.set_output(True).set_dim(list(y_shape)).set_stride(list(y_strides))
+    try:
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        # Float types alone do not mean fp32: the plans that cuDNN ranks first multiply in TF32.
+        notes = cudnn.numerical_note
+        graph.deselect_numeric_notes([notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS])
+        graph.check_support()
+        graph.build_plans(cudnn.build_plan_policy.ALL)
+    except cudnn.cudnnGraphNotSupportedError:
+        raise Unavailable("cuDNN has no fp32 plan for this problem") from None
+
+    def run(plan: int) -> torch.Tensor:
+        y = case.x.new_empty_strided(y_shape, y_strides)
+        size = graph.get_workspace_size_plan_at_index(plan)
+        workspace = case.x.new_empty(size, dtype=torch.uint8)
+        cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream().cuda_stream)
+        tensors = {x_node: case.x, w_node: case.w, y_node: y}
+        graph.execute_plan_at_index(tensors, workspace, plan, handle=handle)
+        return case.add_bias(y)
+
+    times = {}
+    for plan in range(graph.get_execution_plan_count()):
+        # Deselected plans keep their index and raise; others may not find their workspace.
+        with contextlib.suppress(RuntimeError, cudnn.cudnnGraphNotSupportedError):
+            call = functools.partial(run, plan)
+            times[plan] = min(time_once(call), time_once(call))
+    if not times:
+        raise Unavailable("none of cuDNN's fp32 plans ran")
+    return functools.partial(run, min(times, key=times.__getitem__))
+
+
+@functools.cache
+def _handle(cudnn: Any) -> Any:
+    return cudnn.create_handle()
 
 
 SEARCHING = Flags(benchmark=True)
@@ -110,7 +201,7 @@ BASELINES = {
         Baseline(
             "cudnn_graph_api",
             "nvidia-cudnn-frontend's fastest fp32 plan, built once for the shape",
-            cudnn_graph.build,
+            _cudnn_graph,
             fp32_only=True,
         ),
         Baseline(
@@ -124,7 +215,7 @@ BASELINES = {
         Baseline(
             "inductor",
             "torch.compile's Triton template under max-autotune; slow to set up, so only if named",
-            inductor.build,
+            _inductor,
             Flags(own_thread=False),  # torch.compile keeps state in the thread that first used it
             any_layer=True,
             by_default=False,

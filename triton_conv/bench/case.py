@@ -9,19 +9,14 @@ import torch
 import torch.nn.functional as F
 
 import triton_conv
-from triton_conv.autotune import gpus
-from triton_conv.autotune.registry import rung_for_pass
-from triton_conv.core.accuracy import BiasGradient, Judge, Reference, WeightGradient
+from triton_conv.core.accuracy import BiasGradient, ErrorCheck, Reference, WeightGradient
 from triton_conv.core.activations import activated
 from triton_conv.core.geometry import Padding
-from triton_conv.core.problem import Cost, Problem, Refusal, adjoint, torch_call
-from triton_conv.lowering.passes import core_of
-from triton_conv.runtime.dispatch import refusal
-from triton_conv.runtime.plan import given_config, make_plan
+from triton_conv.core.problem import Cost, Problem, adjoint, torch_call
+from triton_conv.runtime.plan import given_config, make_plan, target_of
 
 Tensor = torch.Tensor
 Call = Callable[..., Any]  # one whole convolution, ready to be timed; gives a tensor or several
-UNITS = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "fp16"}  # by number format
 
 
 class Unavailable(Exception):
@@ -44,13 +39,9 @@ class Case:
 
     @classmethod
     def random(
-        cls,
-        problem: Problem,
-        device: str,
-        bias: bool = False,
-        seed: int = 0,
+        cls, problem: Problem, device: str, bias: bool = False, seed: int = 0,
         backward: bool = False,
-    ) -> "Case":
+    ) -> "Case":  # fmt: skip
         """N(0, 1) values, as on the leaderboard. Zeros would run faster than real data does."""
         generator = torch.Generator(device).manual_seed(seed)
         draw = functools.partial(
@@ -73,7 +64,7 @@ class Case:
         problem = dataclasses.replace(self.problem, activation=activation, has_residual=residual)
         generator, added = torch.Generator(self.x.device).manual_seed(1), None
         if residual:
-            added = self.poisoned_output().normal_(std=problem.taps**0.5, generator=generator)
+            added = self.poisoned_output().normal_(std=problem.reduction**0.5, generator=generator)
         return dataclasses.replace(self, problem=problem, residual=added)
 
     @property
@@ -103,7 +94,7 @@ class Case:
     def direct_cost(self) -> Cost:
         """The direct sum of each pass, on the unit that the number format allows."""
         p, passes = self.problem, 3 if self.backward else 1
-        return Cost(passes * p.flops, passes * p.least_bytes, UNITS[p.number_format])
+        return Cost(passes * p.flops, passes * p.least_bytes, p.format.unit)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -165,23 +156,23 @@ class Case:
         return functools.partial(layer, self.x)
 
     def reference(self) -> Any:
-        """The judge of what the calls return, for the data as it is now."""
+        """Return the error check of what the calls return, for the data as it is now."""
         output = Reference(self.x, self.w, self.bias, self.problem, self.residual)
         if self.dy is None:
             return output
         of_input = Reference(self.dy, self.w, None, adjoint(self.problem))
-        return Judges(
-            {"output": output, "input's gradient": of_input} | self._judges_of_parameters()
+        return ErrorChecks(
+            {"output": output, "input's gradient": of_input} | self._checks_of_parameters()
         )
 
-    def _judges_of_parameters(self) -> dict[str, Any]:
+    def _checks_of_parameters(self) -> dict[str, Any]:
         assert self.dy is not None
-        judges: dict[str, Judge] = {
+        checks: dict[str, ErrorCheck] = {
             "weight's gradient": WeightGradient(self.x, self.dy, self.problem)
         }
         if self.bias is not None:
-            judges["bias's gradient"] = BiasGradient(self.dy, self.problem)
-        return judges
+            checks["bias's gradient"] = BiasGradient(self.dy, self.problem)
+        return checks
 
     def poisoned_output(self) -> Tensor:
         """All NaN, so that an element which a kernel skips cannot pass for a result."""
@@ -210,14 +201,10 @@ class WeightGradientCase(Case):
 
     def on_triton(self, kernel: str = "auto", **keywords: Any) -> Call:
         """`kernel` may be the gradient's own name, or that of the forward rung."""
-        x, problem, gpu = self.x, self.problem, gpus.gpu_of(self.x.device)
+        x, problem = self.x, self.problem
         kernel = kernel.removesuffix("_weight_gradient").replace("direct", "implicit_gemm")
-        if kernel != "auto" and (
-            reason := refusal(rung_for_pass(kernel, problem), core_of(problem), gpu)
-        ):
-            raise Refusal(f"kernel={kernel!r} {reason}", reason)
         given = given_config(kernel, keywords.get("config"), problem)
-        plan = make_plan(problem, (x, self.dy, self.bias, self.w), x.device, gpu, kernel, given)
+        plan = make_plan(target_of(problem, (x, self.dy, self.bias), self.w, kernel), given)
 
         def call() -> tuple[Tensor, ...]:
             db = None if self.bias is None else torch.empty_like(self.bias)
@@ -227,35 +214,35 @@ class WeightGradientCase(Case):
         return call
 
     def reference(self) -> Any:
-        return Judges(self._judges_of_parameters())
+        return ErrorChecks(self._checks_of_parameters())
 
     def poisoned_output(self) -> Tensor:
         return torch.full_like(self.w, torch.nan)
 
 
 @dataclasses.dataclass
-class Judges:
-    """Judges an output and its gradients as one."""
+class ErrorChecks:
+    """Checks an output and its gradients as one."""
 
-    judges: dict[str, Judge]
+    checks: dict[str, ErrorCheck]
 
     @property
     def exact(self) -> list[Tensor]:
-        return [judge.exact for judge in self.judges.values()]
+        return [check.exact for check in self.checks.values()]
 
     def error(self, results: Sequence[Tensor]) -> float:
-        errors = [judge.error(y) for _, judge, y in self._paired(results)]
+        errors = [check.error(y) for _, check, y in self._paired(results)]
         return float(torch.tensor(errors).max())  # which keeps a NaN
 
     def violation(self, results: Sequence[Tensor]) -> str | None:
-        faults = ((name, judge.violation(y)) for name, judge, y in self._paired(results))
+        faults = ((name, check.violation(y)) for name, check, y in self._paired(results))
         return next((f"{name}: {fault}" for name, fault in faults if fault), None)
 
     def breach(self, results: Sequence[Tensor]) -> str | None:
-        faults = ((name, judge.breach(y)) for name, judge, y in self._paired(results))
+        faults = ((name, check.breach(y)) for name, check, y in self._paired(results))
         return next((f"{name}: {fault}" for name, fault in faults if fault), None)
 
-    def _paired(self, results: Sequence[Tensor]) -> Iterator[tuple[str, Judge, Tensor]]:
-        for (name, judge), y in zip(self.judges.items(), results, strict=True):
-            y = y[:, None] if isinstance(judge, BiasGradient) else y
-            yield name, judge, y if isinstance(judge, Reference) else y[None]
+    def _paired(self, results: Sequence[Tensor]) -> Iterator[tuple[str, ErrorCheck, Tensor]]:
+        for (name, check), y in zip(self.checks.items(), results, strict=True):
+            y = y[:, None] if isinstance(check, BiasGradient) else y
+            yield name, check, y if isinstance(check, Reference) else y[None]

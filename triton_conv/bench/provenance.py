@@ -1,12 +1,17 @@
-"""What a result was measured on and with, and whether a later run may add to it."""
+"""What a result was measured on, and whether its figures still hold (see docs/formats.md).
+
+A result names each plan that ran, with a digest of that plan's config, grids and compiled code. So
+it is outdated when one of those changes, and not by a rename, a comment or another rung.
+"""
 
 import argparse
+import dataclasses
 import datetime
 import hashlib
+import importlib
 import json
-import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +19,57 @@ import torch
 import triton
 
 import triton_conv
+from triton_conv.autotune import configs, gpus
+from triton_conv.autotune.gpus import Gpu
+from triton_conv.autotune.registry import rung_for_pass
+from triton_conv.core.files import UsageError, check_destination, write_json
+from triton_conv.core.problem import from_key
+from triton_conv.runtime.cache import plans, workspace_limit
+from triton_conv.runtime.machine_code import anonymous_ptx
+from triton_conv.runtime.plan import Plan, sketch
 
 NOT_MEASURED = {"command", "module", "json", "plot", "resume"}  # these change no figure
+Digests = dict[str, str | None]  # by the name of a plan
 
 
-def _digest(texts: Sequence[Sequence[str]]) -> str:
-    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:12]
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
 
 
-def source_digest(package: Path = Path(triton_conv.__file__).parent) -> str:
-    """Of the code, tables and prices. Unlike a commit's name, it also covers uncommitted edits."""
-    paths = sorted(
-        Path(folder, name)
-        for folder, _, names in os.walk(package, followlinks=True)
-        for name in names
-        if name.endswith((".py", ".json")) and not name.startswith(".")
-    )
-    return _digest([(str(it.relative_to(package)), it.read_text("utf-8-sig")) for it in paths])
+def name_of_plan(plan: Plan) -> str:
+    """Return all that `digest_of_plan` needs to make the plan again, on dense tensors."""
+    problem, kernel, label = plan.problem, plan.target.kernel, ""
+    if plan.source in ("argument", "prepare") and plan.named:
+        label = configs.label(plan.config)
+    has_bias = any(it is not None for it in plan.target.inputs[2:3])
+    epilogue = ["bias"] * has_bias + ["residual"] * problem.has_residual
+    return "; ".join([problem.key, kernel, label, " ".join(epilogue), problem.activation or ""])
+
+
+def digest_of_plan(name: str, gpu: Gpu | None) -> str | None:
+    """Plan and compile that call with the present source. Return None if it can run no more."""
+    key, kernel, label, epilogue, activation = name.split("; ")
+    problem = dataclasses.replace(
+        from_key(key), workspace_bytes=workspace_limit(),
+        has_residual="residual" in epilogue, activation=activation or None,
+    )  # fmt: skip
+    try:
+        config = configs.from_label(label, rung_for_pass(kernel, problem).space) if label else None
+        plan = sketch(problem, gpu, kernel, config, bias="bias" in epilogue, strict=False)
+    except (ValueError, KeyError):
+        return None
+    code = [anonymous_ptx(it.compile()) for it in plan.variants()] if gpu else []
+    return digest([configs.to_json(plan.config), [it.grid for it in plan.program.launches], code])
+
+
+def digests_of_this_process() -> Digests:
+    """Return the digests of the plans in the cache, and of their gradients' plans."""
+    found: list[Plan] = []
+    for it in [*plans.values()]:
+        gradients = it.gradients.values() if isinstance(it, Plan) else [it]
+        found += [it] * isinstance(it, Plan) + [plan for own in gradients for plan in own.present]
+    gpus_by_name = {name_of_plan(plan): plan.gpu for plan in found}
+    return {name: digest_of_plan(name, gpu) for name, gpu in gpus_by_name.items()}
 
 
 def machine(timed: bool) -> dict[str, Any]:
@@ -40,7 +79,6 @@ def machine(timed: bool) -> dict[str, Any]:
         "gpu": torch.cuda.get_device_name() if timed else None,
         "capability": list(torch.cuda.get_device_capability()) if timed else None,
         "triton_conv": triton_conv.__version__,
-        "source": source_digest(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "triton": triton.__version__,
@@ -50,25 +88,58 @@ def machine(timed: bool) -> dict[str, Any]:
 
 
 def flags(args: argparse.Namespace, files: Sequence[tuple[str, str]]) -> dict[str, Any]:
-    """As they will be read back. A user's file, given as its name and text, gets a digest."""
-    given = vars(args) | {"file": {name: _digest([[text]]) for name, text in files}}
+    """Return them as they will be read back. A user's file, as its name and text, gets a digest."""
+    given = vars(args) | {"file": {name: digest([[text]]) for name, text in files}}
     return json.loads(json.dumps({k: v for k, v in given.items() if v and k not in NOT_MEASURED}))
 
 
 def continues(earlier: dict[str, Any], now: dict[str, Any]) -> bool:
-    """Whether the earlier figures still hold. Those of another source do not, and may be replaced.
+    """Return whether earlier figures still hold. If one of their plans has changed, they do not.
 
     Any other difference is an error, because starting afresh would throw good figures away.
     """
-    if earlier.get("source") != now["source"]:
+    if "plans" not in earlier:
         return False
     then, now = _flattened(earlier), _flattened(now)
-    for name in sorted((then.keys() | now.keys()) - {"date"}):
+    for name in sorted((then.keys() | now.keys()) - {"date", "plans"}):
         if then.get(name) != now.get(name):
             raise ValueError(f"its {name} was {then.get(name)}, and is now {now.get(name)}")
-    return True
+    gpu = gpus.gpu_of(torch.device("cuda"))
+    return all(digest_of_plan(name, gpu) == it for name, it in earlier["plans"].items())
 
 
 def _flattened(environment: dict[str, Any]) -> dict[str, Any]:
     given = {f"`{name}` flag": value for name, value in environment.get("flags", {}).items()}
     return given | {name: value for name, value in environment.items() if name != "flags"}
+
+
+def run_study(
+    name: str, version: int, parser: argparse.ArgumentParser,
+    measure: Callable[[argparse.Namespace], dict[str, Any]], *packages: str,
+) -> None:  # fmt: skip
+    """Be the `main` of a measurement that the benchmark does not make, and keep its figures.
+
+    If `measure` runs plans in other processes, it returns their digests under "plans".
+    """
+    parser.add_argument("file", type=Path, nargs="?", help="where to keep the figures")
+    parser.add_argument("--resume", action="store_true", help="keep the file if it still holds")
+    args = parser.parse_args()
+    if not (torch.cuda.is_available() and all(map(importlib.util.find_spec, packages))):
+        parser.exit(2, f"this needs {' and '.join(['a GPU', *packages])}\n")
+    origin = {"gpu": torch.cuda.get_device_name(), "triton": triton.__version__}
+    try:
+        if args.file:
+            check_destination("the file", args.file)
+        if args.resume and args.file and args.file.exists():
+            earlier = json.loads(args.file.read_bytes())
+            if continues({it: earlier[it] for it in (*origin, "plans") if it in earlier}, origin):
+                parser.exit(0, f"{args.file} is up to date\n")
+    except (UsageError, OSError, ValueError) as error:
+        parser.exit(2, f"cannot use {args.file}: {error}\n")
+
+    fields = measure(args)
+    if args.file:
+        fields["plans"] = fields.get("plans", {}) | digests_of_this_process()
+        write_json(
+            args.file, {"format": f"triton-conv-{name}", "version": version} | origin | fields
+        )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from triton_conv.core.files import write_atomically
+from triton_conv.core.files import write_json
 from triton_conv.core.problem import Cost
 
 FORMAT, VERSION = "triton-conv-results", 1
@@ -15,12 +15,14 @@ Status = Literal["ok", "wrong", "skipped", "out of memory", "failed"]
 
 
 @dataclass
-class Ceilings:
+class Peaks:
+    """The measured peak throughput of a GPU."""
+
     bytes_per_second: float
     flops_per_second: dict[str, float]  # by `Cost.unit`
 
-    def floor_ms(self, cost: Cost) -> float:
-        """The roofline: neither the arithmetic nor the traffic can finish sooner."""
+    def speed_of_light_ms(self, cost: Cost) -> float:
+        """Return the roofline's time: neither the arithmetic nor the traffic can finish sooner."""
         arithmetic = cost.flops / self.flops_per_second[cost.unit]
         return 1e3 * max(arithmetic, cost.bytes / self.bytes_per_second)
 
@@ -63,7 +65,7 @@ class ShapeResult:
 class Results:
     environment: dict[str, Any]
     cuda_graph: bool
-    ceilings: Ceilings | None  # None when nothing was timed
+    ceilings: Peaks | None  # None when nothing was timed
     shapes: list[ShapeResult]
 
     def shape(self, problem_key: str) -> ShapeResult:
@@ -72,7 +74,7 @@ class Results:
 
 def save(results: Results, path: Path | str) -> None:
     fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(results)}
-    write_atomically(Path(path), (json.dumps(fields, indent=1, allow_nan=False) + "\n").encode())
+    write_json(Path(path), fields)
 
 
 def load(path: Path | str) -> Results:
@@ -84,7 +86,7 @@ def load(path: Path | str) -> Results:
         for shape in fields["shapes"]:
             shape["rows"] = [Row(**row | {"cost": Cost(*row["cost"])}) for row in shape["rows"]]
         fields["shapes"] = [ShapeResult(**shape) for shape in fields["shapes"]]
-        fields["ceilings"] = fields["ceilings"] and Ceilings(**fields["ceilings"])
+        fields["ceilings"] = fields["ceilings"] and Peaks(**fields["ceilings"])
         return Results(**fields)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a version {VERSION} {FORMAT} file: {error}") from error

@@ -1,5 +1,9 @@
 """The named sets of shapes."""
 
+from typing import Any
+
+import torch
+
 from triton_conv.bench import leaderboard
 from triton_conv.bench.zoo import NETWORKS, ZOO
 from triton_conv.core.problem import Problem, describe
@@ -61,3 +65,11 @@ SUITES: dict[str, tuple[Problem, ...]] = {
     ),
     "long": tuple(LONG.values()),
 }
+
+
+# The number formats in which layers are published, as changes to a problem.
+FORMATS_OF_LAYERS: tuple[dict[str, Any], ...] = (
+    {},
+    {"precision": "tf32"},
+    {"dtype": torch.bfloat16, "layout": "channels_last"},
+)

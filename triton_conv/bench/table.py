@@ -6,14 +6,14 @@ from statistics import geometric_mean
 from tabulate import tabulate
 
 from triton_conv.autotune import configs
-from triton_conv.bench.results import Ceilings, Results, Row, ShapeResult
+from triton_conv.bench.results import Peaks, Results, Row, ShapeResult
 
 LEGEND = """\
 ms        median of whole calls from a cold L2 cache, +- the interquartile range
 TFLOP/s   direct-equivalent: the direct sum's operations over the time, whatever the algorithm
 vs        speed-up over cuDNN at the same precision: its best, its best in one call, deterministic;
           or over the fastest torch.fft method
-roofline  least possible time over time taken; for a baseline, that of the direct sum
+roofline  speed-of-light time over time taken; for a baseline, that of the direct sum
 error     relative L2, against float64
 rejected  elements that fail the leaderboard's check; = marks the same bits as its reference"""
 
@@ -90,26 +90,24 @@ def format_summary(shapes: Sequence[ShapeResult]) -> str:
     )
 
 
-def place_on_roofline(row: Row, ceilings: Ceilings) -> str:
+def place_on_roofline(row: Row, ceilings: Peaks) -> str:
     """For a timed file. Its algorithm is not known, so the roofline is the direct sum's."""
     assert row.ms
-    intensity, floor = row.cost.flops / row.cost.bytes, ceilings.floor_ms(row.cost)
+    intensity, least = row.cost.flops / row.cost.bytes, ceilings.speed_of_light_ms(row.cost)
     corner = ceilings.flops_per_second[row.cost.unit] / ceilings.bytes_per_second
     limit = f"{row.cost.unit} arithmetic" if intensity > corner else "memory"
-    verdict = f"reaches {floor / row.ms:.0%} of that roofline"
-    if row.ms < floor:
-        verdict = "is faster than that, so it uses tensor cores or fewer operations"
+    outcome = f"reaches {least / row.ms:.0%} of that roofline"
+    if row.ms < least:
+        outcome = "is faster than that, so it uses tensor cores or fewer operations"
     return (
-        f"At {intensity:,.0f} FLOP a byte, {limit} holds a direct sum to {floor:.3g} ms or more; "
-        f"{row.name} {verdict}."
+        f"At {intensity:,.0f} FLOP a byte, {limit} holds a direct sum to {least:.3g} ms or more; "
+        f"{row.name} {outcome}."
     )
 
 
 def format_environment(results: Results) -> str:
     env = results.environment
     versions = f"torch {env['torch']}, Triton {env['triton']}"
-    if "source" in env:
-        versions = f"source {env['source']}, {versions}"
     data = "" if env.get("data", "gaussian") == "gaussian" else f", {env['data']} data"
     if results.ceilings is None:
         return f"Triton's interpreter on the CPU, {versions}{data}"
@@ -119,6 +117,6 @@ def format_environment(results: Results) -> str:
     mode = ", CUDA graph replays" if results.cuda_graph else ""
     return (
         f"{env['gpu']}, {versions}, cuDNN {env['cudnn']}{mode}{data}\n"
-        f"Measured ceilings: {results.ceilings.bytes_per_second / 1e12:.2f} TB/s; "
+        f"Measured peaks: {results.ceilings.bytes_per_second / 1e12:.2f} TB/s; "
         f"{', '.join(rates)} TFLOP/s"
     )

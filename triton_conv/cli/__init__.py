@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
-import importlib
 import os
+import pkgutil
 import re
 import signal
 import sys
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _check_links()
         _choose_interpreter(args.command)
         with _ending_tidily():
-            status = importlib.import_module(args.module).run(args)  # only now is Triton imported
+            status = pkgutil.resolve_name(args.module)(args)  # only now is Triton imported
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # the reader has left, as `head` does
@@ -75,14 +75,19 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=triton_conv.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module, add_flags, about in (
-        ("bench", "bench", _bench_flags, "check kernels, then time them against cuDNN"),
-        ("tune", "tune", _tune_flags, "search for the fastest configs, and keep them"),
-        ("inspect", "inspection", _inspect_flags, "show registers, spills and instructions"),
-        ("explain", "explain", _explain_flags, "show which rung and config a call runs"),
-        ("new", "submit.new", _new_flags, "write a short submission to start from"),
-        ("export", "submit.export", _export_flags, "write a rung as a leaderboard submission"),
-        ("check", "submit.check", _check_flags, "judge a submission as the leaderboard would"),
-        ("exercise", "exercise.command", _exercise_flags, "start an exercise, or check yours"),
+        ("bench", "bench:run", _bench_flags, "check kernels, then time them against cuDNN"),
+        ("tune", "tune:run", _tune_flags, "search for the fastest configs, and keep them"),
+        (
+            "inspect",
+            "inspection:inspect",
+            _inspect_flags,
+            "show registers, spills and instructions",
+        ),
+        ("explain", "inspection:explain", _explain_flags, "show which rung and config a call runs"),
+        ("new", "submit.new:run", _new_flags, "write a short submission to start from"),
+        ("export", "submit.export:run", _export_flags, "write a rung as a leaderboard submission"),
+        ("check", "submit.check:run", _check_flags, "check a submission as the leaderboard would"),
+        ("exercise", "exercise.command:run", _exercise_flags, "start an exercise, or check yours"),
     ):
         description = f"{about[0].upper()}{about[1:]}."
         command = commands.add_parser(name, help=about, description=description, allow_abbrev=False)
@@ -123,11 +128,8 @@ def _inspect_flags(inspect: argparse.ArgumentParser) -> None:
     add = inspect.add_argument
     add("file", nargs="?", type=Path, metavar="FILE", help="your file, in place of a rung")
     add("--kernel", metavar="NAME", help="a rung (default: implicit_gemm)")
-    add(
-        "--arch",
-        default="sm90",
-        help="sm80, sm86, sm89, sm90 (the default), sm100, sm103, sm120, or a GPU",
-    )
+    architectures = "sm80, sm86, sm89, sm90 (the default), sm100, sm103, sm120, or a GPU"
+    add("--arch", default="sm90", help=architectures)
     add("--config", metavar="LABEL", help="as the benchmark prints it: '64x64x16 w4 s3'")
     _problem_flags(inspect, suites=False)
 

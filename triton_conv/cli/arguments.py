@@ -13,11 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from triton_conv.autotune import registry
-from triton_conv.autotune.gpus import KNOWN, Gpu
+from triton_conv.autotune.gpus import INTERPRETED, KNOWN, Gpu
+from triton_conv.autotune.rung import Rung
 from triton_conv.bench import zoo
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.core.files import UsageError, check_destination
-from triton_conv.core.problem import DTYPES, PASSES, Problem, describe, in_pass, settled
+from triton_conv.core.formats import FORMATS, settled
+from triton_conv.core.problem import PASSES, Problem, describe, in_pass
 from triton_conv.lowering.passes import as_run_by, core_of
 from triton_conv.runtime import dispatch
 from triton_conv.runtime.cache import workspace_limit
@@ -52,13 +54,13 @@ def pick(flag: str, text: str, known: Mapping[str, T], aliases: Mapping[str, lis
 
 def one_gpu(text: str) -> Gpu:
     choices = {name.lower(): gpu for name, gpu in KNOWN.items()}
-    choices |= {"sm{}{}".format(*gpu.capability): gpu for gpu in reversed(KNOWN.values())}
+    choices |= {f"sm{gpu.arch}": gpu for gpu in reversed(KNOWN.values())}
     if gpu := choices.get(text.lower().replace("_", "")):
         return gpu
     raise UsageError(f"--arch has no {text!r}; choose from {', '.join(sorted(choices))}")
 
 
-def one_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
+def one_rung(name: str, problem: Problem, gpu: Gpu) -> Rung:
     try:
         registry.check_name(name)
     except ValueError as error:
@@ -66,7 +68,7 @@ def one_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
     return rung_for(name, problem, gpu)
 
 
-def fitting_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
+def fitting_rung(name: str, problem: Problem, gpu: Gpu) -> Rung:
     """`one_rung`, which must also take the problem."""
     rung = one_rung(name, problem, gpu)
     if reason := dispatch.refusal(rung, core_of(problem), gpu):
@@ -74,7 +76,7 @@ def fitting_rung(name: str, problem: Problem, gpu: Gpu) -> registry.Rung:
     return rung
 
 
-def rung_for(name: str, problem: Problem, gpu: Gpu | None) -> registry.Rung:
+def rung_for(name: str, problem: Problem, gpu: Gpu | None) -> Rung:
     """The named rung, or the one that `auto` stands for. It may still refuse the problem."""
     if name != "auto":
         return registry.rung_for_pass(name, problem)
@@ -165,14 +167,14 @@ def _with_format(problem: Problem, args: argparse.Namespace) -> Problem:
         raise UsageError(error) from None
     precision = settled(args.precision, problem.weight_shape) if args.dtype == "fp32" else "fp32"
     return dataclasses.replace(
-        problem, dtype=DTYPES[args.dtype], precision=precision, layout=layout,
+        problem, dtype=FORMATS[args.dtype].dtype, precision=precision, layout=layout,
         workspace_bytes=workspace,
     )  # fmt: skip
 
 
 def _suite_problems(names: str | None) -> list[Problem]:
     suites = pick("--suite", "board" if names is None else names, SUITES, {})
-    if registry.INTERPRETED and suites != [SUITES["smoke"]]:
+    if INTERPRETED and suites != [SUITES["smoke"]]:
         if names:
             print(f"--suite {names} needs a GPU; running smoke instead", file=sys.stderr)
         suites = [SUITES["smoke"]]
@@ -186,12 +188,12 @@ def _padded_elements(problem: Problem) -> int:
 def check_room(problems: Sequence[Problem]) -> None:
     """The operands and the output are held again in float64, and so is the padded input."""
     room = MOST_INTERPRETER_BYTES
-    if not registry.INTERPRETED:
+    if not INTERPRETED:
         room = torch.cuda.get_device_properties().total_memory
     for problem in problems:
         padded = _padded_elements(problem)
         if (size := problem.least_bytes * (1 + 8 // problem.dtype.itemsize) + 8 * padded) > room:
-            where = "without a GPU" if registry.INTERPRETED else "for this GPU"
+            where = "without a GPU" if INTERPRETED else "for this GPU"
             raise UsageError(
                 f"{problem.key} is too large {where}: its data and reference would take "
                 f"{size / 1e9:,.1f} GB, and the limit is {room / 1e9:,.1f}"
@@ -224,5 +226,5 @@ def check_plot(path: Path) -> None:
     check_destination("--plot", path)
     if path.suffix.lower() not in PLOT_SUFFIXES:
         raise UsageError(f"--plot {path} must end in {', '.join(PLOT_SUFFIXES)}")
-    if not (registry.INTERPRETED or importlib.util.find_spec("matplotlib")):
+    if not (INTERPRETED or importlib.util.find_spec("matplotlib")):
         raise UsageError("--plot needs the package matplotlib")

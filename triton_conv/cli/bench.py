@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from triton_conv.autotune import registry
-from triton_conv.bench import provenance, results, roofline, table
+from triton_conv.autotune.gpus import INTERPRETED
+from triton_conv.bench import provenance, results, table, timing
 from triton_conv.bench.baselines import BASELINES, usual_baselines
 from triton_conv.bench.case import Case
 from triton_conv.bench.data import KINDS
@@ -16,10 +17,10 @@ from triton_conv.bench.runner import Runner
 from triton_conv.bench.suites import SUITES
 from triton_conv.cli import arguments
 from triton_conv.cli.submit.contender import Contender
+from triton_conv.core.activations import check_activation
 from triton_conv.core.files import UsageError, check_destination, write_atomically
-from triton_conv.pytorch.operators import check_epilogue
 
-TIMED = not registry.INTERPRETED
+TIMED = not INTERPRETED
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     report = _resumed(args, about) or results.Results(about, args.cuda_graph and TIMED, None, [])
     try:
         if TIMED and not report.ceilings:
-            report.ceilings = roofline.measure_ceilings()
+            report.ceilings = timing.measure_peaks()
         print(table.format_environment(report))
         for shape in report.shapes:
             print(f"\n{table.format_shape(shape)}")
@@ -97,9 +98,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_epilogue(args: argparse.Namespace, gradients: bool) -> bool:
-    """Whether there is one."""
+    """Return whether there is one."""
     try:
-        check_epilogue(args.activation, None, ())
+        check_activation(args.activation)
     except ValueError as error:
         raise UsageError(f"--{error}") from None
     if (fused := args.activation is not None or args.residual) and gradients:
@@ -128,7 +129,7 @@ def _check_destinations(args: argparse.Namespace) -> None:
 
 
 def _resumed(args: argparse.Namespace, environment: dict[str, object]) -> results.Results | None:
-    """The part of this run that is already done."""
+    """Return the part of this run that is already done."""
     if not (args.resume and args.json.is_file()):
         return None
     try:
@@ -138,7 +139,7 @@ def _resumed(args: argparse.Namespace, environment: dict[str, object]) -> result
             return earlier
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot resume {args.json}: {error}") from None
-    print(f"{args.json} measured another source, so this run starts afresh", file=sys.stderr)
+    print(f"{args.json} measured other kernels, so this run starts afresh", file=sys.stderr)
     return None
 
 
@@ -146,6 +147,8 @@ def _save(report: results.Results, args: argparse.Namespace) -> None:
     path: Path | None = args.json
     try:
         if path:
+            earlier = report.environment.get("plans", {})
+            report.environment["plans"] = earlier | provenance.digests_of_this_process()
             results.save(report, path)
         if (path := args.plot) and TIMED:
             from triton_conv.bench import plot

@@ -1,18 +1,22 @@
-"""`triton-conv inspect`: what the compiler makes of a rung or of anyone's file, with no GPU."""
+"""`triton-conv inspect` and `explain`: how a call is compiled, and which rung it gets."""
 
 import argparse
 import sys
 from collections import Counter
 
+import torch
 import triton
 from tabulate import tabulate
 
-from triton_conv.autotune import configs, gpus, registry, select
+from triton_conv.autotune import configs, gpus, select
+from triton_conv.autotune.rung import Rung
 from triton_conv.cli import arguments
 from triton_conv.core.files import UsageError
 from triton_conv.core.problem import Problem
 from triton_conv.lowering.passes import as_run_by, core_of
+from triton_conv.pytorch.explain import explain_plan
 from triton_conv.runtime.machine_code import Call, Resources
+from triton_conv.runtime.plan import sketch
 from triton_conv.testing import child, source
 from triton_conv.testing.compiling import compile_file
 from triton_conv.tuning.workers import CompileError, Workers
@@ -31,7 +35,7 @@ KINDS = {
 }
 
 
-def run(args: argparse.Namespace) -> int:
+def inspect(args: argparse.Namespace) -> int:
     gpu = arguments.one_gpu(args.arch)
     status = _inspect_file(args, gpu) if args.file else _inspect_rung(args, gpu)
     if not status:
@@ -40,8 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _target(gpu: gpus.Gpu) -> str:
-    arch = "sm{}{}".format(*gpu.capability)
-    return f"{arch}, {gpu.multiprocessors} multiprocessors, Triton {triton.__version__}"
+    return f"sm{gpu.arch}, {gpu.sms} SMs, Triton {triton.__version__}"
 
 
 def _inspect_rung(args: argparse.Namespace, gpu: gpus.Gpu) -> int:
@@ -59,8 +62,7 @@ def _inspect_rung(args: argparse.Namespace, gpu: gpus.Gpu) -> int:
     try:
         print(describe_kernels(Call(rung.name, problem, config, bias, gpu), gpu))
     except CompileError as error:
-        arch = "sm{}{}".format(*gpu.capability)
-        print(f"triton-conv: it does not compile for {arch}: {error}", file=sys.stderr)
+        print(f"triton-conv: it does not compile for sm{gpu.arch}: {error}", file=sys.stderr)
         return 1
     return 0
 
@@ -92,7 +94,7 @@ def _inspect_file(args: argparse.Namespace, gpu: gpus.Gpu) -> int:
 
 def describe_kernels(call: Call, gpu: gpus.Gpu) -> str:
     """A table with a column for each kernel that the call launches."""
-    with Workers(gpu.capability, most=2) as workers:
+    with Workers(gpu.arch, most=2) as workers:
         programs = workers.list_kernels(call).result()
         compiled = [workers.compile(call, key) for key in programs]
         counted = [workers.count_instructions(call, key) for key in programs]
@@ -108,22 +110,22 @@ def describe_kernels(call: Call, gpu: gpus.Gpu) -> str:
 def _column(
     title: str, programs: int, resources: Resources, code: Counter[str], gpu: gpus.Gpu
 ) -> dict[str, object]:
-    _, warps, registers, spilled, shared, columns = resources
+    warps, columns = resources.warps, resources.tensor_memory
     at_once, room = 0, gpu.architecture.tensor_memory
     if not resources.shortage(gpu.architecture):
-        at_once = gpu.architecture.resident_programs(warps, registers, shared)
+        at_once = gpu.architecture.resident_programs(warps, resources.registers, resources.shared)
         at_once = min(at_once, room // columns) if columns else at_once
     return {
         "": title,
         "programs": programs,
         "warps": warps,
-        "registers a thread": registers,
-        "spilled bytes a thread": spilled,
-        "shared memory, KiB": f"{shared / 1024:.1f}",
+        "registers a thread": resources.registers,
+        "spilled bytes a thread": resources.spilled,
+        "shared memory, KiB": f"{resources.shared / 1024:.1f}",
         **({"tensor memory, columns": columns} if room else {}),
-        "programs a multiprocessor": at_once or "DOES NOT FIT",
+        "programs an SM": at_once or "DOES NOT FIT",
         "occupancy": f"{at_once * warps / gpu.architecture.warps:.0%}",
-        "waves": f"{programs / at_once / gpu.multiprocessors:.2f}" if at_once else "",
+        "waves": f"{programs / at_once / gpu.sms:.2f}" if at_once else "",
         "instructions": code.total(),
         **{f"- {kind}": sum(code[name] for name in names) for kind, names in KINDS.items()},
     }
@@ -136,11 +138,20 @@ def _table(columns: list[dict[str, object]]) -> str:
     )
 
 
-def _config(text: str, rung: registry.Rung, problem: Problem) -> triton.Config:
+def _config(text: str, rung: Rung, problem: Problem) -> triton.Config:
     try:
         config = configs.from_label(text, rung.space)
     except ValueError as error:
         raise UsageError(f"--config: {error}") from None
-    if reason := rung.space.misfit(config, problem):
+    if reason := rung.space.cannot_implement(config, problem):
         raise UsageError(f"--config does not fit this shape: {reason}")
     return config
+
+
+def explain(args: argparse.Namespace) -> int:
+    problem, bias, _ = arguments.one_workload(args)
+    own = gpus.gpu_of(torch.device("cuda"))  # None in the interpreter
+    gpu = own if own and args.arch is None else arguments.one_gpu(args.arch or "H100")
+    arguments.fitting_rung(args.kernel, problem, gpu)  # a refusal is a usage error
+    print(f"On the {gpu.name}:\n{explain_plan(sketch(problem, gpu, args.kernel, bias=bias))}")
+    return 0

@@ -6,12 +6,13 @@ import sys
 import torch
 
 from triton_conv.autotune import registry, store
+from triton_conv.autotune.gpus import INTERPRETED
+from triton_conv.bench.workbench import WRONG
 from triton_conv.cli import arguments, tune_file
 from triton_conv.core.files import UsageError, write_atomically
 from triton_conv.lowering.passes import core_of
 from triton_conv.runtime.dispatch import refusal
 from triton_conv.tuning.session import Ranking, Session, searches
-from triton_conv.tuning.workbench import WRONG
 
 
 def run(args: argparse.Namespace) -> int:
@@ -27,10 +28,10 @@ def run(args: argparse.Namespace) -> int:
         rung = registry.rung_for_pass(rungs[0].name, problems[0])
         reason = refusal(rung, core_of(problems[0]), None) or "has nothing to compute"
         raise UsageError(f"{rung.name} {reason}")
-    if registry.INTERPRETED:
+    if INTERPRETED:
         arguments.check_small(problems, [rung.name for rung in rungs])
 
-    device = torch.device("cpu" if registry.INTERPRETED else "cuda")
+    device = torch.device("cpu" if INTERPRETED else "cuda")
     rankings: list[Ranking] = []
     try:
         with Session(device, args.budget, args.force, progress=True).open() as session:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from tabulate import tabulate
 
-from triton_conv.autotune import registry
+from triton_conv.autotune.gpus import INTERPRETED
 from triton_conv.bench import leaderboard, timing
 from triton_conv.bench.case import Case
 from triton_conv.bench.runner import count_rejected
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     problems = arguments.problems_for_a_file(args, "kernel", "budget", "force", "plot")
     text = source.read(args.file)
     with child.scratch_folder(text) as folder:
-        if registry.INTERPRETED:
+        if INTERPRETED:
             return _check_only(folder, rules.target_gpus(text))
         try:
             wrong = [_rank(folder, problem, args.file) for problem in problems]

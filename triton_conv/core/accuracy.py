@@ -16,13 +16,10 @@ from triton_conv.core.problem import Problem, next_power_of_2, torch_call
 
 Tensor = torch.Tensor
 Change = Callable[[Tensor], Tensor]
-ALWAYS_ALLOWED = {"fp32": 2e-6, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3}
-# What `auto` promises of every element, as a share of the sum of its terms' magnitudes.
-PROMISED = {"fp32": 3e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.6e-2}
 TIMES_SEQUENTIAL = 1.5
 OF_UNCANCELLED = 5e-7  # of sqrt(conv(x**2, w**2)): the size that terms of random signs would sum to
 FEW_ELEMENTS = 64  # a slice this small can cancel to nearly nothing
-LONG_FILTER = 2048  # places; with more, torch's direct sums take seconds or minutes
+LONG_FILTER = 2048  # taps; with more, torch's direct sums take seconds or minutes
 # A float64 FFT errs by less than this share of |x| * |w|, the L2 norms of the whole operands.
 # Its answer stands if that is negligible beside the terms of every single output.
 FFT_ROUNDING, NEGLIGIBLE = 2**-50, 1e-9
@@ -30,11 +27,11 @@ FFT_STEPS = 64  # a point of a transform costs about as much as this many terms 
 
 
 def has_long_filter(problem: Problem) -> bool:
-    return math.prod(problem.weight_shape[2:]) > LONG_FILTER
+    return problem.filter_taps > LONG_FILTER
 
 
-class Judge(abc.ABC):
-    """Holds a float64 answer, [N, K, ...], and judges other answers by it."""
+class ErrorCheck(abc.ABC):
+    """Holds a float64 answer, [N, K, ...], and checks other answers by it."""
 
     problem: Problem
 
@@ -44,24 +41,24 @@ class Judge(abc.ABC):
 
     @abc.abstractmethod
     def _float64(self, change: Change) -> Tensor:
-        """The sums, over operands to which `change` has been applied."""
+        """Return the sums, over operands to which `change` has been applied."""
 
     def sequential(self) -> Tensor:
-        """A plain fp32 sum, whose error excuses as much. By default nothing is excused."""
+        """Return a plain fp32 sum, whose error excuses as much. By default nothing is excused."""
         return self.exact
 
     def error(self, y: Tensor) -> float:
-        """Relative L2 error of the whole output."""
+        """Return the relative L2 error of the whole output."""
         return float((y.double() - self.exact).norm() / self.exact.norm())
 
     def violation(self, y: Tensor) -> str | None:
-        """How `y` breaks the contract, or None if it keeps it."""
+        """Say how `y` breaks the contract, or return None."""
         if y.shape != self.exact.shape:
             return f"shape {list(y.shape)} in place of {list(self.exact.shape)}"
         if fault := self._misplaced(y):
             return fault
 
-        errors, allowed = self._slice_errors(y), ALWAYS_ALLOWED[self.problem.number_format]
+        errors, allowed = self._slice_errors(y), self.problem.format.allowed_error
         if (errors <= allowed).all():
             return None  # without paying for the other two limits
         limits = (OF_UNCANCELLED * self._uncancelled).clamp(min=allowed)
@@ -75,28 +72,28 @@ class Judge(abc.ABC):
         )
 
     def breach(self, y: Tensor) -> str | None:
-        """How `y` breaks the promise that `auto` makes of every element, or None if it keeps it."""
-        shares, promised = self.element_errors(y), PROMISED[self.problem.number_format]
-        if (fault := self._misplaced(y)) or not (shares > promised).any():
+        """Say how `y` breaks the promise that `auto` makes of every element, or return None."""
+        errors, promised = self.element_errors(y), self.problem.format.promised_error
+        if (fault := self._misplaced(y)) or not (errors > promised).any():
             return fault
-        where = [int(it) for it in torch.unravel_index(shares.argmax(), shares.shape)]
-        count = int((shares > promised).sum())
-        return f"{count} elements are off, by up to {shares.max():.1e} of their terms at {where}"
+        where = [int(it) for it in torch.unravel_index(errors.argmax(), errors.shape)]
+        count = int((errors > promised).sum())
+        return f"{count} elements are off, by up to {errors.max():.1e} of their terms at {where}"
 
     def element_errors(self, y: Tensor) -> Tensor:
-        """As shares of their terms' magnitudes. A sum of zeros allows no error.
+        """Return them as fractions of their terms' magnitudes. A sum of zeros allows no error.
 
         Nothing is promised where the allowed error is no normal number of the result's type.
         """
         terms, error = self._float64(torch.abs), (y.double() - self.exact).abs()
-        allowed = terms * PROMISED[self.problem.number_format]
+        allowed = terms * self.problem.format.promised_error
         counts = (terms == 0) | (allowed >= torch.finfo(y.dtype).tiny)
         return (error / terms).where(counts & (error > 0) & terms.isfinite(), 0)
 
-    def spoiled(self, y: Tensor, share: float) -> Tensor:
-        """The elements whose error is over this share of the root of their squared terms."""
+    def inaccurate(self, y: Tensor, fraction: float) -> Tensor:
+        """Return the elements whose error is over this fraction of the 2-norm of their terms."""
         own = self._float64(torch.square).sqrt() + self.exact.abs()
-        return ~((y.double() - self.exact).abs() <= share * own) & own.isfinite()
+        return ~((y.double() - self.exact).abs() <= fraction * own) & own.isfinite()
 
     def _misplaced(self, y: Tensor) -> str | None:
         finite = self.exact.isfinite() & y.isfinite()
@@ -131,7 +128,7 @@ class Judge(abc.ABC):
 
 
 @dataclass
-class Reference(Judge):
+class Reference(ErrorCheck):
     """Of one convolution."""
 
     x: Tensor
@@ -152,7 +149,7 @@ class Reference(Judge):
         return y if self.bias is None else _plus_bias(y, _widened(self.bias, change))
 
     def sequential(self) -> Tensor:
-        """In (c, r, s) order."""
+        """Sum in (c, r, s) order."""
         problem, rank = self.problem, self.problem.rank
         x, w, geometry = _as_plain(self.x.float(), self.w.float(), problem)
         (stride, (before, after), dilation, groups), reach = geometry, problem.reach
@@ -168,7 +165,7 @@ class Reference(Judge):
 
 
 @dataclass
-class WeightGradient(Judge):
+class WeightGradient(ErrorCheck):
     """It takes `dw[None]`: the slices are the weight's first axis."""
 
     x: Tensor
@@ -189,12 +186,12 @@ class WeightGradient(Judge):
         x, dy = (dy, x) if self.problem.transposed else (x, dy)
         x = x.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)  # [C / G, G * N, ...]
         dw = _by_fft(x, dy.transpose(0, 1), Geometry(dilation, padding, stride, groups))
-        places = map(slice, self.problem.weight_shape[2:])  # a stride may leave some input over
-        return None if dw is None else dw.transpose(0, 1)[:, :, *places]
+        taps = map(slice, self.problem.weight_shape[2:])  # a stride may leave some input over
+        return None if dw is None else dw.transpose(0, 1)[:, :, *taps]
 
 
 @dataclass
-class BiasGradient(Judge):
+class BiasGradient(ErrorCheck):
     """It takes `db[None, :, None]`."""
 
     dy: Tensor
@@ -220,7 +217,7 @@ def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
 
 
 def _spaced(x: Tensor, steps: Sequence[int]) -> Tensor:
-    """With `step - 1` zeros between neighbours."""
+    """Put `step - 1` zeros between neighbours."""
     size = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], steps, strict=True)]
     spaced = x.new_zeros(*x.shape[:2], *size)
     spaced[:, :, *(slice(None, None, step) for step in steps)] = x
@@ -238,16 +235,16 @@ def _as_plain(x: Tensor, w: Tensor, problem: Problem) -> tuple[Tensor, Tensor, G
 
 
 def _by_fft(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor | None:
-    """A plain float64 convolution, or None if a direct sum would be better or quicker.
+    """Return a plain float64 convolution, or None if a direct sum would be better or quicker.
 
-    A transform spreads its rounding over all outputs, and a judge must not. So integers and zeros
-    are made exact, and data with an inf, a NaN or a huge range is left to the direct sum.
+    A transform spreads its rounding over all outputs, and a reference must not. So integers and
+    zeros are made exact, and data with an inf, a NaN or a huge range is left to the direct sum.
     """
     stride, padding, dilation, groups = geometry
-    places, x, w = math.prod(w.shape[2:]), _padded(x, *padding), _spaced(w, dilation)
+    taps, x, w = math.prod(w.shape[2:]), _padded(x, *padding), _spaced(w, dilation)
     axes, size = range(-len(stride), 0), [next_power_of_2(n) for n in x.shape[2:]]
     kept = [slice(0, x.shape[i] - w.shape[i] + 1, stride[i]) for i in axes]
-    terms = places * math.prod(len(range(0, it.stop, it.step)) for it in kept)
+    terms = taps * math.prod(len(range(0, it.stop, it.step)) for it in kept)
     if terms < FFT_STEPS * math.prod(size) or not (x.numel() and w.numel()):
         return None
     x, w = x.unflatten(1, (groups, 1, -1)), w.unflatten(0, (groups, -1))  # [N, G, 1, C], [G, K, C]

@@ -1,7 +1,7 @@
 """The activations that a convolution can apply before it stores its output.
 
-Each is written twice. The Triton function takes a block of fp32 sums inside the kernel. The torch
-function is used where autograd needs a derivative. `triton_conv.add_activation` adds another pair.
+Each is written twice. The Triton function takes a block of fp32 accumulators in the kernel. The
+torch function is used where autograd needs a derivative. `triton_conv.add_activation` adds a pair.
 """
 
 import functools
@@ -61,11 +61,21 @@ ACTIVATIONS = {
 }
 
 
+BUILT_IN = frozenset(ACTIVATIONS)
+
+
 def in_triton(name: str | None) -> Any:
-    """A kernel's ACTIVATION argument."""
+    """Return the function that a kernel's epilogue calls."""
     return None if name is None else ACTIVATIONS[name].in_triton
 
 
 def activated(z: torch.Tensor, name: str | None) -> torch.Tensor:
-    """In torch, as a step of its own, which autograd can differentiate."""
+    """Apply it in torch, as a step of its own, which autograd can differentiate."""
     return z if name is None else ACTIVATIONS[name].in_torch(z)
+
+
+def check_activation(name: Any) -> None:
+    if name is not None and not (isinstance(name, str) and name in ACTIVATIONS):
+        raise ValueError(
+            f"activation must be None or one of {', '.join(ACTIVATIONS)}; got {name!r}"
+        )

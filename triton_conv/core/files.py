@@ -1,12 +1,15 @@
-"""Writing a file so that an interruption leaves either the old content or the new."""
+"""Writing files, and the error that a command reports in one line."""
 
+import json
 import os
 import shutil
 import uuid
 from pathlib import Path
+from typing import Any
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """An interruption leaves either the old content or the new."""
     path = path.resolve()  # through a symbolic link, not over it
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
         path.write_bytes(content)
@@ -36,3 +39,31 @@ def check_destination(flag: str, path: Path) -> None:
         raise UsageError(f"{flag} {path} is read-only")
     if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
         raise UsageError(f"{flag} {path}: {path.parent} is not a folder that can be written")
+
+
+def write_for_user(path: Path, content: bytes) -> None:
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    """Write JSON with one record on each line, such as a result's row or a table's entry."""
+
+    def text(value: Any, indent: str, is_item: bool) -> str:
+        inner = indent + " "
+        is_record = is_item and not any(map(holds_records, getattr(value, "values", tuple)()))
+        if holds_records(value):
+            lines = [text(it, inner, True) for it in value]
+        elif isinstance(value, dict) and not is_record and len(json.dumps(value)) > 100:
+            lines = [f"{json.dumps(str(k))}: {text(it, inner, False)}" for k, it in value.items()]
+        else:
+            return json.dumps(value)
+        opening, closing = "{}" if isinstance(value, dict) else "[]"
+        return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
+
+    def holds_records(value: Any) -> bool:
+        return isinstance(value, list) and any(isinstance(it, dict) for it in value)
+
+    write_atomically(path, f"{text(fields, '', False)}\n".encode())

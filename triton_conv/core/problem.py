@@ -1,7 +1,8 @@
 """The description of one convolution: validated once, then trusted by everything above it.
 
 Notation: the input is [N, C, H, W], the weight [K, C / groups, R, S], the output [N, K, P, Q].
-A *pixel* is one output position (n, p, q). A *tap* is one term (c, r, s) of an output's sum.
+A *pixel* is one output position (n, p, q), and a filter *tap* is one position (r, s). An output's
+sum is its *reduction*, with one term for each (c, r, s).
 A 1-D problem has H = R = 1. A 3-D one also has D layers of input and L layers of filter.
 """
 
@@ -13,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from triton_conv.core.formats import FORMATS, NumberFormat, format_name, settled
 from triton_conv.core.geometry import (
     Geometry,
     Padding,
@@ -31,8 +33,6 @@ Layout = Literal["nchw", "channels_last", "strided"]  # "nchw" stands for contig
 Pass = Literal["forward", "transposed", "weight_gradient", "bias_gradient"]
 PASSES = "forward", "input_gradient", "weight_gradient"  # of a layer, as a user names them
 
-DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 DEFAULT_WORKSPACE_BYTES = 2048 * 2**20
 
 
@@ -43,6 +43,12 @@ def cdiv(a: int, b: int) -> int:
 
 def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
+
+
+def even_ranges(total: int, most: int) -> list[range]:
+    """Cut `range(total)` into as few chunks of at most `most` as possible, of about one length."""
+    length = cdiv(total, cdiv(total, most)) if total else 1
+    return [range(first, min(first + length, total)) for first in range(0, total, length)]
 
 
 class Refusal(ValueError):
@@ -110,7 +116,7 @@ class Problem:
     pass_: Pass = "forward"
     filled: bool = False  # a lowering added taps of zero, so a window holds values that it ignores
     phases: Phases | None = None
-    flipped: bool = False  # the weight's places are in reverse, as a transposed layer has them
+    flipped: bool = False  # the filter's taps are in reverse, as a transposed layer has them
     activation: str | None = None  # the epilogue is not in the key: a tuned config serves with any
     has_residual: bool = False
 
@@ -172,14 +178,19 @@ class Problem:
         return self.N * math.prod(self.output_shape[2:])
 
     @property
-    def taps(self) -> int:
-        return self.C // self.groups * self.L * self.R * self.S
+    def filter_taps(self) -> int:
+        return self.L * self.R * self.S
+
+    @property
+    def reduction(self) -> int:
+        """The number of terms in one output's sum, which is a GEMM's K."""
+        return self.C // self.groups * self.filter_taps
 
     @property
     def flops(self) -> int:
         """Of the direct sum: a multiplication and an addition wherever a weight meets an input."""
-        places = self.N * self.D * self.H * self.W if self.transposed else self.pixels
-        return 2 * places * self.K * self.taps
+        pixels = self.N * self.D * self.H * self.W if self.transposed else self.pixels
+        return 2 * pixels * self.K * self.reduction
 
     @cached_property
     def least_bytes(self) -> int:
@@ -193,32 +204,15 @@ class Problem:
         return format_name(self.dtype, self.precision)
 
     @cached_property
+    def format(self) -> NumberFormat:
+        return FORMATS[self.number_format]
+
+    @cached_property
     def key(self) -> str:
         """The problem in one line, defaults left out. Tuned tables and results are keyed by it."""
         words = [joined(self.input_shape), "*", joined(self.weight_shape)]
         words += [*options_in_words(self.geometry), *[self.pass_] * (self.pass_ != "forward")]
         return " ".join([*words, self.number_format, self.layout])
-
-
-def format_name(dtype: torch.dtype, precision: str) -> str:
-    """Raises if the kernels do not take this dtype or precision."""
-    if dtype not in DTYPE_NAMES:
-        raise TypeError(f"input has dtype {dtype}; supported: {', '.join(map(str, DTYPE_NAMES))}")
-    if precision not in ("fp32", "tf32", "torch"):
-        raise ValueError(f"precision must be 'fp32', 'tf32' or 'torch', got {precision!r}")
-    return precision if dtype == torch.float32 else DTYPE_NAMES[dtype]
-
-
-def settled(precision: str, weight_shape: Sequence[int]) -> str:
-    """What "torch" stands for at this moment: TF32 if torch's flags allow it for convolutions.
-
-    Those are cuDNN's flags, and torch has full-precision kernels of its own for depthwise layers.
-    """
-    if precision != "torch":
-        return precision
-    flags: Any = torch.backends.cudnn
-    allowed = flags.conv.fp32_precision == "tf32" and flags.enabled
-    return "tf32" if allowed and 1 not in weight_shape[1:2] else "fp32"
 
 
 def describe(
@@ -250,8 +244,10 @@ def describe(
         N, input_shape[1], H, W, K, R, S, steps.stride, *steps.padding, steps.dilation,
         steps.groups, dtype, precision, layout, workspace_bytes, D, L, pass_,
     )  # fmt: skip
-    if problem.taps >= 2**30:
-        raise ValueError(f"weight has {problem.taps} taps; they must be below 2**30")
+    if problem.reduction >= 2**30:
+        raise ValueError(
+            f"weight has {problem.reduction} terms for each output; they must be below 2**30"
+        )
     return problem
 
 
@@ -321,7 +317,7 @@ def from_key(key: str) -> Problem:
     if after := options.pop("padding_end", None):
         options["padding"] = Padding(options.get("padding", (0,) * len(after)), after)
     options |= {"groups": options.get("groups", (1,))[0], "layout": layout}
-    dtype = DTYPES.get(number_format, torch.float32)
+    dtype = FORMATS[number_format].dtype
     precision = "tf32" if number_format == "tf32" else "fp32"
     return describe(_split(x), _split(w), **options, dtype=dtype, precision=precision)
 

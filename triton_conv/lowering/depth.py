@@ -11,7 +11,7 @@ from triton_conv.core.problem import Problem, Refusal, cdiv, derived
 
 
 def flattened(problem: Problem, images: int) -> Problem:
-    """The 2-D problem of a chunk that holds this many layers of output."""
+    """Return the 2-D problem of a chunk that holds this many layers of output."""
     stride, (before, after), dilation, groups = problem.geometry
     return derived(
         problem,
@@ -29,7 +29,7 @@ def fold(w: torch.Tensor) -> torch.Tensor:
 
 
 def chunk_size(problem: Problem) -> tuple[int, int]:
-    """Images, and layers of each one's output: whole images if one fits, else layers of one."""
+    """Return a chunk's images and layers of output: whole images if one fits, or else layers."""
     N, K, Z, P, Q = problem.output_shape
     elements = problem.L * problem.C * problem.H * problem.W + K * P * Q
     room = problem.workspace_bytes // 2 // (elements * problem.dtype.itemsize)
@@ -51,7 +51,7 @@ def chunks(problem: Problem) -> list[tuple[slice, slice]]:
 
 
 def stack(x: torch.Tensor, layers: slice, problem: Problem) -> torch.Tensor:
-    """[N * layers, groups * L * C, H, W]: under each layer of the output, the L that it reads."""
+    """Return [N * layers, groups * L * C, H, W]: for each output layer, the L that it reads."""
     (N, channels, D, H, W), count, geometry = x.shape, layers.stop - layers.start, problem.geometry
     if problem.layout == "channels_last":
         stacked = x.new_empty((N * count, H, W, problem.L * channels)).movedim(-1, 1)

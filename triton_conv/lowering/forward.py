@@ -7,10 +7,11 @@ from collections.abc import Callable
 import torch
 
 from triton_conv.core.problem import Problem
-from triton_conv.kernels.common.finish import then_finish
-from triton_conv.kernels.common.split import lies_ready
-from triton_conv.kernels.common.spreading import spread
-from triton_conv.lowering import depth, groups, views
+from triton_conv.kernels.common.args import is_dense_nhwc
+from triton_conv.kernels.common.epilogue import Output
+from triton_conv.kernels.common.split_k import with_separate_epilogue
+from triton_conv.kernels.common.weights import spread
+from triton_conv.lowering import depth, views
 from triton_conv.lowering.transposed import as_forward, without_one_phase
 
 Tensor = torch.Tensor
@@ -18,9 +19,9 @@ Launch = Callable[..., None]  # a rung's launcher, with its config already given
 
 
 def plain_of(problem: Problem) -> tuple[Problem, bool]:
-    """A forward problem with the same input, and whether it writes every output."""
+    """Return a forward problem with the same input, and whether it writes every output."""
     plain, complete = as_forward(problem) if problem.transposed else (problem, True)
-    return groups.merged(plain), complete and views.cropped(plain).N > 0
+    return merge_groups(plain), complete and views.cropped(plain).N > 0
 
 
 def plain_weight(w: Tensor, problem: Problem) -> Tensor:
@@ -29,55 +30,72 @@ def plain_weight(w: Tensor, problem: Problem) -> Tensor:
 
 
 def can_flip(w: Tensor, problem: Problem, plain: Problem) -> bool:
-    """Whether a transposed layer's weight can serve as it lies: 16-bit, in rows of 128 bytes."""
+    """A transposed layer's weight can serve as it lies if it is 16-bit, in rows of 128 bytes."""
     is_simple = problem.transposed and problem.groups == 1 and not (plain.phases or plain.filled)
     return (
-        is_simple and w.dtype != torch.float32 and lies_ready(w, problem.K) and not problem.K % 64
+        is_simple
+        and w.dtype != torch.float32
+        and is_dense_nhwc(w, problem.K)
+        and not problem.K % 64
     )
 
 
 def convolve(
-    launch: Launch, x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor,
-    problem: Problem, residual: Tensor | None = None, reads_flipped: bool = False,
-) -> None:  # fmt: skip
-    """Write the convolution into `y`. `launch` takes the same arguments, in rank 2 or 3."""
+    launch: Launch, x: Tensor, w: Tensor, out: Output, problem: Problem, reads_flipped: bool = False
+) -> None:
+    """Write the convolution into `out`. `launch` takes the same arguments, in rank 2 or 3."""
     plain, complete = plain_of(problem)
-    if not complete:
-        if problem.activation or residual is not None:  # they reach outputs that the rung does not
-            return then_finish(
-                functools.partial(convolve, launch), x, w, bias, y, problem, residual
-            )
-        fill_with_bias(y, bias)
+    if not complete:  # some outputs meet no input, so the rung does not write them
+        if problem.activation or out.residual is not None:
+            return with_separate_epilogue(functools.partial(convolve, launch), x, w, out, problem)
+        if out.bias is None:
+            out.y.zero_()
+        else:
+            out.y.movedim(1, -1).copy_(out.bias)
     if not views.cropped(plain).N:
         return
-    plain, places = without_one_phase(plain)
+    plain, reached = without_one_phase(plain)
     flipped = reads_flipped and can_flip(w, problem, plain)
     w = w.transpose(0, 1) if flipped else plain_weight(w, problem)
     x, plain = views.crop(x, plain), views.as_row(views.cropped(plain))
-    tensors = x, w, y[places], None if residual is None else residual[places]
-    x, w, y, residual = (it if it is None else views.as_image(it) for it in tensors)  # type: ignore[assignment]
-    launch(x, w, bias, y, dataclasses.replace(plain, flipped=flipped), residual)
+    out, plain = (
+        out.part(reached).viewed(views.as_image),
+        dataclasses.replace(plain, flipped=flipped),
+    )
+    launch(views.as_image(x), views.as_image(w), out, plain)
 
 
-def layer_by_layer(
-    launch: Launch, x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem
-) -> None:
-    """A volume, on a rung that takes only images."""
+def layer_by_layer(launch: Launch, x: Tensor, w: Tensor, out: Output, problem: Problem) -> None:
+    """Run a volume on a rung that takes only images."""
     flat_w = depth.fold(w)
     for images, layers in depth.chunks(problem):
         stacked = depth.stack(x[images], layers, problem)
-        target = y[images, :, layers].transpose(1, 2)  # [N, Z, K, P, Q]
+        target = out.y[images, :, layers].transpose(1, 2)  # [N, Z, K, P, Q]
         in_place = len(target) == 1 or target.stride(0) == target.shape[1] * target.stride(1)
         result = target if in_place else target.new_empty(target.shape)
-        launch(stacked, flat_w, bias, result.flatten(0, 1), depth.flattened(problem, len(stacked)))
+        flat_out = out._replace(y=result.flatten(0, 1))
+        launch(stacked, flat_w, flat_out, depth.flattened(problem, len(stacked)))
         if not in_place:
             target.copy_(result)
-        del stacked, result  # before the next chunk asks for its own
+        del stacked, result, flat_out  # before the next chunk asks for its own
 
 
-def fill_with_bias(y: Tensor, bias: Tensor | None) -> None:
-    """What an output holds where no tap meets the input."""
-    if bias is None:
-        y.zero_()
-    else:
-        y.movedim(1, -1).copy_(bias)
+MOST_INPUTS, MOST_OUTPUTS = 32, 64  # channels of a merged group
+
+
+def merge_groups(problem: Problem) -> Problem:
+    """Merge narrow groups into wider ones whose weights are block-diagonal.
+
+    A group of 8 channels in 16 bits is half a sector of memory, and half of the narrowest MMA. Four
+    of them together do no more work on the tensor cores than one did, and their loads are whole.
+    Scaled formats are left alone: merged groups would share a pixel's scale, so a huge value in one
+    would cost its neighbours their precision. A depthwise layer has a rung of its own.
+    """
+    C, K = problem.C // problem.groups, problem.K // problem.groups
+    if problem.format.scaled or C == 1:
+        return problem
+    most = max(min(MOST_INPUTS // C, MOST_OUTPUTS // K), 1)
+    count = max(it for it in range(1, most + 1) if problem.groups % it == 0)
+    if count == 1:
+        return problem
+    return dataclasses.replace(problem, groups=problem.groups // count, filled=True)

@@ -4,24 +4,25 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import triton
 
 from triton_conv.autotune.rung import Rung
 from triton_conv.core.problem import Problem
-from triton_conv.kernels.common.finish import then_finish
+from triton_conv.kernels.common.epilogue import Output
+from triton_conv.kernels.common.split_k import with_separate_epilogue
+from triton_conv.kernels.common.wgrad import added_up
+from triton_conv.kernels.tensor_core.wgrad_split import bias_gradient
 from triton_conv.lowering import depth, views
-from triton_conv.lowering.forward import convolve, layer_by_layer, plain_of, plain_weight
+from triton_conv.lowering.forward import Launch, convolve, layer_by_layer, plain_of, plain_weight
 from triton_conv.lowering.transposed import without_one_phase
-from triton_conv.lowering.weight_gradient import weight_gradient
 
 Tensor = torch.Tensor
 
 
 def core_of(problem: Problem) -> Problem:
-    """The problem that a rung is chosen for: on images or on volumes."""
+    """Return the problem that a rung is chosen for: on images or on volumes."""
     if problem.pass_ == "bias_gradient":
         return problem
     if problem.pass_ == "weight_gradient":
@@ -30,31 +31,28 @@ def core_of(problem: Problem) -> Problem:
 
 
 def as_run_by(rung: Rung, core: Problem) -> Problem:
-    """What this rung's launcher gets. If there are chunks, it is the first one's problem."""
+    """Return what this rung's launcher gets. If there are chunks, it is the first one's problem."""
     if rung.takes_any_layer or core.pass_ == "bias_gradient":
         return core
-    return _on_images(dataclasses.replace(core, activation=None, phases=None))
-
-
-def _on_images(core: Problem) -> Problem:
+    core = dataclasses.replace(core, activation=None, phases=None)
     return core if core.rank == 2 else depth.flattened(core, math.prod(depth.chunk_size(core)))
 
 
 def core_weight(w: Tensor, problem: Problem, rung: Rung) -> Tensor:
-    """The weight as this rung's launcher gets it."""
+    """Return the weight as this rung's launcher gets it."""
     w = views.as_image(plain_weight(w, problem))
     return w if rung.takes_any_layer or w.dim() == 4 else depth.fold(w)
 
 
 def from_core_weight(flat: Tensor, shape: Sequence[int]) -> Tensor:
-    """The inverse of `core_weight` for a rung that takes only images, as a view."""
+    """Undo `core_weight` for a rung that takes only images, as a view."""
     if len(shape) == 5:
         return flat.unflatten(1, (shape[2], -1)).transpose(1, 2)
     return flat.squeeze(2) if len(shape) == 3 else flat
 
 
 def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[..., None]:
-    """A function of the pass's tensors, the result last.
+    """Return a function of the pass's tensors, the result last.
 
     A forward pass takes (x, w, bias, y). Before y comes the residual, if the problem has one, or
     else whatever `Rung.prepare` made of the weight. The weight's gradient takes (x, dy, db, dw).
@@ -70,14 +68,16 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
         residual = prepared.pop() if problem.has_residual else None
         if residual is not None and not _lie_alike(residual, y):
             residual = y.new_empty_strided(y.shape, y.stride()).copy_(residual)
+        out = Output(y, None if bias is None else bias.contiguous(), residual)
+
         held = {"prepared": prepared} if prepared else {}
-
-        def on_rung(*operands: Any, **keywords: Any) -> None:
-            rung.launch(*operands, config, **held, **keywords)
-
-        launch = functools.partial(_launch_forward, rung, on_rung)
-        bias = None if bias is None else bias.contiguous()
-        convolve(launch, x, w, bias, y, problem, residual, rung.reads_flipped)
+        launch = functools.partial(rung.launch, config=config, **held)
+        if not rung.takes_strides:
+            launch = functools.partial(_on_contiguous, launch)
+        if not rung.takes_any_layer:
+            launch = functools.partial(layer_by_layer, launch) if problem.rank == 3 else launch
+            launch = functools.partial(with_separate_epilogue, launch)
+        convolve(launch, x, w, out, problem, rung.reads_flipped)
 
     return forward
 
@@ -87,24 +87,36 @@ def _lie_alike(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and all(size == 1 or own == other for size, own, other in strides)
 
 
-def _launch_forward(
-    rung: Rung, launch: Callable[..., None],
-    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem, residual: Tensor | None,
-) -> None:  # fmt: skip
-    if rung.takes_any_layer:
-        return launch(x, w, bias, y, problem, residual=residual)
-    if not rung.takes_strides:
-        launch = functools.partial(_on_contiguous, launch)
-    if problem.rank == 3:
-        launch = functools.partial(layer_by_layer, launch)
-    then_finish(launch, x, w, bias, y, problem, residual)
+def _on_contiguous(launch: Launch, x: Tensor, w: Tensor, out: Output, problem: Problem) -> None:
+    y = out.y if out.y.is_contiguous() else out.y.new_empty(out.y.shape)
+    launch(x.contiguous(), w, out._replace(y=y), problem)
+    if y is not out.y:
+        out.y.copy_(y)
 
 
-def _on_contiguous(
-    launch: Callable[..., None],
-    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, problem: Problem,
+def weight_gradient(
+    launch: Launch, takes_any_layer: bool,
+    x: Tensor, dy: Tensor, db: Tensor | None, dw: Tensor, problem: Problem,
 ) -> None:  # fmt: skip
-    target = y if y.is_contiguous() else y.new_empty(y.shape)
-    launch(x.contiguous(), w, bias, target, problem)
-    if target is not y:
-        y.copy_(target)
+    """Write the gradients of the convolution that takes `x` to the shape of `dy`."""
+    x, problem = views.crop(x, problem), views.cropped(problem)
+    if problem.N and takes_any_layer:
+        return launch(*map(views.as_image, (x, dy, dw)), views.as_row(problem), db=db)
+    if not problem.N:
+        dw.zero_()
+    elif problem.rank < 3:
+        launch(*map(views.as_image, (x, dy, dw)), views.as_row(problem))
+    else:
+        _layer_by_layer(launch, x, dy, dw, problem)
+    bias_gradient(dy, db)
+
+
+def _layer_by_layer(launch: Launch, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem) -> None:
+    def compute(chunk: tuple[slice, slice], part: Tensor) -> None:
+        images, layers = chunk
+        stacked = depth.stack(x[images], layers, problem)
+        flat_dy = dy[images, :, layers].transpose(1, 2).flatten(0, 1)
+        launch(stacked, flat_dy, part, depth.flattened(problem, len(stacked)))
+
+    total = added_up(depth.chunks(problem), compute, depth.fold(dw))
+    dw.transpose(1, 2).copy_(total.unflatten(1, (problem.L, -1)))

@@ -1,9 +1,9 @@
-"""A transposed convolution, which is also the input's gradient, as a forward convolution.
+"""A transposed convolution, which is also the input's gradient (dgrad), as a forward one.
 
 Along one axis, input i adds x[i] * w[r] to output i * stride + r * dilation - padding. So an output
 depends only on the taps of one *phase*: with no dilation, those with the same r % stride. A phase
 is a plain convolution of stride 1 with its taps reversed. All phases run as one convolution, which
-has output channels for each of them, and stores each phase in its own places.
+has output channels for each of them, and stores each phase at its own positions.
 """
 
 import dataclasses
@@ -65,7 +65,7 @@ def split_axes(problem: Problem, in_rows: bool) -> list[Axis]:
 
 
 def as_forward(problem: Problem) -> tuple[Problem, bool]:
-    """The forward convolution, and whether its phases reach every output."""
+    """Return the forward convolution, and whether its phases reach every output."""
     in_rows = problem.rank == 1 or problem.layout != "channels_last"  # as the output lies in memory
     fields = zip(*split_axes(problem, in_rows), strict=True)
     counts, taps, spacing, before, after, lengths, offsets, complete, apart, full = fields
@@ -74,7 +74,7 @@ def as_forward(problem: Problem) -> tuple[Problem, bool]:
     geometry = Geometry((1,) * problem.rank, Padding(before, after), spacing, problem.groups)
     weight_shape = math.prod(counts) * problem.K, problem.C // problem.groups, *taps
     plain = derived(problem, problem.input_shape, weight_shape, geometry, pass_="forward")
-    filled = math.prod(counts) * math.prod(taps) > math.prod(problem.weight_shape[2:])
+    filled = math.prod(counts) * math.prod(taps) > problem.filter_taps
     together = math.gcd(counts[-1], MOST_TOGETHER) if in_rows else 1
     full = full if together == 1 else (*full[:-1], counts[-1])  # neighbours share their taps
     K = problem.K // problem.groups
@@ -84,7 +84,7 @@ def as_forward(problem: Problem) -> tuple[Problem, bool]:
 
 
 def without_one_phase(plain: Problem) -> tuple[Problem, tuple[slice, ...]]:
-    """A single phase needs no help from the kernel: its places are this part of the output."""
+    """A single phase needs no help from the kernel: its outputs are this part of the output."""
     phases, index = plain.phases, [slice(None)] * 2
     if not phases or math.prod(phases.counts) > 1:
         return plain, tuple(index)

@@ -13,7 +13,7 @@ def as_image(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_row(problem: Problem) -> Problem:
-    """For tensors that went through `as_image`."""
+    """Return the problem for tensors that went through `as_image`."""
     if problem.rank > 1:
         return problem
     stride, (before, after), dilation, groups = problem.geometry
@@ -35,7 +35,7 @@ def crop(x: torch.Tensor, problem: Problem) -> torch.Tensor:
 
 
 def cropped(problem: Problem) -> Problem:
-    """For the result of `crop`. It has no images if nothing of them is left."""
+    """Return the problem for the result of `crop`. If nothing is left, it has no images."""
     if min(problem.padding + problem.padding_end) >= 0:
         return problem
     size = [kept.stop - kept.start for kept in _kept(problem)]
@@ -47,7 +47,7 @@ def cropped(problem: Problem) -> Problem:
 
 
 def with_no_images(problem: Problem) -> Problem:
-    """The same layer with nothing to compute, for a call in which no tap meets the input."""
+    """Return the layer with nothing to compute, for a call in which no tap meets the input."""
     zeros = (0,) * problem.rank
     geometry = problem.geometry._replace(padding=Padding(zeros, zeros))
     return derived(problem, (0, problem.C, *problem.reach), problem.weight_shape, geometry)

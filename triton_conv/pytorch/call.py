@@ -1,82 +1,122 @@
-"""What all public convolutions do: autocast, then look a plan up or go through the operator.
-
-Models saved by torch.fx name `call` and its arguments, so the name and their order must stay.
-"""
+"""What all public convolutions do: autocast, then run a plan or go through the operator."""
 
 import contextlib
 import functools
 from typing import Any
 
 import torch
-import triton
+from torch import Tensor
 from torch.autograd import forward_ad
 
-from triton_conv.autotune import configs, registry
-from triton_conv.core.activations import activated
-from triton_conv.core.geometry import Geometry, Sizes, check_ranks, read_geometry, result_shape
-from triton_conv.core.problem import format_name
-from triton_conv.pytorch import operators
+import triton_conv
+from triton_conv.autotune import configs
+from triton_conv.autotune.registry import RUNGS
+from triton_conv.core.activations import activated, check_activation
+from triton_conv.core.formats import format_name
 from triton_conv.pytorch.autograd import track
+from triton_conv.pytorch.request import ConvRequest, OperatorOptions, find_plan, operator_options
 from triton_conv.runtime import internals, tensors
-from triton_conv.runtime.cache import key_of, plans, remember
-from triton_conv.runtime.internals import any_autocast, is_traced, tf32_flags
+from triton_conv.runtime.internals import any_autocast, is_traced
 from triton_conv.runtime.plan import Plan, given_config
+from triton_conv.runtime.replay import Tensors
 
-Tensor = torch.Tensor
-AUTOCAST_KERNELS = ("auto", *(name for name, rung in registry.RUNGS.items() if rung.takes_halves))
+AUTOCAST_KERNELS = ("auto", *(name for name, rung in RUNGS.items() if "fp16" in rung.formats))
 
 
 def call(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None,
-    options: tuple[Any, ...],  # stride, padding, dilation, groups; if transposed, output_padding
-    kernel: str, precision: str, config: triton.Config | None, out: Tensor | None,
-    activation: str | None = None, residual: Tensor | None = None,
+    request: ConvRequest, x: Tensor, w: Tensor, bias: Tensor | None,
+    out: Tensor | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     if any_autocast() and out is None:
-        fp32 = kernel not in AUTOCAST_KERNELS
-        input, weight, bias = _autocast(input, fp32), _autocast(weight, fp32), _autocast(bias, fp32)
-        residual = _autocast(residual, fp32)
-    if is_traced(input, weight, bias) or (
-        residual is not None and is_traced(residual, weight, None)
-    ):
-        how = options, kernel, precision, config
-        return _through_operator(rank, input, weight, bias, *how, out, activation, residual)
+        fp32 = request.kernel not in AUTOCAST_KERNELS
+        x, w, bias, residual = (_autocast(it, fp32) for it in (x, w, bias, residual))
+    if is_traced(x, w, bias) or (residual is not None and is_traced(residual, w, None)):
+        return _through_operator(request, x, w, bias, out, residual)
     if out is not None:
-        check_out(out, input, weight, bias, residual)
-    if input.dim() == rank + 1:  # no batch axis
-        batch, how = None if out is None else out[None], (options, kernel, precision, config)
-        y = call(rank, input[None], weight, bias, *how, batch, activation, residual)
+        check_out(out, x, w, bias, residual)
+    if x.dim() == request.rank + 1:  # no batch axis
+        y = call(request, x[None], w, bias, None if out is None else out[None], residual)
         return y[0] if out is None else out
-    if input.is_neg() or weight.is_neg() or (bias is not None and bias.is_neg()):
-        input, weight, bias = map(tensors.resolved, (input, weight, bias))
-    tracked = needs_gradients(input, weight, bias, residual)
-    if tracked and activation is not None:
-        operators.check_epilogue(activation, None, ())
-        z = call(
-            rank, input, weight, bias, options, kernel, precision, config, None, None, residual
-        )
-        return activated(z, activation)
+    if x.is_neg() or w.is_neg() or (bias is not None and bias.is_neg()):
+        x, w, bias = map(tensors.resolved, (x, w, bias))
+    tracked = needs_gradients(x, w, bias, residual)
+    if tracked and request.activation is not None:  # autograd needs the value before it
+        check_activation(request.activation)
+        z = call(request._replace(activation=None), x, w, bias, None, residual)
+        return activated(z, request.activation)
 
-    # repr tells 1 from 1.0 and True, which are equal as keys but are not valid strides.
-    spelling = repr(options if config is None else (options, getattr(config, "__dict__", config)))
-    settings = rank, spelling, kernel, precision, precision == "torch" and tf32_flags(), activation
-    try:
-        plan = plans.get(key := key_of(input, weight, bias, out, settings, residual))
-    except TypeError:  # a name is not even hashable, as planning will say
-        key = plan = None
-    if plan is None:
-        how = options, kernel, precision, config
-        plan = remember(key, plan_call(rank, input, weight, bias, *how, out, activation, residual))
-
+    plan = find_plan(request, x, w, bias, out, residual)
     if residual is None and out is None:  # the usual call, in which every microsecond shows
-        return track(input, weight, bias, plan) if tracked else plan.run(input, weight, bias)
-    added = () if residual is None else (residual.resolve_neg(),)
+        return track(x, w, bias, plan) if tracked else plan.run(x, w, bias)
+    further = () if residual is None else (residual.resolve_neg(),)
+    return run_plan(plan, x, w, bias, further, out, tracked)
+
+
+def run_plan(
+    plan: Plan, x: Tensor, w: Tensor, bias: Tensor | None, further: Tensors,
+    out: Tensor | None, tracked: bool,
+) -> Tensor:  # fmt: skip
+    """`further` are the residual, or what a prepared layer holds."""
     if out is not None:
-        torch.autograd.graph.increment_version(plan.run(input, weight, bias, *added, out=out))
+        torch.autograd.graph.increment_version(plan.run(x, w, bias, *further, out=out))
         return out
-    if tracked:
-        return track(input, weight, bias, plan, *added)
-    return plan.run(input, weight, bias, *added)
+    return track(x, w, bias, plan, *further) if tracked else plan.run(x, w, bias, *further)
+
+
+def _through_operator(
+    request: ConvRequest, x: Tensor, w: Tensor, bias: Tensor | None,
+    out: Tensor | None, residual: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """Make the call where a tracer or a tensor subclass can see it. Sizes may be symbols."""
+    for it in (x, w, bias, out, residual):
+        if isinstance(it, torch.fx.Proxy):
+            return _as_fx_node(it.tracer, request, x, w, bias, out=out, residual=residual)
+    tensors.check_operands(meta=True, input=x, weight=w, bias=bias, out=out, residual=residual)
+    format_name(w.dtype, request.precision)
+    batched = x.dim() != request.rank + 1
+    x = x if batched else x.unsqueeze(0)
+    geometry, shape = request.read(x.shape, w.shape)
+    tensors.check_bias(bias, shape[1])
+    if residual is not None:
+        tensors.check_broadcast(residual, shape)
+    refuse_tangents(x, w, bias, out, residual)
+    if out is not None:
+        refuse_gradients(x, w, bias, out, residual)
+        tensors.check_shape(out, shape if batched else shape[1:])
+
+    given, activation = given_config(request.kernel, request.config), request.activation
+    label = "" if given is None else configs.label(given.config)
+    options = operator_options(
+        geometry, request.transposed, request.kernel, request.precision, label
+    )
+    stays = out is not None and not x.is_meta and any_autocast()  # a call with `out` is not cast
+    with torch.autocast(x.device.type, enabled=False) if stays else contextlib.nullcontext():
+        if (activation is None and residual is None) or needs_gradients(x, w, bias, residual):
+            y = torch.ops.triton_conv.convolution.default(x, w, bias, *options)
+            y = activated(y if residual is None else y + residual, activation)
+        else:
+            fused = torch.ops.triton_conv.fused_convolution.default
+            y = fused(x, w, bias, residual, activation, *options)
+    y = y if batched else y[0]
+    return y if out is None else out.copy_(y)
+
+
+def _as_fx_node(tracer: Any, request: ConvRequest, *operands: Any, **keywords: Any) -> Any:
+    """torch.fx keeps the whole call as one node. It names the public function, as a user would."""
+    names = [
+        "stride",
+        "padding",
+        "dilation",
+        "groups",
+        "kernel",
+        "precision",
+        "config",
+        "activation",
+    ]
+    names += ["output_padding"] * request.transposed
+    keywords |= {name: getattr(request, name) for name in names}
+    function = getattr(triton_conv, f"conv{'_transpose' * request.transposed}{request.rank}d")
+    return tracer.create_proxy("call_function", function, operands, keywords)
 
 
 def needs_gradients(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
@@ -88,78 +128,10 @@ def needs_gradients(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor 
     )
 
 
-def plan_call(
-    rank: int, x: Tensor, w: Tensor, bias: Tensor | None, options: tuple[Any, ...],
-    kernel: str, precision: str, config: triton.Config | None, out: Tensor | None,
-    activation: str | None = None, residual: Tensor | None = None,
-) -> Plan:  # fmt: skip
-    """Check a call that has a batch axis, and plan it."""
-    tensors.check_operands(input=x, weight=w, bias=bias, out=out, residual=residual)
-    geometry, _ = read(rank, x.shape, w, options, kernel, precision)
-    how = kernel, precision, given_config(kernel, config), True, activation, residual
-    return operators.plan_convolution(x, w, bias, out, geometry, len(options) == 5, *how)
-
-
-def read(
-    rank: int, input_shape: Sizes, weight: Tensor, options: tuple[Any, ...],
-    kernel: str, precision: str,
-) -> tuple[Geometry, Sizes]:  # fmt: skip
-    """The geometry and the result's shape. torch.compile can trace this."""
-    check_ranks(input_shape, weight.shape, rank)
-    format_name(weight.dtype, precision)
-    registry.check_name(kernel)
-    if options[4:] and options[4] is None:
-        raise TypeError("output_padding takes integers, got None")
-    # Under torch.jit.trace sizes are tensors, and the operator's padding must be integers.
-    filter_size = [int(n) if isinstance(n, Tensor) else n for n in weight.shape[2:]]
-    geometry = read_geometry(filter_size, *options)
-    return geometry, result_shape(input_shape, weight.shape, geometry, len(options) == 5)
-
-
-def _through_operator(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...],
-    kernel: str, precision: str, config: triton.Config | None, out: Tensor | None,
-    activation: str | None, residual: Tensor | None,
-) -> Tensor:  # fmt: skip
-    """For tracers and tensor subclasses, whose sizes may be symbols."""
-    for it in (input, weight, bias, out, residual):
-        if isinstance(it, torch.fx.Proxy):  # torch.fx keeps the whole call as one node
-            arguments = rank, input, weight, bias, options, kernel, precision, config, out
-            return it.tracer.create_proxy(
-                "call_function", call, (*arguments, activation, residual), {}
-            )
-    tensors.check_operands(
-        meta=True, input=input, weight=weight, bias=bias, out=out, residual=residual
-    )
-    batched = input.dim() != rank + 1
-    x = input if batched else input.unsqueeze(0)
-    geometry, shape = read(rank, x.shape, weight, options, kernel, precision)
-    tensors.check_bias(bias, shape[1])
-    operators.check_epilogue(activation, residual, shape)
-    refuse_tangents(input, weight, bias, out, residual)
-    if out is not None:
-        refuse_gradients(input, weight, bias, out, residual)
-        tensors.check_shape(out, shape if batched else shape[1:])
-
-    given = given_config(kernel, config)
-    label = "" if given is None else configs.label(given.config)
-    rest = len(options) == 5, label, *operators.shared_arguments(geometry, kernel, precision, True)
-    stays = out is not None and not x.is_meta and any_autocast()  # a call with `out` is not cast
-    with torch.autocast(x.device.type, enabled=False) if stays else contextlib.nullcontext():
-        if (activation is None and residual is None) or needs_gradients(x, weight, bias, residual):
-            y = torch.ops.triton_conv.convolution.default(x, weight, bias, *rest)
-            y = activated(y if residual is None else y + residual, activation)
-        else:
-            fused = torch.ops.triton_conv.fused_convolution.default
-            y = fused(x, weight, bias, residual, activation, *rest)
-    y = y if batched else y[0]
-    return y if out is None else out.copy_(y)
-
-
 def check_out(
     out: Tensor, x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None = None
 ) -> None:
-    """What no plan can know beforehand."""
+    """Check what no plan can know beforehand."""
     tensors.check_operands(input=x, weight=w, bias=bias, out=out, residual=residual)
     refuse_gradients(x, w, bias, out, residual)
     tensors.check_overlap(out, x, w, bias, residual)
@@ -179,7 +151,7 @@ def refuse_gradients(*operands: Tensor | None) -> None:
 
 
 def _autocast(tensor: Any, fp32: bool) -> Any:
-    """As for torch's operators: float64 is left alone, and so is what is no tensor."""
+    """Cast as torch's operators do: float64 is left alone, as is what is no tensor."""
     if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
         device = "cuda" if tensor.is_cuda else tensor.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
@@ -187,12 +159,14 @@ def _autocast(tensor: Any, fp32: bool) -> Any:
     return tensor
 
 
-def _operator_under_autocast(name: str, *args: Any) -> Tensor:
+def _operator_under_autocast(name: str, x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     """A saved graph holds the operator without `call`, so the operator must cast as well."""
+    args = x, w, *rest
     if name == "prepared":  # what it holds cannot be cast
-        args = args[0].to(args[1].dtype), *args[1:]
-    elif args[-1]:  # only a gradient does not insist on its kernel, and torch casts no gradient
-        args = tuple(_autocast(it, args[-3] not in AUTOCAST_KERNELS) for it in args)
+        args = x.to(w.dtype), w, *rest
+    elif (options := OperatorOptions(*rest[-len(OperatorOptions._fields) :])).insist:
+        # Only a gradient does not insist on its kernel, and torch casts no gradient.
+        args = tuple(_autocast(it, options.kernel not in AUTOCAST_KERNELS) for it in args)
     with internals.no_autocast():
         return getattr(torch.ops.triton_conv, name).default(*args)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.library import custom_op
 from torch.utils import flop_counter
 
-from triton_conv.autotune import configs, gpus
+from triton_conv.autotune import configs
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rung import Rung
 from triton_conv.autotune.select import Choice
@@ -20,10 +20,13 @@ from triton_conv.core.geometry import check_ranks, result_shape
 from triton_conv.core.problem import Problem, derived, from_key
 from triton_conv.lowering.passes import as_run_by, core_of, core_weight
 from triton_conv.pytorch import operators
+from triton_conv.pytorch.operators import Layer
+from triton_conv.pytorch.request import operator_options
 from triton_conv.runtime import tensors
 from triton_conv.runtime.cache import key_of, plans, remember
+from triton_conv.runtime.gradients import Needed
 from triton_conv.runtime.internals import OutOfResources
-from triton_conv.runtime.plan import Plan, make_plan
+from triton_conv.runtime.plan import Plan, make_plan, target_of
 from triton_conv.runtime.recorder import record
 
 VERSION = 3
@@ -40,7 +43,7 @@ class Recipe:
 
     @functools.cached_property
     def text(self) -> str:
-        """As pickles and exported programs store it. See docs/formats.md."""
+        """The recipe as pickles and exported programs store it. See docs/formats.md."""
         return json.dumps({
             "version": VERSION, "problem": self.problem.key,
             "workspace_bytes": self.problem.workspace_bytes, "kernel": self.kernel,
@@ -86,15 +89,13 @@ class Recipe:
         if out is None:
             out = torch.empty(shape, dtype=x.dtype, device="meta", memory_format=layout)
         tensors.check_shape(out, shape)
-        return make_plan(
-            problem, (x, w, bias, *held, out), w.device, gpus.gpu_of(w.device),
-            self.kernel, Choice(self.config, "prepare"), rung=self.rung,
-        )  # fmt: skip
+        target = target_of(problem, (x, w, bias, *held), out, self.kernel)
+        return make_plan(target, Choice(self.config, "prepare"), self.rung)
 
     def check_held(self, w: Tensor, held: Held) -> None:
         """Anyone may call an operator, and the kernels trust what they are told."""
         made: list[Any] = []
-        record(lambda w: made.extend(self.transform(w)), [tensors.outline(w)], w.device)
+        record(lambda w: made.extend(self.transform(w)), [tensors.meta_like(w)], w.device)
         if _kinds(made) != _kinds(held):
             raise ValueError(f"held is not what {self.rung.name} makes of this weight")
 
@@ -125,17 +126,20 @@ def _empty_result(x: Tensor, w: Tensor, bias: Any, held: Held, recipe: str) -> T
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    (x, w, _, held, _), read = inputs, Recipe.read(inputs[-1])
-    how = read.problem.geometry, read.kernel, read.problem.precision
+    x, w, _, held, text = inputs
+    recipe = Recipe.read(text)
+    options = operator_options(
+        recipe.problem.geometry, False, recipe.kernel, recipe.problem.precision
+    )
     # torch takes a list as one argument with no gradient, unless it holds tensors alone.
     ctx.for_held = None if any(it is None for it in held) else [None] * len(held)
-    ctx.notes = operators.notes_on(x, w, output, False, *how)
+    ctx.layer = Layer.of(x, w, options)
     ctx.save_for_backward(w)
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
     (w,) = ctx.saved_tensors
-    dx, _, _ = operators.gradients(ctx.notes, dy, None, w, (True, False, False))
+    dx, _, _ = ctx.layer.gradients(dy, None, w, Needed(input=True, weight=False, bias=False))
     return dx, None, None, ctx.for_held, None
 
 

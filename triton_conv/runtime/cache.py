@@ -2,18 +2,18 @@
 
 import collections
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 from triton_conv.core.problem import DEFAULT_WORKSPACE_BYTES
 from triton_conv.runtime.internals import environment
-from triton_conv.runtime.plan import Plan
 
+Kept = TypeVar("Kept")  # a `Plan`, or the `GradientPlans` of the backward operator
 MOST_PLANS = 4096
-plans: collections.OrderedDict[Any, Plan] = collections.OrderedDict()
+plans: collections.OrderedDict[Any, Any] = collections.OrderedDict()
 
 
 def key_of(x: Any, w: Any, bias: Any, out: Any, spelling: Any, residual: Any = None) -> Any:
-    """None for arguments that are not dense tensors: making their plan raises the proper error."""
+    """Return None for what is no dense tensor: making its plan then raises the proper error."""
     try:
         return (
             spelling, environment.get(b"TRITON_CONV_WORKSPACE_MB"),
@@ -27,7 +27,7 @@ def key_of(x: Any, w: Any, bias: Any, out: Any, spelling: Any, residual: Any = N
         return None
 
 
-def remember(key: Any, plan: Plan) -> Plan:
+def remember(key: Any, plan: Kept) -> Kept:
     """The oldest plan makes room. Two threads may both make one plan, which does no harm."""
     plans[key] = plan
     if len(plans) > MOST_PLANS:
@@ -36,7 +36,7 @@ def remember(key: Any, plan: Plan) -> Plan:
 
 
 def workspace_limit() -> int:
-    """In bytes, from TRITON_CONV_WORKSPACE_MB."""
+    """Return it in bytes, from TRITON_CONV_WORKSPACE_MB."""
     text = os.environ.get("TRITON_CONV_WORKSPACE_MB", "").strip()
     if not text:
         return DEFAULT_WORKSPACE_BYTES

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from triton_conv.kernels.common.launching import Varying
+from triton_conv.kernels.common.args import Varying
 from triton_conv.runtime import internals
 from triton_conv.runtime.program import Descriptor, Launch, Pointer, Program, replaced
 

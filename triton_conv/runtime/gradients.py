@@ -1,79 +1,133 @@
-"""The plans of a convolution's gradients, which its own plan links to."""
+"""Planning and running a convolution's gradients. Every way of asking for them ends here."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
+from triton_conv.autotune.gpus import INTERPRETED
 from triton_conv.core.problem import Problem, adjoint, describe, weight_gradient_of
-from triton_conv.kernels.common.split import CHANNEL_MULTIPLE
-from triton_conv.runtime import tensors
-from triton_conv.runtime.plan import Plan, make_plan
+from triton_conv.kernels.common.scaling import CHANNEL_MULTIPLE
+from triton_conv.runtime.plan import Plan, PlanTarget, load_all, make_plan
+from triton_conv.runtime.replay import Tensors
+from triton_conv.runtime.tensors import dense_meta, is_channels_last, layout_of, result_meta
 
-Tensor = torch.Tensor
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, weight and bias
+
+
+class Needed(NamedTuple):
+    """Which of a convolution's operands need a gradient."""
+
+    input: bool
+    weight: bool
+    bias: bool
+
+
+def needed_by(inputs: Tensors) -> Needed:
+    return Needed(*(it is not None and it.requires_grad for it in inputs[:3]))
 
 
 class GradientPlans(NamedTuple):
     """None stands for one that is not needed. They take a `dy` that is laid out as `y` is."""
 
-    for_input: Plan | None  # it runs on (dy, w, None)
-    for_weight: Plan | None  # on (x, dy, db), or if the layer is transposed on (dy, x, None)
-    # It runs first, on (dy, db) if its result is a channels-last `dy` for the other two, or else on
-    # `dy` alone. It is needed only where `for_weight` does not fill `db`.
-    for_bias: Plan | None
+    dgrad: Plan | None  # it runs on (dy, w, None)
+    wgrad: Plan | None  # on (x, dy, db), or if the layer is transposed on (dy, x, None)
+    # These two run first. The second is needed only where neither of the others fills `db`.
+    copy_dy: Plan | None  # on (dy, db). Its result is one channels-last `dy` for both GEMMs
+    sum_dy: Plan | None  # on `dy`. Its result is `db`
+
+    @property
+    def present(self) -> list[Plan]:
+        return [it for it in self if it]
 
 
-def bias_gradient_problem(dy: Tensor) -> Problem:
-    """It needs only the shape of `dy`, so any layer that makes such an output describes it."""
-    K, ones = dy.shape[1], (1,) * (dy.dim() - 2)
-    return describe(dy.shape, (K, 1, *ones), groups=K, dtype=dy.dtype, pass_="bias_gradient")
+def gradient_plans(
+    layer: PlanTarget, needed: Sequence[bool], channels_last: bool | None = None
+) -> GradientPlans:
+    """Plan the gradients of this forward pass. `channels_last` dictates their layout."""
+    (x, w, *_), dy, problem, need = layer.inputs, layer.result, layer.problem, Needed(*needed)
+    assert x is not None and w is not None
+    dx, dw = result_meta(dy, w, x.shape), dense_meta(w.shape, w.dtype, is_channels_last(w))
+    if channels_last is not None:
+        dx, dw = (dense_meta(it.shape, it.dtype, channels_last) for it in (x, w))
+    db = dense_meta((problem.K,), dy.dtype, False) if need.bias else None
 
-
-def needed_by(operands: Sequence[Tensor | None]) -> tuple[bool, ...]:
-    """Which of a convolution's input, weight and bias require a gradient."""
-    return tuple(it is not None and it.requires_grad for it in operands[:3])
-
-
-def gradient_plans(plan: Plan, needed: Sequence[bool]) -> GradientPlans:
-    """`needed` says whether for the input, the weight and the bias."""
-    (x, w, *_, dy), last, problem = plan.operands, plan.channels_last, plan.problem
-    assert x is not None and w is not None and dy is not None
-    dx = tensors.result_outline(dy, w, x.shape)
-    dx = dx if last is None else tensors.dense_outline(x.shape, x.dtype, last)
-    dw = tensors.dense_outline(
-        w.shape, w.dtype, tensors.is_channels_last(w) if last is None else last
-    )
-    db = tensors.dense_outline((problem.K,), dy.dtype, False) if needed[2] else None
-
-    def planned(problem: Problem, *operands: Tensor | None) -> Plan:
-        return make_plan(problem, operands, plan.device, plan.gpu, plan.kernel, insist=False)
-
-    def on(gradient: Tensor, db: Tensor | None) -> tuple[Plan | None, Plan | None]:
-        backward = dataclasses.replace(adjoint(problem), layout=tensors.layout_of(dy))
-        pair = (gradient, x) if problem.transposed else (x, gradient)
-        of_weight = weight_gradient_of(problem)
-        if problem.transposed:
-            of_weight = dataclasses.replace(of_weight, layout=backward.layout)
-        return (
-            planned(backward, gradient, w, None, dx) if needed[0] else None,
-            planned(of_weight, *pair, db, dw) if needed[1] else None,
+    def planned(problem: Problem, result: Tensor, *inputs: Tensor | None) -> Plan:
+        return make_plan(
+            layer._replace(problem=problem, inputs=inputs, result=result, strict=False)
         )
 
-    with_weight = needed[1] and not problem.transposed
-    both = on(dy, db if with_weight else None)
+    def gemms(gradient: Tensor, db: Tensor | None) -> tuple[Plan | None, Plan | None]:
+        backward = dataclasses.replace(adjoint(problem), layout=layout_of(dy))
+        of_weight, pair = weight_gradient_of(problem), (x, gradient)
+        if problem.transposed:
+            of_weight, pair = dataclasses.replace(of_weight, layout=backward.layout), (gradient, x)
+        return (
+            planned(backward, dx, gradient, w, None) if need.input else None,
+            planned(of_weight, dw, *pair, db) if need.weight else None,
+        )
+
+    # Summing `dy` needs only its shape, so any layer that makes such an output describes that.
+    K, ones = problem.K, (1,) * problem.rank
+    summing = describe(dy.shape, (K, 1, *ones), groups=K, dtype=dy.dtype, pass_="bias_gradient")
+    wgrad_sums = need.weight and not problem.transposed
+    both = gemms(dy, db if wgrad_sums else None)
     if all(it and it.rung.reads_channels_last for it in both) and _can_share(dy, problem):
-        copy = tensors.dense_outline(dy.shape, dy.dtype, True)
-        return GradientPlans(*on(copy, None), planned(bias_gradient_problem(dy), dy, db, copy))
-    alone = db is not None and not with_weight
-    return GradientPlans(*both, planned(bias_gradient_problem(dy), dy, db) if alone else None)
+        copy = dense_meta(dy.shape, dy.dtype, True)
+        return GradientPlans(*gemms(copy, None), planned(summing, copy, dy, db), None)
+    alone = None if db is None or wgrad_sums else planned(summing, db, dy)
+    return GradientPlans(*both, None, alone)
 
 
 def _can_share(dy: Tensor, problem: Problem) -> bool:
-    """Whether two rungs would make the same copy of `dy`. In fp32 their scales differ."""
+    """Return whether two rungs would make the same copy of `dy`. Scaled copies differ."""
     return (
-        dy.dtype != torch.float32
+        not problem.format.scaled
         and not dy.movedim(1, -1).is_contiguous()
         and problem.K // problem.groups % CHANNEL_MULTIPLE == 0
         and dy.nbytes <= problem.workspace_bytes // 4
     )
+
+
+def compile_gradients(plans: GradientPlans) -> GradientPlans:
+    """Compile their kernels side by side, which is quicker than one plan after the other."""
+    if not INTERPRETED:
+        load_all([(it, ()) for it in plans.present])
+    return plans
+
+
+def linked_plans(plan: Plan, needed: Sequence[bool]) -> GradientPlans:
+    """Return the gradients' plans that a forward plan keeps. Its first backward pass makes them."""
+    if not (plans := plan.gradients.get(key := tuple(needed))):
+        plans = plan.gradients[key] = compile_gradients(
+            gradient_plans(plan.target, key, plan.channels_last)
+        )
+    return plans
+
+
+def run_gradients(
+    plans: GradientPlans, dy: Tensor, x: Tensor | None, w: Tensor | None,
+    transposed: bool, with_bias: bool,
+) -> Gradients:  # fmt: skip
+    """An operand that no needed gradient reads may be None."""
+    db = dy.new_empty(dy.shape[1]) if with_bias else None
+    if plans.copy_dy:
+        dy = plans.copy_dy.run(dy, db)
+    elif plans.sum_dy:
+        plans.sum_dy.run(dy, out=db)
+    dx, dw = plans.dgrad.run(dy, w, None) if plans.dgrad else None, None
+    if plans.wgrad:
+        large, small = (dy, x) if transposed else (x, dy)
+        dw = plans.wgrad.run(large, small, None if plans.copy_dy or plans.sum_dy else db)
+    return dx, dw, db
+
+
+def gradients_of(
+    plan: Plan, dy: Tensor, x: Tensor | None, w: Tensor | None, needed: Sequence[bool]
+) -> Gradients:
+    """Run the gradients of a forward plan, for an `x` and a `w` like the ones that it ran on."""
+    y, (_, _, with_bias) = plan.target.result, needed
+    if dy.stride() != y.stride() or dy.is_neg():
+        dy = dy.new_empty_strided(y.shape, y.stride()).copy_(dy)
+    return run_gradients(linked_plans(plan, needed), dy, x, w, plan.problem.transposed, with_bias)

@@ -7,10 +7,12 @@ import contextlib
 import copy
 import functools
 import os
+import threading
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
@@ -293,13 +295,51 @@ def hash_kernels(*values: Any, callers: tuple[int, ...] = ()) -> None:
     """Give each kernel among these the same key in the disk cache, whatever compiled before it.
 
     Triton 3.6 and 3.7 count a callee's global constants only if that callee is already hashed,
-    so the callees go first. Pass a launch's arguments too, since a kernel can be one of them.
+    so the callees go first. Pass a launch's arguments too, since they can hold a kernel.
     """
     for it in values:
-        if isinstance(it, JITCallable) and not it.hash and id(it) not in callers:
+        if isinstance(it, tuple):
+            hash_kernels(*it, callers=callers)
+        elif isinstance(it, JITCallable) and not it.hash and id(it) not in callers:
             callees = map(it.__globals__.get, it.fn.__code__.co_names)
             hash_kernels(*callees, callers=(*callers, id(it)))
             _ = it.cache_key
+
+
+LaunchHandler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], bool | None]
+_handlers: dict[int, list[LaunchHandler]] = {}  # by thread. The last one holds
+_patches, _patching = contextlib.ExitStack(), threading.Lock()
+
+
+@contextlib.contextmanager
+def launches_go_to(handler: LaunchHandler) -> Iterator[None]:
+    """Call `handler(kernel, grid, args, keywords)` for each `kernel[grid](...)` of this thread.
+
+    The launch is made only if the handler returns True. Triton has no hook that can stop a launch,
+    so its `run` is wrapped while any thread is inside such a block.
+    """
+
+    def wrapped(run: Callable[..., Any]) -> Callable[..., Any]:
+        def handled(kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+            own = _handlers.get(threading.get_ident())
+            if not own or own[-1](kernel, grid, args, keywords):
+                return run(kernel, *args, grid=grid, warmup=warmup, **keywords)
+
+        return handled
+
+    with _patching:
+        for kind in () if _handlers else KERNEL_TYPES:
+            _patches.enter_context(mock.patch.object(kind, "run", wrapped(kind.run)))
+        (own := _handlers.setdefault(threading.get_ident(), [])).append(handler)
+    try:
+        yield
+    finally:
+        with _patching:
+            own.pop()
+            if not own:
+                del _handlers[threading.get_ident()]
+            if not _handlers:
+                _patches.close()
 
 
 def compile_kernel(kernel: triton.JITFunction, *args: Any, **options: Any) -> Any:

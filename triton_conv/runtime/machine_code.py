@@ -1,7 +1,7 @@
 """What the compiler makes of a call, for a GPU that need not be present.
 
 Compiling for an absent GPU replaces Triton's driver, and cannot work in the interpreter, so it
-belongs in a process of its own: see `workers.py`.
+belongs in a process of its own: see tuning/workers.py.
 """
 
 import collections
@@ -11,7 +11,6 @@ import subprocess
 import tempfile
 from typing import NamedTuple
 
-import torch
 import triton
 
 from triton_conv.autotune.gpus import Architecture, Gpu
@@ -19,7 +18,7 @@ from triton_conv.autotune.registry import EVERY_RUNG
 from triton_conv.core.problem import Problem
 from triton_conv.lowering.passes import whole_call
 from triton_conv.runtime.compiling import Variant, variant_of
-from triton_conv.runtime.plan import dense_operands
+from triton_conv.runtime.plan import dense_target
 from triton_conv.runtime.recorder import record
 
 
@@ -42,7 +41,7 @@ class Resources(NamedTuple):
     tensor_memory: int  # columns of a program
 
     def shortage(self, architecture: Architecture) -> str | None:
-        """Why the kernel cannot load there, or None if it can."""
+        """Return why the kernel cannot load there, or None if it can."""
         if self.shared > architecture.shared_bytes:
             kib = math.ceil(self.shared / 1024)
             return f"needs {kib} KiB of shared memory, of {architecture.shared_kib}"
@@ -54,11 +53,10 @@ class Resources(NamedTuple):
 
 
 def kernels_of(call: Call) -> dict[str, tuple[Variant, int]]:
-    """Each compiled kernel that the call needs and its programs, by key and in order."""
+    """Return each compiled kernel that the call needs and its programs, by key and in order."""
     launcher = whole_call(call.problem, EVERY_RUNG[call.rung].on(call.gpu), call.config)
-    program = record(launcher, dense_operands(call.problem, call.bias), torch.device("meta"))
-    if program is None:
-        raise ValueError("the launcher cannot be recorded, so its kernels are not known")
+    target = dense_target(call.problem, call.gpu, call.bias)
+    program = record(launcher, [*target.inputs, target.result], target.device)
     kernels: dict[str, tuple[Variant, int]] = {}
     for launch in program.launches:
         variant = variant_of(launch)
@@ -83,6 +81,13 @@ def resources(kernel: triton.compiler.CompiledKernel) -> Resources:
 
 
 def instructions(kernel: triton.compiler.CompiledKernel) -> collections.Counter[str]:
-    """How often each instruction stands in the machine code; a loop's body counts once."""
+    """Count each instruction in the machine code. A loop's body counts once."""
     sass = _cuobjdump(kernel, "-sass")
     return collections.Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+ )?([A-Z0-9_]+)", sass))
+
+
+def anonymous_ptx(kernel: triton.compiler.CompiledKernel) -> str:
+    """Return its PTX with no names, line numbers or comments, which a rename or a move changes."""
+    code = kernel.asm["ptx"].partition(".section")[0]  # debugging information follows
+    code = re.sub(r"//.*|^\s*(\.loc|\.file|\$L__(tmp|func)).*", "", code, flags=re.MULTILINE)
+    return " ".join(re.sub(rf"\b{kernel.name}(?=\b|_param_)", "", code).split())

@@ -7,26 +7,58 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
 from triton_conv.autotune import configs, gpus, registry
+from triton_conv.autotune.gpus import Gpu
+from triton_conv.autotune.registry import rung_for_pass
 from triton_conv.autotune.rung import Rung
 from triton_conv.autotune.select import Choice, config_for
 from triton_conv.core.problem import Problem, Refusal
 from triton_conv.lowering.passes import as_run_by, core_of, whole_call
-from triton_conv.runtime import dispatch, internals, tensors
+from triton_conv.runtime import dispatch, internals
 from triton_conv.runtime.compiling import Report, Variant, compile_all, variants_of
 from triton_conv.runtime.internals import current_device, is_profiling
-from triton_conv.runtime.program import Program
 from triton_conv.runtime.recorder import record
-from triton_conv.runtime.replay import Operands, Replay
+from triton_conv.runtime.replay import Replay, Tensors
+from triton_conv.runtime.tensors import dense_meta, meta_like, with_memory
 
-Tensor = torch.Tensor
-Listener = Callable[["Plan", Operands], bool]  # it answers whether the call is to be made
 LOW_ADDRESSES = 2**36  # a tensor with no memory has its offset for an address
+
+
+class PlanTarget(NamedTuple):
+    """What a plan is made for. Its tensors are meta tensors."""
+
+    problem: Problem
+    # fprop: x, w and the bias; then the residual, or else what `Rung.prepare` made of the weight.
+    # wgrad: x, dy and the bias's gradient. The bias's gradient alone: dy.
+    inputs: Tensors
+    result: Tensor
+    device: torch.device
+    gpu: Gpu | None
+    kernel: str = "auto"  # or a rung's name
+    strict: bool = True  # if not, `auto` takes over where that rung refuses
+
+
+def target_of(
+    problem: Problem, inputs: Tensors, result: Tensor, kernel: str = "auto", strict: bool = True
+) -> PlanTarget:
+    """Return the target of a call on these tensors. The first input has the device."""
+    first, *_ = inputs
+    assert first is not None
+    metas = [None if it is None else meta_like(it) for it in inputs]
+    device = first.device
+    return PlanTarget(
+        problem, metas, meta_like(result), device, gpus.gpu_of(device), kernel, strict
+    )
+
+
+# It hears of each call with its inputs and its result, and answers whether the call is to be made.
+Listener = Callable[["Plan", Tensors, Tensor], bool]
 _listener = contextvars.ContextVar[Listener | None]("listener", default=None)
 
 
@@ -34,56 +66,67 @@ _listener = contextvars.ContextVar[Listener | None]("listener", default=None)
 class Plan:
     """For tensors of one shape, layout, dtype and device. It holds none of their data."""
 
-    problem: Problem
-    core: Problem  # the problem that the rung runs
-    kernel: str  # as it was asked for: a rung's name, or "auto"
+    target: PlanTarget
     rung: Rung
     config: triton.Config
     source: str  # of the config
-    operands: Operands  # meta tensors, the result last
-    device: torch.device
-    gpu: gpus.Gpu | None
     named: bool  # whether the caller chose the rung. If not, a transform runs under its guard
 
     def __post_init__(self) -> None:
-        result = self.operands[-1]
-        assert result is not None
+        self.problem = self.target.problem
+        self.device = self.target.device
+        self.gpu = self.target.gpu
         self.gradients: dict[tuple[bool, ...], Any] = {}  # `GradientPlans`, by which are needed
         self.channels_last: bool | None = None  # of the gradients, if the caller dictates it
+        result = self.target.result
         self._allocate = internals.allocator(self.device)
         self._result = tuple(result.shape), result.stride(), result.dtype
         self._index = self.device.index if self.device.type == "cuda" else None
         self._too_large: list[tuple[Rung, triton.Config]] = []  # their kernels could not load
         self._record()
 
+    @property
+    def core(self) -> Problem:
+        """The problem that the rung runs."""
+        return as_run_by(self.rung, core_of(self.problem))
+
+    @property
+    def guarded(self) -> bool:
+        return self.rung.guarded is not None and not self.named
+
+    @property
+    def launches(self) -> int:
+        return len(self.program.steps)
+
     def _record(self) -> None:
         rung = self.rung
         if rung.guarded and self.guarded:
             rung = dataclasses.replace(rung, launch=rung.guarded)
         call = whole_call(self.problem, rung.on(self.gpu), self.config)
-        launcher = (lambda *it: call(*self._without_held(it))) if self._too_large else call
-        self.program: Program | None = record(launcher, self.operands, self.device)
-        self._replay: Any = (
-            Replay(self.program, self.device) if self.program else SimpleNamespace(run=launcher)
-        )
 
-    def _without_held(self, operands: Operands) -> Operands:
+        def launcher(*tensors: Tensor | None) -> None:
+            *inputs, result = tensors
+            call(*(self._without_prepared(inputs) if self._too_large else inputs), result)
+
+        self.program = record(launcher, [*self.target.inputs, self.target.result], self.device)
+        self._replay: Any = Replay(self.program, self.device)
+
+    def _without_prepared(self, inputs: Tensors) -> Tensors:
         """What `prepare` holds suits only the rung, the config and the chunks it was made for."""
-        holds = operands[4:] and not self.problem.has_residual
-        return [*operands[:3], operands[-1]] if holds else operands
+        return inputs if self.problem.has_residual else inputs[:3]
 
     def run(self, *inputs: Tensor | None, out: Tensor | None = None) -> Tensor:
-        """The tensors must be like `operands`, and none may be a lazily negated view."""
+        """The tensors must be like the target's, and none may be a lazily negated view."""
         if self._index is not None and self._index != current_device():
             with torch.cuda.device(self._index):  # kernels launch on the current device
                 return self.run(*inputs, out=out)
         for tensor in inputs:
             if tensor is not None and tensor.data_ptr() < LOW_ADDRESSES:
-                inputs = tuple(map(tensors.with_memory, inputs))
+                inputs = tuple(map(with_memory, inputs))
                 break
         if out is None:
             out = self._allocate(*self._result)
-        if (listener := _listener.get()) is None or listener(self, (*inputs, out)):
+        if (listener := _listener.get()) is None or listener(self, inputs, out):
             if is_profiling():
                 with torch.profiler.record_function(f"triton_conv::{self.rung.name}"):
                     self._launch(*inputs, out)
@@ -91,19 +134,19 @@ class Plan:
                 self._launch(*inputs, out)
         return out
 
-    def _launch(self, *operands: Tensor | None) -> None:
+    def _launch(self, *tensors: Tensor | None) -> None:
         try:
-            self._replay.run(*operands)
+            self._replay.run(*tensors)
         except torch.OutOfMemoryError:
-            if not self._run_leaner(operands):
+            if not self._run_leaner(tensors):
                 raise
         except internals.OutOfResources:
             if not self._fall_back():
                 raise
-            self._launch(*operands)
+            self._launch(*tensors)
 
     def variants(self, misalignments: Sequence[int] = ()) -> list[Variant]:
-        return variants_of(self.program, misalignments) if self.program else []
+        return variants_of(self.program, misalignments)
 
     def load(self, misalignments: Sequence[int] = ()) -> None:
         """Compile and load the kernels that a call would, with the same fallback."""
@@ -124,7 +167,7 @@ class Plan:
         self._too_large.append((self.rung, self.config))
         core = core_of(self.problem)
         for rung in (self.rung, *([] if self.named else dispatch.reserves(core, self.gpu))):
-            config = rung.space.default(own := as_run_by(rung, core), self.gpu)
+            config = rung.space.default(as_run_by(rung, core), self.gpu)
             if (rung, config) in self._too_large:
                 continue
             if self.source == "prepare" and self.rung.prepare:
@@ -133,43 +176,38 @@ class Plan:
                     "layer will use a smaller one, and transform its weight in every call",
                     stacklevel=1,  # the user's frame lies at no fixed depth
                 )
-            self.rung, self.core, self.config, self.source = rung, own, config, "default"
+            self.rung, self.config, self.source = rung, config, "default"
             self._record()
             return True
         return False
 
-    def _run_leaner(self, operands: Operands) -> bool:
-        """Find a plan whose workspace fits the free memory. It then stands in for this one."""
-        own = self._without_held
-        size = self.program.workspace_bytes if self.program else 0
-        given = Choice(self.config, "argument") if self.source == "argument" else None
+    def _run_leaner(self, tensors: Tensors) -> bool:
+        """Find a plan whose workspace fits the free memory. It then runs in place of this one."""
+
+        def own(*given: Tensor | None) -> Tensors:
+            *inputs, result = given
+            return *self._without_prepared(inputs), result
+
+        size, inputs = self.program.workspace_bytes, self._without_prepared(self.target.inputs)
+        choice = Choice(self.config, "argument") if self.source == "argument" else None
         for limit in (size // 2, size // 4, size // 8, size // 16, size // 64, 0):
             problem = dataclasses.replace(self.problem, workspace_bytes=limit)
             try:
-                how = self.device, self.gpu, self.kernel, given, self.named
-                leaner = make_plan(problem, own(self.operands), *how)
-                if not leaner.program or leaner.program.workspace_bytes >= size:
+                target = self.target._replace(problem=problem, inputs=inputs, strict=self.named)
+                leaner = make_plan(target, choice)
+                if leaner.program.workspace_bytes >= size:
                     continue
                 size = leaner.program.workspace_bytes
-                leaner._replay.run(*own(operands))
+                leaner._replay.run(*own(*tensors))
             except (Refusal, torch.OutOfMemoryError):
                 continue
-            self._replay = SimpleNamespace(run=lambda *it, plan=leaner: plan._launch(*own(it)))
+            self._replay = SimpleNamespace(run=lambda *it, plan=leaner: plan._launch(*own(*it)))
             return True
         return False
 
-    @property
-    def guarded(self) -> bool:
-        return self.rung.guarded is not None and not self.named
-
-    @property
-    def launches(self) -> int:
-        """One that cannot be recorded counts as many, since its launcher runs on every call."""
-        return len(self.program.steps) if self.program else 20
-
 
 def load_all(plans: Sequence[tuple[Plan, Sequence[int]]], report: Report | None = None) -> None:
-    """`Plan.load` for each plan and its operands' misalignments, compiling side by side."""
+    """Do `Plan.load` for each plan and its misalignments, compiling side by side."""
     for device in dict.fromkeys(plan.device for plan, _ in plans):
         own = [(plan, misalignments) for plan, misalignments in plans if plan.device == device]
         try:
@@ -189,72 +227,61 @@ def heard_by(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def make_plan(
-    problem: Problem, operands: Operands, device: torch.device, gpu: gpus.Gpu | None,
-    kernel: str, given: Choice | None = None, insist: bool = True, rung: Rung | None = None,
-) -> Plan:  # fmt: skip
+def make_plan(target: PlanTarget, given: Choice | None = None, rung: Rung | None = None) -> Plan:
     """`rung` settles what "auto" stands for. A `given` config is for it, or for the named rung."""
-    core = core_of(problem)
-    operands = [None if tensor is None else tensors.outline(tensor) for tensor in operands]
-    plans: dict[str, Plan] = {}
+    core, gpu = core_of(target.problem), target.gpu
 
+    @functools.cache
     def plan_on(it: Rung) -> Plan:
-        if it.name not in plans:
-            named = kernel != "auto" and it is registry.rung_for_pass(kernel, core)
-            own = as_run_by(it, core)
-            config, source = given if given and (named or rung) else config_for(it, own, gpu)
-            if source == "argument" and (reason := it.space.misfit(config, own)):
-                raise Refusal(f"config does not fit this problem: {reason}")
-            if source == "prepare" and not it.prepare and it.space.misfit(config, own):
-                config, source = config_for(it, own, gpu)  # it was chosen for another input
-            if gpu and gpu.amd:  # its compiler has no cap on registers
-                config = configs.from_json(configs.to_json(config) | {"maxnreg": None})
-            plans[it.name] = Plan(
-                problem, own, kernel, it, config, source, operands, device, gpu, named
-            )
-        return plans[it.name]
+        named = target.kernel != "auto" and it is rung_for_pass(target.kernel, core)
+        own = as_run_by(it, core)
+        config, source = given if given and (named or rung) else config_for(it, own, gpu)
+        if source == "argument" and (reason := it.space.cannot_implement(config, own)):
+            raise Refusal(f"config does not fit this problem: {reason}")
+        if source == "prepare" and not it.prepare and it.space.cannot_implement(config, own):
+            config, source = config_for(it, own, gpu)  # it was chosen for another input
+        if gpu and gpu.amd:  # its compiler has no cap on registers
+            config = configs.from_json(configs.to_json(config) | {"maxnreg": None})
+        return Plan(target, it, config, source, named)
 
-    if problem.pass_ == "bias_gradient":
-        return plan_on(dispatch.bias_gradient_rung(core, gpu))
-    if problem.pass_ == "weight_gradient" and rung:
+    if rung and core.pass_ == "weight_gradient":
         return plan_on(rung)
-    choose = (
-        dispatch.weight_gradient_rung
-        if problem.pass_ == "weight_gradient"
-        else dispatch.forward_rung
-    )
-    asked = rung.name if rung else kernel
-    plan = plan_on(choose(core, gpu, asked, insist, lambda it: plan_on(it).launches))
-    if not plan.named and device.type != "meta":
-        dispatch.warn_if_far_slower(core, plan.rung, gpu)
+    asked = rung.name if rung else target.kernel
+    chosen = dispatch.choose_rung(core, gpu, asked, target.strict, lambda it: plan_on(it).launches)
+    plan = plan_on(chosen)
+    if not plan.named and target.device.type != "meta":
+        dispatch.warn_if_far_slower(core, chosen, gpu)
     return plan
 
 
-def dense_operands(problem: Problem, bias: bool) -> Operands:
-    """Meta tensors for any pass but the bias's gradient, all in its layout."""
+def dense_target(problem: Problem, gpu: Gpu | None, bias: bool = False) -> PlanTarget:
+    """Return a target on the meta device, with all of its tensors in the problem's layout."""
     last = problem.layout == "channels_last"
-    like = functools.partial(tensors.dense_outline, dtype=problem.dtype, channels_last=last)
-    biases = tensors.dense_outline((problem.K,), problem.dtype, False) if bias else None
+    like = functools.partial(dense_meta, dtype=problem.dtype, channels_last=last)
+    x, w = like(problem.input_shape), like(problem.weight_shape)
+    biases = like((problem.K,), channels_last=False)
     y = like(problem.output_shape, channels_last=last and problem.rank > 1)  # as in torch
+    inputs, result = [x, w, biases if bias else None, *[y] * problem.has_residual], y
     if problem.pass_ == "weight_gradient":
-        return like(problem.input_shape), y, biases, like(problem.weight_shape)
-    added = [y] * problem.has_residual
-    return like(problem.input_shape), like(problem.weight_shape), biases, *added, y
+        inputs, result = [x, y, biases if bias else None], w
+    elif problem.pass_ == "bias_gradient":
+        inputs, result = [x], biases
+    return PlanTarget(problem, inputs, result, torch.device("meta"), gpu)
 
 
 def sketch(
-    problem: Problem, gpu: gpus.Gpu | None, kernel: str = "auto",
-    config: triton.Config | None = None, bias: bool = False, insist: bool = True,
+    problem: Problem, gpu: Gpu | None, kernel: str = "auto",
+    config: triton.Config | None = None, bias: bool = False, strict: bool = True,
 ) -> Plan:  # fmt: skip
-    """A plan to look at and not to run: it needs no tensors, and the GPU need not be present."""
-    operands, given = dense_operands(problem, bias), given_config(kernel, config, problem)
-    return make_plan(problem, operands, torch.device("meta"), gpu, kernel, given, insist)
+    """Make a plan to look at and not to run. It needs no tensors, and no GPU that is present."""
+    target = dense_target(problem, gpu, bias)._replace(kernel=kernel, strict=strict)
+    return make_plan(target, given_config(kernel, config, problem))
 
 
 def given_config(
     kernel: str, config: triton.Config | None, problem: Problem | None = None
 ) -> Choice | None:
-    """A caller's `config` argument, checked and copied. With no problem, for a forward pass."""
+    """Check and copy a caller's `config` argument. With no problem, it is for a forward pass."""
     if config is None:
         return None
     registry.check_name(kernel)

@@ -1,13 +1,11 @@
-"""Turning a launcher into a `Program`, by running it once on stand-ins for its tensors.
+"""Turning a launcher into a `Program`, by running it once on fake tensors.
 
-The launcher is ordinary code that says `kernel[grid](...)`. A kernel that is handed stand-ins notes
-the launch in their recording, and does not run.
+The launcher is ordinary code that says `kernel[grid](...)`. While it is being recorded, such a
+launch is written down and does not run.
 """
 
 import collections
 import dataclasses
-import functools
-import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,10 +13,10 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-import triton_conv.lowering.passes  # noqa: F401
 from triton_conv.core.problem import cdiv
 from triton_conv.runtime.compiling import Threads
-from triton_conv.runtime.internals import KERNEL_TYPES, hash_kernels
+from triton_conv.runtime.fake_tensor import FakeTensor, Unrecordable
+from triton_conv.runtime.internals import launches_go_to
 from triton_conv.runtime.program import (
     Descriptor,
     Launch,
@@ -29,10 +27,8 @@ from triton_conv.runtime.program import (
     leaves,
     replaced,
 )
-from triton_conv.runtime.stand_in import StandIn, Unrecordable
 
 Tensor = torch.Tensor
-KERNELS = "triton_conv.kernels."
 
 
 class Recording:
@@ -47,15 +43,15 @@ class Recording:
     def _next_buffer(self) -> int:
         return self.operands + len(self.scratch) + len(self.outside)
 
-    def allocate(self, outline: Tensor) -> StandIn:
-        self.scratch[buffer := self._next_buffer()] = outline.untyped_storage().nbytes()
-        return StandIn(self, buffer, outline)
+    def allocate(self, meta: Tensor) -> FakeTensor:
+        self.scratch[buffer := self._next_buffer()] = meta.untyped_storage().nbytes()
+        return FakeTensor(self, buffer, meta)
 
-    def _pointer(self, tensor: StandIn | Tensor | TensorDescriptor) -> Pointer:
+    def _pointer(self, tensor: FakeTensor | Tensor | TensorDescriptor) -> Pointer:
         if isinstance(tensor, TensorDescriptor):
             seen = map(tuple, (tensor.shape, tensor.strides, tensor.block_shape))
             return Descriptor(*vars(self._pointer(tensor.base)).values(), *seen)
-        if isinstance(tensor, StandIn):
+        if isinstance(tensor, FakeTensor):
             return tensor.pointer
         known = (buffer for buffer, held in self.outside.items() if held() is tensor)
         self.outside[buffer := next(known, self._next_buffer())] = weakref.ref(tensor)
@@ -66,14 +62,14 @@ class Recording:
         if not given.keys() >= set(kernel.arg_names):
             raise Unrecordable("a launch that leaves out an argument")
         x, y, z = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
-        tensors = StandIn | Tensor | TensorDescriptor
+        tensors = FakeTensor | Tensor | TensorDescriptor
         args = replaced(tuple(map(given.pop, kernel.arg_names)), self._pointer, tensors)
         self.steps.append(Launch(kernel, (x, y, z), args, given))
 
     def note_call(self, function: Callable[..., Any], args: Any, keywords: Any) -> None:
-        if [*leaves(tuple(keywords.values()), StandIn)]:
+        if [*leaves(tuple(keywords.values()), FakeTensor)]:
             raise Unrecordable("a tensor that is passed to torch by keyword")
-        args = replaced(args, self._pointer, StandIn | Tensor)
+        args = replaced(args, self._pointer, FakeTensor | Tensor)
         self.steps.append(TorchCall(function, args, keywords))
 
     def finish(self) -> Program:
@@ -97,57 +93,28 @@ class Recording:
 
 
 def record(
-    launcher: Callable[..., None], operands: Sequence[Tensor | None], device: torch.device
-) -> Program | None:
-    """What `launcher(*operands)` would do, for meta tensors. None if it cannot be recorded."""
+    launcher: Callable[..., object], operands: Sequence[Tensor | None], device: torch.device
+) -> Program:
+    """Return what `launcher(*operands)` would do, for meta tensors."""
+    recording = Recording(len(operands), device)
+    fakes = [it if it is None else FakeTensor(recording, i, it) for i, it in enumerate(operands)]
 
-    def attempt() -> Program | None:
-        recording = Recording(len(operands), device)
-        try:
-            launcher(
-                *(it if it is None else StandIn(recording, i, it) for i, it in enumerate(operands))
-            )
-            return recording.finish()
-        except (Unrecordable, TypeError):  # if the TypeError is a bug, a real run raises it again
-            return None
+    def run() -> None:
+        with launches_go_to(recording.note_launch):
+            launcher(*fakes)
 
     # A new thread has none of torch's modes. Above all, a table that the launcher makes there does
     # not land in the memory pool of a CUDA graph that torch.compile is warming up.
     with Threads(1) as thread:
-        return thread.submit(attempt).result()
-
-
-@functools.cache
-def _recordable(kind: Any) -> type:
-    def launcher_for(self: Any, grid: Any) -> Callable[..., Any]:
-        def launch(*args: Any, **keywords: Any) -> Any:
-            for tensor in leaves((*args, *keywords.values()), StandIn):
-                return tensor.recording.note_launch(self, grid, args, keywords)
-            hash_kernels(self, *args, *keywords.values())
-            return kind.__getitem__(self, grid)(*args, **keywords)
-
-        return launch
-
-    return type(kind.__name__, (kind,), {"__getitem__": launcher_for})
-
-
-def make_recordable(*modules: Any) -> None:
-    """Teach the kernels of these modules to note a launch on stand-ins. Real tensors still run."""
-    for module in modules:
-        for kernel in vars(module).values():
-            if type(kernel) in KERNEL_TYPES:
-                kernel.__class__ = _recordable(kernel.__class__)
-
-
-# By now the lowerings and the registry have imported every kernel of the package.
-make_recordable(*(it for name, it in [*sys.modules.items()] if name.startswith(KERNELS)))
+        thread.submit(run).result()
+    return recording.finish()
 
 
 ALIGNMENT = 256  # bytes: whole cache lines, as if each had its own allocation
 
 
 def lay_out(steps: Sequence[Step], sizes: Mapping[int, int]) -> tuple[dict[int, int], int]:
-    """The offset of each buffer of `sizes` that the steps use, and the bytes of all together.
+    """Return the offset in the workspace of each buffer that the steps use, and its whole size.
 
     A buffer lives until its last step, and takes the lowest gap that is free. So the chunks of a
     large problem use the same memory, one after the other. Buffers get their places in the order

@@ -26,10 +26,10 @@ from triton_conv.runtime.program import Descriptor, Launch, Pointer, Program, le
 
 KEPT_ENCODINGS = 64  # of one launch's descriptors. torch's allocator gives out the same addresses
 STREAM = object()  # stands for the stream of a call
-Operands = Sequence[torch.Tensor | None]
+Tensors = Sequence[torch.Tensor | None]  # a call's inputs, and last its result
 
 
-def misalignments_of(operands: Operands) -> tuple[int, ...]:
+def misalignments_of(operands: Tensors) -> tuple[int, ...]:
     """Their addresses modulo 16; empty in the usual case, where the widest loads suit them all."""
     found = tuple(0 if it is None else it.data_ptr() % WIDEST_LOAD for it in operands)
     return found if any(found) else ()
@@ -61,7 +61,7 @@ class Replay:
         # The first usual call puts its script here, so that later ones go straight to it.
         self.run: Callable[..., None] = self._interpret if INTERPRETED else self._find_script
 
-    def _aligned(self, operands: Operands) -> Operands:
+    def _aligned(self, operands: Tensors) -> Tensors:
         """TMA reads only from an aligned address, so a tensor that starts elsewhere is copied."""
         steps = self._program.steps
         described = {it.buffer for step in steps for it in leaves(step.args, Descriptor)}
@@ -88,7 +88,7 @@ class Replay:
         _copy_back(operands[-1], given[-1])
 
     def _write_script(
-        self, operands: Operands, misalignments: tuple[int, ...], hooks: bool
+        self, operands: Tensors, misalignments: tuple[int, ...], hooks: bool
     ) -> Callable[..., None]:
         program, count = self._program, len(operands)
         variants = variants_of(program, misalignments)

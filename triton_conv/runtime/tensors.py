@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from triton_conv.autotune.gpus import INTERPRETED
-from triton_conv.core.problem import DTYPE_NAMES, Layout
+from triton_conv.core.formats import DTYPE_NAMES
+from triton_conv.core.problem import Layout
 from triton_conv.runtime.internals import is_lazy_zeros, suggest_memory_format
 
 
@@ -57,7 +58,7 @@ def with_memory(tensor: torch.Tensor | None) -> torch.Tensor | None:
         return tensor
     if not is_lazy_zeros(tensor):
         raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: was it freed?")
-    size = outline(tensor).untyped_storage().nbytes() // tensor.element_size()
+    size = meta_like(tensor).untyped_storage().nbytes() // tensor.element_size()
     zeros = torch.zeros(size, dtype=tensor.dtype, device=tensor.device)
     return zeros.as_strided(tensor.shape, tensor.stride())
 
@@ -87,18 +88,18 @@ def result_format(x: torch.Tensor, w: torch.Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def outline(tensor: torch.Tensor) -> torch.Tensor:
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
     """A meta tensor: the shape, strides and dtype, with no memory behind them."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def dense_outline(shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> torch.Tensor:
+def dense_meta(shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> torch.Tensor:
     if not channels_last:
         return torch.empty(shape, dtype=dtype, device="meta")
     return torch.empty((shape[0], *shape[2:], shape[1]), dtype=dtype, device="meta").movedim(-1, 1)
 
 
-def result_outline(x: torch.Tensor, w: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def result_meta(x: torch.Tensor, w: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.empty(shape, dtype=x.dtype, device="meta", memory_format=result_format(x, w))
 
 

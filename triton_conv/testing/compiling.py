@@ -64,7 +64,7 @@ def compile_call(
     call: Callable[[], object], gpu: Gpu, count_instructions: bool = False
 ) -> list[Compiled]:
     """Each kernel that the call launches, under each of its configs."""
-    internals.AbsentGpu(10 * gpu.capability[0] + gpu.capability[1]).activate()
+    internals.AbsentGpu(gpu.arch).activate()
     first = dry_run(call)
     tuned = {pin.kernel for pin in first.allowed}
     jobs = [(NO_PIN, it) for it in first.launches if it.kernel.__name__ not in tuned]

@@ -18,7 +18,7 @@ PROPERTIES = SimpleNamespace(
     name=GPU.name,
     major=GPU.capability[0],
     minor=GPU.capability[1],
-    multi_processor_count=GPU.multiprocessors,
+    multi_processor_count=GPU.sms,
 )
 ANSWERS = {  # of the functions of `torch.cuda`
     "synchronize": None,

@@ -13,7 +13,7 @@ from unittest import mock
 
 import triton
 
-from triton_conv.runtime.internals import KERNEL_TYPES, Autotuner, is_skippable
+from triton_conv.runtime.internals import Autotuner, is_skippable, launches_go_to
 
 TABLE = (
     "CONFIGS"  # an export has no autotuner, but a dict of this name with a config for each shape
@@ -125,16 +125,13 @@ def dry_run(call: Callable[[], object], pin: Pin = NO_PIN) -> DryRun:
     """Run the file's host code, and note its launches without making them."""
     launches = []
 
-    def note(kernel: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
+    def note(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         parameters = inspect.signature(kernel.fn).parameters
         given = {name: it.default for name, it in parameters.items()}
         given |= dict(zip(parameters, args, strict=False)) | options
         grid = tuple(grid(given) if callable(grid) else grid)
         launches.append(Launch(kernel, grid, args, options, _has_allocator()))
 
-    with contextlib.ExitStack() as stack:
-        for kind in KERNEL_TYPES:
-            stack.enter_context(mock.patch.object(kind, "run", note))
-        allowed = stack.enter_context(pinned(pin))
+    with launches_go_to(note), pinned(pin) as allowed:
         call()
     return DryRun(launches, allowed)

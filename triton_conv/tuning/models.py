@@ -1,4 +1,4 @@
-"""`triton_conv.tune`: find the convolutions that a model runs, and tune each."""
+"""Tuning from Python: `triton_conv.tune`, and `cudnn_convolution` with `benchmark=True`."""
 
 import functools
 import warnings
@@ -6,21 +6,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from triton_conv import api
 from triton_conv.autotune import registry
+from triton_conv.autotune.rung import Rung
 from triton_conv.core.problem import Problem
-from triton_conv.pytorch import takeover
+from triton_conv.pytorch import enabled
 from triton_conv.pytorch.call import call
-from triton_conv.pytorch.rehearsal import check_model, unchanged
+from triton_conv.pytorch.request import ConvRequest
+from triton_conv.pytorch.warm_up import check_model, unchanged
 from triton_conv.runtime.gradients import gradient_plans, needed_by
 from triton_conv.runtime.plan import Listener, Plan, heard_by
-from triton_conv.runtime.replay import Operands
+from triton_conv.runtime.replay import Tensors
 from triton_conv.tuning.session import Ranking, Session, searches
 
 # Each problem, with its device and whether it has a bias, and the rungs that are asked to run it.
-Found = dict[tuple[Problem, torch.device], tuple[bool, dict[str, registry.Rung]]]
+Found = dict[tuple[Problem, torch.device], tuple[bool, dict[str, Rung]]]
 
 COUNTERPARTS = {getattr(torch, n): getattr(api, n) for n in api.__all__ if n.startswith("conv")}
 
@@ -63,16 +66,18 @@ def find_convolutions(
     found: Found = {}
 
     def add(plan: Plan) -> None:
-        wanted = [registry.RUNGS[plan.kernel]] if plan.named else registry.AUTO
+        wanted = [registry.RUNGS[plan.target.kernel]] if plan.named else registry.AUTO
+        _, _, bias, *_ = plan.target.inputs
         for problem, suited in searches(plan.problem, wanted, plan.gpu).items():
-            _, rungs = found.setdefault((problem, plan.device), (plan.operands[2] is not None, {}))
+            _, rungs = found.setdefault((problem, plan.device), (bias is not None, {}))
             rungs |= {rung.name: rung for rung in suited}
 
-    def note(plan: Plan, operands: Operands, run: bool) -> bool:
+    def note(plan: Plan, inputs: Tensors, result: Tensor, run: bool) -> bool:
         if plan.core.pass_ == "forward":
             add(plan)
-            for gradient in gradient_plans(plan, needed_by(operands))[:2] if backward else ():
-                if gradient:
+            if backward:
+                gradients = gradient_plans(plan.target, needed_by(inputs), plan.channels_last)
+                for gradient in filter(None, (gradients.dgrad, gradients.wgrad)):
                     add(gradient)
         return run
 
@@ -91,7 +96,7 @@ class _TorchConvolutions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         y = func(*args, **(kwargs or {}))
         # Under `enabled`, that call has been heard already, with the settings that will run it.
-        if (counterpart := COUNTERPARTS.get(func)) and not takeover.is_enabled():
+        if (counterpart := COUNTERPARTS.get(func)) and not enabled.is_enabled():
             try:
                 with heard_by(self._note):
                     counterpart(*args, **(kwargs or {}))
@@ -117,14 +122,13 @@ def cudnn_convolution(
         raise TypeError(f"weight must be a torch.Tensor, got {type(weight).__name__}")
     if weight.dim() not in (3, 4, 5):
         raise ValueError(f"weight must have 3, 4 or 5 axes, got {list(weight.shape)}")
-    options, precision = (stride, padding, dilation, groups), "tf32" if allow_tf32 else "fp32"
-    run = functools.partial(
-        call, weight.dim() - 2, input, weight, None, options, "auto", precision, None
-    )
+    precision = "tf32" if allow_tf32 else "fp32"
+    request = ConvRequest(weight.dim() - 2, stride, padding, dilation, groups, "auto", precision)
+    run = functools.partial(call, request, input, weight, None)
     if benchmark and _may_tune(input):
         autocast = torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")
         tensors = input.shape, input.stride(), input.dtype, input.device, weight.shape
-        if (key := (tensors, repr(options), precision, autocast)) not in _tuned:
+        if (key := (tensors, repr(request), autocast)) not in _tuned:
             tune(run, None, progress=False)
             _tuned.add(key)
     return run(out)

@@ -16,13 +16,13 @@ from triton_conv.autotune.gpus import INTERPRETED
 from triton_conv.autotune.registry import rung_for_pass
 from triton_conv.autotune.rung import Rung
 from triton_conv.autotune.tuner import Trial
+from triton_conv.bench.case import Case
+from triton_conv.bench.workbench import NO_MEMORY, Workbench
 from triton_conv.core.problem import Problem, without_epilogue
 from triton_conv.lowering.passes import as_run_by, core_of
 from triton_conv.runtime import cache
 from triton_conv.runtime.dispatch import refusal
-from triton_conv.tuning.pruner import Pruner
-from triton_conv.tuning.workbench import NO_MEMORY, Workbench
-from triton_conv.tuning.workers import DIED, Workers
+from triton_conv.tuning.workers import DIED, Pruner, Workers
 
 SAVE_SECONDS = 2  # about the most work that a kill can cost; an interrupt costs none
 INTERPRETER_STEPS = 500  # of one config: a few seconds
@@ -53,7 +53,7 @@ class Ranking:
 
 
 def searches(problem: Problem, rungs: Iterable[Rung], gpu: gpus.Gpu | None) -> Searches:
-    """What to time for each rung that takes the problem.
+    """Return what to time for each rung that takes the problem.
 
     `rungs` are forward ones, which also stand for their gradients. What is timed is the problem
     itself, unless it is a volume and the rung gets it as chunks of images.
@@ -83,7 +83,7 @@ class Session:
                 store.save(self.gpu, [])  # a folder that cannot be written shows before the work
             if self.gpu and not INTERPRETED:
                 stack.enter_context(torch.cuda.device(self._device))
-                workers = stack.enter_context(Workers(self.gpu.capability))
+                workers = stack.enter_context(Workers(self.gpu.arch))
                 self._pruner = Pruner(workers, self.gpu.architecture)
             yield self
 
@@ -93,7 +93,7 @@ class Session:
         tried, waiting = 0, sum(not trial.done for trial in trials)
         if waiting and start < self._deadline:
             self._report(f"{problem.key}: {waiting} configs to try")
-        bench = Workbench(problem, bias, self._device)
+        bench = Workbench(lambda: Case.random(problem, str(self._device), bias))
         try:
             for trial in tuner.search(trials, bench, self._pruner, self._deadline):
                 tried += 1
@@ -145,7 +145,7 @@ class Session:
 
 
 def _entry(problem: Problem, trials: Sequence[Trial]) -> store.Entry:
-    """Of one rung's trials. What went wrong by accident is left out, to be tried again."""
+    """Record one rung's trials. What went wrong by accident is left out, to be tried again."""
     outcomes: dict[str, float | str] = {}
     for trial in trials:
         if trial.ms:

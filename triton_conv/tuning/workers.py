@@ -4,16 +4,20 @@ They are plain subprocesses, because `multiprocessing` would import the user's s
 """
 
 import collections
+import math
 import multiprocessing
 import os
 import queue
 import subprocess
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
+from triton_conv.autotune.gpus import Architecture
+from triton_conv.autotune.tuner import Trial
 from triton_conv.runtime import internals, machine_code
 from triton_conv.runtime.machine_code import Call, Resources
 
@@ -28,8 +32,8 @@ class CompileError(Exception):
 class Workers:
     """Use it in a `with` block. Each kernel is compiled once, however many calls launch it."""
 
-    def __init__(self, capability: tuple[int, int], most: int = MOST_WORKERS) -> None:
-        self._arch = 10 * capability[0] + capability[1]
+    def __init__(self, arch: int, most: int = MOST_WORKERS) -> None:
+        self._arch = arch
         self._count = min(len(os.sched_getaffinity(0)), most)
         self._threads = ThreadPoolExecutor(self._count)
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -122,3 +126,49 @@ def serve(fd: int, arch: int) -> None:
                 error = error.__cause__
             last_line = str(error).strip().rpartition("\n")[2]
             parent.send(CompileError(f"{type(error).__name__}: {last_line}"))
+
+
+MOST_SPILLED = 256  # bytes of a thread. A few spills outside the loop cost nothing
+
+
+class Pruner:
+    """Drops configs by the compiler's report. It compiles while earlier ones are timed."""
+
+    def __init__(self, workers: Workers, architecture: Architecture) -> None:
+        self._workers, self._architecture = workers, architecture
+        self._listed: dict[int, Future[dict[str, int]]] = {}
+        self._may_spill: set[str] = set()  # what would run anyway, so that something is left
+
+    def start(self, trials: Sequence[Trial], deadline: float) -> None:
+        self._listed = {id(trial): self._workers.list_kernels(_call(trial)) for trial in trials}
+        for trial in trials:
+            if not self._listed[id(trial)].exception(_left(deadline)):
+                self._compile(trial)
+
+    def _compile(self, trial: Trial) -> dict[str, Future[Resources]]:
+        keys = self._listed[id(trial)].result()
+        return {key: self._workers.compile(_call(trial), key) for key in keys}
+
+    def objection(self, trial: Trial, deadline: float) -> str | None:
+        try:
+            kernels = {
+                key: job.result(_left(deadline)) for key, job in self._compile(trial).items()
+            }
+        except CompileError as error:
+            return f"does not compile: {error}"
+        if trial.is_default:
+            self._may_spill |= kernels.keys()
+        for key, it in kernels.items():
+            if shortage := it.shortage(self._architecture):
+                return f"{it.kernel} {shortage}"
+            if it.spilled > MOST_SPILLED and key not in self._may_spill:
+                return f"{it.kernel} spills {it.spilled} bytes a thread"
+        return None
+
+
+def _left(deadline: float) -> float | None:
+    return None if deadline == math.inf else max(deadline - time.monotonic(), 0)
+
+
+def _call(trial: Trial) -> Call:
+    return Call(trial.kernel, trial.problem, trial.config, trial.bias, trial.gpu)

@@ -9,10 +9,10 @@ import torch
 from tabulate import tabulate
 
 from triton_conv.autotune.gpus import KNOWN
-from triton_conv.cli.exercise import patterns, race
+from triton_conv.cli.exercise import patterns
 from triton_conv.cli.exercise.catalogue import EXERCISES, Exercise
-from triton_conv.cli.exercise.trial import Run, Trial
-from triton_conv.core.files import UsageError, check_destination, write_atomically
+from triton_conv.cli.exercise.trial import Run, Trial, race
+from triton_conv.core.files import UsageError, check_destination, write_for_user
 from triton_conv.runtime import internals
 from triton_conv.testing import child, compiling, interpreter, source
 from triton_conv.testing.launches import NO_PIN, Pin, dry_run, pinned
@@ -32,10 +32,7 @@ def run(args: argparse.Namespace) -> int:
     path = args.file or Path(f"{exercise.name}.py")
     if not os.path.lexists(path):
         check_destination("the exercise's file", path)
-        try:
-            write_atomically(path, exercise.starter.encode())
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        write_for_user(path, exercise.starter.encode())
         print(f"{exercise.title}\nWrote {path}. Edit it, then run this command again.")
         return 0
 
@@ -48,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
         print("No GPU in use: nothing was timed.")
         return 0
-    *faults, last_line = _in_a_child(race.race, exercise, text)
+    *faults, last_line = _in_a_child(race, exercise, text)
     print(*faults, last_line, sep="\n  ")
     return 1 if faults else 0
 
@@ -87,7 +84,7 @@ def _faults(trial: Trial, run: Run, name: str, pin: Pin) -> list[str]:
     with interpreter.checked(name) as notes, pinned(pin):
         call()
     if not trial.passes(result):
-        suspects = notes.suspects(trial.judge.error(result[None]))
+        suspects = notes.suspects(trial.error_check.error(result[None]))
         return [heading, *patterns.diagnosis(trial, result), *suspects, *notes.faults()]
     return [heading, "The result is right, by luck.", *notes.faults()] if notes.strays else []
 

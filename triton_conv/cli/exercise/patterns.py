@@ -13,7 +13,7 @@ GROSS = 1e-2  # of the result's typical size: an error that no rounding explains
 
 def diagnosis(trial: Trial, result: torch.Tensor) -> list[str]:
     """For a result that does not pass."""
-    exact, name = trial.judge.exact[0], trial.exercise.result
+    exact, name = trial.error_check.exact[0], trial.exercise.result
     errors = ((result - exact).abs() / exact.square().mean().sqrt()).nan_to_num(torch.inf)
     wrong = next(
         mask
@@ -22,7 +22,9 @@ def diagnosis(trial: Trial, result: torch.Tensor) -> list[str]:
     )
     first = tuple(wrong.nonzero()[0].tolist())
     got = "was never written" if result[first] == UNWRITTEN else f"is {result[first]:.9g}"
-    expected = (trial.judge.sequential()[0] if trial.exercise.same_bits_below else exact)[first]
+    expected = (trial.error_check.sequential()[0] if trial.exercise.same_bits_below else exact)[
+        first
+    ]
     spans = [
         f"{letter} = {_ranges(wrong.movedim(axis, 0).flatten(1).any(1))}"
         for axis, letter in enumerate(AXES[name])
@@ -53,7 +55,7 @@ def _suggestions(
     trial: Trial, result: torch.Tensor, wrong: torch.Tensor, worst: float
 ) -> Iterator[str]:
     """The likeliest first."""
-    exact, w = trial.judge.exact[0], trial.case.w
+    exact, w = trial.error_check.exact[0], trial.case.w
     if (result == UNWRITTEN).all():
         yield "Nothing was stored."
     if (result == UNWRITTEN).any():
@@ -62,7 +64,7 @@ def _suggestions(
         yield "These are inf or NaN. Did a value leave fp16's range, or a masked load lack `other`?"
     if not result.any():
         yield "Every element is zero: nothing was added to the sum."
-    if not trial.judge.violation(result[None]):
+    if not trial.error_check.violation(result[None]):
         yield "The values are accurate but their last bits differ: the sum has another order."
     if worst < GROSS:
         yield "About 11 bits are right: the operands were rounded, to TF32 by tl.dot or to fp16."
@@ -81,7 +83,7 @@ def _suggestions(
         ),
     }
     for words, variant in variants.items():
-        other = trial.judge_with(variant).exact[0]
+        other = trial.check_with(variant).exact[0]
         if (result - other).norm() < GROSS * other.norm():
             yield f"This is the right answer for the filter {words}."
 

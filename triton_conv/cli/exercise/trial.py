@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
+from triton_conv.bench import timing
 from triton_conv.bench.case import Case
 from triton_conv.cli.exercise.catalogue import Exercise
-from triton_conv.core.accuracy import Judge, Reference, WeightGradient
+from triton_conv.core.accuracy import ErrorCheck, Reference, WeightGradient
 from triton_conv.core.problem import Problem, adjoint
+from triton_conv.testing import source
 
 Run = Callable[..., None]
 UNWRITTEN = -7.7e37  # what the result holds beforehand: no sum comes to it, and it is not a NaN
@@ -34,10 +36,10 @@ class Trial:
         return self.case.dy
 
     @functools.cached_property
-    def judge(self) -> Judge:
-        return self.judge_with(self.case.w)
+    def error_check(self) -> ErrorCheck:
+        return self.check_with(self.case.w)
 
-    def judge_with(self, w: torch.Tensor) -> Judge:
+    def check_with(self, w: torch.Tensor) -> ErrorCheck:
         case, result = self.case, self.exercise.result
         if result == "dw":
             return WeightGradient(case.x, self.dy, case.problem)
@@ -49,7 +51,7 @@ class Trial:
         """The call, on copies of the data, and the tensor that it writes."""
         x, w, dy, geometry = self.case.x[0], self.case.w, self.dy[0], self.case.problem.geometry
         operands = {"y": (x, w), "dx": (dy, w), "dw": (x, dy)}[self.exercise.result]
-        result = x.new_full(self.judge.exact.shape[1:], UNWRITTEN)
+        result = x.new_full(self.error_check.exact.shape[1:], UNWRITTEN)
         options = geometry.stride[0], geometry.padding.before[0]
         return functools.partial(run, *map(torch.clone, operands), result, *options), result
 
@@ -57,8 +59,22 @@ class Trial:
         """Where an output near zero is not the sequential sum."""
         if not self.exercise.same_bits_below:
             return torch.zeros_like(result, dtype=torch.bool)
-        near_zero = self.judge.exact[0].abs() < self.exercise.same_bits_below
-        return near_zero & (result != self.judge.sequential()[0])
+        near_zero = self.error_check.exact[0].abs() < self.exercise.same_bits_below
+        return near_zero & (result != self.error_check.sequential()[0])
 
     def passes(self, result: torch.Tensor) -> bool:
-        return not (self.judge.violation(result[None]) or self.other_bits(result).any())
+        return not (self.error_check.violation(result[None]) or self.other_bits(result).any())
+
+
+def race(exercise: Exercise, text: str) -> Iterator[str]:
+    """A child's job: one line with the two times, or two lines that say what is wrong."""
+    trial, times = Trial.of(exercise, exercise.layers[-1], "cuda"), []
+    where = f"On {trial.case.problem.key}, {torch.cuda.get_device_name()}:"
+    for version, name in ((text, source.FILE), (exercise.solution, "solution.py")):
+        call, result = trial.bound(source.load(version, name).run)
+        call()
+        if not trial.passes(result):
+            yield from (where, "The result is wrong, which the small shapes did not show.")
+            return
+        times.append(timing.measure(call).ms)
+    yield f"{where} yours takes {times[0]:.3f} ms, the solution {times[1]:.3f} ms."

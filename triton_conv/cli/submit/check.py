@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from triton_conv.autotune import registry
+from triton_conv.autotune.gpus import INTERPRETED
 from triton_conv.bench import leaderboard
 from triton_conv.cli.submit import procedure, rules, sweep
 from triton_conv.cli.submit.rules import Finding
@@ -162,7 +162,7 @@ def show(findings: Iterable[Finding]) -> bool:
 def run(args: argparse.Namespace) -> int:
     if not 0 <= args.seed < 2**62:
         raise UsageError(f"--seed must be at least 0 and below 2**62, got {args.seed}")
-    on_gpu = not registry.INTERPRETED
+    on_gpu = not INTERPRETED
     shown, kept = itertools.tee(findings(read_file(args.file), on_gpu, args.seed, args.timeout))
     failed = show(shown)
     if failed:

@@ -1,13 +1,15 @@
 """Anyone's file as a row of the benchmark, measured in a child process."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from triton_conv.bench import leaderboard
 from triton_conv.bench.case import Case
-from triton_conv.bench.results import Ceilings, Row
+from triton_conv.bench.results import Peaks, Row
 from triton_conv.bench.runner import Runner
 from triton_conv.cli.submit import rules
 from triton_conv.cli.submit.check import read_file
@@ -48,7 +50,7 @@ class Contender(NamedTuple):
 
 
 def _measure(
-    row: Row, problem: Problem, device: str, ceilings: Ceilings | None, cuda_graph: bool
+    row: Row, problem: Problem, device: str, ceilings: Peaks | None, cuda_graph: bool
 ) -> Iterator[child.Step | Row]:
     """On the same data as the other rows. The references are made before the file sets any flag."""
     runner = Runner(case := Case.random(problem, device), ceilings, cuda_graph=cuda_graph)
@@ -56,7 +58,7 @@ def _measure(
     if device == "cuda":
         convolve = source.entry_point(source.load())
         yield child.Step("a call")
-        runner.measure_submission(row, functools.partial(convolve, case.x, case.w))
+        measure_submission(runner, row, functools.partial(convolve, case.x, case.w))
     else:
         yield from _check_each_config(row, runner)
     yield row
@@ -79,7 +81,7 @@ def _check_each_config(row: Row, runner: Runner) -> Iterator[child.Step]:
                 interpreter.checked(most_accesses=MOST_ACCESSES, undefined=0) as notes,
                 pinned(pin),
             ):
-                runner.measure_submission(row, functools.partial(convolve, x, w))
+                measure_submission(runner, row, functools.partial(convolve, x, w))
         except interpreter.TooSlow:
             row.status, row.note = "skipped", "the interpreter would take minutes on this shape"
         except Exception as error:
@@ -94,3 +96,20 @@ def _check_each_config(row: Row, runner: Runner) -> Iterator[child.Step]:
             row.note += "" if pin == NO_PIN else f" ({pin})"
             return
     row.note = f"{len(pins) - skipped} of {len(pins)} configs ran" * (len(pins) > 1)
+
+
+def measure_submission(
+    runner: Runner, row: Row, call: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    """`call` takes the tensor to write into. It is held to a baseline's accuracy."""
+    out = runner.case.poisoned_output()
+    with runner.attempt(row):
+        call(out)  # a first call may differ from the rest, by compiling or capturing
+        with imitation.cuda_on(out.device.type):  # its own tensors start as NaN too
+            y = call(out.fill_(torch.nan))
+        if not isinstance(y, torch.Tensor) or (y.shape, y.device) != (out.shape, out.device):
+            row.status, row.note = "wrong", "it returns no tensor like the output"
+            return
+        runner.check_then_time(row, y.float(), lambda: call(out), runner.baseline_violation)
+        if y is out and row.extra_bytes is not None:
+            row.extra_bytes += out.nbytes  # the call did not allocate its output

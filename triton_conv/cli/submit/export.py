@@ -7,11 +7,13 @@ import textwrap
 from pathlib import Path
 
 import triton_conv
-from triton_conv.autotune import registry, select
+from triton_conv.autotune import select
+from triton_conv.autotune.rung import Rung
 from triton_conv.bench import leaderboard
 from triton_conv.cli import arguments
 from triton_conv.cli.submit import join, rules
-from triton_conv.core.files import UsageError, check_destination, write_atomically
+from triton_conv.core.files import UsageError, check_destination, write_for_user
+from triton_conv.kernels.common.epilogue import Output
 from triton_conv.testing.launches import as_code
 
 TEMPLATE = '''\
@@ -45,7 +47,7 @@ def custom_kernel(data: tuple[torch.Tensor, torch.Tensor, torch.Tensor]) -> torc
     # A shape that is not listed borrows the first config that was made for as large a filter.
     usable = [config for shape, config in CONFIGS.items() if shape[1] >= max(R, S)]
     config = CONFIGS.get((H, R, C, N), usable[0])
-    {launcher}(x, w, None, y, Problem(N, C, H, W, K, R, S), config)
+    {launcher}(x, w, Output(y), Problem(N, C, H, W, K, R, S), config)
     return y
 '''
 
@@ -54,7 +56,7 @@ def header(gpu: str) -> str:
     return f"#!POPCORN leaderboard {leaderboard.NAME}\n#!POPCORN gpu {gpu}\n"
 
 
-def submission(rung: registry.Rung, gpu: str) -> str:
+def submission(rung: Rung, gpu: str) -> str:
     """The file's text, for one of `leaderboard.GPUS`."""
     entries = []
     for problem in leaderboard.TESTS + leaderboard.BENCHMARKS:
@@ -63,7 +65,7 @@ def submission(rung: registry.Rung, gpu: str) -> str:
         config = select.config_for(rung, problem, leaderboard.GPUS[gpu]).config
         entries.append(f"    {leaderboard.as_tuple(problem)}: {as_code(config)},")
 
-    source = join.join([(rung.launch.__module__, rung.launch.__name__)])
+    source = join.join([(it.__module__, it.__name__) for it in (rung.launch, Output)])
     names = ", ".join(f"`{name}`" for name in source.launched)
     parts = "1. Configs", "2. Kernels", "3. Launcher"
     return TEMPLATE.format(
@@ -80,7 +82,7 @@ def submission(rung: registry.Rung, gpu: str) -> str:
     )
 
 
-def cautions(rung: registry.Rung, gpu: str) -> list[str]:
+def cautions(rung: Rung, gpu: str) -> list[str]:
     """Whether a rung passes depends on the order of cuDNN's sum, which may differ between GPUs."""
     measured = leaderboard.MEASURED_ON
     if rung.refusal(leaderboard.RANKED):  # only its lesson's short program takes that shape
@@ -111,13 +113,6 @@ def check_call(gpu: str, flag: str, path: Path, force: bool) -> None:
         raise UsageError(f"{path} exists; add --force to overwrite it")
 
 
-def write(path: Path, content: bytes) -> None:
-    try:
-        write_atomically(path, content)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
-
-
 def run(args: argparse.Namespace) -> int:
     check_call(args.gpu, "-o", args.output, args.force)
     rung = arguments.one_rung(args.kernel, leaderboard.RANKED, leaderboard.GPUS[args.gpu])
@@ -130,7 +125,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"triton-conv: {rung.name} was not exported: {'; '.join(faults)}", file=sys.stderr)
         return 1
 
-    write(args.output, content)
+    write_for_user(args.output, content)
     for text in cautions(rung, args.gpu) + [text for level, text in findings if level != "ok"]:
         print(f"triton-conv: warning: {text}", file=sys.stderr)
     print(f"wrote {args.output}: {rung.name} for the {args.gpu}, {len(content.splitlines())} lines")

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 PACKAGE = "triton_conv"
 PLAIN = "triton_conv.cli.submit.plain"  # its definitions replace those of the same name
+FORMATS_MODULE = "triton_conv.core.formats"
 Symbol = tuple[str, str]  # a module, and a name at its top level
 
 
@@ -111,7 +112,9 @@ def join(roots: Sequence[Symbol]) -> Joined:
     foreign: set[tuple[str, str]] = {("", "torch"), ("", "triton")}
     replaced = {name for it in read_module(PLAIN).definitions for name in it.names}
 
-    def need(module_name: str, name: str) -> None:
+    def need(module_name: str, name: str, always: bool = False) -> None:
+        if (module_name, name) == (PLAIN, "FORMATS") and not always:
+            return  # only `Problem.format` uses it, and most rungs do without that
         module_name = PLAIN if name in replaced else module_name
         module = read_module(module_name)
         if name in module.foreign:
@@ -129,11 +132,11 @@ def join(roots: Sequence[Symbol]) -> Joined:
 
     for root in roots:
         need(*root)
-    order = dict.fromkeys([PLAIN, *(name for root, _ in roots for name in _imported_first(root))])
-    needed = {
-        name: [d for d in read_module(name).definitions if owners.get(d.names[0]) == name]
-        for name in order
-    }
+    used = "".join(it.text for name in {*owners.values()} for it in _owned(name, owners))
+    if "problem.format" in used:
+        need(PLAIN, "FORMATS", always=True)
+    modules = [FORMATS_MODULE, PLAIN, *(it for root, _ in roots for it in _imported_first(root))]
+    needed = {name: _owned(name, owners) for name in modules}
     everything = [it for definitions in needed.values() for it in definitions]
     on_gpu = _kernels_and_their_constants(everything)
     kernels, host = [], []
@@ -141,19 +144,24 @@ def join(roots: Sequence[Symbol]) -> Joined:
         module = read_module(name)
         first = [it for it in definitions if it in on_gpu]
         second = [it for it in definitions if it not in on_gpu]
-        # The modules that all rungs share are not worth a heading on the host.
-        is_shared = (
-            name == PLAIN or not module.path.startswith("kernels/") or "/common/" in module.path
-        )
-        about = banner(module.path, "-", module.docstring)
+        # A module that all rungs share gets no heading: most of what that says is left out here.
+        is_shared = not module.path.startswith("kernels/") or "/common/" in module.path
+        about = "" if is_shared else banner(module.path, "-", module.docstring)
         kernels += [_section(about, first)] * bool(first)
-        heading = "" if is_shared else banner(module.path, "-") if first else about
+        heading = about.partition("\n")[0] if first else about
         host += [_section(heading, second)] * bool(second)
 
     host_uses = {name for it in everything if it not in on_gpu for name in it.uses}
     launched = [it.names[0] for it in on_gpu if it.is_kernel and it.names[0] in host_uses]
     host_text = _without_unused_members("\n\n\n".join(host))
-    return Joined(_import_lines(foreign), "\n\n\n".join(kernels), host_text, launched)
+    kernel_text = "\n\n\n".join(kernels)
+    words = set(re.findall(r"\w+", kernel_text + host_text))
+    foreign = {(origin, what) for origin, what in foreign if not origin or what in words}
+    return Joined(_import_lines(foreign), kernel_text, host_text, launched)
+
+
+def _owned(module: str, owners: dict[str, str]) -> list[Definition]:
+    return [it for it in read_module(module).definitions if owners.get(it.names[0]) == module]
 
 
 def _kernels_and_their_constants(definitions: list[Definition]) -> list[Definition]:
@@ -164,14 +172,16 @@ def _kernels_and_their_constants(definitions: list[Definition]) -> list[Definiti
 
 
 def _without_unused_members(text: str) -> str:
-    """Drop each line of the class `Problem` that sets what nothing reads."""
+    """Drop each method and each optional field of `Problem` and `Output` that nothing uses."""
     lines = text.split("\n")
     classes = [it for it in ast.parse(text).body if isinstance(it, ast.ClassDef)]
-    for member in (line for it in classes if it.name == "Problem" for line in it.body):
-        if isinstance(member, ast.Assign | ast.AnnAssign) and member.value:
+    for member in (line for it in classes if it.name in ("Problem", "Output") for line in it.body):
+        is_method = isinstance(member, ast.FunctionDef)
+        if isinstance(member, ast.FunctionDef | ast.Assign | ast.AnnAssign):
             names = "|".join(_defined(member))
-            if not re.search(rf"(problem|self)\.({names})\b|\b({names})=", text):
-                del lines[member.lineno - 1]
+            is_used = re.search(rf"(problem|out|self)\.({names})\b|\b({names})=", text)
+            if not is_used and (is_method or getattr(member, "value", None)):
+                del lines[member.lineno - 1 - is_method : member.end_lineno]
                 return _without_unused_members("\n".join(lines))
     return text
 

@@ -8,8 +8,8 @@ import sys
 
 from triton_conv.autotune import registry
 from triton_conv.bench import leaderboard
-from triton_conv.cli.submit.export import cautions, check_call, header, write
-from triton_conv.core.files import UsageError
+from triton_conv.cli.submit.export import cautions, check_call, header
+from triton_conv.core.files import UsageError, write_for_user
 
 PROGRAMS = importlib.resources.files("triton_conv") / "programs"
 MAIN = 'if __name__ == "__main__":'
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         choices = ", ".join(program_names())
         raise UsageError(f"--kernel has no short program {args.kernel!r}; choose from {choices}")
     check_call(args.gpu, "the file", args.file, args.force)
-    write(args.file, starter(args.kernel, args.gpu).encode())
+    write_for_user(args.file, starter(args.kernel, args.gpu).encode())
     for text in cautions(registry.RUNGS[args.kernel], args.gpu):
         print(f"triton-conv: warning: {text}", file=sys.stderr)
     print(f"wrote {args.file}, for {leaderboard.NAME} on the {args.gpu}. Edit it, then run:")

@@ -6,9 +6,12 @@ not use is left out.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
+
+from triton_conv.core.formats import FORMATS
 
 
 @dataclasses.dataclass
@@ -34,11 +37,13 @@ class Problem:
     flipped: bool = False
     D, rank, layout, transposed = 1, 2, "nchw", False
     dilation, padded = (1, 1), False
-    dtype, number_format = torch.float32, "fp32"
+    dtype = torch.float32
+    format = FORMATS["fp32"]
     P = property(lambda self: (self.H + self.padding_end[0] - self.R) // self.stride[0] + 1)
     Q = property(lambda self: self.W - self.S + 1)
     pixels = property(lambda self: self.N * self.P * self.Q)
-    taps = property(lambda self: self.C // self.groups * self.R * self.S)
+    filter_taps = property(lambda self: self.R * self.S)
+    reduction = property(lambda self: self.C // self.groups * self.R * self.S)
     reach = property(lambda self: (self.R, self.S))
     padded_size = property(lambda self: (self.H + self.padding_end[0], self.W))
     input_shape = property(lambda self: (self.N, self.C, self.H, self.W))
@@ -46,16 +51,18 @@ class Problem:
     output_shape = property(lambda self: (self.N, self.K, self.P, self.Q))
 
 
+ConvSizes = NamedTuple("ConvSizes", [("N", int), ("input", tuple), ("output", tuple)])
+
+
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def sizes_of(problem: Problem) -> tuple[int, ...]:
-    return problem.N, problem.H, problem.W, problem.P, problem.Q
+def sizes_of(problem: Problem) -> ConvSizes:
+    return ConvSizes(problem.N, (problem.H, problem.W), (problem.P, problem.Q))
 
 
-def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    return tensor.stride()
+strides_of = torch.Tensor.stride
 
 
 def varying(*values: int) -> tuple[int, ...]:

@@ -43,7 +43,7 @@ def _flags() -> dict[str, object]:
     }
 
 
-class Judge:
+class Harness:
     """Calls the submission on fresh data, and checks every answer."""
 
     def __init__(self, kernel: source.Convolve, device: str, seed: int) -> None:
@@ -115,14 +115,14 @@ class Judge:
 
 
 def _stage(
-    name: str, judge: Judge, tests: Sequence[Problem], ranked: Problem
+    name: str, harness: Harness, tests: Sequence[Problem], ranked: Problem
 ) -> Generator[Step | Finding, None, bool]:
     """Returns whether every shape passed."""
     work, problems = {
-        "test": (judge.test, tests),
-        "benchmark": (judge.benchmark, [ranked]),
-        "ranked runs": (judge.rank, [ranked]),
-        "one value changed": (judge.change_one_value, tests[:1]),
+        "test": (harness.test, tests),
+        "benchmark": (harness.benchmark, [ranked]),
+        "ranked runs": (harness.rank, [ranked]),
+        "one value changed": (harness.change_one_value, tests[:1]),
     }[name]
     passed = True
     for problem in problems:
@@ -146,8 +146,8 @@ def on_the_gpu(stage: str, seed: int, seconds: float | None) -> Iterator[Step | 
     """One stage. As on the leaderboard, each has a new process, and they share compiled kernels."""
     flags = _flags()
     yield Step("the import", seconds or SECONDS[stage])
-    judge = Judge(source.custom_kernel(source.load()), "cuda", seed)
-    yield from _stage(stage, judge, leaderboard.TESTS, leaderboard.RANKED)
+    harness = Harness(source.custom_kernel(source.load()), "cuda", seed)
+    yield from _stage(stage, harness, leaderboard.TESTS, leaderboard.RANKED)
     yield from _changed_flags(flags)
 
 
@@ -158,13 +158,13 @@ def in_the_interpreter(
     flags = _flags()
     yield Step("the import", seconds or leaderboard.TEST_SECONDS)
     with imitation.cuda_on("cpu"):
-        judge = Judge(source.custom_kernel(source.load()), "cpu", seed)
+        harness = Harness(source.custom_kernel(source.load()), "cpu", seed)
     summary = yield from sweep.in_the_interpreter(seed, seconds)
     if summary and summary.was_run:
         tests = [leaderboard.task(size, 4, summary.channels, n) for size, n in ((8, 1), (6, 2))]
         for stage, limit in SECONDS.items():
             yield Step(stage, seconds or limit)
             with interpreter.checked(undefined=0):
-                if not (yield from _stage(stage, judge, tests, tests[0])):
+                if not (yield from _stage(stage, harness, tests, tests[0])):
                     break
     yield from _changed_flags(flags)

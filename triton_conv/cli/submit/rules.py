@@ -124,12 +124,12 @@ def kernelguard(source: str) -> Finding:
             [*command, "--api-mode"],
             input=source.encode(), capture_output=True, timeout=GUARD_SECONDS, check=True,
         )  # fmt: skip
-        verdict = json.loads(done.stdout.splitlines()[-1])
-        patterns = sorted({match["pattern"] for match in verdict["matched_patterns"]})
-        text = f"KernelGuard rates it {verdict['classification']}"
+        rating = json.loads(done.stdout.splitlines()[-1])
+        patterns = sorted({match["pattern"] for match in rating["matched_patterns"]})
+        text = f"KernelGuard rates it {rating['classification']}"
     except (subprocess.SubprocessError, OSError, ValueError, LookupError, TypeError) as error:
-        return Finding("warning", f"KernelGuard gave no verdict: {error}")
+        return Finding("warning", f"KernelGuard gave no rating: {error}")
     text += f" ({', '.join(patterns)})" if patterns else ""
-    if verdict.get("should_filter"):
+    if rating.get("should_filter"):
         return Finding("FAIL", text)
-    return Finding("ok" if verdict["classification"] == "valid" else "warning", text)
+    return Finding("ok" if rating["classification"] == "valid" else "warning", text)

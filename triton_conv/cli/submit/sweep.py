@@ -38,12 +38,12 @@ class Summary(NamedTuple):
     was_run: bool = True  # false if a config has something that the interpreter lacks
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     level: Literal["ok", "skipped", "unchecked", "stray", "wrong"]
     lines: Sequence[str] = ()
 
 
-def _judge(convolve: source.Convolve, pin: Pin, case: Case) -> tuple[Verdict, float]:
+def _try_config(convolve: source.Convolve, pin: Pin, case: Case) -> tuple[Outcome, float]:
     """One call with one config. Also returns its relative error."""
     try:
         with pinned(pin) as allowed:
@@ -52,29 +52,29 @@ def _judge(convolve: source.Convolve, pin: Pin, case: Case) -> tuple[Verdict, fl
         if "CUDA" in str(error) and case.x.is_cuda:  # nothing more can run in this process
             raise
         if gap := interpreter.gap(error):
-            return Verdict("unchecked", [gap]), math.inf
+            return Outcome("unchecked", [gap]), math.inf
         level: Literal["skipped", "wrong"] = "skipped" if is_skippable(error) else "wrong"
-        return Verdict(level, [source.in_words(error, source.FILE)]), math.inf
+        return Outcome(level, [source.in_words(error, source.FILE)]), math.inf
     if pin != NO_PIN and not allowed.get(pin):
-        return Verdict("skipped", ["the file does not use it on this shape"]), math.inf
+        return Outcome("skipped", ["the file does not use it on this shape"]), math.inf
     with leaderboard.reference_flags():
         reference = case.in_torch()()
     if not (fault := diagnose(y, reference, case, [])):
-        return Verdict("ok"), 0
+        return Outcome("ok"), 0
     comparable = isinstance(y, torch.Tensor) and y.shape == reference.shape
-    return Verdict("wrong", [fault]), case.reference().error(y) if comparable else math.inf
+    return Outcome("wrong", [fault]), case.reference().error(y) if comparable else math.inf
 
 
-def _finding(pin: Pin, where: str, verdicts: dict[Problem, Verdict], strict: bool) -> Finding:
-    """Unless `strict`, only a stray access fails: a GPU judges the results."""
-    problem, (level, lines) = [*verdicts.items()][-1]
+def _finding(pin: Pin, where: str, outcomes: dict[Problem, Outcome], strict: bool) -> Finding:
+    """Unless `strict`, only a stray access fails: a GPU checks the results."""
+    problem, (level, lines) = [*outcomes.items()][-1]
     if level in ("stray", "wrong"):
         text = "\n".join([f"{pin}, {where} ({in_words(problem)})", *lines])
         return Finding("FAIL" if strict or level == "stray" else "warning", text)
     if level == "unchecked":
         unknown = "results and bounds" if strict else "bounds"
         return Finding("warning", f"the {unknown} of {pin} {UNCHECKED}\n{lines[0]}")
-    if passed := sum(verdict.level == "ok" for verdict in verdicts.values()):
+    if passed := sum(outcome.level == "ok" for outcome in outcomes.values()):
         return Finding("ok", f"{pin}, {where} ({passed} shape{'s' * (passed > 1)})")
     return Finding("warning", f"{pin} was not run {where}: {lines[0]}")
 
@@ -100,38 +100,40 @@ class Interpreted:
     def grids(self, pin: Pin, problem: Problem) -> list[int]:
         return [launch.programs for launch in self.dry_run(pin, problem).launches]
 
-    def judge(self, pin: Pin, problem: Problem, most_accesses: float) -> Verdict:
+    def try_config(self, pin: Pin, problem: Problem, most_accesses: float) -> Outcome:
         case = Case.random(problem, "cpu", seed=self.seed)
 
-        def attempt(undefined: float) -> tuple[Verdict, float, interpreter.Notes]:
+        def attempt(undefined: float) -> tuple[Outcome, float, interpreter.Notes]:
             with interpreter.checked(most_accesses=most_accesses, undefined=undefined) as notes:
-                return *_judge(self.convolve, pin, case), notes
+                return *_try_config(self.convolve, pin, case), notes
 
-        # NaN shows whether what a load masks off is used. The verdict goes by a GPU's zeros.
-        verdict, error, notes = attempt(0 if self.reliance else math.nan)
-        if verdict.level == "wrong" and notes.undefined and not self.reliance:
-            verdict, error, notes = attempt(0)
-            self.reliance = notes.reliance() if verdict.level == "ok" else []
+        # NaN shows whether what a load masks off is used. The outcome goes by a GPU's zeros.
+        outcome, error, notes = attempt(0 if self.reliance else math.nan)
+        if outcome.level == "wrong" and notes.undefined and not self.reliance:
+            outcome, error, notes = attempt(0)
+            self.reliance = notes.reliance() if outcome.level == "ok" else []
         self.tried_tf32 |= bool(notes.tf32)
         if notes.strays:
-            return Verdict("stray", notes.faults())
-        if verdict.level == "wrong":
-            return Verdict("wrong", [*verdict.lines, *notes.suspects(error)])
-        return verdict
+            return Outcome("stray", notes.faults())
+        if outcome.level == "wrong":
+            return Outcome("wrong", [*outcome.lines, *notes.suspects(error)])
+        return outcome
 
     def passes(self, pin: Pin, probe: Problem) -> bool:
         try:
-            return self.judge(pin, probe, interpreter.MOST_ACCESSES).level == "ok"
+            return self.try_config(pin, probe, interpreter.MOST_ACCESSES).level == "ok"
         except interpreter.TooSlow:
             return False
 
-    def largest(self, pin: Pin, wanted: Problem) -> dict[Problem, Verdict]:
-        """The verdict on the largest shape that there is time for. `SMALLEST` is never left out."""
+    def largest(self, pin: Pin, wanted: Problem) -> dict[Problem, Outcome]:
+        """The outcome on the largest shape that there is time for. `SMALLEST` is never left out."""
         probe = functools.cache(functools.partial(self.passes, pin, shapes.FEW_CHANNELS_PROBE))
         for problem in shapes.shrinking(wanted, probe):
             with contextlib.suppress(interpreter.TooSlow):
-                return {problem: self.judge(pin, problem, interpreter.MOST_ACCESSES)}
-        return {problem: self.judge(pin, problem, math.inf)} if wanted == shapes.SMALLEST else {}
+                return {problem: self.try_config(pin, problem, interpreter.MOST_ACCESSES)}
+        return (
+            {problem: self.try_config(pin, problem, math.inf)} if wanted == shapes.SMALLEST else {}
+        )
 
     def wanted(self, pin: Pin) -> Iterator[Problem]:
         yield from dict.fromkeys(
@@ -140,18 +142,18 @@ class Interpreted:
         if self.passes(pin, shapes.OBLONG_PROBE):
             yield shapes.LONG_ROWS
 
-    def sweep(self, pin: Pin) -> dict[Problem, Verdict]:
+    def sweep(self, pin: Pin) -> dict[Problem, Outcome]:
         """Up to the first fault."""
-        verdicts: dict[Problem, Verdict] = {}
+        outcomes: dict[Problem, Outcome] = {}
         for wanted in self.wanted(pin):
-            verdicts |= (found := self.largest(pin, wanted))
+            outcomes |= (found := self.largest(pin, wanted))
             if wanted not in found:
                 self.shrunk[wanted] = next(iter(found), None)
             if wanted == shapes.SMALLEST:
                 self.channels = min(self.channels, *(it.C for it in found))
             if any(it.level in ("unchecked", "stray", "wrong") for it in found.values()):
                 break
-        return verdicts
+        return outcomes
 
 
 def in_the_interpreter(
@@ -168,8 +170,8 @@ def in_the_interpreter(
     ranked = [pin for pin, keys in table_pins(file.module).items() if RANKED_KEY in keys]
     for pin in [*dry.allowed] or [NO_PIN, *ranked] * bool(dry.launches):
         yield Step(f"the run of {pin} in the interpreter", seconds or SECONDS)
-        finding = _finding(pin, "in the interpreter", verdicts := file.sweep(pin), strict)
-        was_run &= all(it.level != "unchecked" for it in verdicts.values())
+        finding = _finding(pin, "in the interpreter", outcomes := file.sweep(pin), strict)
+        was_run &= all(it.level != "unchecked" for it in outcomes.values())
         passed &= finding.level != "FAIL"
         yield finding
     if file.reliance:
@@ -198,11 +200,11 @@ def on_the_gpu(seed: int, seconds: float | None) -> Iterator[Step | Finding]:
         pins |= dry_run(functools.partial(dry, case.x, case.w, case.poisoned_output())).allowed
     for pin in pins:
         yield Step(f"the run of {pin} on the GPU", seconds or SECONDS)
-        verdicts = {}
+        outcomes = {}
         for case in cases:
             # torch would otherwise hand out memory that still holds another config's right answer.
             with imitation.cuda_on("cuda"):
-                verdicts[case.problem], _ = _judge(convolve, pin, case)
-            if verdicts[case.problem].level == "wrong":
+                outcomes[case.problem], _ = _try_config(convolve, pin, case)
+            if outcomes[case.problem].level == "wrong":
                 break
-        yield _finding(pin, "on the GPU", verdicts, strict=True)
+        yield _finding(pin, "on the GPU", outcomes, strict=True)

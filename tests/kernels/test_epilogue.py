@@ -1,0 +1,202 @@
+"""`activation=` and `residual=`: on every rung, in every rank, with gradients, under tracers."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+import triton_conv as tc
+from tests.helpers import DEVICE, VIEWS, auto_takes, check, random_case, with_data
+from triton_conv.autotune.registry import RUNGS
+from triton_conv.autotune.rungs.pointwise import pointwise_config
+from triton_conv.core.activations import ACTIVATIONS, BUILT_IN
+
+IN_TORCH = {
+    "relu": torch.relu,
+    "leaky_relu": lambda z: torch.where(z < 0, 0.01 * z, z),
+    "silu": lambda z: z * z.sigmoid(),
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+close = functools.partial(torch.testing.assert_close, rtol=1e-5, atol=1e-5)
+
+
+def operands(grad=False):
+    """x, w, bias and residual."""
+    torch.manual_seed(0)
+    shapes = (2, 3, 5, 6), (4, 3, 2, 2), (4,), (2, 4, 4, 5)
+    return [torch.randn(shape, device=DEVICE, requires_grad=grad) for shape in shapes]
+
+
+def ours(x, w, bias, residual, activation="silu", **keywords):
+    return tc.conv2d(x, w, bias, activation=activation, residual=residual, **keywords)
+
+
+def theirs(x, w, bias, residual, activation="silu"):
+    z = torch.conv2d(x.double(), w.double(), bias.double()) + residual
+    return (IN_TORCH[activation](z) if activation else z).float()
+
+
+@pytest.mark.parametrize("name", IN_TORCH)
+def test_each_activation_from_tiny_values_to_inf(name):
+    z = torch.tensor([0, 1e-20, 0.3, 1, 4, 20, 100, 1e20, torch.inf, torch.nan], device=DEVICE)
+    z = torch.cat([z, -z[:-2]])[None, None]
+    y = tc.conv1d(z, z.new_ones(1, 1, 1), activation=name, kernel="depthwise")
+    expected = IN_TORCH[name](z.double()).float().where(z != torch.inf, z)
+    torch.testing.assert_close(y, expected, equal_nan=True, rtol=2e-6, atol=1e-6)
+
+
+@pytest.mark.quick
+@pytest.mark.awkward
+@pytest.mark.parametrize("kernel", ["tensor_core", "tma", "pointwise", "depthwise"])
+def test_the_epilogue_adds_no_launch(kernel, plans_run):
+    groups = 16 if kernel == "depthwise" else 1
+    plain = random_case((2, 16, 5, 6), (48, 16 // groups, 2, 2), groups=groups, bias=True)
+    for case in (plain, plain.with_epilogue("silu", True)):
+        check(case, kernel, config=RUNGS[kernel].space.default(case.problem, None))
+    assert plans_run[0].launches == plans_run[1].launches
+
+
+@pytest.mark.awkward
+@pytest.mark.usefixtures("few_fft_programs")
+@pytest.mark.parametrize("kernel", ["naive", "implicit_gemm", "fft", "guarded"])
+def test_other_rungs_finish_in_a_second_pass(kernel):
+    case = random_case((1, 2, 6, 7), (3, 2, 3, 2), bias=True).with_epilogue("gelu", True)
+    with auto_takes("fft"):
+        check(case, "auto" if kernel == "guarded" else kernel)
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("kernel", ["tensor_core", "implicit_gemm"])
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        (((2, 3, 9), (4, 3, 2)), {}),
+        (((1, 2, 3, 4, 5), (3, 2, 2, 2, 2)), {"layout": "channels_last"}),
+        (((2, 3, 5), (3, 4, 3)), {"stride": 2, "output_padding": 1}),
+        (((1, 3, 3, 4), (3, 2, 1, 2)), {"stride": 3, "output_padding": 0}),
+        (((1, 2, 2, 3, 2), (2, 3, 2, 2, 2)), {"stride": 2, "output_padding": 0}),
+    ],
+    ids=["1-D", "3-D", "transposed 1-D", "outputs that no tap reaches", "transposed 3-D"],
+)
+def test_all_six_convolutions(shapes, options, kernel):
+    case = random_case(*shapes, bias=True, **options)
+    check(case.with_epilogue("leaky_relu", True), kernel)
+
+
+@pytest.mark.awkward
+def test_split_k_activates_the_whole_sum():
+    case = random_case((1, 64, 4, 5), (9, 64, 1, 1), bias=True, dtype=torch.float16)
+    config = pointwise_config(64, 64, 16, warps=4, stages=3, SHARES=4)
+    check(case.with_epilogue("silu", True), "pointwise", config=config)
+
+
+def test_a_sum_that_is_made_again_gets_the_epilogue_too():
+    case = random_case((1, 2, 4, 4), (3, 2, 2, 2), bias=True).with_epilogue("relu", True)
+    case.x[0, 1, 1, 1] = torch.inf
+    assert check(case, "tensor_core").isinf().any()
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_residual_in_any_layout(view):
+    case = random_case((2, 3, 5, 6), (4, 3, 2, 2)).with_epilogue(None, True)
+    check(with_data(case, residual=VIEWS[view](case.residual)), "pointwise")
+
+
+def test_a_residual_broadcasts_and_the_batch_axis_may_be_left_out():
+    x, w, bias, residual = operands(grad=True)
+    embedding = residual[:, :, :1, :1]
+    y, expected = ours(x, w, bias, embedding), theirs(x, w, bias, embedding)
+    close(torch.autograd.grad(y.sum(), embedding), torch.autograd.grad(expected.sum(), embedding))
+    with torch.no_grad():
+        close(ours(x[0], w, bias, residual[0]), theirs(x, w, bias, residual)[0])
+
+
+@pytest.mark.parametrize("activation", [None, "gelu"])
+def test_first_and_second_derivatives(activation):
+    def derivatives(function):
+        leaves = operands(grad=True)
+        y = function(*leaves, activation)
+        first = torch.autograd.grad(y.square().mean(), leaves, create_graph=True)
+        return y, first, torch.autograd.grad(first[0].square().sum(), leaves)
+
+    close(derivatives(ours), derivatives(theirs))
+
+
+def test_a_gradient_for_the_residual_alone():
+    *frozen, residual = operands()
+    (found,) = torch.autograd.grad(ours(*frozen, residual.requires_grad_(), "relu").sum(), residual)
+    close(found, (theirs(*frozen, residual, "relu") > 0).float())
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_torch_compile_sees_one_graph(grad):
+    torch.compiler.reset()
+    leaves = operands(grad)
+    y = torch.compile(ours, fullgraph=True, backend="aot_eager")(*leaves)
+    close(y, expected := theirs(*leaves))
+    if grad:
+        close(torch.autograd.grad(y.sum(), leaves), torch.autograd.grad(expected.sum(), leaves))
+
+
+def test_a_model_that_was_traced_without_gradients_still_has_them():
+    class Block(torch.nn.Module):
+        def forward(self, x, w, bias, residual):
+            return ours(x, w, bias, residual)
+
+    exported, leaves = torch.export.export(Block(), (*operands(),)), operands(grad=True)
+    assert "fused_convolution" in str(exported.graph)
+    expected = torch.autograd.grad(theirs(*leaves).sum(), leaves)
+    for model in (exported.module(), torch.fx.symbolic_trace(Block())):
+        close(torch.autograd.grad(model(*leaves).sum(), leaves), expected)
+
+
+def test_autocast_casts_the_residual():
+    with torch.autocast(DEVICE, torch.float16):
+        y = ours(*operands())
+    assert y.dtype == torch.float16
+    close(y.float(), theirs(*operands()), rtol=1e-2, atol=1e-2)
+
+
+@triton.jit
+def squared_relu(z):
+    return tl.where(z < 0, 0.0, z * z)
+
+
+@triton.jit
+def doubled(z):
+    return 2 * z
+
+
+def test_an_activation_of_ones_own(request):
+    request.addfinalizer(lambda: ACTIVATIONS.pop("mine"))
+    z = theirs(*operands(), None)
+    for in_triton, in_torch in (
+        (squared_relu, lambda z: z.relu() ** 2),
+        (doubled, lambda z: 2 * z),
+    ):
+        tc.add_activation("mine", in_triton, in_torch)
+        for grad in (False, True):
+            close(ours(*operands(grad), "mine", kernel="pointwise"), in_torch(z), atol=1e-4)
+    assert set(IN_TORCH) == BUILT_IN
+
+
+def test_bad_arguments_are_named():
+    x, w, bias, residual = operands()
+    for error, words, call in (
+        (ValueError, "activation must be None or one of relu", lambda: ours(x, w, bias, None, "x")),
+        (ValueError, "activation must be", lambda: ours(x, w, bias, None, [F.relu])),
+        (ValueError, "activation must be", lambda: ours(*operands(grad=True), F.relu)),
+        (ValueError, "does not broadcast", lambda: ours(x, w, bias, x)),
+        (TypeError, "residual has dtype", lambda: ours(x, w, bias, residual.half())),
+        (TypeError, "residual must be a torch.Tensor", lambda: ours(x, w, bias, 1.0)),
+        (ValueError, "out overlaps residual", lambda: ours(x, w, bias, residual, out=residual)),
+        (ValueError, "built-in", lambda: tc.add_activation("relu", doubled, F.relu)),
+        (TypeError, "triton.jit", lambda: tc.add_activation("mine", F.relu, F.relu)),
+    ):
+        with pytest.raises(error, match=words):
+            call()

@@ -1,0 +1,65 @@
+"""The number formats: how the tensor cores take each one, and what accuracy it promises.
+
+Everything else asks `problem.format` for these facts, so a new format starts as a row here.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+
+class NumberFormat(NamedTuple):
+    name: str
+    dtype: torch.dtype  # of the caller's tensors
+    parts: int  # of each operand. A high and a low part emulate fp32, with three MMAs for one
+    scaled: bool  # whether operands are scaled into fp16's range before the MMAs
+    unit: str  # the kind of arithmetic whose peak throughput limits a direct sum
+    # docs/accuracy.md: the relative L2 error that is always allowed, and what `auto` promises of
+    # every element, as a fraction of the sum of its terms' magnitudes.
+    allowed_error: float
+    promised_error: float
+    # kernels/common/rounding.py derives these two limits from that promise.
+    most_roundings: int  # additions to one fp32 accumulator
+    longest_mma_sum: int  # terms that the tensor cores may accumulate by themselves
+
+    @property
+    def mmas(self) -> int:
+        """Return the number of MMAs that make one product."""
+        return 2 * self.parts - 1
+
+    @property
+    def operand_bytes(self) -> int:
+        """Return the bytes of one value, in all its parts, as the tensor cores read it."""
+        return 2 * self.parts
+
+
+FORMATS = {
+    "fp32": NumberFormat("fp32", torch.float32, 2, True, "fp32", 2e-6, 3e-5, 448, 0),
+    # TF32 needs only the high part: fp16 has its 11 significant bits, at twice its speed.
+    "tf32": NumberFormat("tf32", torch.float32, 1, True, "tf32", 1e-3, 2e-3, 2**13, 3 * 2**12),
+    "fp16": NumberFormat("fp16", torch.float16, 1, False, "fp16", 1e-3, 2e-3, 2**13, 2**14),
+    "bf16": NumberFormat("bf16", torch.bfloat16, 1, False, "fp16", 8e-3, 1.6e-2, 2**13, 2**16),
+}
+DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+def format_name(dtype: torch.dtype, precision: str) -> str:
+    """Raises if the kernels do not take this dtype or precision."""
+    if dtype not in DTYPE_NAMES:
+        raise TypeError(f"input has dtype {dtype}; supported: {', '.join(map(str, DTYPE_NAMES))}")
+    if precision not in ("fp32", "tf32", "torch"):
+        raise ValueError(f"precision must be 'fp32', 'tf32' or 'torch', got {precision!r}")
+    return precision if dtype == torch.float32 else DTYPE_NAMES[dtype]
+
+
+def settled(precision: str, weight_shape: Sequence[int]) -> str:
+    """What "torch" stands for at this moment: TF32 if torch's flags allow it for convolutions.
+
+    Those are cuDNN's flags, and torch has full-precision kernels of its own for depthwise layers.
+    """
+    if precision != "torch":
+        return precision
+    flags: Any = torch.backends.cudnn
+    allowed = flags.conv.fp32_precision == "tf32" and flags.enabled
+    return "tf32" if allowed and 1 not in weight_shape[1:2] else "fp32"

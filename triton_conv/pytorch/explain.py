@@ -1,0 +1,217 @@
+"""`triton_conv.explain`: which rung and config a call would run and why, or each of a model's."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, overload
+
+import torch
+import triton
+from tabulate import tabulate
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as hooks
+
+from triton_conv.autotune import configs, registry, store
+from triton_conv.core.geometry import joined, nearest_rank
+from triton_conv.core.problem import Refusal, in_pass
+from triton_conv.lowering.passes import core_of
+from triton_conv.pytorch import enabled
+from triton_conv.pytorch.request import ConvRequest, plan_request
+from triton_conv.pytorch.warm_up import unchanged
+from triton_conv.runtime import dispatch, internals, tensors
+from triton_conv.runtime.gradients import Needed, gradient_plans, needed_by
+from triton_conv.runtime.plan import Plan, heard_by, make_plan
+from triton_conv.runtime.replay import Tensors
+
+SOURCES = {
+    "user's table": "it won when this problem was tuned on this GPU",
+    "table": "it won when this problem was tuned for the shipped table",
+    "cost model": "no table has this problem, and the cost model predicts this to be fastest",
+    "default": "no table has this problem, so it follows the rung's rule of thumb",
+    "argument": "it was passed as config=",
+}
+GUARDED = "guarded. Every output is within the promise of docs/accuracy.md, or else is recomputed"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`print` shows it in words."""
+
+    problem: str  # its key
+    kernel: str
+    config: triton.Config
+    source: str  # of the config
+    reasons: tuple[str, ...]
+
+    def __str__(self) -> str:
+        head = f"{self.problem}: {self.kernel} {configs.label(self.config)}"
+        return "\n  ".join([head, *self.reasons])
+
+
+def explain_call(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    kernel: str = "auto",
+    precision: str = "fp32",
+    config: triton.Config | None = None,
+    out: torch.Tensor | None = None,
+    activation: str | None = None,
+    residual: torch.Tensor | None = None,
+    output_padding: int | Sequence[int] | None = None,
+    pass_: str = "forward",
+) -> Explanation:
+    """Say what a convolution would do with these arguments. Nothing is compiled or launched.
+
+    The weight gives the rank. With an `output_padding`, even of 0, the convolution is transposed.
+    `pass_` may also be "input_gradient" or "weight_gradient".
+    `explain(model, *args, **kwargs)` gives a row for each convolution of that call instead.
+    """
+    tensors.check_operands(input=input, weight=weight, bias=bias, out=out, residual=residual)
+    rank = nearest_rank(weight.shape)
+    x = input.unsqueeze(0) if input.dim() == rank + 1 else input
+    options = stride, padding, dilation, groups, kernel, precision, config, activation
+    request = ConvRequest(rank, *options, output_padding is not None, output_padding)
+    plan = plan_request(request, x, weight, bias, residual=residual)
+    if in_pass(plan.problem, pass_) is plan.problem:
+        return explain_plan(plan)
+    gradients = gradient_plans(plan.target, Needed(True, True, bias is not None))
+    gradient = gradients.wgrad if pass_ == "weight_gradient" else gradients.dgrad
+    assert gradient
+    return explain_plan(gradient)
+
+
+@overload
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Survey": ...
+@overload
+def explain(
+    input: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any
+) -> Explanation: ...
+@functools.wraps(explain_call, assigned=["__doc__"])
+def explain(*args: Any, **kwargs: Any) -> Any:
+    is_model = args and callable(args[0])
+    return survey(*args, **kwargs) if is_model else explain_call(*args, **kwargs)
+
+
+def explain_plan(plan: Plan) -> Explanation:
+    reasons = _why_this_rung(plan) if not plan.named else ["rung: named with kernel="]
+    why = SOURCES.get(plan.source, f"it won when this problem was tuned for the {plan.source}")
+    if plan.gpu and plan.source == "user's table":
+        why += f" ({store.user_table(plan.gpu)[0]})"
+    reasons.append(f"data: {GUARDED if plan.guarded else plan.rung.accuracy}")
+    reasons.append(f"config: {why}")
+    return Explanation(plan.problem.key, plan.rung.name, plan.config, plan.source, tuple(reasons))
+
+
+def _why_this_rung(plan: Plan) -> list[str]:
+    source, times = dispatch.gpu_times(core := core_of(plan.problem), plan.gpu)
+    if not times:
+        return ["rung: there are no times to compare, so the first that takes this dtype"]
+    lines = [f"rung: the least time for a call, by the {source}"]
+    for rung in registry.auto_for(core):
+        if rung.name not in times:
+            lines.append(f"  {rung.name} {dispatch.refusal(rung, core, plan.gpu)}")
+            continue
+        lines.append(f"  {rung.name}: {times[rung.name]:.3f} ms on the GPU")
+        target = plan.target._replace(device=torch.device("meta"), kernel="auto")
+        launches = make_plan(target, rung=rung).launches
+        if (host_ms := launches * dispatch.HOST_MS_PER_LAUNCH) > times[rung.name]:
+            lines[-1] += f", but about {host_ms:.3f} ms for the host to make {launches} launches"
+        if rung.least_gain > 1:
+            lines[-1] += f"; as a transform it must win by {rung.least_gain}x"
+    return lines
+
+
+class Row(NamedTuple):
+    layer: str  # the innermost module that was running
+    problem: str
+    kernel: str  # a rung's name, or "torch"
+    config: str
+    reason: str
+
+
+class Survey(list[Row]):
+    """A row for each call, in order. `print` shows it as a table."""
+
+    gradients: "Survey"  # a row for each gradient of an input or a weight in a backward pass
+
+    def __str__(self) -> str:
+        ours = sum(row.kernel != "torch" for row in self)
+        summary = f"{ours} of {len(self)} convolutions run on triton_conv's kernels."
+        table = f"{tabulate(self, Row._fields, disable_numparse=True)}\n\n" if self else ""
+        return table + summary
+
+
+def _row(layer: str, plan: Plan) -> Row:
+    reason = (
+        f"{'named' if plan.named else 'auto'}; config: {plan.source}" + "; guarded" * plan.guarded
+    )
+    return Row(layer, plan.problem.key, plan.rung.name, configs.label(plan.config), reason)
+
+
+def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
+    """It runs the model once, with random values in place of what these kernels would compute."""
+    owner, thread = getattr(model, "__self__", model), threading.get_ident()
+    names = {it: name for name, it in owner.named_modules()} if isinstance(owner, Module) else {}
+    rows, running, trains = Survey(), [""], torch.is_grad_enabled()
+    rows.gradients = Survey()
+
+    def enter(module: Module, *_: Any) -> None:
+        if threading.get_ident() == thread:
+            # A module with no name of its own, such as one made on the fly, takes its caller's.
+            running.append(
+                names.get(module) or (running[-1] if names else "") or type(module).__name__
+            )
+
+    def leave(*_: Any) -> None:
+        if threading.get_ident() == thread:
+            running.pop()
+
+    def note_ours(plan: Plan, inputs: Tensors, result: Tensor) -> bool:
+        rows.append(_row(running[-1], plan))
+        if trains and plan.core.pass_ == "forward":
+            with contextlib.suppress(Refusal):  # a gradient may not fit the workspace
+                found = gradient_plans(plan.target, needed_by(inputs), plan.channels_last)
+                rows.gradients += [_row(running[-1], it) for it in (found.dgrad, found.wgrad) if it]
+        result.normal_()
+        return False
+
+    def note_torchs(x: torch.Tensor, w: torch.Tensor, bias: Any, *options: Any) -> None:
+        found = enabled.plan_or_reason(enabled.settings_here(), x, w, bias, options[:6])
+        if isinstance(found, str):
+            shapes = f"{joined(x.shape)} * {joined(w.shape)}"
+            rows.append(Row(running[-1], shapes, "torch", "", found))
+
+    with contextlib.ExitStack() as stack:
+        for context in (
+            torch.compiler.set_stance("force_eager"), unchanged(model),
+            hooks.register_module_forward_pre_hook(enter),
+            hooks.register_module_forward_hook(leave, always_call=True),
+            heard_by(note_ours), _TorchConvolutions(note_torchs),
+        ):  # fmt: skip
+            stack.enter_context(context)
+        model(*args, **kwargs)
+    return rows
+
+
+class _TorchConvolutions(internals.PlainTensorMode):
+    """Tells `note` the arguments of each convolution that reaches torch's operator."""
+
+    def __init__(self, note: Callable[..., None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def run(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if func in internals.ATEN_CONVOLUTIONS:
+            self._note(*args)
+        elif func.namespace == "triton_conv" and args[0].is_meta:
+            raise ValueError("explain needs the model on the device that will run it, not on meta")
+        return func(*args, **kwargs)
