@@ -87,18 +87,19 @@ def load_iteration(
 ) -> tuple[tl.tuple, tl.tuple]:
     """Load an iteration's words of the input, and its weights."""
     FILTERS: tl.constexpr = SHAPE.groups * SHAPE.K
+    COLUMNS: tl.constexpr = CHAIN.columns
     H, W = window.input_size
-    filter_row, block = divide(i, SHAPE.filter[1] // CHAIN.columns)
+    filter_row, block = divide(i, SHAPE.filter[1] // COLUMNS)
     c, r = divide(filter_row, SHAPE.filter[0])
-    down, start = r * SHAPE.dilation[0], window.left + block * (CHAIN.columns * SHAPE.dilation[1])
+    down, start = r * SHAPE.dilation[0], window.left + block * (COLUMNS * SHAPE.dilation[1])
     x_row = window.x.ptr + (c * window.x.strides[1] + down * window.x.strides[2])
     row_inside = ((window.top + down >= 0) & (window.top + down < H)) | (not CHAIN.padded)
     words = load_row(x_row, row_inside, start, W, window.x.strides[3], SHAPE.dilation[1], CHAIN)
 
     # The input goes first: its words must be shifted before they are used.
-    packed_ptr = window.packed_ptr + i * (CHAIN.columns * FILTERS)
+    packed_ptr = window.packed_ptr + i * (COLUMNS * FILTERS)
     weights: tl.tuple = ()
-    for s in tl.static_range(CHAIN.columns):
+    for s in tl.static_range(COLUMNS):
         weights += (tl.load(packed_ptr + s * FILTERS),)
     return words, weights
 

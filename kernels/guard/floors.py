@@ -3,7 +3,7 @@
 A transform spreads its rounding errors over a tile. One channel of the input brings errors in
 proportion to its *size* in that tile, and its filter amplifies them by at most its *gain*. The
 errors of different channels usually add as squares. If the channels are so alike that their errors
-add up in i, then so do their terms, and the *level* of the tile's outputs shows it:
+add up in step, then so do their terms, and the *level* of the tile's outputs shows it:
 
     floor[tile, k] = factor * max(level[tile, k], size[tile] * gain[k])
 

@@ -74,9 +74,8 @@ def terms_reach(
     spread = tl.where(iterations % max(LOOP.spread, 1) == 0, 1, LOOP.spread)
     done, i = tl.zeros((), tl.int32), tl.cast(LOOP.first_iteration, tl.int32)
     most = tl.minimum(iterations, most)
-    trial = tl.minimum(
-        tl.maximum(iterations // 8, 4), 64
-    )  # iterations, before an output can be hopeless
+    # No output counts as hopeless before so many iterations.
+    trial = tl.minimum(tl.maximum(iterations // 8, 4), 64)
     goal = tl.where(any_integers, tl.minimum(most, 2), 0)
     while done < goal:
         terms = LOAD(tile, i, SHAPE, LOOP)

@@ -224,19 +224,20 @@ def recompute(
     """Write the marked outputs into `out` again. With no `suspects`, write all of them."""
     marks, marked_k, remedy, filter_scales = None, WIDEST_TILE, "parts", None
     if suspects:
-        marks, marked_k, remedy, filter_scales, segmented = suspects
+        marks, marked_k, remedy = suspects.marks, suspects.block_k, suspects.first_remedy
+        filter_scales, segmented = suspects.filter_scales, suspects.segmented
     outputs = TILE_OUTPUTS
     if compiles_for_mma_sync():  # the operands take registers too, and most of all with no TF32
         outputs //= 2 if tl.target_info.cuda_capability_geq(8) else 4
-    rows, columns, tiles = grid_for(problem, marked_k, segmented, outputs)
+    grid = grid_for(problem, marked_k, segmented, outputs)
     slices = 1 if marks is None else marks.shape[1]
-    ahead = max(MARKS_AT_ONCE // rows // next_power_of_2(slices), 1)
+    ahead = max(MARKS_AT_ONCE // grid.rows // next_power_of_2(slices), 1)
     # An odd number, so that marks which repeat with each row do not all fall to the same programs.
-    programs = min(tiles, PROGRAMS_AN_SM * count_sms(x.device) - 1 | 1)
+    programs = min(grid.tiles, PROGRAMS_AN_SM * count_sms(x.device) - 1 | 1)
     recompute_kernel[(programs,)](
-        operands_of(x, w), filter_scales, tiles, sizes_in_rows(problem, segmented), problem.Q,
+        operands_of(x, w), filter_scales, grid.tiles, sizes_in_rows(problem, segmented), problem.Q,
         epilogue_of(out, problem, marks), SHAPE=shape_of(problem, w.shape[1]),
-        LOOP=guard_loop_of(x, w, problem, rows, columns, segmented),
+        LOOP=guard_loop_of(x, w, problem, grid.rows, grid.columns, segmented),
         MARKS=Marks(remedy == "check", remedy != "plain", marked_k, slices, ahead),
         num_warps=warps_that_fit(WARPS), num_stages=STAGES, **register_cap(REGISTERS),
     )  # fmt: skip

@@ -141,12 +141,11 @@ def guard_loop_of(
     )  # fmt: skip
     if segmented:
         # A blur has its weight in the centre. At the start of a causal layer, only the end counts.
-        centre = (
-            max(problem.padding[-1], problem.reach[-1] // 2) + SEGMENT.value - 1
-        ) // ITERATION_TERMS
+        centre = max(problem.padding[-1], problem.reach[-1] // 2) + SEGMENT.value - 1
         return loop._replace(
-            columns=SEGMENT.value, segmented=True, central_chunk=centre, along_rows=False
-        )
+            columns=SEGMENT.value, segmented=True, along_rows=False,
+            central_chunk=centre // ITERATION_TERMS,
+        )  # fmt: skip
     return loop._replace(
         first_iteration=iterations // 2, spread=spread_for(iterations),
         extents=constants(extents), box=constants(box), boxes=constants(boxes),

@@ -202,7 +202,7 @@ def replace_wgrad_kernel(
 def guard_wgrad(
     x: Tensor, dy: Tensor, dw: Tensor, problem: Problem, floors: Floors | None = None
 ) -> None:
-    """Mend `dw` in tap. With no `floors`, only a tile that is not finite is summed again."""
+    """Mend `dw` in place. With no `floors`, only a tile that is not finite is summed again."""
     shape = shape_of(problem)
     widest = MOST_COLUMNS // 2 if compiles_for_mma_sync() else MOST_COLUMNS  # or it would spill
     columns = min(max(next_power_of_2(shape.K), 16), widest)

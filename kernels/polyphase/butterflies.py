@@ -1,9 +1,9 @@
 """A complex FFT of 4096 points that never leaves the SM.
 
 It is the polyphase idea again: 4096 = 16 * 16 * 16, so three rounds of 16-point transforms do it.
-Each of 256 threads holds 16 points. Those are a tuple of 16 `Complex` blocks of [256],
-and point 256 * i + t is thread t's entry i. A round is then plain arithmetic on registers.
-Between the rounds, the threads exchange their points through shared memory.
+Each of 256 threads holds 16 points. They are one `Complex`, whose `re` and `im` are tuples of 16
+blocks of [256]. Point 256 * i + t is thread t's entry i. A round is then plain arithmetic on
+registers. Between the rounds, the threads exchange their points through shared memory.
 """
 
 import functools
@@ -30,25 +30,34 @@ def twiddle_table(device: torch.device) -> torch.Tensor:
 
 
 @triton.jit
+def entry(z: Complex, i: tl.constexpr) -> Complex:
+    return Complex(z.re[i], z.im[i])
+
+
+@triton.jit
+def appended(z: Complex, point: Complex) -> Complex:
+    return Complex(z.re + (point.re,), z.im + (point.im,))
+
+
+@triton.jit
 def pair_offsets(pair: tl.constexpr) -> tl.tensor:
     """Return [thread, entry, re or im]. In memory, two of a thread's points share 16 bytes."""
     return (tl.arange(0, THREADS)[:, None] + pair * THREADS) * 4 + tl.arange(0, 4)[None, :]
 
 
 @triton.jit
-def load_points(ptr: tl.tensor) -> tl.tuple:
-    z = ()
+def load_points(ptr: tl.tensor) -> Complex:
+    re, im = (), ()
     for pair in tl.static_range(8):
-        re, im = tl.split(tl.load(ptr + pair_offsets(pair)).reshape(THREADS, 2, 2))
-        re, im = tl.split(re), tl.split(im)
-        z += (Complex(re[0], im[0]), Complex(re[1], im[1]))
-    return z
+        two_re, two_im = tl.split(tl.load(ptr + pair_offsets(pair)).reshape(THREADS, 2, 2))
+        re, im = re + tl.split(two_re), im + tl.split(two_im)
+    return Complex(re, im)
 
 
 @triton.jit
-def store_points(ptr: tl.tensor, z: tl.tuple) -> None:
+def store_points(ptr: tl.tensor, z: Complex) -> None:
     for pair in tl.static_range(8):
-        a, b = z[2 * pair], z[2 * pair + 1]
+        a, b = entry(z, 2 * pair), entry(z, 2 * pair + 1)
         four = tl.join(tl.join(a.re, b.re), tl.join(a.im, b.im))
         tl.store(ptr + pair_offsets(pair), four.reshape(THREADS, 4))
 
@@ -59,35 +68,33 @@ def multiplied(z: Complex, re: tl.tensor, im: tl.tensor) -> Complex:
 
 
 @triton.jit
-def transform_4(a: Complex, b: Complex, c: Complex, d: Complex) -> tl.tuple:
-    """The factors of a 4-point transform are 1, -i, -1 and i, so it only adds."""
+def transform_4(z: Complex, FIRST: tl.constexpr) -> Complex:
+    """Transform every fourth point from FIRST on. The factors are 1, -i, -1 and i, so it adds."""
+    a, b, c, d = entry(z, FIRST), entry(z, FIRST + 4), entry(z, FIRST + 8), entry(z, FIRST + 12)
     even, even_gap = Complex(a.re + c.re, a.im + c.im), Complex(a.re - c.re, a.im - c.im)
     odd, odd_gap = Complex(b.re + d.re, b.im + d.im), Complex(b.re - d.re, b.im - d.im)
-    return (
-        Complex(even.re + odd.re, even.im + odd.im),
-        Complex(even_gap.re + odd_gap.im, even_gap.im - odd_gap.re),
-        Complex(even.re - odd.re, even.im - odd.im),
-        Complex(even_gap.re - odd_gap.im, even_gap.im + odd_gap.re),
-    )
+    re = even.re + odd.re, even_gap.re + odd_gap.im, even.re - odd.re, even_gap.re - odd_gap.im
+    im = even.im + odd.im, even_gap.im - odd_gap.re, even.im - odd.im, even_gap.im + odd_gap.re
+    return Complex(re, im)
 
 
 @triton.jit
-def transform_16(z: tl.tuple) -> tl.tuple:
+def transform_16(z: Complex) -> Complex:
     """Take the points as a 4 x 4 matrix: transform its columns, twiddle, and transform its rows."""
-    turned = ()
+    turned, result = Complex((), ()), Complex((), ())
     for column in tl.static_range(4):
-        four = transform_4(z[column], z[column + 4], z[column + 8], z[column + 12])
+        four = transform_4(z, column)
         for f in tl.static_range(4):
-            if column * f == 0:
-                turned += (four[f],)
-            else:
-                turned += (multiplied(four[f], COSINES[column * f], -SINES[column * f]),)
-    rows = ()
+            point = entry(four, f)
+            if column * f != 0:
+                point = multiplied(point, COSINES[column * f], -SINES[column * f])
+            turned = appended(turned, point)
+    rows = Complex((), ())
     for f in tl.static_range(4):
-        rows += transform_4(turned[f], turned[f + 4], turned[f + 8], turned[f + 12])
-    result = ()
+        row = transform_4(turned, f)
+        rows = Complex(rows.re + row.re, rows.im + row.im)
     for f in tl.static_range(16):
-        result += (rows[f % 4 * 4 + f // 4],)
+        result = appended(result, entry(rows, f % 4 * 4 + f // 4))
     return result
 
 
@@ -114,15 +121,12 @@ def exchanged(blocks: tl.tuple, ROUND: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def transform(z: tl.tuple, twiddles_ptr: tl.tensor) -> tl.tuple:
+def transform(z: Complex, twiddles_ptr: tl.tensor) -> Complex:
     """The frequencies come out as the points went in: 256 * i + t is thread t's entry i."""
     for ROUND in tl.static_range(2):
         z, twiddles = transform_16(z), load_points(twiddles_ptr + ROUND * 2 * POINTS)
-        re, im = (z[0].re,), (z[0].im,)  # its factor is 1
+        turned = Complex(z.re[:1], z.im[:1])  # its factor is 1
         for i in tl.static_range(1, 16):
-            turned = multiplied(z[i], twiddles[i].re, twiddles[i].im)
-            re, im = re + (turned.re,), im + (turned.im,)
-        re, im, z = exchanged(re, ROUND), exchanged(im, ROUND), ()
-        for i in tl.static_range(16):
-            z += (Complex(re[i], im[i]),)
+            turned = appended(turned, multiplied(entry(z, i), twiddles.re[i], twiddles.im[i]))
+        z = Complex(exchanged(turned.re, ROUND), exchanged(turned.im, ROUND))
     return transform_16(z)

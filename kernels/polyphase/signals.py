@@ -30,6 +30,8 @@ from triton_conv.kernels.guard.recompute import recompute
 from triton_conv.kernels.polyphase.butterflies import (
     POINTS,
     THREADS,
+    appended,
+    entry,
     load_points,
     multiplied,
     store_points,
@@ -44,14 +46,14 @@ FLOOR_FACTOR = 0.1  # as in guard/floors.py
 
 
 @triton.jit
-def largest_magnitude(z: tl.tuple) -> tl.tensor:
+def largest_magnitude(z: Complex) -> tl.tensor:
     """Return it for complex values. They are scaled first, so their squares stay in range."""
     amax, squares = tl.zeros((THREADS,), tl.int32), tl.zeros((THREADS,), tl.int32)
-    for i in tl.static_range(len(z)):
-        amax = tl.maximum(amax, tl.maximum(magnitude(z[i].re), magnitude(z[i].im)))
+    for i in tl.static_range(16):
+        amax = tl.maximum(amax, tl.maximum(magnitude(z.re[i]), magnitude(z.im[i])))
     shrink, grow = scales_for(tl.max(amax), 2)
-    for i in tl.static_range(len(z)):
-        re, im = z[i].re * shrink, z[i].im * shrink
+    for i in tl.static_range(16):
+        re, im = z.re[i] * shrink, z.im[i] * shrink
         squares = tl.maximum(squares, magnitude(re * re + im * im))
     return tl.sqrt(tl.max(squares).to(tl.float32, bitcast=True)) * grow
 
@@ -65,14 +67,14 @@ def filter_spectrum_kernel(
     plane, piece = divide(tl.program_id(0), pieces)
     k, c = divide(plane, C)
     w_ptr += k.to(tl.int64) * strides[0] + c.to(tl.int64) * strides[1]
-    thread, z = tl.arange(0, THREADS), ()
+    thread, re = tl.arange(0, THREADS), ()
     for i in tl.static_range(16):
         t = thread + i * THREADS
         s = piece * PIECE + t
         taps = tl.load(w_ptr + s.to(tl.int64) * strides[3], mask=(t < PIECE) & (s < S), other=0.0)
-        z += (Complex(taps.to(tl.float32), tl.zeros((THREADS,), tl.float32)),)
+        re += (taps.to(tl.float32),)
     spectrum_ptr += tl.program_id(0).to(tl.int64) * (2 * POINTS)
-    z = transform(z, twiddles_ptr)
+    z = transform(Complex(re, (tl.zeros((THREADS,), tl.float32),) * 16), twiddles_ptr)
     store_points(spectrum_ptr, z)
     tl.store(gains_ptr + tl.program_id(0), largest_magnitude(z))
 
@@ -80,16 +82,14 @@ def filter_spectrum_kernel(
 @triton.jit
 def load_stretches(x_ptr: tl.tensor, stride: tl.tensor, W: tl.tensor, start: tl.tensor) -> tl.tuple:
     """Load two stretches of 4096 samples, and their size. They overlap by half."""
-    samples, z = (), ()
+    samples = ()
     total, amax = tl.zeros((THREADS,), tl.float32), tl.zeros((THREADS,), tl.float32)
     for i in tl.static_range(24):
         at = start + i * THREADS + tl.arange(0, THREADS)
         loaded = tl.load(x_ptr + at.to(tl.int64) * stride, mask=within(at, W), other=0.0)
         samples += (loaded.to(tl.float32),)
         total, amax = total + tl.abs(samples[i]), tl.maximum(amax, tl.abs(samples[i]))
-    for i in tl.static_range(16):
-        z += (Complex(samples[i], samples[i + 8]),)
-    return z, size_from(tl.sum(total) * (1 / (24 * THREADS)), tl.max(amax))
+    return samples, size_from(tl.sum(total) * (1 / (24 * THREADS)), tl.max(amax))
 
 
 class SignalLayer(NamedTuple):
@@ -121,21 +121,23 @@ def signal_kernel(
 
     # The accumulators have their real and imaginary parts exchanged. Doing that before and after a
     # forward transform makes it the inverse one.
-    acc = (Complex(tl.zeros((THREADS,), tl.float32), tl.zeros((THREADS,), tl.float32)),) * 16
+    nothing = (tl.zeros((THREADS,), tl.float32),) * 16
+    acc = Complex(nothing, nothing)
     turn, floor = tl.zeros((), tl.int32), tl.zeros((), tl.float32)
     while turn < C * pieces:  # a `for` loop would load the twiddles ahead, into 60 more registers
         c, piece = divide(turn, pieces)
         start = first - layer.padding + piece * PIECE
-        z, size = load_stretches(
+        samples, size = load_stretches(
             x_ptr + c.to(tl.int64) * x.strides[1], x.strides[3], layer.W, start
         )
         floor += floor_or_inf(size, tl.load(gains_ptr + k.to(tl.int64) * C * pieces + turn))
-        z, added = transform(z, twiddles_ptr), ()
+        z = transform(Complex(samples[:16], samples[8:]), twiddles_ptr)  # one stretch in each part
+        added = Complex((), ())
         spectrum = load_points(spectrum_ptr + turn * (2 * POINTS))
         for i in tl.static_range(16):
             # The complex conjugate, because a layer slides its filter along without reversing it.
-            product = multiplied(z[i], spectrum[i].re, -spectrum[i].im)
-            added += (Complex(acc[i].re + product.im, acc[i].im + product.re),)
+            product = multiplied(entry(z, i), spectrum.re[i], -spectrum.im[i])
+            added = appended(added, Complex(acc.re[i] + product.im, acc.im[i] + product.re))
         acc, turn = added, turn + 1
     tl.store(floors_ptr + (n.to(tl.int64) * pairs + pair) * K + k, floor)
     z = transform(acc, twiddles_ptr)
@@ -144,7 +146,7 @@ def signal_kernel(
     bias = add_bias(tl.zeros((), tl.float32), bias_ptr, k, None)
     for i in tl.static_range(8):  # the windows of the others wrap around
         for stretch in tl.static_range(2):
-            outputs = (z[i].re if stretch else z[i].im) * (1 / POINTS) + bias
+            outputs = (z.re[i] if stretch else z.im[i]) * (1 / POINTS) + bias
             q = first + stretch * KEPT + i * THREADS + thread
             tl.store(y_ptr + q.to(tl.int64) * y.strides[3], outputs, mask=q < layer.Q)
 

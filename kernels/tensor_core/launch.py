@@ -71,10 +71,11 @@ def launch_tensor_core(
 
 def fitted_blocks(problem: Problem, config: triton.Config) -> Blocks:
     """With block scaling, an iteration is one scale block, and the tile must fit the registers."""
-    pixels, k, taps = blocks_of(config)
+    blocks = blocks_of(config)
     if problem.format.scaled:
-        pixels = min(pixels, max(MOST_PROMOTED * 32 * config.num_warps // k, 16))
-    return Blocks(pixels, k, scale_block_size(problem, config) or taps)
+        most_pixels = max(MOST_PROMOTED * 32 * config.num_warps // blocks.k, 16)
+        blocks = blocks._replace(pixels=min(blocks.pixels, most_pixels))
+    return blocks._replace(taps=scale_block_size(problem, config) or blocks.taps)
 
 
 def main_loop_for(problem: Problem, config: triton.Config) -> MainLoop:
@@ -138,13 +139,13 @@ def chunk_size(problem: Problem, config: triton.Config) -> ChunkSize:
 
 def row_chunks(problem: Problem, config: triton.Config) -> Iterator[tuple[Index, Index, Problem]]:
     """Yield each chunk's index into x, its index into y, and its problem."""
-    (images, rows), everything = chunk_size(problem, config), slice(None)
-    if images >= problem.N:
+    size, everything = chunk_size(problem, config), slice(None)
+    if size.images >= problem.N:
         yield (slice(0, problem.N),), (everything,), problem
         return
 
     (H, P), stride = (problem.input_shape[2], problem.output_shape[2]), problem.stride[0]
-    images, rows = max(images, 1), max(rows, 1)
+    images, rows = max(size.images, 1), max(size.rows, 1)
     for n in range(0, problem.N, images):
         batch = slice(n, min(n + images, problem.N))
         for p in range(0, P, rows):

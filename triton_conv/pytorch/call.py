@@ -103,17 +103,8 @@ def _through_operator(
 
 def _as_fx_node(tracer: Any, request: ConvRequest, *operands: Any, **keywords: Any) -> Any:
     """torch.fx keeps the whole call as one node. It names the public function, as a user would."""
-    names = [
-        "stride",
-        "padding",
-        "dilation",
-        "groups",
-        "kernel",
-        "precision",
-        "config",
-        "activation",
-    ]
-    names += ["output_padding"] * request.transposed
+    names = ["stride", "padding", "dilation", "groups", *["output_padding"] * request.transposed]
+    names += ["kernel", "precision", "config", "activation"]
     keywords |= {name: getattr(request, name) for name in names}
     function = getattr(triton_conv, f"conv{'_transpose' * request.transposed}{request.rank}d")
     return tracer.create_proxy("call_function", function, operands, keywords)
