@@ -359,7 +359,7 @@ def test_fx_keeps_a_layer_as_one_node(name, plans_run):
 
 
 def test_fx_on_a_released_pickle_and_on_a_users_subclass():
-    model = torch.load(ROOT / "tests/data/released/converted.pt", "cpu", weights_only=False)
+    model = torch.load(ROOT / "tests/data/released_02f714a/converted.pt", "cpu", weights_only=False)
     assert nodes(model)[1] == ("call_module", "0")
     mine = type("Mine", (tc.nn.Conv2d,), {})(1, 1, 1)
     assert "call_module" not in dict(nodes(nn.Sequential(mine)))

@@ -1,11 +1,15 @@
-"""What programs and files made with the release at commit 02f714a rely on.
+"""What programs and files made with a release rely on.
 
-That release wrote the files in data/released/. Never write them again: users hold files like them.
+Each release wrote the files in its folder of data/. Never write them again: users hold files like
+them.
 """
 
 import inspect
 import json
 import pkgutil
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,10 +18,11 @@ import triton
 from torch.export.passes import move_to_device_pass
 
 import triton_conv as tc
-from tests.helpers import DEVICE, ROOT
+from tests.helpers import DEVICE, ROOT, run_python
+from tools.docs import studies
 from triton_conv import cli
 
-DATA = ROOT / "tests/data/released"
+DATA, LATER = (ROOT / f"tests/data/released_{commit}" for commit in ("02f714a", "984b5eb"))
 INTERFACE = json.loads((DATA / "interface.json").read_text())
 VALUES = {  # one config of each rung, in the order of its keys
     "naive": (128,),
@@ -101,8 +106,8 @@ def test_explain_and_prepare():
     assert_convolved(layer(x), x, w, bias, 1, 1)
 
 
-def saved(name):
-    return torch.load(DATA / name, map_location=DEVICE, weights_only=False)
+def saved(name, folder=DATA):
+    return torch.load(folder / name, map_location=DEVICE, weights_only=False)
 
 
 def test_a_pickled_converted_model_runs_and_trains():
@@ -129,3 +134,58 @@ def test_an_exported_program():
     program = move_to_device_pass(torch.export.load(DATA / "exported.pt2"), DEVICE)
     example = saved("example.pt")
     torch.testing.assert_close(program.module()(example["x"][:1]), example["y"][:1].float())
+
+
+@pytest.fixture
+def later():
+    """The operands of all the later release's files, and its prepared layers."""
+    return SimpleNamespace(**saved("prepared.pt", LATER))
+
+
+def close_to_float64(result, expected):
+    torch.testing.assert_close(result, expected.float(), rtol=0, atol=5e-5)
+
+
+def test_prepared_layers_of_version_3(later):
+    expected = F.conv2d(later.x.double(), later.weight.double(), later.bias.double(), 1, 1)
+    assert len(later.layers) == 7
+    for layer in later.layers.values():
+        close_to_float64(layer(later.x), expected)
+
+
+def test_an_export_with_the_prepared_and_the_fused_operator(later):
+    program = move_to_device_pass(torch.export.load(LATER / "exported.pt2"), DEVICE)
+    layer = later.weight.double(), later.bias.double(), 1, 1
+    expected = F.silu(F.conv2d(F.conv2d(later.x.double(), *layer), *layer) + later.residual)
+    close_to_float64(program.module()(later.x, later.residual), expected)
+
+
+def test_an_fx_graph_with_an_epilogue_and_a_transposed_layer(later):
+    w = later.weight.double()
+    hidden = F.relu(F.conv2d(later.x.double(), w, None, 1, 1) + later.residual)
+    result = saved("traced.pt", LATER)(later.x, later.residual)
+    close_to_float64(result, F.conv_transpose2d(hidden, w, None, 2, 1, 1))
+
+
+def test_a_graph_of_a_backward_pass(later):
+    given, dy = (later.x, later.weight, later.bias), later.residual
+    exact = [it.double().requires_grad_() for it in given]
+    expected = torch.autograd.grad(F.conv2d(*exact, 1, 1), exact, dy.double())
+    for result, wanted in zip(saved("backward.pt", LATER)(*given, dy), expected, strict=True):
+        close_to_float64(result, wanted)
+
+
+@pytest.mark.parametrize(
+    "path", [DATA / "prepared.pt", LATER / "traced.pt"], ids=["layer", "graph"]
+)
+def test_a_pickle_opens_in_a_program_that_has_not_imported_the_package(path):
+    done = run_python("-c", f"import torch; torch.load({str(path)!r}, 'cpu', weights_only=False)")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_tuning_study_of_version_2(tmp_path):
+    shutil.copytree(ROOT / "docs/results/tuning", tmp_path / "tuning")
+    path = shutil.copy(LATER / "tuning_study.json", tmp_path / "tuning/study.json")
+    kept, read = json.loads(Path(path).read_text()), studies.tuning(tmp_path)
+    assert kept["version"] == 2 and read.cores == kept["cores"]
+    assert {"cold": read.cold, "again": read.again} == kept["seconds"]
