@@ -1,8 +1,9 @@
 """Write the split: a 1x1 convolution at fp32 accuracy, from fp16 products alone.
 
-As it stands, the kernel only rounds its operands to fp16.
+As it stands, the kernel only rounds its operands to fp16, which gives their high parts.
 
-Hint: low = ((v - high.to(tl.float32)) * 2048).to(tl.float16). Of the four products, three count.
+Hint: low = ((v - high.to(tl.float32)) * 2048).to(tl.float16).
+Three of the four products matter. You can leave out low times low.
 """
 
 import torch

@@ -1,6 +1,7 @@
 """Find the bug: split once on the host, this 1x1 convolution fails on bright images.
 
-Hint: fp16 ends at 65,504. Divide by a power of two near the peak, which is exact.
+Hint: fp16 ends at 65,504. Divide by a power of two near the amax, the largest magnitude.
+That division is exact.
 """
 
 import torch
@@ -24,7 +25,7 @@ def kernel(
 
 
 def split(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The two parts, and the scale that they are to be multiplied by."""
+    """Return the high and low parts, and the scale that they are to be multiplied by."""
     scale = tensor.abs().max().log2().ceil().exp2()  # starter: scale = tensor.new_ones(())
     high = (tensor / scale).half()
     return torch.stack([high, ((tensor / scale - high) * 2048).half()]), scale

@@ -32,7 +32,7 @@ def kernel(
 
 
 def run(x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, stride: int, padding: int) -> None:
-    """For stride 1, and up to 32 channels in and out."""
+    """Run a layer with a stride of 1, and up to 32 input and output channels."""
     K, P, Q = y.shape
     x_desc = TensorDescriptor.from_tensor(x.permute(1, 2, 0).contiguous(), [4, 8, 32])  # [H, W, C]
     w_desc = TensorDescriptor.from_tensor(w.flatten(2).permute(2, 0, 1).contiguous(), [1, 32, 32])

@@ -1,6 +1,6 @@
 """Find the bug: a 1x1 layer on a persistent grid, in which each program takes several tiles.
 
-Hint: the first tiles are right. What does a program bring along from one tile to the next?
+Hint: the first tiles are right. Which variable keeps its value from one tile to the next?
 """
 
 import torch
@@ -28,6 +28,6 @@ def kernel(
 
 
 def run(x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, stride: int, padding: int) -> None:
-    """For a multiple of 16 input channels, and up to 64 output channels."""
+    """Run a layer with a multiple of 16 input channels, and up to 64 output channels."""
     programs = 8 * torch.cuda.get_device_properties().multi_processor_count if x.is_cuda else 4
     kernel[(programs,)](x, w, y, len(y), y[0].numel(), len(x))

@@ -34,8 +34,8 @@ def conv2d_torch_fft(x: torch.Tensor, w: torch.Tensor, T: int) -> torch.Tensor:
 
 
 # %% [markdown]
-# Now in Triton. A complex block is a pair of real ones. "tf32x3" asks Triton for lesson 5's method:
-# it splits the operands, and uses three tensor-core products to reach fp32 accuracy.
+# Now in Triton. A complex block is a pair of real ones. "tf32x3" asks Triton for lesson 5's fp32
+# emulation: it splits the operands into high and low parts, and runs three MMAs.
 
 
 # %%
@@ -51,12 +51,12 @@ def complex_dot(a_re: tl.tensor, a_im: tl.tensor, b_re: tl.tensor, b_im: tl.tens
 
 @triton.jit
 def forward_kernel(
-    source_ptr: tl.tensor, waves_ptr: tl.tensor, spectrum_ptr: tl.tensor,
+    source_ptr: tl.tensor, dft_ptr: tl.tensor, spectrum_ptr: tl.tensor,
     C: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
     DOWN: tl.constexpr, ACROSS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     T: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The spectrum F @ plane @ F of one plane, which is one channel of one tile."""
+    """Store the spectrum F @ plane @ F of one plane, which is one channel of one tile."""
     plane = tl.program_id(0)
     tile, c = plane // C, plane % C
     n, i, j = tile // (DOWN * ACROSS), tile // ACROSS % DOWN, tile % ACROSS
@@ -64,7 +64,7 @@ def forward_kernel(
     h, w, square = i * ROWS + row, j * COLUMNS + column, row * T + column
     values = tl.load(source_ptr + ((n * C + c) * H + h) * W + w, (h < H) & (w < W), other=0.0)
 
-    cos, sin = tl.load(waves_ptr + square), tl.load(waves_ptr + T * T + square)  # F = cos - i sin
+    cos, sin = tl.load(dft_ptr + square), tl.load(dft_ptr + T * T + square)  # F = cos - i sin
     re, im = complex_dot(cos, -sin, dot(values, cos), -dot(values, sin))
     tl.store(spectrum_ptr + plane * 2 * T * T + square, re)
     tl.store(spectrum_ptr + (plane * 2 + 1) * T * T + square, im)
@@ -75,7 +75,7 @@ def product_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor,
     TILES: tl.constexpr, C: tl.constexpr, K: tl.constexpr, T: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """At one frequency f, Y[tile, k] = sum over c of X[tile, c] * conj(W[k, c])."""
+    """Run the GEMM of one frequency f: Y[tile, k] = sum over c of X[tile, c] * conj(W[k, c])."""
     tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     k, f = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.program_id(2)
     y_re, y_im = tl.zeros((BLOCK, BLOCK), tl.float32), tl.zeros((BLOCK, BLOCK), tl.float32)
@@ -94,12 +94,12 @@ def product_kernel(
 
 @triton.jit
 def inverse_kernel(
-    spectrum_ptr: tl.tensor, waves_ptr: tl.tensor, y_ptr: tl.tensor,
+    spectrum_ptr: tl.tensor, dft_ptr: tl.tensor, y_ptr: tl.tensor,
     K: tl.constexpr, P: tl.constexpr, Q: tl.constexpr,
     DOWN: tl.constexpr, ACROSS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     T: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One plane of the output: the real part of conj(F) @ spectrum @ conj(F), divided by T * T."""
+    """Store one plane of the output: the real part of conj(F) @ spectrum @ conj(F) / (T * T)."""
     plane = tl.program_id(0)
     tile, k = plane // K, plane % K
     n, i, j = tile // (DOWN * ACROSS), tile // ACROSS % DOWN, tile % ACROSS
@@ -108,7 +108,7 @@ def inverse_kernel(
     re = tl.load(spectrum_ptr + plane * 2 * T * T + square)
     im = tl.load(spectrum_ptr + (plane * 2 + 1) * T * T + square)
 
-    cos, sin = tl.load(waves_ptr + square), tl.load(waves_ptr + T * T + square)
+    cos, sin = tl.load(dft_ptr + square), tl.load(dft_ptr + T * T + square)
     re, im = complex_dot(cos, sin, re, im)
     values = (dot(re, cos) - dot(im, sin)) / (T * T)
     kept = (row < ROWS) & (column < COLUMNS) & (p < P) & (q < Q)
@@ -116,7 +116,7 @@ def inverse_kernel(
 
 
 # %% [markdown]
-# The transforms keep a spectrum as [plane, re or im, frequency]. The product wants all planes of
+# The transforms keep a spectrum as [plane, re or im, frequency]. The GEMM needs all planes of
 # one frequency together, so torch transposes the spectra in between.
 
 
@@ -129,18 +129,18 @@ def conv2d(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     tiles, tiling = N * down * across, (down, across, rows, columns, T)
     steps = torch.arange(T, dtype=torch.float64, device=x.device)
     angles = steps[:, None] * steps * (2 * math.pi / T)
-    waves = torch.stack([angles.cos(), angles.sin()]).float()
+    dft = torch.stack([angles.cos(), angles.sin()]).float()  # the DFT matrix F is cos - i sin
 
     X, filters = x.new_empty(tiles * C, 2 * T * T), x.new_empty(K * C, 2 * T * T)
-    forward_kernel[(tiles * C,)](x, waves, X, C, H, W, *tiling)
-    forward_kernel[(K * C,)](w, waves, filters, C, R, S, 1, 1, 0, 0, T)  # K images of one tile
+    forward_kernel[(tiles * C,)](x, dft, X, C, H, W, *tiling)
+    forward_kernel[(K * C,)](w, dft, filters, C, R, S, 1, 1, 0, 0, T)  # K images of one tile
     Y, y = x.new_empty(2 * T * T, tiles * K), x.new_empty(N, K, P, Q)
     # A B200 keeps every dot's accumulator in tensor memory, which blocks of 64 would overflow.
     gpu = tl.target_info.current_target()
     block = 32 if gpu and gpu.arch in range(100, 120) else 64
     grid = triton.cdiv(tiles, block), triton.cdiv(K, block), T * T
     product_kernel[grid](X.T.contiguous(), filters.T.contiguous(), Y, tiles, C, K, T, BLOCK=block)
-    inverse_kernel[(tiles * K,)](Y.T.contiguous(), waves, y, K, P, Q, *tiling)
+    inverse_kernel[(tiles * K,)](Y.T.contiguous(), dft, y, K, P, Q, *tiling)
     return y
 
 

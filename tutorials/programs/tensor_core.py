@@ -18,19 +18,21 @@ import triton
 import triton.language as tl
 
 # %% [markdown]
-# Split each fp32 value into two fp16 parts, so that it equals high + low / 2048 to 22 bits.
+# This is fp32 emulation. Split each fp32 value into a high and a low part, both in fp16, so that it
+# equals high + low / 2048 to 22 bits.
 
 
 # %%
 def split(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Both parts are channels-last, because tensor cores want the summed axis to be adjacent."""
+    """Return the high and low parts in NHWC, so that loads along the channels are vectorized."""
     tensor = tensor.permute(0, 2, 3, 1).contiguous()
     high = tensor.half()
     return high, ((tensor - high) * 2048).half()
 
 
 # %% [markdown]
-# This is lesson 4's kernel, with the taps in (r, s, c) order and three products in place of one.
+# This is lesson 4's kernel with two changes. The reduction index `rsc` has the channel changing
+# fastest, and each iteration of the main loop has three MMAs in place of one.
 
 
 # %%
@@ -51,19 +53,19 @@ def tensor_core_kernel(
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
     for first in range(0, R * S * C, BLOCK_TAPS):
-        tap = first + tl.arange(0, BLOCK_TAPS)  # [TAPS]
-        r, s, c = tap // (S * C), tap // C % S, tap % C
+        rsc = first + tl.arange(0, BLOCK_TAPS)  # [TAPS]
+        r, s, c = rsc // (S * C), rsc // C % S, rsc % C
         x_offsets = window + ((r * W + s) * C + c)[None, :]  # [PIXELS, TAPS]
-        w_offsets = k * (R * S * C) + tap[:, None]  # [TAPS, K]
-        x_mask = (n < N) & (tap < R * S * C)[None, :]
-        w_mask = (k < K) & (tap < R * S * C)[:, None]
+        w_offsets = k * (R * S * C) + rsc[:, None]  # [TAPS, K]
+        x_mask = (n < N) & (rsc < R * S * C)[None, :]
+        w_mask = (k < K) & (rsc < R * S * C)[:, None]
         x_high = tl.load(x_high_ptr + x_offsets, mask=x_mask, other=0.0)
         x_low = tl.load(x_low_ptr + x_offsets, mask=x_mask, other=0.0)
         w_high = tl.load(w_high_ptr + w_offsets, mask=w_mask, other=0.0)
         w_low = tl.load(w_low_ptr + w_offsets, mask=w_mask, other=0.0)
 
-        # A tensor core truncates when it adds, so a long sum inside it would drift. Each step's
-        # products start from zero instead, and ordinary fp32 arithmetic adds them to `acc`.
+        # Accumulator promotion: a tensor core truncates when it adds, so a long sum inside it would
+        # drift. These MMAs start from zero instead, and an fp32 FMA adds their result to `acc`.
         cross = tl.dot(x_high, w_low, tl.dot(x_low, w_high))
         acc = tl.fma(tl.dot(x_high, w_high, cross * (1 / 2048)), 1.0, acc)
 

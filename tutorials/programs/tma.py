@@ -1,5 +1,5 @@
 # %% [markdown]
-# # Lesson 12: let the copy engine fetch the tiles
+# # Lesson 12: let the Tensor Memory Accelerator (TMA) fetch the tiles
 #
 # The input `x` is [N, C, H, W], the weight `w` is [K, C, R, S] and the output `y` is [N, K, P, Q].
 # All three are contiguous fp32 tensors within fp16's range. The stride is 1.
@@ -18,13 +18,14 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 # %% [markdown]
-# Split each value as in lesson 5, and describe each part to the copy engine: where it lies, and the
-# shape of the box that one load fetches.
+# Split each value into a high and a low part as in lesson 5. Each part gets a tensor descriptor,
+# which tells TMA where the tensor is in memory, and the shape of the box that one load fetches.
 
 
 # %%
 def describe_parts(tensor: torch.Tensor, box: list[int]) -> list[TensorDescriptor]:
-    """Zeros fill up the channels, which come last: strides must be multiples of 16 bytes."""
+    """Return descriptors of the high and low parts of a tensor whose last axis is the channels."""
+    # TMA needs strides that are multiples of 16 bytes, so pad the channels to a multiple of 8.
     tensor = torch.nn.functional.pad(tensor, (0, -tensor.shape[-1] % 8)).contiguous()
     high = tensor.half()
     low = ((tensor - high) * 2048).half()
@@ -32,7 +33,8 @@ def describe_parts(tensor: torch.Tensor, box: list[int]) -> list[TensorDescripto
 
 
 # %% [markdown]
-# A tile is ROWS x COLUMNS output pixels. At place (r, s), their inputs are that box, shifted.
+# A tile is ROWS x COLUMNS output pixels. For the filter tap (r, s), their inputs are a box of the
+# same size, r rows further down and s columns further right.
 
 
 # %%
@@ -54,14 +56,14 @@ def tma_kernel(
         n, top, left = box // (down * across), box // across % down * ROWS, box % across * COLUMNS
 
         acc = tl.zeros((BLOCK_K, ROWS * COLUMNS), tl.float32)
-        for step in range(R * S * C_BLOCKS):
-            place, c = step // C_BLOCKS, step % C_BLOCKS * BLOCK_C
+        for i in range(R * S * C_BLOCKS):  # each iteration takes BLOCK_C channels at one filter tap
+            tap, c = i // C_BLOCKS, i % C_BLOCKS * BLOCK_C
             # What lies outside the tensor is read as zero, so padding needs no mask.
-            corner = [n, top + place // S - PADDING, left + place % S - PADDING, c]
+            corner = [n, top + tap // S - PADDING, left + tap % S - PADDING, c]
             x_high = x_high_desc.load(corner).reshape(ROWS * COLUMNS, BLOCK_C).T  # [C, PIXELS]
             x_low = x_low_desc.load(corner).reshape(ROWS * COLUMNS, BLOCK_C).T
-            w_high = w_high_desc.load([place, first_k, c]).reshape(BLOCK_K, BLOCK_C)
-            w_low = w_low_desc.load([place, first_k, c]).reshape(BLOCK_K, BLOCK_C)
+            w_high = w_high_desc.load([tap, first_k, c]).reshape(BLOCK_K, BLOCK_C)
+            w_low = w_low_desc.load([tap, first_k, c]).reshape(BLOCK_K, BLOCK_C)
             cross = tl.dot(w_low, x_high, tl.dot(w_high, x_low))
             acc = tl.fma(tl.dot(w_high, x_high, cross * (1 / 2048)), 1.0, acc)
 
@@ -78,11 +80,11 @@ def conv2d(x: torch.Tensor, w: torch.Tensor, padding: int = 0) -> torch.Tensor:
     y = x.new_empty(N, K, P, Q)
     rows, columns, block_k, block_c = 16, 8, 128, 64
     tiles = N * triton.cdiv(P, rows) * triton.cdiv(Q, columns) * triton.cdiv(K, block_k)
-    multiprocessors = torch.cuda.get_device_properties().multi_processor_count if x.is_cuda else 2
+    sms = torch.cuda.get_device_properties().multi_processor_count if x.is_cuda else 2
     # A stage takes 64 KiB of shared memory. Only an A100 or an H100 has room for three here.
     gpu = tl.target_info.current_target()
     stages = 3 if gpu and gpu.arch in (80, 90) else 2
-    tma_kernel[(min(tiles, multiprocessors),)](
+    tma_kernel[(min(tiles, sms),)](
         *describe_parts(x.permute(0, 2, 3, 1), [1, rows, columns, block_c]),
         *describe_parts(w.flatten(2).permute(2, 0, 1), [1, block_k, block_c]),
         y, C, K, R, S, P, Q, padding, tiles, rows, columns, block_k, block_c,
