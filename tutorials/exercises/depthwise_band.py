@@ -2,7 +2,7 @@
 
 The layer is depthwise, with no padding, and its filter has at most 17 columns.
 
-Hint: output j reads input i through tap i - j, if that is between 0 and S - 1.
+Hint: output j reads input i through filter tap i - j, if that is between 0 and S - 1.
 """
 
 import torch

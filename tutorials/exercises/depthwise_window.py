@@ -15,7 +15,7 @@ def kernel(
 ) -> None:  # fmt: skip
     c, top = tl.program_id(2), tl.program_id(1) * 4
     q = tl.program_id(0) * 32 + tl.arange(0, 32)
-    taps = w_ptr + c * R * S  # starter: taps = w_ptr
+    filter_ptr = w_ptr + c * R * S  # starter: filter_ptr = w_ptr
 
     row = tl.arange(0, 4)[:, None]
     acc = tl.zeros((4, 32), tl.float32)
@@ -23,7 +23,7 @@ def kernel(
         for i in range(4 + R - 1):  # input row i is loaded once, and serves output row i - r
             x = tl.load(x_ptr + (c * H + top + i) * W + q + s, (top + i < H) & (q < Q), 0.0)
             r = i - row
-            acc += x[None, :] * tl.load(taps + r * S + s, (r >= 0) & (r < R), 0.0)
+            acc += x[None, :] * tl.load(filter_ptr + r * S + s, (r >= 0) & (r < R), 0.0)
     p = top + row
     tl.store(y_ptr + (c * P + p) * Q + q[None, :], acc, mask=(p < P) & (q < Q)[None, :])
 

@@ -19,13 +19,13 @@ def kernel(
         c = first + tl.arange(0, 16)
         x = tl.load(x_ptr + c[None, :] * PIXELS + pixel, pixel < PIXELS, 0.0)
         w = tl.load(w_ptr + k * C + c[:, None], k < K, 0.0)
-        step = tl.dot(x, w, input_precision="ieee")
-        acc += step  # starter: acc += tl.maximum(step, 0)
+        partial = tl.dot(x, w, input_precision="ieee")
+        acc += partial  # starter: acc += tl.maximum(partial, 0)
     y = tl.maximum(acc, 0)  # starter: y = acc
     tl.store(y_ptr + k * PIXELS + pixel, y, mask=(k < K) & (pixel < PIXELS))
 
 
 def run(x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, stride: int, padding: int) -> None:
-    """For a multiple of 16 input channels, and up to 64 output channels."""
+    """Launch the kernel. It takes a multiple of 16 input channels, and up to 64 output channels."""
     pixels = y[0].numel()
     kernel[(triton.cdiv(pixels, 64),)](x, w, y, len(y), pixels, len(x))

@@ -1,4 +1,4 @@
-"""Write the split: a 1x1 layer at fp32 accuracy from three TF32 products, in one pass.
+"""Write the split: a 1x1 layer at fp32 accuracy from three TF32 MMAs, in one pass.
 
 Hint: TF32 keeps the upper 19 bits of a float. Clear the others for the high part, and subtract.
 """
@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def halves(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Two blocks whose sum is `block`. The first must be exact in TF32."""
+    """Return the high and low parts, whose sum is `block`. The high part must be exact in TF32."""
     high, low = block, tl.zeros_like(block)
     # yours: set high and low
     high = (block.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
@@ -35,6 +35,6 @@ def kernel(
 
 
 def run(x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, stride: int, padding: int) -> None:
-    """For a multiple of 16 input channels, and up to 64 output channels."""
+    """Launch the kernel. It takes a multiple of 16 input channels, and up to 64 output channels."""
     pixels = y[0].numel()
     kernel[(triton.cdiv(pixels, 64),)](x, w, y, len(y), pixels, len(x))

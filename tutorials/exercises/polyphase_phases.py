@@ -32,5 +32,5 @@ def run(x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, stride: int, padding:
 
     spare = 16 * taps - w.numel()
     moved = torch.stack([torch.nn.functional.pad(w.flatten(), (i, spare - i)) for i in range(16)])
-    short = moved.view(16, taps, 16).mT  # [output phase, input phase, taps]
-    y[0, 0] = torch.conv1d(phases.double(), short.double()).T.flatten()[:Q]
+    inner_w = moved.view(16, taps, 16).mT  # [output phase, input phase, taps]
+    y[0, 0] = torch.conv1d(phases.double(), inner_w.double()).T.flatten()[:Q]

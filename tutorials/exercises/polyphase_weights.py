@@ -1,8 +1,9 @@
 """Write the Toeplitz weights: a long filter on one row, as a short one on 16 phases.
 
-The matrices are built on the chip, one for each step, and are never stored. There is no padding.
+The matrices are built on the chip, one in each iteration, and never stored. There is no padding.
 
-Hint: output 16 * b + i meets input 16 * (b + r) + j. Their distance is the tap, if there is one.
+Hint: output 16 * b + i meets input 16 * (b + r) + j. Their distance is the filter tap that
+joins them, if the filter is that long and the distance is not negative.
 """
 
 import torch

@@ -35,6 +35,6 @@ def kernel(
 
 
 def run(x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, stride: int, padding: int) -> None:
-    """For a 1x3 filter, with no stride or padding."""
+    """Launch the kernel. It takes a 1x3 filter, with no stride or padding."""
     (C, H, W), (K, _, Q) = x.shape, y.shape
     kernel[(triton.cdiv(Q, 128), H, K)](x, w, y, H, W, C)

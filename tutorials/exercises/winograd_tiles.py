@@ -17,7 +17,7 @@ AT = [[1, 1, 1, 0], [0, 1, -1, 1], [0, 0, 0, 0], [0, 0, 0, 0]]
 
 @triton.jit
 def transform(matrix: tl.tensor, squares: tl.tensor) -> tl.tensor:
-    """matrix @ square @ matrix.T. Both are [1 or tiles, 4, 4]."""
+    """Return matrix @ square @ matrix.T for each square. Both arguments are [1 or tiles, 4, 4]."""
     half_done = tl.sum(matrix[:, :, :, None] * squares[:, None, :, :], 2)
     return tl.sum(half_done[:, :, None, :] * matrix[:, None, :, :], 3)
 
@@ -33,13 +33,13 @@ def kernel(
     i, j = tile // tl.cdiv(Q, 2), tile % tl.cdiv(Q, 2)
     h, w = 2 * i + r, 2 * j + s  # starter: h, w = 4 * i + r, 4 * j + s
 
-    products = tl.zeros((128, 4, 4), tl.float32)
+    acc = tl.zeros((128, 4, 4), tl.float32)
     for c in range(C):
         d = tl.load(x_ptr + (c * H + h) * W + w, (h < H) & (w < W), 0.0)
         g = tl.load(w_ptr + ((k * C + c) * 3 + r) * 3 + s, (r < 3) & (s < 3), 0.0)
-        products += transform(tl.load(matrix), d) * transform(tl.load(matrix + 16), g)
+        acc += transform(tl.load(matrix), d) * transform(tl.load(matrix + 16), g)
 
-    y, p, q = transform(tl.load(matrix + 32), products), 2 * i + r, 2 * j + s
+    y, p, q = transform(tl.load(matrix + 32), acc), 2 * i + r, 2 * j + s
     tl.store(y_ptr + (k * P + p) * Q + q, y, mask=(r < 2) & (s < 2) & (p < P) & (q < Q))
 
 
@@ -49,7 +49,7 @@ def matrices(device: torch.device) -> torch.Tensor:
 
 
 def run(x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, stride: int, padding: int) -> None:
-    """For a 3x3 filter, with no stride or padding."""
+    """Launch the kernel. It takes a 3x3 filter, with no stride or padding."""
     (C, H, W), (K, P, Q) = x.shape, y.shape
     tiles = triton.cdiv(P, 2) * triton.cdiv(Q, 2)
     kernel[(triton.cdiv(tiles, 128), K)](x, w, y, matrices(x.device), H, W, C)

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 # %% [markdown]
-# Cut each plane into blocks of B x B pixels. Each place in a block, or phase, becomes a channel.
+# Cut each plane into blocks of B x B pixels. Each position in a block, or phase, becomes a channel.
 
 
 # %%
@@ -29,6 +29,7 @@ def phases_kernel(
     H: tl.constexpr, W: tl.constexpr, PADDING: tl.constexpr,
     DOWN: tl.constexpr, ACROSS: tl.constexpr, B: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Copy some blocks of one plane, so that each phase becomes a channel."""
     block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[None, :]  # [1, BLOCKS]
     phase, plane = tl.arange(0, B * B)[:, None], tl.program_id(1)  # [B * B, 1]
     h = block // ACROSS * B + phase // B - PADDING
@@ -40,30 +41,30 @@ def phases_kernel(
 
 
 # %% [markdown]
-# Output phase i reads input phase j of the block that is r further on through tap r * B + j - i.
+# Filter tap r * B + j - i joins output phase i to input phase j of the block that is r further on.
 
 
 # %%
 @triton.jit
 def toeplitz_kernel(
     w_ptr: tl.tensor,  # [K, C, R, S]
-    short_ptr: tl.tensor,  # [K * B * B, C * B * B, ROWS, COLUMNS]
+    inner_w_ptr: tl.tensor,  # [K * B * B, C * B * B, ROWS, COLUMNS]
     C: tl.constexpr, R: tl.constexpr, S: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, B: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The matrix from input phases to output phases, at one place of one short filter."""
-    place, c, k = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    """Write one tap of one inner filter: a Toeplitz matrix from input phases to output phases."""
+    tap, c, k = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     i, j = tl.arange(0, B * B)[:, None], tl.arange(0, B * B)[None, :]
-    r = place // COLUMNS * B + j // B - i // B
-    s = place % COLUMNS * B + j % B - i % B
+    r = tap // COLUMNS * B + j // B - i // B
+    s = tap % COLUMNS * B + j % B - i % B
     inside = (r >= 0) & (r < R) & (s >= 0) & (s < S)
     matrix = tl.load(w_ptr + ((k * C + c) * R + r) * S + s, mask=inside, other=0.0)
     pair = (k * B * B + i) * (C * B * B) + c * B * B + j  # of an output and an input channel
-    tl.store(short_ptr + pair * (ROWS * COLUMNS) + place, matrix)
+    tl.store(inner_w_ptr + pair * (ROWS * COLUMNS) + tap, matrix)
 
 
 # %% [markdown]
-# What is left is an ordinary layer. Any convolution can compute it, and the default is torch's.
+# The inner layer is an ordinary one. Any convolution can compute it, and the default is torch's.
 
 
 # %%
@@ -78,15 +79,15 @@ def conv2d(
 ) -> torch.Tensor:  # fmt: skip
     (N, C, H, W), (K, _, R, S) = x.shape, w.shape
     P, Q = H + 2 * padding - R + 1, W + 2 * padding - S + 1
-    rows, columns = triton.cdiv(R - 1, B) + 1, triton.cdiv(S - 1, B) + 1  # of the short filter
+    rows, columns = triton.cdiv(R - 1, B) + 1, triton.cdiv(S - 1, B) + 1  # of the inner filter
     down, across = triton.cdiv(P, B) + rows - 1, triton.cdiv(Q, B) + columns - 1  # input blocks
 
     phases = x.new_empty(N, C * B * B, down, across)
     grid = triton.cdiv(down * across, 32), N * C
     phases_kernel[grid](x, phases, H, W, padding, down, across, B, BLOCKS=32)
-    short = w.new_empty(K * B * B, C * B * B, rows, columns)
-    toeplitz_kernel[rows * columns, C, K](w, short, C, R, S, rows, columns, B)
-    return torch.pixel_shuffle(inner(phases, short), B)[..., :P, :Q].contiguous()
+    inner_w = w.new_empty(K * B * B, C * B * B, rows, columns)
+    toeplitz_kernel[rows * columns, C, K](w, inner_w, C, R, S, rows, columns, B)
+    return torch.pixel_shuffle(inner(phases, inner_w), B)[..., :P, :Q].contiguous()
 
 
 # %% [markdown]

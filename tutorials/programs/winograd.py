@@ -24,7 +24,7 @@ POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)  # with infinity, six points make fou
 
 # %%
 def matrices(points: tuple[float, ...]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """A^T, G and B^T, in float64."""
+    """Return A^T, G and B^T for these points, in float64."""
 
     def evaluation(terms: int) -> torch.Tensor:
         powers = [[point**i for i in range(terms)] for point in points]
@@ -47,7 +47,7 @@ def transform_kernel(
     squares_ptr: tl.tensor, result_ptr: tl.tensor,  # [COLUMNS, COLUMNS, COUNT], [ROWS, ROWS, COUNT]
     COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """matrix @ square @ matrix.T, for a block of small squares."""
+    """Compute matrix @ square @ matrix.T for each of a block of small square matrices."""
     i, j = tl.arange(0, 8)[:, None, None], tl.arange(0, 8)[None, :, None]
     square = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, None, :]
     acc = tl.zeros((8, 8, BLOCK), tl.float32)
@@ -62,7 +62,7 @@ def transform_kernel(
 
 
 def transform(matrix: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
-    """Of the first two axes."""
+    """Return matrix @ square @ matrix.T for each square. The squares span the first two axes."""
     (rows, columns), count = matrix.shape, squares[0, 0].numel()
     result = squares.new_empty(rows, rows, *squares.shape[2:])
     transform_kernel[(triton.cdiv(count, 128),)](
@@ -72,7 +72,7 @@ def transform(matrix: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
 
 
 # %% [markdown]
-# The sum over channels is one matrix product for each frequency.
+# The sum over channels is a batched GEMM, with one matrix multiplication for each frequency.
 
 
 # %%
@@ -81,7 +81,7 @@ def product_kernel(
     v_ptr: tl.tensor, u_ptr: tl.tensor, m_ptr: tl.tensor,
     TILES: tl.constexpr, C: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """At one frequency f, M[f] = V[f] @ U[f], which is [TILES, C] @ [C, K]."""
+    """Compute a block of M[f] = V[f] @ U[f], which is [TILES, C] @ [C, K], at one frequency f."""
     tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     k, f = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.program_id(2)
     acc = tl.zeros((BLOCK, BLOCK), tl.float32)
@@ -113,7 +113,7 @@ def conv2d_3x3(
 
 
 def conv2d(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-    """Any other filter is a sum of 3x3 pieces, once zeros have filled it up."""
+    """Convolve with a filter of any size: pad it with zeros, and sum over its 3x3 pieces."""
     (N, _, H, W), (K, _, R, S) = x.shape, w.shape
     y = x.new_zeros(N, K, P := H - R + 1, Q := W - S + 1)
     x, w = (torch.nn.functional.pad(it, (0, -S % 3, 0, -R % 3)) for it in (x, w))
