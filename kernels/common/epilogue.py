@@ -3,7 +3,7 @@
     y = activation(sum + bias + residual)
 
 A new step goes into `Output` and `Epilogue`, and into `load_per_channel` or `apply_epilogue`. Rungs
-pass those records along, and need no change.
+pass those records along, and ask only `Output.is_read_per_output`.
 """
 
 from collections.abc import Callable
@@ -29,6 +29,11 @@ class Output(NamedTuple):
     y: torch.Tensor
     bias: torch.Tensor | None = None
     residual: torch.Tensor | None = None  # it lies in memory as y does, and shares its offsets
+
+    @property
+    def is_read_per_output(self) -> bool:
+        """Return whether the epilogue loads a value for each output, and so needs its offset."""
+        return self.residual is not None
 
     def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> "Output":
         """Take the same view of y and of all that has its shape. It must keep every channel."""

@@ -42,6 +42,11 @@ class Mma(NamedTuple):
     transposed: bool = False
 
 
+def mma_of_split(problem: Problem, **how: bool) -> Mma:
+    """Return the MMA of a kernel whose operands an earlier launch has split. `how` sets flags."""
+    return Mma("16-bit", problem.format.parts, **how)
+
+
 def mma_in_registers(problem: Problem, promotes: bool = False) -> Mma:
     """Return the MMA of a kernel that reads the caller's tensors, and converts them as it goes."""
     operands = "tf32" if problem.dtype == torch.float32 else "16-bit"

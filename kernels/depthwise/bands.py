@@ -21,7 +21,13 @@ from triton_conv.kernels.common.epilogue import Output, add_bias
 from triton_conv.kernels.common.indexing import divide, ravel
 from triton_conv.kernels.common.launching import options_of
 from triton_conv.kernels.common.marks import Suspects, empty_marks, marks_of
-from triton_conv.kernels.common.mma import Mma, accumulate, final_sum, load_parts, new_accumulator
+from triton_conv.kernels.common.mma import (
+    accumulate,
+    final_sum,
+    load_parts,
+    mma_of_split,
+    new_accumulator,
+)
 from triton_conv.kernels.common.scaling import (
     amin_keys,
     floor_of_a_term,
@@ -197,7 +203,7 @@ def multiply_bands(
     )  # fmt: skip
     banded_kernel[(count_banded_programs(problem, rows, lanes),)](
         planes, bands, sizes_of(problem), tiles, view_of(out.y), out.bias, marks,
-        SHAPE=shape_of(problem), MMA=Mma("16-bit", number_format.parts),
+        SHAPE=shape_of(problem), MMA=mma_of_split(problem),
         ROWS=rows, BLOCK_LANES=lanes, **options_of(config),
     )  # fmt: skip
     remedy = "check" if number_format.scaled else "plain"

@@ -32,7 +32,10 @@ MOST_PARTS = 8  # each has a bit in an output's byte of marks
 
 @triton.jit
 def variance(start: tl.tensor, end: tl.tensor, step: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
-    """Return it for a part's FFT value less its sequential sum. `step` is a part's mean square."""
+    """Return the variance of the difference between a part's FFT value and its sequential sum.
+
+    `step` is the mean square of a part.
+    """
     # The mean square of a straight line between the checkpoints, and of the loop around that line.
     running = (start * start + start * end + end * end) * (1 / 3) + step * (1 / 6)
     return running * (TERMS * ROUNDING**2) + step * FFT_ERROR**2

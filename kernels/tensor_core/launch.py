@@ -19,7 +19,7 @@ from triton_conv.kernels.common.args import Blocks, blocks_of, shape_of, sizes_o
 from triton_conv.kernels.common.epilogue import Output
 from triton_conv.kernels.common.launching import options_of
 from triton_conv.kernels.common.marks import marks_shape, needs_marks
-from triton_conv.kernels.common.mma import Mma
+from triton_conv.kernels.common.mma import mma_of_split
 from triton_conv.kernels.common.rounding import most_iterations, must_promote
 from triton_conv.kernels.common.scaling import Split
 from triton_conv.kernels.common.split_k import MainLoop, run_gemm
@@ -63,7 +63,7 @@ def launch_tensor_core(
     gemm = functools.partial(
         kernel[count_programs(problem, blocks.pixels, blocks.k), loop.slices],
         x_split, w_split, sizes_of(problem), SHAPE=shape, BLOCK=blocks, LOOP=loop,
-        MMA=Mma("16-bit", number_format.parts, number_format.scaled, promotes),
+        MMA=mma_of_split(problem, scaled=number_format.scaled, promotes=promotes),
         **options_of(config),
     )  # fmt: skip
     run_gemm(gemm, loop.slices, blocks.k, x, w, out, problem, w_split.scales)

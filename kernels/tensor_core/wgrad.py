@@ -41,10 +41,10 @@ from triton_conv.kernels.common.indexing import (
 )
 from triton_conv.kernels.common.launching import count_sms, options_of
 from triton_conv.kernels.common.mma import (
-    Mma,
     accumulate,
     final_sum,
     load_parts,
+    mma_of_split,
     new_accumulator,
     transposed,
 )
@@ -279,7 +279,7 @@ def gathering_gemm(problem: Problem, config: triton.Config) -> SplitGemm:
         boxes = Boxes(varying(*box), varying(*counts), loop_bound(Varying(cdiv(total, slices))))
         tensor_core_wgrad_kernel[(slices * count_weight_tiles(problem, C, blocks),)](
             operands, partials, sizes_of(problem), boxes, SHAPE=shape_of(problem, C), REAL=real,
-            MMA=Mma("16-bit", problem.format.parts, transposed=blocks.k < 64), BLOCK=blocks,
+            MMA=mma_of_split(problem, transposed=blocks.k < 64), BLOCK=blocks,
             INDEX=tl.int32 if max(padded_size, operands.dy.numel()) < 2**30 else tl.int64,
             **options_of(config),
         )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Rung 9: let Hopper's Tensor Memory Accelerator (TMA) fetch boxes of pixels, padding included.
+"""Rung 9 (lesson 12): let the Tensor Memory Accelerator (TMA) fetch boxes, padding included.
 
 The operands are those of `tensor_core`: NHWC, and in block-scaled fp16 parts if they are fp32.
 16-bit tensors that are NHWC already are read where they lie. `room` is always the most bytes of
@@ -31,7 +31,7 @@ from triton_conv.kernels.common.boxes import best_box, count_boxes
 from triton_conv.kernels.common.epilogue import Output, epilogue_of
 from triton_conv.kernels.common.launching import count_sms, options_of
 from triton_conv.kernels.common.marks import needs_marks
-from triton_conv.kernels.common.mma import Mma
+from triton_conv.kernels.common.mma import mma_of_split
 from triton_conv.kernels.common.scaling import Split
 from triton_conv.kernels.common.split_k import count_slices, run_gemm
 from triton_conv.kernels.common.workarounds import constants
@@ -75,7 +75,7 @@ def launch_tma(
     )  # fmt: skip
     # With no scales, the weight is the MMA's first operand: then one MMA can span 256 pixels.
     scaled = number_format.scaled
-    mma = Mma("16-bit", number_format.parts, scaled, transposed=not scaled)
+    mma = mma_of_split(problem, scaled=scaled, transposed=not scaled)
     arguments = options_of(config) | {
         "sizes": sizes_of(problem), "boxes": varying(*count_boxes(problem, box)[1:]),
         "SHAPE": shape, "MMA": mma, "BLOCK": blocks,
@@ -90,11 +90,11 @@ def launch_tma(
 
     y, y_desc = out.y, None
     is_dense = is_dense_nhwc(y, problem.K) and y.data_ptr() % 16 == 0
-    if is_dense and out.residual is None and stores_boxes(problem, config, room):
+    if is_dense and not out.is_read_per_output and stores_boxes(problem, config, room):
         y_desc = descriptor_of(y, (problem.N, *y.shape[2:]), (*box, blocks.k))
     elif y.stride(1) != 1 or shape.K % 8:
         # The stages stay in use while a tile is stored, and this store may need room for all of it.
-        left = room - blocks.pixels * blocks.k * (2 if out.residual is None else 4)
+        left = room - blocks.pixels * blocks.k * (4 if out.is_read_per_output else 2)
         stages = min(stages, max(left // stage_bytes(problem, config), 1))
     programs = min(tiles, count_sms(x.device) * programs_at_once(problem, config, room))
     persistent_kernel[(programs,)](

@@ -24,7 +24,13 @@ from triton_conv.kernels.common.args import Blocks, Varying, shape_of, varying
 from triton_conv.kernels.common.boxes import count_boxes
 from triton_conv.kernels.common.indexing import divide, tap_shifts, unravel, window_starts
 from triton_conv.kernels.common.launching import options_of
-from triton_conv.kernels.common.mma import Mma, accumulate, final_sum, new_accumulator, unscaled
+from triton_conv.kernels.common.mma import (
+    accumulate,
+    final_sum,
+    mma_of_split,
+    new_accumulator,
+    unscaled,
+)
 from triton_conv.kernels.common.wgrad import WeightTile, count_weight_tiles, locate_weight_tile
 from triton_conv.kernels.common.workarounds import loop_bound
 from triton_conv.kernels.pointwise.launch import is_one_by_one
@@ -150,7 +156,7 @@ def tma_gemm(problem: Problem, config: triton.Config) -> SplitGemm:
         lines = Lines(varying(*counts), Varying(dy_size[axis]), iterations, tl.constexpr(axis))
         tma_wgrad_kernel[(slices * count_weight_tiles(problem, C, blocks),)](
             *descriptors, operands.ranges, partials, lines, SHAPE=shape_of(problem, C), REAL=real,
-            MMA=Mma("16-bit", problem.format.parts), BLOCK=blocks, **options_of(config),
+            MMA=mma_of_split(problem), BLOCK=blocks, **options_of(config),
         )  # fmt: skip
 
     return SplitGemm(blocks, total, launch)

@@ -1,4 +1,4 @@
-"""Winograd's F(4x4, 3x3): 36 products for 16 outputs of a 3x3 filter, where a direct sum has 144.
+"""Rung 12 (lesson 15): Winograd's F(4x4, 3x3) makes 16 outputs with 36 products, and not 144.
 
 Transform the weight and the input's tiles, multiply at each frequency, transform back.
 

@@ -29,10 +29,12 @@ def test_compiles_ahead_of_time(arch, scope):
     absent = {"tma"} if arch < 90 else set()
     assert {kernel["rung"] for kernel in kernels} == {*RUNGS, "gradients", "guard"} - absent
     assert [k for k in kernels if k["rung"] in TRUE_FP32 and k["tensor_core"]] == []
-    products = {"tensor_core_kernel", "forward_kernel", "product_kernel", "inverse_kernel"}
-    products |= {"banded_kernel", "tma_kernel", "pointwise_kernel"}
-    products |= {"tensor_core_wgrad_kernel", "tma_wgrad_kernel", "winograd_product_kernel"}
-    assert [k for k in kernels if k["kernel"] in products and not k["tensor_core"]] == []
+    gemms = {"tensor_core", "narrow", "forward", "complex_gemm", "inverse", "banded", "pointwise"}
+    gemms |= {"tensor_core_wgrad", "winograd_gemm"}
+    gemms |= {"tma", "persistent", "tma_wgrad"} if arch >= 90 else set()
+    found = [k for k in kernels if k["kernel"].removesuffix("_kernel") in gemms]
+    assert [k for k in found if not k["tensor_core"]] == []
+    assert scope != "all" or len({k["kernel"] for k in found}) == len(gemms)
     assert [k for k in kernels if k["shared"] > SHARED_KIB[arch] * 1024] == []
     assert [k for k in kernels if k["tensor_memory"] > 512] == []
     assert [k["layout_as_asked"] for k in kernels if "layout_as_asked" in k] == [True, True]
