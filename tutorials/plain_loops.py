@@ -1,4 +1,4 @@
-"""Convolution with nothing hidden. Far too slow to use."""
+"""Lesson 0's convolution as plain Python loops. It is for reading, and far too slow to use."""
 
 import itertools
 
@@ -15,7 +15,7 @@ def conv2d_loops(
 
     y = x.new_zeros(N, K, P, Q)
     for n, k, p, q in itertools.product(range(N), range(K), range(P), range(Q)):  # each output
-        for c, r, s in itertools.product(range(C), range(R), range(S)):  # each of its taps
+        for c, r, s in itertools.product(range(C), range(R), range(S)):  # its reduction
             row = p * stride - padding + r * dilation
             column = q * stride - padding + s * dilation
             if 0 <= row < H and 0 <= column < W:  # outside the image lie zeros

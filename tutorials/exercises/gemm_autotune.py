@@ -35,11 +35,11 @@ def kernel(
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
     for first in range(0, C * R * S, 16):
-        tap = first + tl.arange(0, 16)
-        c, r, s = tap // (R * S), tap // S % R, tap % S
+        crs = first + tl.arange(0, 16)
+        c, r, s = crs // (R * S), crs // S % R, crs % S
         x_mask, w_mask = (pixel < P * Q) & (c < C)[None, :], (c < C)[:, None] & (k < K)
         patches = tl.load(windows + ((c * H + r) * W + s)[None, :], mask=x_mask, other=0.0)
-        weights = tl.load(packed_ptr + tap[:, None] * K + k, mask=w_mask, other=0.0)
+        weights = tl.load(packed_ptr + crs[:, None] * K + k, mask=w_mask, other=0.0)
         acc = tl.dot(patches, weights, acc, input_precision="ieee")
     tl.store(y_ptr + k * P * Q + pixel, acc, mask=(pixel < P * Q) & (k < K))
 

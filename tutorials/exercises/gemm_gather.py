@@ -1,7 +1,7 @@
 """Write the gather: one block of the patch matrix, read straight from the input.
 
 Hint: decode c, r and s as rows [1, 16], and add them to the columns top and left. Mask the
-padding, and the taps past the last.
+padding, and the reduction indices past C * R * S.
 """
 
 import torch
@@ -22,16 +22,16 @@ def kernel(
 
     acc = tl.zeros((64, 32), tl.float32)
     for first in range(0, C * R * S, 16):
-        tap = first + tl.arange(0, 16)  # in (c, r, s) order
+        crs = first + tl.arange(0, 16)  # reduction indices, in (c, r, s) order
         patches = tl.zeros((64, 16), tl.float32)
-        # yours: set patches to what each of the 16 taps reads for each of the 64 pixels
-        t = tap[None, :]
-        c, h, w = t // (R * S), top + t // S % R, left + t % S
+        # yours: set patches to what each of the 16 terms reads for each of the 64 pixels
+        term = crs[None, :]
+        c, h, w = term // (R * S), top + term // S % R, left + term % S
         inside = (c < C) & (h >= 0) & (h < H) & (w >= 0) & (w < W)
         patches = tl.load(x_ptr + (c * H + h) * W + w, mask=inside, other=0.0)
         # end
-        exists = (tap[:, None] < C * R * S) & (k < K)
-        weights = tl.load(w_ptr + k * C * R * S + tap[:, None], mask=exists, other=0.0)  # [16, 32]
+        exists = (crs[:, None] < C * R * S) & (k < K)
+        weights = tl.load(w_ptr + k * C * R * S + crs[:, None], mask=exists, other=0.0)  # [16, 32]
         acc = tl.dot(patches, weights, acc, input_precision="ieee")
     tl.store(y_ptr + k * P * Q + pixel, acc, mask=(pixel < P * Q) & (k < K))
 

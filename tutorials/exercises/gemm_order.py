@@ -19,13 +19,13 @@ def kernel(
     windows = pixel // Q * W + pixel % Q  # no stride, no padding
     acc = tl.zeros((64, 32), tl.float32)
     for first in range(0, C * R * S, 16):
-        tap = first + tl.arange(0, 16)
-        r, s = tap // S % R, tap % S  # starter: r, s = tap % R, tap // R % S
-        offsets = (tap // (R * S) * H + r) * W + s
-        mask = (pixel < P * Q) & (tap < C * R * S)[None, :]
+        crs = first + tl.arange(0, 16)
+        r, s = crs // S % R, crs % S  # starter: r, s = crs % R, crs // R % S
+        offsets = (crs // (R * S) * H + r) * W + s
+        mask = (pixel < P * Q) & (crs < C * R * S)[None, :]
         patches = tl.load(x_ptr + windows + offsets[None, :], mask=mask, other=0.0)
-        exists = (tap[:, None] < C * R * S) & (k < K)
-        weights = tl.load(w_ptr + k * C * R * S + tap[:, None], mask=exists, other=0.0)  # [16, 32]
+        exists = (crs[:, None] < C * R * S) & (k < K)
+        weights = tl.load(w_ptr + k * C * R * S + crs[:, None], mask=exists, other=0.0)  # [16, 32]
         acc = tl.dot(patches, weights, acc, input_precision="ieee")
     tl.store(y_ptr + k * P * Q + pixel, acc, mask=(pixel < P * Q) & (k < K))
 

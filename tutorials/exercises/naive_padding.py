@@ -17,12 +17,12 @@ def kernel(
 ) -> None:  # fmt: skip
     k, pixel = tl.program_id(1), tl.program_id(0) * 64 + tl.arange(0, 64)
     acc = tl.zeros((64,), tl.float32)
-    for tap in range(C * R * S):
-        h = pixel // Q * STRIDE - PADDING + tap // S % R
-        w = pixel % Q * STRIDE - PADDING + tap % S
+    for crs in range(C * R * S):
+        h = pixel // Q * STRIDE - PADDING + crs // S % R
+        w = pixel % Q * STRIDE - PADDING + crs % S
         inside = (h >= 0) & (h < H) & (w >= 0) & (w < W)  # starter: inside = (h >= 0) & (h < H)
-        x = tl.load(x_ptr + (tap // (R * S) * H + h) * W + w, mask=inside, other=0.0)
-        acc += x * tl.load(w_ptr + k * C * R * S + tap)
+        x = tl.load(x_ptr + (crs // (R * S) * H + h) * W + w, mask=inside, other=0.0)
+        acc += x * tl.load(w_ptr + k * C * R * S + crs)
     tl.store(y_ptr + k * P * Q + pixel, acc, mask=pixel < P * Q)
 
 

@@ -1,8 +1,9 @@
-"""Write the sum over the taps, for a block of pixels of one output channel.
+"""Write the reduction over c, r and s, for a block of pixels of one output channel.
 
 There is no stride and no padding.
 
-Hint: x[c, h, w] is at (c * H + h) * W + w, and tap (r, s) of pixel (p, q) reads (p + r, q + s).
+Hint: x[c, h, w] is at (c * H + h) * W + w. For pixel (p, q), the filter tap (r, s) reads the input
+at (p + r, q + s).
 """
 
 import torch

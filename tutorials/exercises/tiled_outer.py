@@ -1,4 +1,4 @@
-"""Write one tap of a tile of 64 pixels by 8 output channels.
+"""Write one iteration of the main loop, for a tile of 64 pixels by 8 output channels.
 
 The weight arrives packed as [C, R, S, K]. There is no stride and no padding.
 
@@ -20,11 +20,11 @@ def kernel(
     k = tl.program_id(1) * 8 + tl.arange(0, 8)[None, :]  # [1, 8]
 
     acc = tl.zeros((64, 8), tl.float32)
-    for tap in range(C * R * S):
-        c, h, w = tap // (R * S), pixel // Q + tap // S % R, pixel % Q + tap % S
-        # yours: add this tap's 64 x 8 products to acc, with two loads
+    for crs in range(C * R * S):
+        c, h, w = crs // (R * S), pixel // Q + crs // S % R, pixel % Q + crs % S
+        # yours: add this term's 64 x 8 products to acc, with two loads
         x = tl.load(x_ptr + (c * H + h) * W + w, mask=pixel < P * Q, other=0.0)
-        acc += x * tl.load(w_ptr + tap * K + k, mask=k < K, other=0.0)
+        acc += x * tl.load(w_ptr + crs * K + k, mask=k < K, other=0.0)
         # end
     tl.store(y_ptr + k * P * Q + pixel, acc, mask=(pixel < P * Q) & (k < K))
 

@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 
 # %% [markdown]
-# The first kernel copies one image's windows into the patch matrix, [taps, pixels].
-# A program takes a block of pixels in one input channel.
+# The first kernel copies one image's windows into the patch matrix, [CRS, pixels].
+# Its rows go by the reduction index, `crs`. A program takes a block of pixels in one input channel.
 
 
 # %%
@@ -27,38 +27,39 @@ def unfold_kernel(
     x_ptr: tl.tensor, patches_ptr: tl.tensor, start: tl.tensor, count: tl.tensor,
     H: tl.constexpr, W: tl.constexpr, R: tl.constexpr, S: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Column i of the patches belongs to pixel `start + i`, and there are `count` columns."""
+    """Write `count` columns of the patch matrix. Column i is the window of pixel `start + i`."""
     column = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
     c, Q = tl.program_id(1), W - S + 1
     p, q = (start + column) // Q, (start + column) % Q
     for r in range(R):
         for s in range(S):
             inputs = tl.load(x_ptr + (c * H + p + r) * W + q + s, mask=column < count)
-            tap = (c * R + r) * S + s
-            tl.store(patches_ptr + tap * count + column, inputs, mask=column < count)
+            crs = (c * R + r) * S + s
+            tl.store(patches_ptr + crs * count + column, inputs, mask=column < count)
 
 
 # %% [markdown]
-# The second is a tiled matrix product: y[pixel, k] = sum of patches[tap, pixel] * packed[tap, k].
+# The second is a tiled GEMM: y[pixel, k] = sum over crs of patches[crs, pixel] * packed[crs, k].
+# BLOCK_PIXELS, BLOCK_K and BLOCK_TAPS are its block sizes along a GEMM's M, N and K.
 
 
 # %%
 @triton.jit
 def matmul_kernel(
     patches_ptr: tl.tensor, packed_ptr: tl.tensor, y_ptr: tl.tensor,
-    start: tl.tensor, count: tl.tensor, PIXELS: tl.constexpr, K: tl.constexpr, TAPS: tl.constexpr,
+    start: tl.tensor, count: tl.tensor, PIXELS: tl.constexpr, K: tl.constexpr, CRS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[:, None]  # [PIXELS, 1]
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]  # [1, K]
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
-    for first in range(0, TAPS, BLOCK_TAPS):
-        tap = first + tl.arange(0, BLOCK_TAPS)  # [TAPS]
-        patches_mask = (column < count) & (tap[None, :] < TAPS)  # [PIXELS, TAPS]
-        weights_mask = (tap[:, None] < TAPS) & (k < K)  # [TAPS, K]
-        patches = tl.load(patches_ptr + tap[None, :] * count + column, patches_mask, other=0.0)
-        weights = tl.load(packed_ptr + tap[:, None] * K + k, weights_mask, other=0.0)
+    for first in range(0, CRS, BLOCK_TAPS):
+        crs = first + tl.arange(0, BLOCK_TAPS)  # [TAPS] reduction indices
+        patches_mask = (column < count) & (crs[None, :] < CRS)  # [PIXELS, TAPS]
+        weights_mask = (crs[:, None] < CRS) & (k < K)  # [TAPS, K]
+        patches = tl.load(patches_ptr + crs[None, :] * count + column, patches_mask, other=0.0)
+        weights = tl.load(packed_ptr + crs[:, None] * K + k, weights_mask, other=0.0)
         acc = tl.dot(patches, weights, acc, input_precision="ieee")  # the default is TF32
 
     tl.store(y_ptr + k * PIXELS + start + column, acc, mask=(column < count) & (k < K))
@@ -71,9 +72,9 @@ def matmul_kernel(
 # %%
 def conv2d(x: torch.Tensor, w: torch.Tensor, chunk: int = 4096) -> torch.Tensor:
     (N, C, H, W), (K, _, R, S) = x.shape, w.shape
-    P, Q, taps = H - R + 1, W - S + 1, C * R * S
-    y, patches = x.new_empty(N, K, P, Q), x.new_empty(taps * min(chunk, P * Q))
-    packed = w.permute(1, 2, 3, 0).contiguous()  # [C, R, S, K], which is the matrix [taps, K]
+    P, Q, CRS = H - R + 1, W - S + 1, C * R * S
+    y, patches = x.new_empty(N, K, P, Q), x.new_empty(CRS * min(chunk, P * Q))
+    packed = w.permute(1, 2, 3, 0).contiguous()  # [C, R, S, K], which is the matrix [CRS, K]
     for n in range(N):
         for start in range(0, P * Q, chunk):
             count = min(chunk, P * Q - start)
@@ -81,7 +82,7 @@ def conv2d(x: torch.Tensor, w: torch.Tensor, chunk: int = 4096) -> torch.Tensor:
             unfold_kernel[grid](x[n], patches, start, count, H, W, R, S, BLOCK_PIXELS=256)
             grid = triton.cdiv(count, 32), triton.cdiv(K, 64)
             matmul_kernel[grid](
-                patches, packed, y[n], start, count, P * Q, K, taps,
+                patches, packed, y[n], start, count, P * Q, K, CRS,
                 BLOCK_PIXELS=32, BLOCK_K=64, BLOCK_TAPS=32, num_warps=4, num_stages=3,
             )  # fmt: skip
     return y

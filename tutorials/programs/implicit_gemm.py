@@ -55,20 +55,20 @@ def gemm_kernel(
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     P, Q = H - R + 1, W - S + 1
-    TAPS: tl.constexpr = C * R * S
+    CRS: tl.constexpr = C * R * S
     pixel = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)  # [K]
     n, p, q = pixel // (P * Q), pixel // Q % P, pixel % Q
     windows = x_ptr + (n * C * H + p) * W + q  # [PIXELS] pointers to each window's corner
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
-    for first in range(0, TAPS, BLOCK_TAPS):
-        tap = first + tl.arange(0, BLOCK_TAPS)  # [TAPS]
-        c, r, s = tap // (R * S), tap // S % R, tap % S
-        offsets = tl.max_contiguous((c * H + r) * W + s, 1)  # hide that the taps are adjacent
-        patches = gather(windows, offsets, (n < N)[:, None] & (tap < TAPS)[None, :])
-        w_mask = (tap < TAPS)[:, None] & (k < K)[None, :]
-        weights = tl.load(w_ptr + tap[:, None] * K + k[None, :], mask=w_mask, other=0.0)
+    for first in range(0, CRS, BLOCK_TAPS):
+        crs = first + tl.arange(0, BLOCK_TAPS)  # [TAPS] reduction indices
+        c, r, s = crs // (R * S), crs // S % R, crs % S
+        offsets = tl.max_contiguous((c * H + r) * W + s, 1)  # hide that filter taps are adjacent
+        patches = gather(windows, offsets, (n < N)[:, None] & (crs < CRS)[None, :])
+        w_mask = (crs < CRS)[:, None] & (k < K)[None, :]
+        weights = tl.load(w_ptr + crs[:, None] * K + k[None, :], mask=w_mask, other=0.0)
         acc = tl.dot(patches, weights, acc, input_precision="ieee")  # the default is TF32
 
     y_ptrs = y_ptr + ((n * K * P + p) * Q + q)[:, None] + k[None, :] * P * Q
@@ -80,7 +80,7 @@ def conv2d(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     (N, C, H, W), (K, _, R, S) = x.shape, w.shape
     P, Q = H - R + 1, W - S + 1
     y = x.new_empty(N, K, P, Q)
-    w = w.permute(1, 2, 3, 0).contiguous()  # [C, R, S, K], which is the matrix [taps, K]
+    w = w.permute(1, 2, 3, 0).contiguous()  # [C, R, S, K], which is the matrix [CRS, K]
 
     def grid(config: dict[str, int]) -> tuple[int, int]:  # it depends on the config that is chosen
         return triton.cdiv(N * P * Q, config["BLOCK_PIXELS"]), triton.cdiv(K, config["BLOCK_K"])
@@ -90,7 +90,7 @@ def conv2d(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
 
 
 def custom_kernel(data: tuple[torch.Tensor, torch.Tensor, torch.Tensor]) -> torch.Tensor:
-    """The leaderboard calls this. The third tensor is a spare output, which need not be used."""
+    """Convolve the leaderboard's input and weight. Its third tensor is a spare output."""
     return conv2d(data[0], data[1])
 
 

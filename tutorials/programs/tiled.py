@@ -48,7 +48,7 @@ def tiled_kernel(
 
 
 # %% [markdown]
-# The launcher first repacks the weight, so that one tap's output channels are adjacent in memory.
+# The launcher first repacks the weight, so that the output channels are adjacent in memory.
 
 
 # %%

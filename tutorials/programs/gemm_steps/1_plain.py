@@ -1,4 +1,4 @@
-"""Lesson 4, step 1: y[k, pixel] = w[k, tap] @ patches[tap, pixel], written the obvious way."""
+"""Lesson 4, step 1: y[k, pixel] = w[k, crs] @ patches[crs, pixel], written the obvious way."""
 
 import torch
 import triton
@@ -13,21 +13,21 @@ def gemm_kernel(
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     P, Q = H - R + 1, W - S + 1
-    TAPS: tl.constexpr = C * R * S
+    CRS: tl.constexpr = C * R * S
     pixel = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)  # [K]
     n, p, q = pixel // (P * Q), pixel // Q % P, pixel % Q
     windows = x_ptr + (n * C * H + p) * W + q  # [PIXELS] pointers to each window's corner
 
     acc = tl.zeros((BLOCK_K, BLOCK_PIXELS), tl.float32)
-    for first in range(0, TAPS, BLOCK_TAPS):
-        tap = first + tl.arange(0, BLOCK_TAPS)  # [TAPS]
-        c, r, s = tap // (R * S), tap // S % R, tap % S
-        offsets = (c * H + r) * W + s  # [TAPS] from a window's corner to each tap
-        x_mask = (tap < TAPS)[:, None] & (n < N)[None, :]
+    for first in range(0, CRS, BLOCK_TAPS):
+        crs = first + tl.arange(0, BLOCK_TAPS)  # [TAPS] reduction indices
+        c, r, s = crs // (R * S), crs // S % R, crs % S
+        offsets = (c * H + r) * W + s  # [TAPS] from a window's corner to each term's input
+        x_mask = (crs < CRS)[:, None] & (n < N)[None, :]
         patches = tl.load(offsets[:, None] + windows[None, :], mask=x_mask, other=0.0)
-        w_mask = (k < K)[:, None] & (tap < TAPS)[None, :]
-        weights = tl.load(w_ptr + k[:, None] * TAPS + tap[None, :], mask=w_mask, other=0.0)
+        w_mask = (k < K)[:, None] & (crs < CRS)[None, :]
+        weights = tl.load(w_ptr + k[:, None] * CRS + crs[None, :], mask=w_mask, other=0.0)
         acc = tl.dot(weights, patches, acc, input_precision="ieee")  # the default is TF32
 
     y_ptrs = y_ptr + k[:, None] * P * Q + ((n * K * P + p) * Q + q)[None, :]

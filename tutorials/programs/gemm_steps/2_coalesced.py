@@ -27,20 +27,20 @@ def gemm_kernel(
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     P, Q = H - R + 1, W - S + 1
-    TAPS: tl.constexpr = C * R * S
+    CRS: tl.constexpr = C * R * S
     pixel = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)  # [K]
     n, p, q = pixel // (P * Q), pixel // Q % P, pixel % Q
     windows = x_ptr + (n * C * H + p) * W + q  # [PIXELS] pointers to each window's corner
 
     acc = tl.zeros((BLOCK_K, BLOCK_PIXELS), tl.float32)
-    for first in range(0, TAPS, BLOCK_TAPS):
-        tap = first + tl.arange(0, BLOCK_TAPS)  # [TAPS]
-        c, r, s = tap // (R * S), tap // S % R, tap % S
-        offsets = tl.max_contiguous((c * H + r) * W + s, 1)  # hide that the taps are adjacent
-        patches = gather(windows, offsets, (n < N)[:, None] & (tap < TAPS)[None, :]).T
-        w_mask = (k < K)[:, None] & (tap < TAPS)[None, :]
-        weights = tl.load(w_ptr + k[:, None] * TAPS + tap[None, :], mask=w_mask, other=0.0)
+    for first in range(0, CRS, BLOCK_TAPS):
+        crs = first + tl.arange(0, BLOCK_TAPS)  # [TAPS] reduction indices
+        c, r, s = crs // (R * S), crs // S % R, crs % S
+        offsets = tl.max_contiguous((c * H + r) * W + s, 1)  # hide that filter taps are adjacent
+        patches = gather(windows, offsets, (n < N)[:, None] & (crs < CRS)[None, :]).T
+        w_mask = (k < K)[:, None] & (crs < CRS)[None, :]
+        weights = tl.load(w_ptr + k[:, None] * CRS + crs[None, :], mask=w_mask, other=0.0)
         acc = tl.dot(weights, patches, acc, input_precision="ieee")  # the default is TF32
 
     y_ptrs = y_ptr + k[:, None] * P * Q + ((n * K * P + p) * Q + q)[None, :]

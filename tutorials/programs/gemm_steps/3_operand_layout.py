@@ -1,4 +1,4 @@
-"""Lesson 4, step 3: make the pixels the rows of the product, and repack the weight."""
+"""Lesson 4, step 3: make the pixels the rows of the GEMM, and repack the weight."""
 
 import torch
 import triton
@@ -27,20 +27,20 @@ def gemm_kernel(
     BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     P, Q = H - R + 1, W - S + 1
-    TAPS: tl.constexpr = C * R * S
+    CRS: tl.constexpr = C * R * S
     pixel = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)  # [K]
     n, p, q = pixel // (P * Q), pixel // Q % P, pixel % Q
     windows = x_ptr + (n * C * H + p) * W + q  # [PIXELS] pointers to each window's corner
 
     acc = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
-    for first in range(0, TAPS, BLOCK_TAPS):
-        tap = first + tl.arange(0, BLOCK_TAPS)  # [TAPS]
-        c, r, s = tap // (R * S), tap // S % R, tap % S
-        offsets = tl.max_contiguous((c * H + r) * W + s, 1)  # hide that the taps are adjacent
-        patches = gather(windows, offsets, (n < N)[:, None] & (tap < TAPS)[None, :])
-        w_mask = (tap < TAPS)[:, None] & (k < K)[None, :]
-        weights = tl.load(w_ptr + tap[:, None] * K + k[None, :], mask=w_mask, other=0.0)
+    for first in range(0, CRS, BLOCK_TAPS):
+        crs = first + tl.arange(0, BLOCK_TAPS)  # [TAPS] reduction indices
+        c, r, s = crs // (R * S), crs // S % R, crs % S
+        offsets = tl.max_contiguous((c * H + r) * W + s, 1)  # hide that filter taps are adjacent
+        patches = gather(windows, offsets, (n < N)[:, None] & (crs < CRS)[None, :])
+        w_mask = (crs < CRS)[:, None] & (k < K)[None, :]
+        weights = tl.load(w_ptr + crs[:, None] * K + k[None, :], mask=w_mask, other=0.0)
         acc = tl.dot(patches, weights, acc, input_precision="ieee")  # the default is TF32
 
     y_ptrs = y_ptr + ((n * K * P + p) * Q + q)[:, None] + k[None, :] * P * Q
@@ -51,7 +51,7 @@ def conv2d(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     (N, C, H, W), (K, _, R, S) = x.shape, w.shape
     P, Q = H - R + 1, W - S + 1
     y = x.new_empty(N, K, P, Q)
-    w = w.permute(1, 2, 3, 0).contiguous()  # [C, R, S, K], which is the matrix [taps, K]
+    w = w.permute(1, 2, 3, 0).contiguous()  # [C, R, S, K], which is the matrix [CRS, K]
     grid = triton.cdiv(N * P * Q, 64), triton.cdiv(K, 128)
     gemm_kernel[grid](
         x, w, y, N, C, H, W, K, R, S,
