@@ -2,9 +2,9 @@
 
 The stride is 1 and the padding 0. Any correct kernel passes, but try to use tl.dot.
 
-Hint: give a program 64 pixels by 32 channels, and loop over the taps 16 at a time. Three things
-need a mask: pixels past P * Q, channels past K, and taps past C * R * S. The weight arrives
-as the matrix [K, taps], so index it that way or repack it.
+Hint: give a program 64 pixels by 32 channels, and loop over the reduction 16 terms at a time. Three
+things need a mask: pixels past P * Q, channels past K, and reduction indices past C * R * S. The
+weight arrives as the matrix [K, C * R * S], so index it that way or repack it.
 """
 
 import torch
@@ -25,11 +25,11 @@ def kernel(
 
     acc = tl.zeros((64, 32), tl.float32)
     for first in range(0, C * R * S, 16):
-        tap = first + tl.arange(0, 16)
-        c, r, s = tap // (R * S), tap // S % R, tap % S
+        crs = first + tl.arange(0, 16)
+        c, r, s = crs // (R * S), crs // S % R, crs % S
         x_mask, w_mask = (pixel < P * Q) & (c < C)[None, :], (c < C)[:, None] & (k < K)
         patches = tl.load(windows + ((c * H + r) * W + s)[None, :], mask=x_mask, other=0.0)
-        weights = tl.load(w_ptr + k * C * R * S + tap[:, None], mask=w_mask, other=0.0)
+        weights = tl.load(w_ptr + k * C * R * S + crs[:, None], mask=w_mask, other=0.0)
         acc = tl.dot(patches, weights, acc, input_precision="ieee")
     tl.store(y_ptr + k * P * Q + pixel, acc, mask=(pixel < P * Q) & (k < K))
     # end
