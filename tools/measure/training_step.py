@@ -75,7 +75,7 @@ def training_step(
         optimizer.step()
         return loss.detach()
 
-    return triton_conv.enabled()(step) if who == "enabled" else step
+    return step
 
 
 def milliseconds(step: Callable[[], Tensor]) -> dict[str, float]:
@@ -95,7 +95,7 @@ def study(name: str) -> dict[str, Any]:
     network, times = build(name, "cuda"), dict[str, dict[str, dict[str, float]]]()
     print(name, found := errors(*network), flush=True)
     for mode in MODES:
-        for who in ("cudnn", "ours", "enabled"):
+        for who in ("cudnn", "ours"):
             work = functools.partial(milliseconds, training_step(*network, mode, who))
             times.setdefault(mode, {})[who] = Flags(benchmark=True, tf32=mode == "tf32").run(work)
             print(name, mode, who, times[mode][who], flush=True)
