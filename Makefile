@@ -36,7 +36,7 @@ test-triton: $(SETUP)
 	PYTHONPATH=$(CURDIR)/$(OTHER_TRITON) $(PYTHON) -m pytest -m quick $(ARGS)
 
 # Measure again everything that the docs quote. Needs ncu, torchvision and the cudnn extra.
-# With RESUME=1, what was already measured on this source is kept.
+# With RESUME=1, a result is kept if the kernels that it measured have not changed.
 results: board layers studies programs guard zoo training transforms
 
 GO_ON = $(if $(RESUME),--resume)
@@ -106,7 +106,7 @@ transforms: $(SETUP)
 	$(call MEASURE,long) --suite long --kernel auto --cuda-graph
 	$(call MEASURE,winograd) --suite winograd --kernel tensor_core,tma,winograd,auto --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
 
-# What `auto`'s guard costs on data that it lets pass, and on data that it sums again.
+# What `auto`'s guard costs on data that it lets pass, and on data that it recomputes.
 guard: $(SETUP)
 	for data in gaussian relu photo; do \
 		$(call MEASURE,guard_$$data) --suite board --data $$data --kernel fft,auto --baseline none || exit; \

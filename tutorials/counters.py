@@ -21,14 +21,14 @@ from triton_conv.autotune.gpus import gpu_of
 from triton_conv.autotune.registry import RUNGS, rung_for_pass
 from triton_conv.autotune.select import config_for
 from triton_conv.bench.case import Case
-from triton_conv.bench.provenance import run_study
+from triton_conv.bench.provenance import run_study, study_parser
 from triton_conv.bench.suites import LONG, RANKED, SUITES
 from triton_conv.bench.zoo import ZOO
 from triton_conv.core.problem import Cost, weight_gradient_of
 from triton_conv.runtime.internals import spin
 from triton_conv.testing import source
 
-SHARE = "avg.pct_of_peak_sustained_elapsed"
+OF_PEAK = "avg.pct_of_peak_sustained_elapsed"
 TOTALS = {  # these add up over a kernel's launches
     "ns": "gpu__time_duration.sum",
     "memory_bytes": "dram__bytes.sum",
@@ -40,13 +40,13 @@ TOTALS = {  # these add up over a kernel's launches
     "conflicts": "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",
 }
 PERCENTAGES = {  # and these are averaged by time
-    "memory": f"dram__throughput.{SHARE}",
-    "l2": f"lts__throughput.{SHARE}",
-    "l1": f"l1tex__data_pipe_lsu_wavefronts.{SHARE}",
+    "memory": f"dram__throughput.{OF_PEAK}",
+    "l2": f"lts__throughput.{OF_PEAK}",
+    "l1": f"l1tex__data_pipe_lsu_wavefronts.{OF_PEAK}",
     "l1_hits": "l1tex__t_sector_hit_rate.pct",
-    "issue": f"smsp__issue_active.{SHARE}",
-    "fp32": f"sm__pipe_fma_cycles_active.{SHARE}",
-    "tensor": f"sm__pipe_tensor_cycles_active.{SHARE}",
+    "issue": f"smsp__issue_active.{OF_PEAK}",
+    "fp32": f"sm__pipe_fma_cycles_active.{OF_PEAK}",
+    "tensor": f"sm__pipe_tensor_cycles_active.{OF_PEAK}",
     "occupancy": "sm__warps_active.avg.pct_of_peak_sustained_active",
 }
 HALF_LAYER = dataclasses.replace(ZOO["vae-128"], dtype=torch.float16, layout="channels_last")
@@ -64,7 +64,7 @@ SUBJECTS = {name: (name, RANKED) for name in RUNGS if not RUNGS[name].refusal(RA
 
 
 def call_of(name: str) -> Callable[[], object]:
-    """Of a subject, or else of the file with this name on the ranked shape."""
+    """Return the call of a subject, or else of the file with this name on the ranked shape."""
     if name not in SUBJECTS:
         case, convolve = Case.random(RANKED, "cuda"), source.entry_point(source.load(name=name))
         return functools.partial(convolve, case.x, case.w, case.poisoned_output())
@@ -78,7 +78,7 @@ def predicted(name: str) -> Cost:
     kernel, problem = SUBJECTS[name]
     config = config_for(RUNGS[kernel], problem, gpu_of(torch.device("cuda"))).config
     flops, traffic, unit = RUNGS[kernel].cost(problem, config, False)
-    if name == "backward":  # two such calls, and the weight's gradient
+    if name == "backward":  # fprop and dgrad, which cost the same, and wgrad
         gradient = weight_gradient_of(problem)
         last = rung_for_pass(kernel, gradient).cost(gradient, config, False)
         return Cost(2 * flops + last.flops, 2 * traffic + last.bytes, unit)
@@ -86,7 +86,7 @@ def predicted(name: str) -> Cost:
 
 
 def run_each(names: Sequence[str]) -> None:
-    """What the profiler watches. A kernel named `spin` marks the start of each call."""
+    """Make the calls that the profiler watches. A kernel named `spin` marks the start of each."""
     for name in names:
         (call := call_of(name))()  # the first call compiles
         with torch.cuda.profiler.profile():
@@ -96,7 +96,7 @@ def run_each(names: Sequence[str]) -> None:
 
 
 def read_report(text: str) -> list[dict[str, dict[str, float]]]:
-    """From `ncu --csv`: for each call, by kernel, the counters of its launches together."""
+    """Parse `ncu --csv`: for each call, by kernel, the counters of all its launches together."""
     calls: list[dict[str, dict[str, float]]] = []
     _units, *launches = csv.DictReader(line for line in text.splitlines() if line.startswith('"'))
     for launch in launches:
@@ -114,13 +114,13 @@ def read_report(text: str) -> list[dict[str, dict[str, float]]]:
 
 
 def complaints(text: str) -> str:
-    """From `ncu --csv`: the lines that are neither its table nor its progress."""
+    """Return the lines of `ncu --csv` that are neither its table nor its progress."""
     lines = text.splitlines(keepends=True)
     return "".join(line for line in lines if not line.startswith(('"', "==PROF==")))
 
 
 def tables(subject: dict[str, Any], style: str = "simple") -> str:
-    """The call's totals beside their prediction, then each kernel that takes 3% of the time."""
+    """Tabulate the call's totals and their prediction, then each kernel with 3% of the time."""
     kernels, (flops, traffic, unit) = subject["kernels"], subject["predicted"]
     total = {key: sum(kernel[key] for kernel in kernels.values()) for key in TOTALS}
     # An instruction serves a warp, and most in that pipe are multiply-adds. TF32 counts twice.
@@ -148,7 +148,9 @@ def tables(subject: dict[str, Any], style: str = "simple") -> str:
     )
 
 
-def profile(args: argparse.Namespace) -> dict[str, Any]:
+def profile(parser: argparse.ArgumentParser) -> dict[str, Any]:
+    """Run this script again under `ncu`, with `--unprofiled`, and print what it counted."""
+    args = parser.parse_args()
     names, only = args.only or [*SUBJECTS], [f"--only={name}" for name in args.only or ()]
     if args.program:
         names = [os.path.join(".", it) if it in SUBJECTS else it for it in args.program]
@@ -157,9 +159,7 @@ def profile(args: argparse.Namespace) -> dict[str, Any]:
         run_each(names)
         return {}
     if not shutil.which("ncu"):
-        sys.exit("this needs Nsight Compute's ncu on the PATH")
-    for name in names:
-        call_of(name)()  # compile them here, so that the result can name their plans
+        parser.exit(2, "this needs Nsight Compute's ncu on the PATH\n")
 
     # Left alone, the profiler lowers the clock. It empties the caches before each kernel.
     command = ["ncu", "--profile-from-start", "off", "--clock-control", "none"]
@@ -168,15 +168,15 @@ def profile(args: argparse.Namespace) -> dict[str, Any]:
     command += [sys.executable, "-m", "tutorials.counters", "--unprofiled", *only]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"ncu failed:\n{complaints(done.stdout)[-1000:]}{done.stderr[-1000:]}")
-    problems = {name: SUBJECTS.get(name, (name, RANKED))[1] for name in names}
-    subjects = {
-        name: {"problem": problems[name].key, "predicted": predicted(name), "kernels": kernels}
-        for name, kernels in zip(names, read_report(done.stdout), strict=True)
-    }
-    for name, subject in subjects.items():
-        print(f"{name}: {subject['problem']}\n{tables(subject)}\n")
-    return {"calls": subjects}
+        parser.exit(1, f"ncu failed:\n{complaints(done.stdout)[-1000:]}{done.stderr[-1000:]}")
+    calls = {}
+    for name, kernels in zip(names, read_report(done.stdout), strict=True):
+        _, problem = SUBJECTS.get(name, (name, RANKED))
+        calls[name] = {"problem": problem.key, "predicted": predicted(name), "kernels": kernels}
+        print(f"{name}: {problem.key}\n{tables(calls[name])}\n")
+        if args.file:
+            call_of(name)()  # in this process too, so that the file can name the call's plans
+    return {"calls": calls}
 
 
 def existing_file(name: str) -> str:
@@ -185,10 +185,14 @@ def existing_file(name: str) -> str:
     return name
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Profile one call of each rung.")
+def main() -> None:
+    parser = study_parser("Profile one call of each rung.")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--only", action="append", choices=SUBJECTS, help="in place of all")
     add("--program", action="append", type=existing_file, metavar="FILE.py", help="your own file")
     parser.add_argument("--unprofiled", action="store_true", help="just make the calls")
-    run_study("counters", 1, parser, profile)
+    run_study("counters", functools.partial(profile, parser), parser)
+
+
+if __name__ == "__main__":
+    main()

@@ -45,17 +45,17 @@ def fft_conv2d(x: Tensor, w: Tensor, padding: int = 0) -> Tensor:
 
 
 def camera_shake() -> Tensor:
-    """The trail that one point of light leaves on the sensor, as [1, 1, SIZE, SIZE]."""
-    time, places = torch.linspace(-1, 1, 500)[:, None], torch.linspace(-1, 1, SIZE)
+    """Return the trail that one point of light leaves on the sensor, as [1, 1, SIZE, SIZE]."""
+    time, pixels = torch.linspace(-1, 1, 500)[:, None], torch.linspace(-1, 1, SIZE)
     down = 0.55 * time + 0.35 * torch.sin(5 * time + 1)
     across = 0.6 * time**3 + 0.35 * torch.cos(4 * time + 2)
-    rows, columns = ((1 - SIZE / 3 * (places - it).abs()).relu() for it in (down, across))
+    rows, columns = ((1 - SIZE / 3 * (pixels - it).abs()).relu() for it in (down, across))
     trail = rows.T @ columns
     return (trail / trail.sum())[None, None]
 
 
 def pictures(conv2d: Conv2d, device: str) -> dict[str, Tensor]:
-    """The same part of the scene three times, each as [H, W] with 0 for black and 1 for white."""
+    """Return the sharp, blurred and restored scene, as [H, W] from 0 (black) to 1 (white)."""
     photo = torch.tensor(image.imread(str(cbook.get_sample_data(PHOTO, asfileobj=False))))
     scene, psf = (photo / 255).mean(2)[None, None].to(device), camera_shake().to(device)
     light = PHOTONS * conv2d(scene, psf.flip(2, 3)).cpu()

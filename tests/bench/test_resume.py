@@ -1,6 +1,5 @@
 """A result names its plans, and an interrupted measurement goes on where it stopped."""
 
-import argparse
 import functools
 import json
 import shutil
@@ -99,12 +98,12 @@ def test_a_finished_study_is_kept_until_a_plan_changes(tmp_path, monkeypatch, ca
     monkeypatch.setattr(gpus, "gpu_of", lambda device: None)
     monkeypatch.setattr(sys, "argv", ["study", "--resume", str(file)])
 
-    def measure(args):
+    def measure():
         runs.append(check(random_case((1, 2, 5, 5), (3, 2, 2, 2)), "tiled"))
         return {"run": len(runs)}
 
     def study():
-        provenance.run_study("host", 1, argparse.ArgumentParser(), measure)
+        provenance.run_study("host", measure, provenance.study_parser("A study."))
 
     study()
     with pytest.raises(SystemExit, match="0"):

@@ -39,7 +39,7 @@ def fill(page: str, names: dict[str, Any]) -> str:
 
 
 def stale_files() -> dict[Path, bytes]:
-    """What each stale file should hold."""
+    """Return the content that each stale page or figure should have."""
     names, stale = facts.names(), figures.stale_figures()
     for path in pages():
         page = path.read_text(encoding="utf-8-sig")

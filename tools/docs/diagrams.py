@@ -12,9 +12,9 @@ from matplotlib.patches import Patch, Rectangle
 
 UNTOUCHED, READ, READ_NOW, WRITTEN, GAP = range(5)
 COLOURS = ListedColormap(["#e8e8e8", "#9ecae1", "#08519c", "#f16913", "white"])
-LEGEND = {READ: "read", READ_NOW: "read in one step of its loop", WRITTEN: "written"}
+LEGEND = {READ: "read", READ_NOW: "read in one main-loop iteration", WRITTEN: "written"}
 C, H, K, R, P = 3, 8, 4, 3, 6  # images and filters are square
-TAPS = [*itertools.product(range(C), range(R), range(R))]
+REDUCTION = [*itertools.product(range(C), range(R), range(R))]  # each index as (c, r, s)
 PIXELS = range(8, 16)
 
 Panels = dict[str, np.ndarray]  # by title: [planes, rows, columns]
@@ -25,46 +25,44 @@ def _blank(*shape: int) -> np.ndarray:
 
 
 def _direct(
-    outputs: Iterable[tuple[int, int]], step: Sequence[tuple[int, int, int]] = ()
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """x, w and y, for a program that sums these (k, pixel), taking `step`'s taps at once."""
-    x, w, y = _blank(C, H, H), _blank(1, K, len(TAPS)), _blank(K, P, P)
-    for (k, pixel), (tap, (c, r, s)) in itertools.product(outputs, enumerate(TAPS)):
+    outputs: Iterable[tuple[int, int]], iteration: Sequence[tuple[int, int, int]]
+) -> Panels:
+    """Mark what a program touches for these (k, pixel), with one iteration's (c, r, s) in dark."""
+    x, w, y = _blank(C, H, H), _blank(1, K, len(REDUCTION)), _blank(K, P, P)
+    for (k, pixel), (index, (c, r, s)) in itertools.product(outputs, enumerate(REDUCTION)):
         p, q = divmod(pixel, P)
-        state = READ_NOW if (c, r, s) in step else READ
+        state = READ_NOW if (c, r, s) in iteration else READ
         x[c, p + r, q + s] = max(x[c, p + r, q + s], state)
-        w[0, k, tap], y[k, p, q] = state, WRITTEN
-    return x, w, y
+        w[0, k, index], y[k, p, q] = state, WRITTEN
+    return {"x, by channel": x, "w: [K, C * R * S]": w, "y, by channel": y}
 
 
-def _tile(channels: Sequence[int], step: Sequence[tuple[int, int, int]]) -> Panels:
-    x, w, y = _direct(itertools.product(channels, PIXELS), step)
-    return {"x, by channel": x, "w: [K, taps]": w, "y, by channel": y}
+def _tile(channels: Sequence[int], iteration: Sequence[tuple[int, int, int]]) -> Panels:
+    return _direct(itertools.product(channels, PIXELS), iteration)
 
 
 def _im2col() -> Panels:
-    x, patches = _tile([0], [(1, 1, 1)])["x, by channel"], _blank(1, len(TAPS), P * P)
+    x, patches = _tile([0], [(1, 1, 1)])["x, by channel"], _blank(1, len(REDUCTION), P * P)
     x[[0, 2]] = UNTOUCHED
     patches[0, R * R : 2 * R * R, PIXELS] = WRITTEN
-    return {"x, by channel": x, "patches: [taps, pixels]": patches}
+    return {"x, by channel": x, "patches: [C * R * S, pixels]": patches}
 
 
 def _tensor_core() -> Panels:
     x, w, y = _tile([0, 1], [(c, 1, 1) for c in range(C)]).values()
     x = x.transpose(1, 2, 0).reshape(1, H, H * C)
     w = w.reshape(K, C, R * R).transpose(0, 2, 1).reshape(w.shape)
-    return {"each part of x: [H, W * C]": x, "of w: [K, (r, s, c)]": w, "y, by channel": y}
+    return {
+        "x, high or low part, in NHWC: [H, W * C]": x,
+        "w, high or low part: [K, (r, s, c)]": w,
+        "y, by channel": y,
+    }
 
 
 def _fft() -> Panels:
     x, spectrum = _blank(C, H, H), _blank(1, 9 * C, 2 * 4 * 4)
     x[1, 2:6, 2:6], spectrum[0, 4 * C + 1] = READ, WRITTEN
     return {"x, by channel": x, "its spectra: [(tile, channel), (re or im, frequency)]": spectrum}
-
-
-def _repair() -> Panels:
-    x, w, y = _direct([(0, 1), (3, 3), (1, 10), (0, 14)], [(1, 1, 1)])
-    return {"x, by channel": x, "w: [K, taps]": w, "y, by channel": y}
 
 
 def _window() -> Panels:
@@ -74,12 +72,12 @@ def _window() -> Panels:
     return {"x, by channel": x, "w, by channel": w, "y, by channel": y}
 
 
-def _weight_gradient() -> Panels:
-    x, dy, share = _blank(C, H, H), _blank(K, P, P), _blank(1, K, len(TAPS))
+def _wgrad() -> Panels:
+    x, dy, dw = _blank(C, H, H), _blank(K, P, P), _blank(1, K, len(REDUCTION))
     for rows, state in ((slice(0, 3), READ), (slice(1, 2), READ_NOW)):
         x[:, rows], dy[:2, rows] = state, state
-    share[0, :2, : R * C] = WRITTEN  # the taps of r = 0
-    return {"x, by channel": x, "dy, by channel": dy, "a share: [K, (r, s, c)]": share}
+    dw[0, :2, : R * C] = WRITTEN  # the filter taps with r = 0
+    return {"x, by channel": x, "dy, by channel": dy, "one split-K slice of dw: [K, (r, s, c)]": dw}
 
 
 def _draw_cells(axes: Axes, cells: np.ndarray, title: str) -> None:
@@ -90,7 +88,7 @@ def _draw_cells(axes: Axes, cells: np.ndarray, title: str) -> None:
 
 
 def footprint(make: Callable[[], Panels]) -> Figure:
-    """What one program touches, each tensor's planes side by side."""
+    """Draw what one program touches, with each tensor's planes side by side."""
     panels = {
         title: np.hstack(np.pad(planes, ((0, 0), (0, 0), (0, 1)), constant_values=GAP).tolist())
         for title, planes in make().items()
@@ -115,7 +113,7 @@ def patch_matrix() -> Figure:
     left, right = figure.subplots(1, 2, width_ratios=[4, 9], gridspec_kw={"wspace": 0.1})
     for axes, values, title, window in (
         (left, image, "an image, and one 2x2 window", np.s_[1:3, 1:3]),
-        (right, patches, "its patches, [taps, pixels]: the 5 stands four times", np.s_[:, 4]),
+        (right, patches, "its patches, [R * S, pixels]: the 5 appears four times", np.s_[:, 4]),
     ):
         cells = _blank(*values.shape)
         cells[window] = READ
@@ -143,7 +141,7 @@ def overlap_save() -> Figure:
 
 
 def _measure(axes: Axes, start: tuple[float, float], end: tuple[float, float], name: str) -> None:
-    """Name a length: above it if it is level, and to its left if it is upright."""
+    """Label a length: above it if it is horizontal, and to its left if it is vertical."""
     arrow = {"arrowstyle": "|-|,widthA=0.25,widthB=0.25", "shrinkA": 0, "shrinkB": 0}
     axes.annotate("", start, end, arrowprops=arrow)
     x, y = np.mean([start, end], axis=0)
@@ -154,8 +152,8 @@ def _measure(axes: Axes, start: tuple[float, float], end: tuple[float, float], n
 
 
 def tiled_product() -> Figure:
-    """Each cell is a block. The result lies right of its rows and under its columns."""
-    pixels, taps, k = 1.6, 1.0, 2.0  # the sides of a block
+    """Draw a tiled GEMM, with a cell for each block, and the operands beside the result."""
+    pixels, depth, k = 1.6, 1.0, 2.0  # the sides of a block
     row, step, column = 1, 2, 1
     patches, weight, result = _blank(4, 6), _blank(6, 3), _blank(4, 3)
     patches[row], weight[:, column], result[row, column] = READ, READ, WRITTEN
@@ -165,28 +163,28 @@ def tiled_product() -> Figure:
     axes = figure.subplots()
     left, top = 9.0, 7.0  # of the result
     for cells, x, y, width, height in (
-        (patches, 2.0, top, taps, pixels),
-        (weight, left, 0.0, k, taps),
+        (patches, 2.0, top, depth, pixels),
+        (weight, left, 0.0, k, depth),
         (result, left, top, k, pixels),
     ):
         xs, ys = x + width * np.arange(cells.shape[1] + 1), y + height * np.arange(len(cells) + 1)
         axes.pcolormesh(xs, ys, cells, cmap=COLOURS, vmin=0, vmax=GAP, edgecolors="white")
     for x, y, name in (
-        (5, 14, "patches: [pixels, taps]"),
+        (5, 14, "patches: [pixels, C * R * S]"),
         (12, 14, "result: [pixels, K]"),
-        (12, -0.6, "weight: [taps, K]"),
+        (12, -0.6, "weight: [C * R * S, K]"),
     ):
         axes.text(x, y, name, ha="center", va="center", fontsize=10)
     _measure(axes, (1.7, top + row * pixels), (1.7, top + (row + 1) * pixels), "BLOCK_PIXELS")
-    _measure(axes, (2 + step * taps, 6.7), (2 + (step + 1) * taps, 6.7), "BLOCK_TAPS")
-    _measure(axes, (8.7, step * taps), (8.7, (step + 1) * taps), "BLOCK_TAPS")
+    _measure(axes, (2 + step * depth, 6.7), (2 + (step + 1) * depth, 6.7), "BLOCK_TAPS")
+    _measure(axes, (8.7, step * depth), (8.7, (step + 1) * depth), "BLOCK_TAPS")
     _measure(axes, (left + column * k, 6.7), (left + (column + 1) * k, 6.7), "BLOCK_K")
-    for start, end in (((5.2, 9.4), (7.8, 9.4)), ((12, 3.2), (12, 5.8))):  # the loop's direction
+    for start, end in (((5.2, 9.4), (7.8, 9.4)), ((12, 3.2), (12, 5.8))):  # the main loop
         axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": COLOURS(READ_NOW)})
     meanings = {
         WRITTEN: "one program's tile of the result",
         READ: "the strips that it reads",
-        READ_NOW: "the blocks that one step multiplies",
+        READ_NOW: "the blocks of one main-loop iteration",
     }
     handles = [Patch(color=COLOURS(state), label=label) for state, label in meanings.items()]
     axes.legend(handles=handles, loc="upper left", frameon=False, fontsize=9)
@@ -199,12 +197,12 @@ FOOTPRINTS: dict[str, Callable[[], Panels]] = {
     "naive": functools.partial(_tile, [1], [(1, 1, 1)]),
     "tiled": functools.partial(_tile, [0, 1], [(1, 1, 1)]),
     "im2col": _im2col,
-    "implicit_gemm": functools.partial(_tile, [0, 1], TAPS[8:12]),
+    "implicit_gemm": functools.partial(_tile, [0, 1], REDUCTION[8:12]),
     "tensor_core": _tensor_core,
     "fft": _fft,
-    "fft_repair": _repair,
+    "fft_repair": functools.partial(_direct, [(0, 1), (3, 3), (1, 10), (0, 14)], [(1, 1, 1)]),
     "depthwise": _window,
-    "backward": _weight_gradient,
+    "backward": _wgrad,
 }
 DIAGRAMS: dict[str, Callable[[], Figure]] = {
     "patch_matrix": patch_matrix,

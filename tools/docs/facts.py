@@ -1,16 +1,12 @@
 """What a page may quote: source code, measured results, and what follows from the two."""
 
 import ast
-import json
-import math
-import statistics
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from tools.docs import programs, studies, suites
-from tools.docs.studies import markdown, shape_name
-from triton_conv.autotune import configs
+from tools.docs.studies import markdown
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.bench import results, table
 from triton_conv.bench.baselines import BASELINES
@@ -26,60 +22,17 @@ BRIEF = ("kernel", "ms", "TFLOP/s", "vs best", "vs one call", "roofline", "extra
 
 
 def code(path: str, *definitions: str) -> str:
-    """Top-level functions or assignments of a file, decorators included, as a fenced block."""
+    """Quote top-level functions, classes or assignments of a file, with their decorators."""
     source = (ROOT / path).read_text(encoding="utf-8")
     lines, found = source.replace("  # fmt: skip", "").splitlines(), {}
     for node in ast.parse(source).body:
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
             first = min([node.lineno, *(line.lineno for line in node.decorator_list)])
             found[node.name] = lines[first - 1 : node.end_lineno]
         elif isinstance(node, ast.Assign):
             found[ast.unparse(node.targets[0])] = lines[node.lineno - 1 : node.end_lineno]
     text = "\n\n\n".join("\n".join(found[name]) for name in definitions)
     return f"```python\n{text}\n```"
-
-
-def every_shape(run: results.Results) -> str:
-    return "\n\n".join(
-        f"### {shape_name(shape.problem)}\n\n{table.format_rows(shape.rows, style='pipe')}"
-        for shape in run.shapes
-    )
-
-
-def across(run: results.Results, name: str, *columns: str, first: int | None = None) -> str:
-    """One contender on every shape of a run, or on the first few."""
-    rows = [
-        [shape_name(shape.problem), *(table.COLUMNS[column](shape.row(name)) for column in columns)]
-        for shape in run.shapes[:first]
-    ]
-    return markdown(rows, "input * weight", *columns)
-
-
-def speedups(run: results.Results) -> list[float]:
-    """Of `auto` over cuDNN in benchmark mode, on each shape."""
-    times = [(shape.row("cudnn_benchmark").ms, shape.row("auto").ms) for shape in run.shapes]
-    return [theirs / ours if theirs and ours else math.nan for theirs, ours in times]
-
-
-def mean_speedup(run: results.Results) -> float:
-    """Geometric, over the `cnn` suite without its last row, which would drown the others."""
-    return statistics.geometric_mean(speedups(run)[:-1])
-
-
-def versus(graph: results.Results, eager: results.Results) -> str:
-    """`auto` against cuDNN in benchmark mode: as graph replays, then as plain calls."""
-    names = "auto", "cudnn_benchmark"
-    rows = [
-        [shape_name(shape.problem), *(f"{shape.row(name).ms:.3f}" for name in names)]
-        for shape in graph.shapes
-    ]
-    ratios = {"speed-up": speedups(graph)}
-    if any(row.name == "cudnn_channels_last" for row in graph.shapes[0].rows):
-        ratios["over its best"] = [shape.row("auto").speedups["best"] for shape in graph.shapes]
-    ratios["as plain calls"] = speedups(eager)
-    for row, *values in zip(rows, *ratios.values(), strict=True):
-        row += [f"{value:.2f}x" for value in values]
-    return markdown(rows, "input * weight", "ms", "cuDNN, ms", *ratios)
 
 
 def exercises(lesson: str) -> str:
@@ -89,27 +42,17 @@ def exercises(lesson: str) -> str:
     return f"{tasks}\n\n```sh\n{commands}\n```"
 
 
-def failure(name: str, heading: str) -> str:
-    """A table of errors that tools/measure/failures.py measured."""
-    cases = json.loads((RESULTS / "failures.json").read_bytes())[name]
-    rows = [[case, *(f"{e:.1e}" for e in errors.values())] for case, errors in cases.items()]
-    return markdown(rows, heading, *(f"error, {where}" for where in next(iter(cases.values()))))
-
-
-def runs() -> dict[str, results.Results]:
-    paths = [path for path in RESULTS.glob("*.json") if results.FORMAT in path.read_text()]
-    return {path.stem: results.load(path) for path in paths}
-
-
 def names() -> dict[str, Any]:
-    measured = runs()
+    """Return all that a page's fields may use. Each result file goes by its own name."""
+    paths = [path for path in RESULTS.glob("*.json") if results.FORMAT in path.read_text()]
+    measured = {path.stem: results.load(path) for path in paths}
     board = measured["board"]
-    ranked, ceilings = board.shape(RANKED.key), board.ceilings
+    ranked, peaks = board.shape(RANKED.key), board.ceilings
     fft_config = ranked.row("fft").config
-    assert ceilings and fft_config
+    assert peaks and fft_config
 
     def compare(*contenders: str, run: results.Results = board, shape: int = -1) -> str:
-        """On one shape of a run. The board's last is the ranked one."""
+        """Tabulate contenders on one shape of a run. The board's last is the ranked shape."""
         return table.format_rows([*map(run.shapes[shape].row, contenders)], BRIEF, "pipe")
 
     def ladder(lessons: str) -> str:
@@ -125,26 +68,13 @@ def names() -> dict[str, Any]:
         return markdown(rows, "rung", "idea", "ms", "vs one cuDNN call", "vs best cuDNN", "error")
 
     return measured | {
-        "repair": studies.repair(RESULTS),
-        "hard_data": studies.hard_data(RESULTS),
-        "tuning": studies.tuning(RESULTS),
-        "networks": studies.networks(RESULTS),
-        "models": studies.models(RESULTS),
-        "host": studies.host(RESULTS),
-        **studies.profiles(RESULTS),
+        **studies.names(RESULTS),
         **suites.names(measured),
         **programs.names(RESULTS, measured),
-        "speedups": speedups,
-        "mean_speedup": mean_speedup,
-        "versus": versus,
         "exercises": exercises,
         "code": code,
-        "failure": failure,
-        "every_shape": every_shape,
-        "across": across,
         "ladder": ladder,
         "compare": compare,
-        "label": lambda row: configs.label(configs.from_json(row.config)),
         "environment": lambda run: table.format_environment(run).replace("\n", ".\n") + ".",
         "baselines": markdown(
             [[f"`{b.name}`", b.about] for b in BASELINES.values()], "name", "what"
@@ -153,6 +83,6 @@ def names() -> dict[str, Any]:
         "problem": RANKED,
         "ranked": SimpleNamespace(**{row.name: row for row in ranked.rows}),
         "gpu": board.environment["gpu"],
-        "rates": SimpleNamespace(bytes=ceilings.bytes_per_second, **ceilings.flops_per_second),
-        "speed_of_light": lambda name: ceilings.speed_of_light_ms(ranked.row(name).cost),
+        "rates": SimpleNamespace(bytes=peaks.bytes_per_second, **peaks.flops_per_second),
+        "speed_of_light": lambda name: peaks.speed_of_light_ms(ranked.row(name).cost),
     }

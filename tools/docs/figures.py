@@ -1,101 +1,94 @@
-"""The pictures of measurements, and which pictures are stale. All have an opaque white ground, so
-that they read alike on a light page and a dark one.
+"""The charts of measurements, and the list of all figures.
 
-PNG bytes differ between matplotlib releases, so each file carries a digest of what it was drawn
-from, and is stale when that digest is.
+Every figure has an opaque white background, so that it reads alike on a light page and a dark one.
+PNG bytes differ between matplotlib releases, so each file carries a digest of the files that it
+was drawn from, and is stale when that digest is.
 """
 
 import functools
 import hashlib
-import inspect
 import itertools
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
 from tools.docs import diagrams, hardware_diagrams
 from tools.docs.facts import LADDER, RESULTS, ROOT
+from tools.docs.studies import read_json
 from tools.measure.tuning_study import LAYER
 from triton_conv.autotune import store
 from triton_conv.autotune.gpus import KNOWN, gpu_named
 from triton_conv.bench import leaderboard, plot, results
-from triton_conv.bench.plot import landscape
 from triton_conv.bench.suites import RANKED
 from triton_conv.core.problem import from_key
+from tutorials import deblur
 
 FOLDER = ROOT / "tutorials/figures"
 LADDER_BASELINES = ("cudnn", "cudnn_benchmark", "cudnn_chunked", "cudnn_tf32", "torch_fft_block")
 COLOURS = {"rung": "#1f77b4", "baseline": "#b0b0b0"}
 
 
-def ladder(board: results.Results) -> Figure:
+def _chart(height: float, title: str, gpu: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(8, height), layout="constrained")
+    axes = figure.subplots()
+    axes.set_title(f"{title}: {gpu}", fontsize=10)
+    return figure, axes
+
+
+def ladder(path: Path) -> Figure:
+    board = results.load(path)
     timed = {
         row.ms: row
         for row in board.shape(RANKED.key).rows
         if row.ms and row.name in LADDER + LADDER_BASELINES
     }
     times = sorted(timed)
-    figure = Figure(figsize=(8, 0.3 * len(times) + 1), layout="constrained")
-    axes = figure.subplots()
+    title = "128 channels, 256x256 image, 32x32 filter, fp32"
+    figure, axes = _chart(0.3 * len(times) + 1, title, board.environment["gpu"])
     bars = axes.barh(
         [timed[ms].name for ms in times], times, color=[COLOURS[timed[ms].kind] for ms in times]
     )
     labels = [f"{ms:.3g} ms, error {timed[ms].error:.0e}".replace("e-0", "e-") for ms in times]
     axes.bar_label(bars, labels, padding=4, fontsize=9)
     axes.set(xscale="log", xlim=(times[0] / 2, times[-1] * 7), xlabel="milliseconds (log scale)")
-    axes.set_title(
-        f"128 channels, 256x256 image, 32x32 filter, fp32: {board.environment['gpu']}", fontsize=10
-    )
     handles = [Patch(color=colour, label=kind) for kind, colour in COLOURS.items()]
     axes.legend(handles=handles, loc="lower right", frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 
-def path_on_roofline(board: results.Results) -> Figure:
+def roofline(path: Path) -> Figure:
+    board = results.load(path)
     assert board.ceilings
-    figure = Figure(figsize=(8, 4.6), layout="constrained")
-    axes, span = figure.subplots(), np.geomspace(3, 4e5, 400)
+    figure, axes = _chart(4.6, "The ladder on the ranked shape", board.environment["gpu"])
     for unit, words in (("fp32", "fp32"), ("fp16", "fp16 tensor cores")):
-        roof = board.ceilings.flops_per_second[unit] / 1e12
-        axes.plot(
-            span, np.minimum(span * board.ceilings.bytes_per_second / 1e12, roof), color="0.3"
-        )
-        axes.text(3.6e5, roof * 1.1, f"{words}: {roof:.0f} TFLOP/s", ha="right", color="0.3")
-    axes.text(4, 17, "device memory", rotation=55, color="0.3")
+        peak = plot.draw_roof(axes, board.ceilings, unit, np.geomspace(3, 4e5, 400))
+        axes.text(3.6e5, peak * 1.1, f"{words}: {peak:.0f} TFLOP/s peak", ha="right", color="0.3")
+    axes.text(4, 17, "memory bandwidth", rotation=55, color="0.3")
 
     shifts = {"naive": (8, -3), "tiled": (8, -13), "implicit_gemm": (8, -1), "im2col": (-20, -16)}
     points = []
-    for step, name in enumerate(LADDER[:-1]):
+    for lesson, name in enumerate(LADDER[:-1], 1):
         row = board.shape(RANKED.key).row(name)
-        assert row.ms
-        points.append((row.cost.flops / row.cost.bytes, row.cost.flops / row.ms / 1e9))
-        shift = shifts.get(name, (8, -13))
-        axes.annotate(
-            f"{step + 1} {name}, {row.ms:.3g} ms",
-            points[-1],
-            shift,
-            textcoords="offset points",
-            fontsize=9,
-        )
+        points.append(plot.place(row))
+        label, shift = f"{lesson} {name}, {row.ms:.3g} ms", shifts.get(name, (8, -13))
+        axes.annotate(label, points[-1], shift, textcoords="offset points", fontsize=9)
     for start, end in itertools.pairwise(points):
         arrow = {"arrowstyle": "->", "color": COLOURS["rung"], "shrinkA": 4, "shrinkB": 4}
         axes.annotate("", end, start, arrowprops=arrow)
     axes.plot(*zip(*points, strict=True), "o", color=COLOURS["rung"])
-    axes.set(xscale="log", yscale="log", xlim=(3, 4e5), ylim=(4, 1500), ylabel="TFLOP/s done")
-    axes.set_xlabel("FLOP for each byte of device memory that the algorithm must move")
-    axes.set_title(f"The ladder on the ranked shape: {board.environment['gpu']}", fontsize=10)
+    axes.set(xlim=(3, 4e5), ylim=(4, 1500), ylabel="achieved TFLOP/s")
     return figure
 
 
-def speed_and_error(board: results.Results) -> Figure:
-    figure = Figure(figsize=(8, 4.4), layout="constrained")
-    axes = figure.subplots()
+def speed_and_error(path: Path) -> Figure:
+    board = results.load(path)
+    figure, axes = _chart(4.4, "Lower left is better. The ranked shape", board.environment["gpu"])
     names = "naive", "implicit_gemm", "tensor_core", "fft", "fft_repair", *LADDER_BASELINES[1:]
     shifts = {"implicit_gemm": (-72, -3), "tensor_core": (-62, -3), "cudnn_benchmark": (-4, 8)}
     for row in map(board.shape(RANKED.key).row, names):
@@ -105,16 +98,16 @@ def speed_and_error(board: results.Results) -> Figure:
         axes.annotate(row.name, (row.ms, row.error), shift, textcoords="offset points", fontsize=9)
     axes.set(xscale="log", yscale="log", xlim=(0.4, 900), ylim=(2e-7, 1e-3))
     axes.set(xlabel="milliseconds", ylabel="relative error against float64")
-    axes.set_title(
-        f"Lower left is better. The ranked shape: {board.environment['gpu']}", fontsize=10
-    )
     axes.grid(alpha=0.25)
     return figure
 
 
-def winners(run: results.Results) -> Figure:
-    figure = Figure(figsize=(8, 3.8), layout="constrained")
-    axes, problems = figure.subplots(), [from_key(shape.problem) for shape in run.shapes]
+def winners(path: Path) -> Figure:
+    run = results.load(path)
+    problems = [from_key(shape.problem) for shape in run.shapes]
+    images = f"{problems[0].N} images of {problems[0].H}x{problems[0].W}"
+    title = f"Fastest rung, and its speed-up over cuDNN. {images}"
+    figure, axes = _chart(3.8, title, run.environment["gpu"])
     filters, channels = sorted({p.R for p in problems}), sorted({p.C for p in problems})
     tints = {"implicit_gemm": "#fdd9b5", "tensor_core": "#c6dbef", "fft": "#c7e9c0"}
     for problem, shape in zip(problems, run.shapes, strict=True):
@@ -126,18 +119,14 @@ def winners(run: results.Results) -> Figure:
     axes.set_yticks(range(len(channels)), [*map(str, channels)])
     axes.set(xlim=(-0.5, len(filters) - 0.5), ylim=(-0.5, len(channels) - 0.5))
     axes.set(xlabel="filter", ylabel="channels, in and out")
-    images = f"{problems[0].N} images of {problems[0].H}x{problems[0].W}"
-    axes.set_title(
-        f"Fastest rung, and its gain on cuDNN. {images}: {run.environment['gpu']}", fontsize=10
-    )
     return figure
 
 
-def tolerance(repair: dict[str, Any]) -> Figure:
+def tolerance(path: Path) -> Figure:
+    repair = read_json(path)
     edges = np.array(repair["differences"]["edges"])
     middles = np.sqrt(edges[:-1] * edges[1:])
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = _chart(4.5, "One draw of the ranked shape", repair["gpu"])
     allowed = leaderboard.TOLERANCE * (1 + edges)
     axes.fill_between(edges, allowed, 10, color="C3", alpha=0.1, linewidth=0)
     axes.plot(edges, allowed, color="C3", label="the tolerance: above it, rejected")
@@ -152,25 +141,23 @@ def tolerance(repair: dict[str, Any]) -> Figure:
     axes.text(0.12, 3e-4, "fft_repair: no difference", color="C2")
     axes.set(xscale="log", yscale="log", xlim=edges[[0, -1]], ylim=(2e-4, 3))
     axes.set(xlabel="|y| of the reference", ylabel="largest difference from the reference")
-    axes.set_title(f"One draw of the ranked shape: {repair['gpu']}", fontsize=10)
     axes.legend(loc="lower right", frameon=False)
     return figure
 
 
-def staircase(study: dict[str, Any]) -> Figure:
+def staircase(path: Path) -> Figure:
+    study = read_json(path)
     programs, ms = np.array(study["staircase"]).T
     sms = gpu_named(study["gpu"]).sms
-    figure = Figure(figsize=(8, 3.5), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = _chart(3.5, "One config of implicit_gemm as the batch grows", study["gpu"])
     axes.plot(programs / sms, ms, "o-", markersize=3)
-    axes.set(xlabel="programs for each multiprocessor", ylabel="milliseconds", xlim=0, ylim=0)
+    axes.set(xlabel="programs (thread blocks) per SM", ylabel="milliseconds", xlim=0, ylim=0)
     axes.set_xticks(range(int(programs[-1] / sms) + 1))
-    axes.set_title(f"One config of implicit_gemm as the batch grows: {study['gpu']}", fontsize=10)
     axes.grid(alpha=0.25)
     return figure
 
 
-def one_landscape(path: Path) -> Figure:
+def landscape(path: Path) -> Figure:
     table = store.read_table(path)
     entries = [table.entries[name, LAYER.key] for name in ("fft", "implicit_gemm", "tensor_core")]
     points = [
@@ -179,37 +166,52 @@ def one_landscape(path: Path) -> Figure:
         for label, ms in entry.trials.items()
         if not isinstance(ms, str)
     ]
-    return landscape({LAYER.key: points})
+    return plot.landscape({LAYER.key: points})
 
 
-def _json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes())
+def deblurring() -> Figure:
+    """Run lesson 14's deconvolution. The docs are built without a GPU, so it uses torch.fft."""
+    greys = colormaps["gray"].resampled(32)  # few levels keep the file small
+    pictures = deblur.pictures(deblur.fft_conv2d, "cpu")
+    figure = Figure(figsize=(8, 3.5), layout="constrained")
+    panels = dict(zip(pictures, figure.subplots(1, 3), strict=True))
+    for name, picture in pictures.items():
+        error = deblur.rms_error(picture, pictures["sharp"])
+        panels[name].set_title(f"{name}: error {error:.1%}" if error else name, fontsize=10)
+        panels[name].imshow(picture, cmap=greys, vmin=0, vmax=1, interpolation_stage="data")
+        panels[name].axis("off")
+
+    height, width = pictures["blurred"].shape
+    corner = panels["blurred"].inset_axes((0, 0, deblur.SIZE / width, deblur.SIZE / height))
+    corner.imshow(deblur.camera_shake()[0, 0], cmap=greys)
+    corner.set(xticks=[], yticks=[])
+    corner.spines[:].set_color("white")
+    return figure
+
+
+def every_figure() -> Iterator[tuple[str, Callable[[], Figure], list[Path | str]]]:
+    """Yield each figure's name, the function that draws it, and the files that it depends on."""
+    for draw, data in (
+        (ladder, RESULTS / "board.json"),
+        (roofline, RESULTS / "board.json"),
+        (speed_and_error, RESULTS / "board.json"),
+        (winners, RESULTS / "map.json"),
+        (tolerance, RESULTS / "repair.json"),
+        (staircase, RESULTS / "tuning/study.json"),
+        (landscape, store.SHIPPED / store.file_name(KNOWN["H100"].name)),
+    ):
+        yield draw.__name__, functools.partial(draw, data), [data, __file__, plot.__file__]
+    yield "deblurring", deblurring, [__file__, deblur.__file__]
+    for module in (diagrams, hardware_diagrams):
+        for name, diagram in module.DIAGRAMS.items():
+            yield name, diagram, [str(module.__file__)]
 
 
 def stale_figures() -> dict[Path, bytes]:
-    board, load = RESULTS / "board.json", results.load
-    figures: dict[str, tuple[Path, Callable[[Path], Figure]]] = {
-        "ladder": (board, lambda path: ladder(load(path))),
-        "roofline": (board, lambda path: path_on_roofline(load(path))),
-        "speed_and_error": (board, lambda path: speed_and_error(load(path))),
-        "winners": (RESULTS / "map.json", lambda path: winners(load(path))),
-        "tolerance": (RESULTS / "repair.json", lambda path: tolerance(_json(path))),
-        "staircase": (RESULTS / "tuning/study.json", lambda path: staircase(_json(path))),
-        "landscape": (store.SHIPPED / store.file_name(KNOWN["H100"].name), one_landscape),
-    }
-    code = [Path(inspect.getfile(drawn_by)) for drawn_by in (ladder, landscape)]
-    sources = {name: [source, *code] for name, (source, _) in figures.items()}
-    drawings: dict[str, Callable[[], Figure]] = {
-        name: functools.partial(draw, source) for name, (source, draw) in figures.items()
-    }
-    for module in (diagrams, hardware_diagrams):
-        sources |= {name: [Path(inspect.getfile(module))] for name in module.DIAGRAMS}
-        drawings |= module.DIAGRAMS
-
     stale = {}
-    for name, drawing in drawings.items():
-        text = "".join(path.read_text("utf-8-sig") for path in sources[name])
+    for name, draw, sources in every_figure():
+        text = "".join(Path(source).read_text("utf-8-sig") for source in sources)
         digest, path = hashlib.sha256(text.encode()).hexdigest(), FOLDER / f"{name}.png"
         if not path.exists() or digest.encode() not in path.read_bytes():
-            stale[path] = plot.encode(drawing(), ".png", {"Source": digest})
+            stale[path] = plot.encode(draw(), ".png", {"Source": digest})
     return stale

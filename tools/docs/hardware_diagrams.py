@@ -8,14 +8,14 @@ from matplotlib.patches import Polygon, Rectangle
 
 GREY, BLUE, DARK_BLUE, GREEN = "#e8e8e8", "#c6dbef", "#08519c", "#c7e9c0"
 ORANGE, DARK_ORANGE = "#fdd9b5", "#a63603"
-MULTIPROCESSORS, SCHEDULERS = 132, 4
+SMS, SCHEDULERS = 132, 4
 WARP = LINE = BANKS = 32  # threads, words and banks
 
 Box = tuple[float, float, float, float]  # left, top, width, height
 
 
 def _canvas(width: float, height: float, inches: float = 9) -> tuple[Figure, Axes]:
-    """One axes of square units, with its origin at the top left."""
+    """Return a figure whose axes have square units, and their origin at the top left."""
     figure = Figure(figsize=(inches, inches * height / width))
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set(xlim=(0, width), ylim=(height, 0))
@@ -45,9 +45,9 @@ def _link(axes: Axes, x: float, top: float, bottom: float) -> None:
 
 
 def _whole_gpu(axes: Axes) -> None:
-    _heading(axes, 2, 3, f"An H100: {MULTIPROCESSORS} sms")
+    _heading(axes, 2, 3, f"An H100: {SMS} SMs")
     _text(axes, 2, 8, "The programs of a grid are spread\nover all of them.", "left", DARK_ORANGE)
-    for index in range(MULTIPROCESSORS):
+    for index in range(SMS):
         row, column = divmod(index, 12)
         colour = DARK_BLUE if (row, column) == (4, 11) else GREY
         _box(axes, (2 + 2.75 * column, 12 + 2.5 * row, 2.75, 2.5), colour)
@@ -57,9 +57,9 @@ def _whole_gpu(axes: Axes) -> None:
     _box(axes, (2, 52, 33, 6), BLUE, "device memory, 80 GB\nholds the tensors")
 
 
-def _multiprocessor(axes: Axes) -> None:
-    _heading(axes, 42, 3, "One multiprocessor")
-    note = "A program runs on one multiprocessor, beside as many others as fit.\n"
+def _one_sm(axes: Axes) -> None:
+    _heading(axes, 42, 3, "One streaming multiprocessor (SM)")
+    note = "A program (a thread block) runs on one SM, beside as many others as fit.\n"
     _text(axes, 42, 8, note + "Each of its warps belongs to one scheduler.", "left", DARK_ORANGE)
     axes.add_patch(Polygon([(35, 22), (42, 12), (42, 58), (35, 24.5)], fc="#f2f6fb", zorder=0))
     _box(axes, (42, 12, 56, 46), "white", edge=DARK_BLUE)
@@ -69,7 +69,7 @@ def _multiprocessor(axes: Axes) -> None:
         for warp in range(SCHEDULERS):
             _box(axes, (43.6 + 13.4 * warp, top + 2.4, 12.6, 2.4), ORANGE, f"warp {warp}")
     parts = (
-        ("scheduler", GREY),
+        ("warp scheduler", GREY),
         ("registers", BLUE),
         ("fp32 pipes", GREEN),
         ("tensor core", GREEN),
@@ -86,12 +86,12 @@ def _multiprocessor(axes: Axes) -> None:
 def gpu() -> Figure:
     figure, axes = _canvas(100, 60)
     _whole_gpu(axes)
-    _multiprocessor(axes)
+    _one_sm(axes)
     return figure
 
 
 def coalescing() -> Figure:
-    """The same stretch of memory, a line to a row, under two of a warp's loads."""
+    """Draw two loads of a warp from the same memory, with a row for each cache line."""
     figure, axes = _canvas(80, 42)
     for left, stride, title in (
         (6, 1, "Coalesced: neighbouring words"),
@@ -111,9 +111,9 @@ def coalescing() -> Figure:
         touched = "1 line" if len(lines) == 1 else f"{len(lines)} lines"
         _text(axes, left + LINE / 2, 38.6, f"The warp's {WARP} threads touch {touched}.")
     for left, colour, meaning in (
-        (10, DARK_BLUE, "a word that a thread reads"),
-        (33, BLUE, "the rest of its 128-byte line"),
-        (57, GREY, "lines not touched"),
+        (7, DARK_BLUE, "a word that a thread reads"),
+        (30, BLUE, "the rest of its 128-byte cache line"),
+        (58, GREY, "lines not touched"),
     ):
         _box(axes, (left, 40.2, 1, 1), colour)
         _text(axes, left + 1.6, 40.75, meaning, "left")
@@ -121,7 +121,7 @@ def coalescing() -> Figure:
 
 
 def bank_conflicts() -> Figure:
-    """A 32x32 block stored row by row, so that a column is a bank, under three reads."""
+    """Draw three reads of a 32x32 block that is stored row by row, so that a column is a bank."""
     figure, axes = _canvas(112, 51)
     for left, title, word_of in (
         (3, "Along a row", lambda thread: 8 * BANKS + thread),

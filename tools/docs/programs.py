@@ -1,12 +1,11 @@
 """What the lessons quote of their short programs: times, and the changes from step to step."""
 
 import difflib
-import json
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from tools.docs.studies import markdown
+from tools.docs.studies import markdown, read_json
 from triton_conv.bench import results, table
 
 FOLDER = "tutorials/programs"
@@ -20,7 +19,7 @@ def step_path(number: int) -> str:
 
 
 def step_diff(number: int) -> str:
-    """The lines of the kernel and its launcher that this step changes."""
+    """Return a diff of the lines of the kernel and its launcher that this step changes."""
     before, after = (
         (ROOT / step_path(it)).read_text(encoding="utf-8").partition("def gemm_kernel")[2]
         for it in (number - 1, number)
@@ -31,11 +30,11 @@ def step_diff(number: int) -> str:
 
 def names(folder: Path, measured: dict[str, results.Results]) -> dict[str, Any]:
     runs = measured["programs"], measured["steps_triton_3_7"]
-    (shape,) = runs[0].shapes
-    calls = json.loads((folder / "step_counters.json").read_bytes())["calls"]
+    (shape,) = measured["programs"].shapes
+    calls = read_json(folder / "step_counters.json")["calls"]
 
     def short(name: str) -> SimpleNamespace:
-        """`over_rung` compares it with the library's rung in the same run."""
+        """Return a short program's row. `over_rung` is its time over that of the library's rung."""
         row = shape.row(f"{FOLDER}/{name}.py")
         assert row.ms and (rung_ms := shape.row(name).ms)
         text = table.format_rows([row], COLUMNS, "pipe")

@@ -1,11 +1,12 @@
-"""What the lessons quote from their own measurements, in docs/results/."""
+"""What the pages quote from the studies of tools/measure/ and tutorials/counters.py."""
 
+import functools
 import json
 import re
 import statistics
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
@@ -20,22 +21,26 @@ def markdown(rows: list[list[str]], *headers: str) -> str:
     return tabulate(rows, headers, "pipe", disable_numparse=True)
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes())
+
+
 def shape_name(key: str) -> str:
-    """Less what a table's heading says."""
+    """Return a problem's key without its number format and layout, which the page states."""
     return "`{}`".format(re.sub(r"( backward)? (fp32|fp16|bf16|tf32) \w+$", "", key))
 
 
 def repair(folder: Path) -> SimpleNamespace:
-    found = json.loads((folder / "repair.json").read_bytes())
+    found = read_json(folder / "repair.json")
     scales, own = found["scales"], found["scales"]["1"]
 
     def chance(scale: dict[str, Any]) -> float:
-        """Of a rejected element in any of 200 draws."""
+        """Return the probability of a rejected element in any of 200 draws."""
         return 200 * failure_rate(dict(scale["missed"]), scale["draws"])
 
     draws = [
         [name, f"{s['draws']:,}", f"{s['share']:.2%}", str(s["rejected"])]
-        + [f"{chance(s):.2%}" if s["missed"][0][1] else "nothing to repair"]
+        + [f"{chance(s):.2%}" if any(dict(s["missed"]).values()) else "nothing to repair"]
         for name, s in scales.items()
     ]
     parts = [
@@ -47,7 +52,6 @@ def repair(folder: Path) -> SimpleNamespace:
         gpu=found["gpu"],
         draws=own["draws"],
         share=own["share"],
-        chance=chance(own),
         **found["ms"],
         handed_over=SimpleNamespace(**found["handed_over_ms"]),
         fft_ms={row["parts"]: row["fft_ms"] for row in found["by_parts"]},
@@ -64,7 +68,7 @@ def repair(folder: Path) -> SimpleNamespace:
 
 
 def hard_data(folder: Path) -> SimpleNamespace:
-    found = json.loads((folder / "hard_data.json").read_bytes())
+    found = read_json(folder / "hard_data.json")
     rows = [
         [name, shape_name(it["problem"]), f"`{it['rung']}`"]
         + [f"{it[time]:.3f}" for time in ("ordinary_ms", "ms")]
@@ -76,34 +80,33 @@ def hard_data(folder: Path) -> SimpleNamespace:
     return SimpleNamespace(gpu=found["gpu"], table=table)
 
 
-def _untuned(entry: store.Entry, gpu: gpus.Gpu) -> tuple[float, str, float]:
-    """The time that `auto` weighs, the rung, and the measured time of its config."""
+class Choice(NamedTuple):
+    predicted: float  # the cost model's time, as `auto` weighs it
+    rung: str
+    ms: float  # as measured
+
+
+def untuned_choice(entry: store.Entry, gpu: gpus.Gpu) -> Choice:
+    """Return the config that the cost model picks among those that were timed for this entry."""
     rung = RUNGS[entry.kernel]
     times = {label: ms for label, ms in entry.trials.items() if not isinstance(ms, str)}
     timed = [configs.from_label(label, rung.space) for label in times]
     guess, config = select.predict(rung, from_key(entry.problem), gpu, timed)
-    return guess * rung.least_gain, rung.name, times[configs.label(config)]
-
-
-def untuned_against_tuned(table: store.Table) -> list[tuple[str, str, float, str, float]]:
-    """For each problem: what untuned `auto` runs and its measured time, then the fastest of all."""
-    gpu, rows = gpus.gpu_named(table.gpu), []
-    for key in dict.fromkeys(key for _, key in table.entries):
-        entries = [entry for entry in table.entries.values() if entry.problem == key]
-        _, rung, ms = min(_untuned(entry, gpu) for entry in entries)
-        best = min(entries, key=lambda entry: entry.ms)
-        rows.append((key, rung, ms, best.kernel, best.ms))
-    return sorted(rows, key=lambda row: from_key(row[0]).R)
+    return Choice(guess * rung.least_gain, rung.name, times[configs.label(config)])
 
 
 def tuning(folder: Path) -> SimpleNamespace:
-    study = json.loads((folder / "tuning/study.json").read_bytes())
-    unseen = untuned_against_tuned(table := store.read_table(folder / "tuning/unseen.json"))
-    ratios = [best / ms for _, _, ms, _, best in unseen]
-    rows = [
-        [shape_name(key), rung, f"{ms:.3f}", winner, f"{best:.3f}", f"{best / ms:.0%}"]
-        for key, rung, ms, winner, best in unseen
-    ]
+    study = read_json(folder / "tuning/study.json")
+    table = store.read_table(folder / "tuning/unseen.json")
+    problems = dict.fromkeys(key for _, key in table.entries)
+    rows, ratios = [], []
+    for key in sorted(problems, key=lambda key: from_key(key).R):
+        entries = [entry for entry in table.entries.values() if entry.problem == key]
+        untuned = min(untuned_choice(entry, gpus.gpu_named(table.gpu)) for entry in entries)
+        tuned = min(entries, key=lambda entry: entry.ms)
+        ratios.append(tuned.ms / untuned.ms)
+        times = untuned.rung, f"{untuned.ms:.3f}", tuned.kernel, f"{tuned.ms:.3f}"
+        rows.append([shape_name(key), *times, f"{ratios[-1]:.0%}"])
 
     (entry,) = store.read_table(folder / "tuning/warps_and_stages.json").entries.values()
 
@@ -127,27 +130,28 @@ def tuning(folder: Path) -> SimpleNamespace:
 
 
 def networks(folder: Path) -> SimpleNamespace:
-    found = json.loads((folder / "networks.json").read_bytes())
-    times, errors = [], []
+    found = read_json(folder / "networks.json")
+    times, speeds, errors = [], [], []
     for name, network in found["networks"].items():
         for mode, ms in network["ms"].items():
-            times.append([f"`{name}`", mode])
-            for how in ("eager", "graph"):
-                ours, theirs = ms["ours"][how], ms["cudnn"][how]
-                times[-1] += [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x"]
-            if "peak_bytes" in ms["ours"]:  # earlier files have none
-                times[-1].append(f"{ms['ours']['peak_bytes'] / ms['cudnn']['peak_bytes']:.2f}")
-        for what, ours in network["errors"]["ours"].items():
-            errors.append(
-                [f"`{name}`", what, f"{ours:.1e}", f"{network['errors']['cudnn'][what]:.1e}"]
+            ours, theirs, cells = ms["ours"], ms["cudnn"], []
+            speedups = {how: f"{theirs[how] / ours[how]:.2f}x" for how in ("eager", "graph")}
+            for how, speedup in speedups.items():
+                cells += [f"{ours[how]:.1f}", f"{theirs[how]:.1f}", speedup]
+            memory = (
+                f"{ours['peak_bytes'] / theirs['peak_bytes']:.2f}" if "peak_bytes" in ours else ""
             )
-    columns = "cuDNN", "speed-up"
-    headings = "network", "mode", "eager, ms", *columns, "graph, ms", *columns, "memory, of torch's"
+            times.append([f"`{name}`", mode, *cells, memory])
+            speeds.append([f"`{name}`", mode, *speedups.values()])
+        for what, error in network["errors"]["ours"].items():
+            cudnn_error = network["errors"]["cudnn"][what]
+            errors.append([f"`{name}`", what, f"{error:.1e}", f"{cudnn_error:.1e}"])
+    columns = "eager, ms", "cuDNN", "speed-up", "graph, ms", "cuDNN", "speed-up"
     return SimpleNamespace(
         batch=found["batch"],
-        times=markdown(times, *headings[: len(times[0])]),
+        times=markdown(times, "network", "mode", *columns, "memory, of torch's"),
+        speeds=markdown(speeds, "network", "mode", "eager", "graph"),
         errors=markdown(errors, "network", "result", "converted", "cuDNN in fp32"),
-        speeds=markdown([[*it[:2], it[4], it[7]] for it in times], *headings[:2], "eager", "graph"),
     )
 
 
@@ -160,7 +164,7 @@ def host(folder: Path) -> str:
         ]
         return markdown(rows, "call", "launches", "microseconds", "torch", "ratio")
 
-    found = json.loads((folder / "host.json").read_bytes())
+    found = read_json(folder / "host.json")
     return f"{found['gpu']}.\n\n" + "\n\n".join(
         f"On {name}, {shape_name(it['problem'])}:\n\n{table(it['calls'])}"
         for name, it in found["layers"].items()
@@ -168,7 +172,7 @@ def host(folder: Path) -> str:
 
 
 def models(folder: Path) -> SimpleNamespace:
-    found = json.loads((folder / "models.json").read_bytes())
+    found = read_json(folder / "models.json")
     speeds = [[name, f"{it['torch_ms'] / it['ms']:.2f}x"] for name, it in found["models"].items()]
     rows = [
         [name, f"{it['ms']:.2f}", f"{it['torch_ms']:.2f}", speed]
@@ -186,8 +190,15 @@ def models(folder: Path) -> SimpleNamespace:
     )
 
 
-def profiles(folder: Path) -> dict[str, Any]:
-    found = json.loads((folder / "counters.json").read_bytes())
+def failure(folder: Path, name: str, heading: str) -> str:
+    """Return one of the two tables of errors that tools/measure/failures.py measured."""
+    cases = read_json(folder / "failures.json")[name]
+    rows = [[case, *(f"{e:.1e}" for e in errors.values())] for case, errors in cases.items()]
+    return markdown(rows, heading, *(f"error, {where}" for where in next(iter(cases.values()))))
+
+
+def names(folder: Path) -> dict[str, Any]:
+    found = read_json(folder / "counters.json")
     calls = found["calls"]
 
     def evidence(name: str) -> str:
@@ -200,4 +211,9 @@ def profiles(folder: Path) -> dict[str, Any]:
         time = 100 * kernels[kernel]["ns"] / sum(other["ns"] for other in kernels.values())
         return SimpleNamespace(**kernels[kernel], time=time)
 
-    return {"evidence": evidence, "counter": counter}
+    studies = repair, hard_data, tuning, networks, host, models
+    return {study.__name__: study(folder) for study in studies} | {
+        "failure": functools.partial(failure, folder),
+        "evidence": evidence,
+        "counter": counter,
+    }

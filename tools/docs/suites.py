@@ -1,8 +1,8 @@
-"""What the pages quote of the suites `zoo` and `long`, training, the guard, lessons 12 and 13."""
+"""The tables and numbers that the pages make of the benchmark's result files."""
 
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,40 +10,77 @@ from tools.docs.studies import markdown, shape_name
 from triton_conv.autotune.gpus import KNOWN
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.select import predict
-from triton_conv.bench import results, table
+from triton_conv.bench import table
 from triton_conv.bench.baselines import BEST_FFT
+from triton_conv.bench.results import Results, Row, ShapeResult
 from triton_conv.bench.suites import LONG
 from triton_conv.bench.zoo import NETWORKS, ZOO
 from triton_conv.core.problem import PASSES, Cost
 from triton_conv.lowering.passes import core_of
 
-Runs = dict[str, results.Results]
-Shape = results.ShapeResult
+Runs = dict[str, Results]
 FORMATS = {"fp32": "fp32", "tf32": "TF32", "bf16": "bf16, channels-last"}
 ORDINARY, GUARDED = ("gaussian", "relu", "photo"), ("mask", "hot")
 
 
-def ms(shape: results.ShapeResult, name: str) -> float:
+def ms(shape: ShapeResult, name: str) -> float:
     assert (found := shape.row(name).ms), f"{name} was not timed on {shape.problem}"
     return found
 
 
-def by_format(
-    names: Sequence[str],
-    shapes_of: Callable[[str], list[Shape]],
-    formats: Sequence[str] = (*FORMATS,),
-) -> SimpleNamespace:
-    """`auto` on each named layer, in each number format."""
-    rows, summary, means = [[f"`{name}`"] for name in names], [], {}
-    for name in formats:
-        found = [shape.row("auto") for shape in shapes_of(name)]
+def every_shape(run: Results) -> str:
+    return "\n\n".join(
+        f"### {shape_name(shape.problem)}\n\n{table.format_rows(shape.rows, style='pipe')}"
+        for shape in run.shapes
+    )
+
+
+def across(run: Results, name: str, *columns: str, first: int | None = None) -> str:
+    """Tabulate one contender on every shape of a run, or on the first few."""
+    rows = [
+        [shape_name(shape.problem), *(table.COLUMNS[column](shape.row(name)) for column in columns)]
+        for shape in run.shapes[:first]
+    ]
+    return markdown(rows, "input * weight", *columns)
+
+
+def speedups(run: Results) -> list[float]:
+    """Return the speed-up of `auto` over cuDNN in benchmark mode, on each shape."""
+    return [ms(shape, "cudnn_benchmark") / ms(shape, "auto") for shape in run.shapes]
+
+
+def mean_speedup(run: Results) -> float:
+    """Return the geometric mean over the `cnn` suite, less its last row, which would dominate."""
+    return statistics.geometric_mean(speedups(run)[:-1])
+
+
+def versus(graph: Results, eager: Results) -> str:
+    """Tabulate `auto` against cuDNN in benchmark mode, as graph replays and as plain calls."""
+    rows = [
+        [shape_name(it.problem), f"{ms(it, 'auto'):.3f}", f"{ms(it, 'cudnn_benchmark'):.3f}"]
+        for it in graph.shapes
+    ]
+    ratios = {"speed-up": speedups(graph)}
+    if any(row.name == "cudnn_channels_last" for row in graph.shapes[0].rows):
+        ratios["over its best"] = [shape.row("auto").speedups["best"] for shape in graph.shapes]
+    ratios["as plain calls"] = speedups(eager)
+    for row, *values in zip(rows, *ratios.values(), strict=True):
+        row += [f"{value:.2f}x" for value in values]
+    return markdown(rows, "input * weight", "ms", "cuDNN, ms", *ratios)
+
+
+def by_format(layers: Sequence[str], shapes: dict[str, list[ShapeResult]]) -> SimpleNamespace:
+    """Tabulate `auto` on the named layers, given their results in each number format."""
+    rows, summary, means = [[f"`{name}`"] for name in layers], [], {}
+    for name in shapes:
+        found = [shape.row("auto") for shape in shapes[name]]
         ratios = [it.speedups["best"] for it in found]
         for row, it, ratio in zip(rows, found, ratios, strict=True):
             row += [rung_of(it), f"{it.ms:.3f}", f"{ratio:.2f}x"]
         mean = means[name] = statistics.geometric_mean(ratios)
         losses = sum(round(ratio, 2) < 1 for ratio in ratios)
         summary.append([FORMATS[name], f"{mean:.2f}x", f"{min(ratios):.2f}x", str(losses)])
-    headings = [it for name in formats for it in (name, "ms", "speed-up")]
+    headings = [it for name in shapes for it in (name, "ms", "speed-up")]
     return SimpleNamespace(
         summary=markdown(summary, "format", "geometric mean", "worst layer", "layers under 1x"),
         layers=markdown(rows, "layer", *headings),
@@ -51,47 +88,41 @@ def by_format(
     )
 
 
-def rung_of(row: results.Row) -> str:
-    """That of the forward pass, if the row has several passes."""
+def rung_of(row: Row) -> str:
+    """Return the rung that ran. If the row has several passes, that is the forward pass's."""
     return row.note.partition(",")[0].removesuffix("_weight_gradient")
 
 
-def in_each_pass(runs: Runs, number_format: str) -> dict[str, list[Shape]]:
-    """The layers of the `networks` suite."""
-    shapes = runs[f"passes_{number_format}"].shapes
-    return {name: shapes[i :: len(PASSES)] for i, name in enumerate(PASSES)}
+def of_pass(run: Results, name: str) -> list[ShapeResult]:
+    """Return the results of one pass, from a run that has all the passes of each layer in turn."""
+    return run.shapes[PASSES.index(name) :: len(PASSES)]
 
 
 def training(runs: Runs) -> SimpleNamespace:
-    tables = by_format(NETWORKS, lambda it: runs[f"training_{it}"].shapes)
-    for name in PASSES[1:]:
-        shapes = {it: in_each_pass(runs, it)[name] for it in ("tf32", "bf16")}
-        setattr(tables, name, by_format(NETWORKS, shapes.__getitem__, [*shapes]).layers)
+    tables = by_format(NETWORKS, {it: runs[f"training_{it}"].shapes for it in FORMATS})
+    for name in ("input_gradient", "weight_gradient"):
+        shapes = {it: of_pass(runs[f"passes_{it}"], name) for it in ("tf32", "bf16")}
+        setattr(tables, name, by_format(NETWORKS, shapes).layers)
     return tables
 
 
 def rooflines(runs: Runs, layer: str, number_format: str) -> str:
-    """Each pass of one layer: the least times for its arithmetic and its bytes, and its time."""
-    ceilings, rows = runs[f"passes_{number_format}"].ceilings, []
-    assert ceilings
-    for name, shapes in zip(
-        ("y", "dx", "dw"), in_each_pass(runs, number_format).values(), strict=True
-    ):
-        shape = shapes[NETWORKS.index(layer)]
-        flops, traffic, unit = (row := shape.row("auto")).cost
-        least = (
-            1e3 * flops / ceilings.flops_per_second[unit],
-            1e3 * traffic / ceilings.bytes_per_second,
-        )
-        times = *least, ms(shape, "auto"), ms(shape, shape.rivals["best"])
-        rows.append([f"`{name}`", f"`{rung_of(row)}`", f"{traffic / 1e6:.0f}"])
-        rows[-1] += [f"{it:.3f}" for it in times]
+    """Tabulate each pass of one layer beside the speed-of-light times of its FLOP and its bytes."""
+    run, rows = runs[f"passes_{number_format}"], []
+    peaks = run.ceilings
+    assert peaks
+    for name, label in zip(PASSES, ("`y`", "`dx`", "`dw`"), strict=True):
+        shape = of_pass(run, name)[NETWORKS.index(layer)]
+        row = shape.row("auto")
+        least = peaks.arithmetic_ms(row.cost), peaks.memory_ms(row.cost)
+        times = (f"{it:.3f}" for it in (*least, row.ms, ms(shape, shape.rivals["best"])))
+        rows.append([label, f"`{rung_of(row)}`", f"{row.cost.bytes / 1e6:.0f}", *times])
     return markdown(
         rows, "result", "rung", "MB", "arithmetic, ms", "memory, ms", "measured, ms", "cuDNN, ms"
     )
 
 
-def fused(run: results.Results) -> str:
+def fused(run: Results) -> str:
     rivals = "cudnn_benchmark", "torch_compile"
     rows = [
         [shape_name(shape.problem.replace(" residual silu", "")), f"{ms(shape, 'auto'):.3f}"]
@@ -102,7 +133,7 @@ def fused(run: results.Results) -> str:
 
 
 def guard(runs: Runs) -> str:
-    """`auto`'s time over that of a named `fft` on ordinary data, and of cuDNN on guarded data."""
+    """Tabulate `auto`'s time over a named `fft`'s on ordinary data, and over cuDNN's on hard."""
     rows = [[shape_name(shape.problem)] for shape in runs["guard_gaussian"].shapes]
     for data in (*ORDINARY, *GUARDED):
         rival = "fft" if data in ORDINARY else "cudnn_benchmark"
@@ -112,8 +143,8 @@ def guard(runs: Runs) -> str:
     return markdown(rows, "input * weight", *headings)
 
 
-def long_table(run: results.Results) -> str:
-    """`auto` beside the fastest `torch.fft` method, on each row of the `long` suite in this run."""
+def long_table(run: Results) -> str:
+    """Tabulate `auto` beside the fastest `torch.fft` method, on a run of the `long` suite."""
     named, rows = {shape_name(it.key): name for name, it in LONG.items()}, []
     for shape in run.shapes:
         key, auto = shape_name(shape.problem), shape.row("auto")
@@ -125,7 +156,7 @@ def long_table(run: results.Results) -> str:
     return markdown(rows, "row", "input * weight", *headings)
 
 
-def long_summary(run: results.Results) -> str:
+def long_summary(run: Results) -> str:
     rows = [
         [shape_name(it.problem.partition(" padding")[0]), f"{ms(it, 'auto'):.3f}"]
         + [f"{ms(it, BEST_FFT.name) / ms(it, 'auto'):.2f}x"]
@@ -135,34 +166,31 @@ def long_summary(run: results.Results) -> str:
 
 
 def predicted(name: str, layer: str) -> Cost:
-    """A rung's own count for a layer of `zoo` or `long`, with the config that an H100 gets."""
+    """Return a rung's cost on a layer of `zoo` or `long`, with the config that an H100 gets."""
     rung, problem = RUNGS[name], core_of((ZOO | LONG)[layer])
-    return rung.cost(problem, predict(rung, problem, KNOWN["H100"])[1], False)
+    _, config = predict(rung, problem, KNOWN["H100"])
+    return rung.cost(problem, config, False)
 
 
-def limits(run: results.Results, rung: str | Cost) -> str:
-    """Three cells: a rung's megabytes, and the least time for them and for its arithmetic."""
+def limits(run: Results, rung: str | Cost) -> str:
+    """Return three cells: a rung's megabytes, then the least ms for them and for its arithmetic."""
     assert run.ceilings
-    flops, traffic, unit = run.shapes[0].row(rung).cost if isinstance(rung, str) else rung
-    seconds = traffic / run.ceilings.bytes_per_second, flops / run.ceilings.flops_per_second[unit]
-    return " | ".join([f"{traffic / 1e6:.0f}", *(f"{it * 1e3:.3f}" for it in seconds)])
+    cost = run.shapes[0].row(rung).cost if isinstance(rung, str) else rung
+    memory, arithmetic = run.ceilings.memory_ms(cost), run.ceilings.arithmetic_ms(cost)
+    return f"{cost.bytes / 1e6:.0f} | {memory:.3f} | {arithmetic:.3f}"
 
 
-def with_configs(run: results.Results, *contenders: str) -> str:
+def with_configs(run: Results, *contenders: str) -> str:
     rows = [*map(run.shapes[0].row, contenders)]
     return table.format_rows(rows, ("kernel", "ms", "vs best", "config or note"), "pipe")
 
 
 def names(runs: Runs) -> dict[str, Any]:
-    return {
-        "zoo": by_format([*ZOO], lambda it: runs[f"zoo_{it}"].shapes),
+    tables = every_shape, across, versus, long_table, long_summary, limits, with_configs
+    return {function.__name__: function for function in (*tables, mean_speedup, predicted)} | {
+        "zoo": by_format([*ZOO], {it: runs[f"zoo_{it}"].shapes for it in FORMATS}),
         "training": training(runs),
         "rooflines": functools.partial(rooflines, runs),
         "fused_table": fused(runs["fused"]),
         "guard": guard(runs),
-        "long_table": long_table,
-        "long_summary": long_summary,
-        "predicted": predicted,
-        "limits": limits,
-        "with_configs": with_configs,
     }

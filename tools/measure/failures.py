@@ -3,7 +3,6 @@
 python -m tools.measure.failures [--resume] [FILE.json]
 """
 
-import argparse
 import json
 from typing import Any
 
@@ -13,7 +12,7 @@ import triton.language as tl
 
 import triton_conv
 from triton_conv.autotune.rungs.fft import fft_config
-from triton_conv.bench.provenance import run_study
+from triton_conv.bench.provenance import run_study, study_parser
 
 
 @triton.jit
@@ -29,7 +28,10 @@ def long_sum_kernel(
 
 
 def long_sum_errors(depth: int, device: str) -> dict[str, float]:
-    """The operands are exact in fp16, so the sum is the only source of error."""
+    """Return a long GEMM's error without accumulator promotion ("inside") and with it.
+
+    The operands are exact in fp16, so the accumulation is the only source of error.
+    """
     a = torch.randn(64, depth, device=device).half()
     b = torch.randn(depth, 64, device=device).half()
     exact, c, errors = a.double() @ b.double(), torch.empty(64, 64, device=device), {}
@@ -40,7 +42,7 @@ def long_sum_errors(depth: int, device: str) -> dict[str, float]:
 
 
 def bright_pixel_errors(kernel: str, device: str) -> dict[str, float]:
-    """One pixel of a million among N(0, 1). Neither region holds an output that depends on it."""
+    """Return the errors near a pixel of 1e6 among N(0, 1), at outputs that do not depend on it."""
     x, w = torch.randn(1, 1, 32, 60, device=device), torch.randn(1, 1, 5, 5, device=device)
     x[0, 0, 0, 0] = 1e6
     config = fft_config(32, 16, 16, 16, 8, warps=8, stages=2) if kernel == "fft" else None
@@ -53,7 +55,7 @@ def bright_pixel_errors(kernel: str, device: str) -> dict[str, float]:
     }
 
 
-def study_all(args: argparse.Namespace) -> dict[str, Any]:
+def study_all() -> dict[str, Any]:
     torch.manual_seed(0)
     report = {
         "long_sum": {f"{depth:,}": long_sum_errors(depth, "cuda") for depth in (512, 8192, 131072)},
@@ -64,5 +66,4 @@ def study_all(args: argparse.Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Measure two ways to lose accuracy.")
-    run_study("failures", 1, parser, study_all)
+    run_study("failures", study_all, study_parser(__doc__))

@@ -17,9 +17,9 @@ from triton_conv.autotune.rungs import polyphase
 from triton_conv.core.files import write_json
 from triton_conv.core.problem import from_key
 
-# No kernel escapes these, but a rung's trials may all be too large to show them.
+# Every kernel pays for its launch and its bytes, even if its trials are too large to show it.
 LEAST_COEFFICIENTS = {"call": 5000, "byte": 0.02}
-# Nor is `polyphase` much quicker than the rung that it hands its work to.
+# `polyphase` cannot be much quicker than the rung that it hands its work to.
 LEAST_COEFFICIENTS |= {"inner nanosecond, transform": 0.8, "inner nanosecond, direct sum": 0.8}
 RIDGE = 1e-8  # features that rise together in every trial then share their time evenly
 

@@ -3,7 +3,6 @@
 python -m tools.measure.hard_data [--resume] FILE.json
 """
 
-import argparse
 import dataclasses
 import functools
 import math
@@ -16,7 +15,7 @@ from triton_conv.autotune.gpus import gpu_of
 from triton_conv.bench import timing
 from triton_conv.bench.case import Case
 from triton_conv.bench.flags import Flags
-from triton_conv.bench.provenance import run_study
+from triton_conv.bench.provenance import run_study, study_parser
 from triton_conv.core.problem import Problem, describe
 from triton_conv.runtime.plan import sketch
 
@@ -24,39 +23,39 @@ Tensor = torch.Tensor
 
 
 def gaussian_blur(w: Tensor, sigma: float) -> None:
-    place = torch.arange(w.shape[-1], device=w.device) - w.shape[-1] // 2
-    bell = torch.exp(-(place[:, None] ** 2 + place**2).double() / (2 * sigma**2))
+    offset = torch.arange(w.shape[-1], device=w.device) - w.shape[-1] // 2
+    bell = torch.exp(-(offset[:, None] ** 2 + offset**2).double() / (2 * sigma**2))
     w.copy_(bell / bell.sum())
 
 
 def filter_tails(case: Case) -> None:
-    """A few ones, under a blur whose corners are 1e-25 of its centre."""
+    """Put a few ones under a blur whose corners are 1e-25 of its centre."""
     case.x.zero_()[..., 3::200, 5::200] = 1
     gaussian_blur(case.w, case.problem.S / 15.5)
 
 
 def hole(case: Case) -> None:
-    """A mask with a hole nearly as wide as the blur, as for filling a gap."""
+    """Make a mask with a hole nearly as wide as the blur, as for filling a gap."""
     side = case.problem.S - 1
     case.x.fill_(1)[..., 2 : 2 + side, 2 : 2 + side] = 0
     gaussian_blur(case.w, case.problem.S / 20.7)
 
 
 def units(case: Case) -> None:
-    """Channels from 1e5 down to 1e-9, and weights that undo that."""
+    """Scale the channels from 1e5 down to 1e-9, and the weights by the inverse."""
     unit = torch.logspace(5, -9, case.problem.C, device=case.x.device)[:, None, None]
     case.x.mul_(unit), case.w.div_(unit)
 
 
 def copied_channel(case: Case) -> None:
-    """A pressure in pascals beside a mixing ratio, which the first filter copies."""
+    """Put a pressure in pascals beside a mixing ratio, which the first filter copies."""
     case.x[:, 0], case.x[:, 1] = 101325, 1.234e-9
     case.w.abs_()[0] = 0  # if the pressure's terms cancelled, TF32 would miss its contract
     case.w[0, 1, 1, 1] = 1
 
 
 def loud_tone(case: Case) -> None:
-    """Bursts of a tone over faint noise, and a low-pass filter that removes the tone."""
+    """Make bursts of a tone over quiet noise, and a low-pass filter that removes the tone."""
     time, taps = torch.arange(case.problem.W, device=case.x.device).double(), case.problem.S
     bursts = torch.sin(time * math.tau / (8 * taps)).clamp(min=0) ** 4
     case.x.mul_(1e-5).add_(bursts * torch.sin(0.31 * math.tau * time))
@@ -70,7 +69,7 @@ def quiet_gaps(case: Case) -> None:
 
 
 def land(case: Case) -> None:
-    """A third of each image is marked with NaN."""
+    """Fill a third of each image with NaN, as land is marked in a map of the ocean."""
     case.x[..., : case.problem.W // 3] = torch.nan
 
 
@@ -79,7 +78,7 @@ def one_nan(case: Case) -> None:
 
 
 def small_sums(case: Case) -> None:
-    """The first channel is seen only by the image whose gradient is tiny."""
+    """Zero the first channel of the one image whose output gradient is not tiny."""
     assert case.dy is not None
     case.x.fill_(1)[0, 0] = 0
     case.dy.fill_(1.234e-16)[0] = 1
@@ -135,7 +134,7 @@ KINDS = {
 
 
 def worst_error(case: Case, result: Any) -> float:
-    """Return that of any element, as a fraction of its terms' magnitudes."""
+    """Return the largest error of an element, as a fraction of its terms' summed magnitudes."""
     reference = case.reference()
     if case.problem.pass_ == "weight_gradient":
         reference, result = reference.checks["weight's gradient"], result[0][None]
@@ -161,7 +160,7 @@ def measure(kind: Kind) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def study_all(args: argparse.Namespace) -> dict[str, Any]:
+def study_all() -> dict[str, Any]:
     kinds = {}
     for name, kind in KINDS.items():
         kinds[name] = measure(kind)
@@ -170,5 +169,4 @@ def study_all(args: argparse.Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Time `auto` on data that makes it recompute.")
-    run_study("hard-data", 1, parser, study_all)
+    run_study("hard-data", study_all, study_parser(__doc__))

@@ -3,7 +3,6 @@
 Needs a GPU: python -m tools.measure.host FILE
 """
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ import torch.nn.functional as F
 
 import triton_conv as tc
 from triton_conv.bench.case import Case
-from triton_conv.bench.provenance import run_study
+from triton_conv.bench.provenance import run_study, study_parser
 from triton_conv.core.problem import describe
 from triton_conv.runtime.plan import Plan, heard_by
 
@@ -27,7 +26,10 @@ LAYERS = {  # cuDNN has least to do on the first, so that is the hardest to matc
 
 
 def side_by_side(*calls: Call, burst: int = BURST, bursts: int = BURSTS) -> list[float]:
-    """Median microseconds of each, with no wait for the GPU. They take turns, as hosts drift."""
+    """Return each call's median microseconds on the host, without waiting for the GPU.
+
+    The calls take turns, because a host's speed drifts.
+    """
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(bursts):
         for call, own in zip(calls, times, strict=True):
@@ -85,10 +87,9 @@ def study(input_shape: tuple[int, ...], weight_shape: tuple[int, ...]) -> dict[s
     return {"problem": case().problem.key, "calls": rows}
 
 
-def study_all(args: argparse.Namespace) -> dict[str, Any]:
+def study_all() -> dict[str, Any]:
     return {"layers": {name: study(*shapes) for name, shapes in LAYERS.items()}}
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Time the host's side of a call.")
-    run_study("host", 1, parser, study_all)
+    run_study("host", study_all, study_parser(__doc__))

@@ -3,7 +3,6 @@
 Needs a GPU and torchvision: python -m tools.measure.models FILE
 """
 
-import argparse
 import copy
 import functools
 import multiprocessing
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 
 import triton_conv as tc
 from tools.measure.host import side_by_side
-from triton_conv.bench.provenance import Digests, digests_of_this_process, run_study
+from triton_conv.bench.provenance import Digests, digests_of_this_process, run_study, study_parser
 from triton_conv.bench.timing import as_graph_replay
 
 IMAGE_SIZES = (
@@ -46,13 +45,13 @@ def from_torchvision(name: str, **options: float) -> nn.Module:
 
 
 def mobilenet_stages() -> nn.Module:
-    """The stem of MobileNetV2, and its stages of 16, 24 and 32 channels."""
+    """Return the stem of MobileNetV2, and its stages of 16, 24 and 32 channels."""
     features: Any = from_torchvision("mobilenet_v2").features
     return features[:7]
 
 
 def whisper_layers() -> nn.Module:
-    """The two convolutions in front of Whisper-base's encoder."""
+    """Return the two convolutions in front of Whisper-base's encoder."""
     first, second = nn.Conv1d(80, 512, 3, padding=1), nn.Conv1d(512, 512, 3, stride=2, padding=1)
     return nn.Sequential(first, nn.GELU(), second, nn.GELU())
 
@@ -91,7 +90,7 @@ WORKLOADS = {
 
 
 def study(name: str) -> dict[str, float]:
-    """In a process of its own, in which nothing has been compiled."""
+    """Measure one workload. This needs a process of its own, in which nothing is compiled yet."""
     work, compiled = WORKLOADS[name], set()
     triton.knobs.compilation.listener = lambda metadata, **_: compiled.add(metadata["hash"])
     torch.manual_seed(0)
@@ -138,7 +137,7 @@ def study(name: str) -> dict[str, float]:
 
 
 def in_turns(runs: Sequence[Callable[[], Tensor]], turns: int) -> list[float]:
-    """The median milliseconds of each."""
+    """Return the median milliseconds of each run, including the wait for the GPU."""
 
     def waited_for(run: Callable[[], Tensor]) -> None:
         for _ in range(5):
@@ -157,7 +156,7 @@ def in_a_process(name: str) -> tuple[dict[str, float], Digests]:
         return study(name), digests_of_this_process()
 
 
-def study_all(args: argparse.Namespace) -> dict[str, Any]:
+def study_all() -> dict[str, Any]:
     context, found = multiprocessing.get_context("forkserver"), {}
     digests: Digests = {}
     context.set_forkserver_preload(["torchvision"])
@@ -170,5 +169,4 @@ def study_all(args: argparse.Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Time converted models.")
-    run_study("models", 1, parser, study_all, "torchvision")
+    run_study("models", study_all, study_parser(__doc__), packages=["torchvision"])

@@ -3,7 +3,6 @@
 python -m tools.measure.repair_risk [--resume] [FILE.json]
 """
 
-import argparse
 import functools
 import math
 import statistics
@@ -17,7 +16,7 @@ from triton_conv.autotune.rungs.fft_repair import repair_config
 from triton_conv.bench import leaderboard, timing
 from triton_conv.bench.baselines import BASELINES, LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
-from triton_conv.bench.provenance import run_study
+from triton_conv.bench.provenance import run_study, study_parser
 from triton_conv.kernels.common.epilogue import Output
 from triton_conv.kernels.fft_repair import suspects
 from triton_conv.kernels.fft_repair.launch import add_and_repair, partial_sums
@@ -31,7 +30,7 @@ ENOUGH = 20  # failures, for a count that is more than noise
 
 
 def failure_rate(missed: dict[float, int], draws: int) -> float:
-    """Rejected outputs to expect in one draw at the shipped margin, where none is ever seen.
+    """Estimate the rejected outputs in one draw at the shipped margin, where none is ever seen.
 
     Extend the straight line, on a log scale, through the two widest margins that miss enough to
     count. The model's tail falls faster than any such line, so this errs on the high side.
@@ -45,8 +44,8 @@ def _config(case: Case) -> triton.Config:
     return sketch(case.problem, gpu_of(case.x.device), "fft_repair").config
 
 
-def _share(sums: torch.Tensor, case: Case) -> float:
-    """Of all the parts, those that are summed again."""
+def _recomputed_fraction(sums: torch.Tensor, case: Case) -> float:
+    """Return the fraction of all the partial sums that `fft_repair` recomputes."""
     _, counts = suspects.add_and_mark(sums, Output(case.poisoned_output()), case.problem)
     return int(counts.sum()) / sums.numel()
 
@@ -62,15 +61,15 @@ def _reference(case: Case) -> torch.Tensor:
 
 
 def many_draws(scale: float, seeds: range) -> dict[str, Any]:
-    """As the leaderboard's ranked runs: fresh data, a cold L2 cache, and a check each time."""
+    """Run as the leaderboard does: with fresh data, a cold L2 cache, and a check each time."""
     case = _draw(seeds[0], scale)
     # The first call compiles. A call with `out` has a plan of its own, so this one passes it too.
     case.convolve(kernel="fft_repair", out=case.poisoned_output())
-    # Where `implicit_gemm` has the reference's bits, it stands in for it, in half the time.
+    # Where `implicit_gemm` has the reference's bits, it serves as the reference, in half the time.
     same_bits = torch.equal(case.convolve(kernel="implicit_gemm"), _reference(case))
 
     config = _config(case)
-    times, shares, missed = [], [], dict.fromkeys((*MARGINS, suspects.DEVIATIONS), 0)
+    times, fractions, missed = [], [], dict.fromkeys((*MARGINS, suspects.DEVIATIONS), 0)
     for seed in seeds:
         case = _draw(seed, scale)
         y = case.poisoned_output()
@@ -81,14 +80,14 @@ def many_draws(scale: float, seeds: range) -> dict[str, Any]:
 
         by_part, packed = reorder_weight(case.w, 1, config.kwargs["PARTS"])
         sums = partial_sums(case.x, by_part, case.problem, config)
-        shares.append(_share(sums, case))
+        fractions.append(_recomputed_fraction(sums, case))
         for margin in MARGINS:
             add_and_repair(case.x, packed, Output(y), sums.clone(), case.problem, margin)
             missed[margin] += int(leaderboard.rejected(y, reference).sum())
     return {
         "draws": len(seeds),
         "rejected": missed[suspects.DEVIATIONS],
-        "share": statistics.fmean(shares),
+        "share": statistics.fmean(fractions),
         "ms": {"mean": statistics.fmean(times), "worst": max(times)},
         "missed": list(missed.items()),
     }
@@ -101,7 +100,7 @@ def by_parts(case: Case) -> list[dict[str, float]]:
         by_part, _ = reorder_weight(case.w, 1, parts)
         sums = functools.partial(partial_sums, case.x, by_part, case.problem, config)
         whole = functools.partial(case.convolve, kernel="fft_repair", config=config)
-        share = _share(sums(), case)
+        share = _recomputed_fraction(sums(), case)
         whole()  # the first call compiles
         times = {"fft_ms": timing.measure(sums).ms, "ms": timing.measure(whole).ms}
         rows.append({"parts": parts, "share": share, **times})
@@ -109,7 +108,7 @@ def by_parts(case: Case) -> list[dict[str, float]]:
 
 
 def handed_over(case: Case) -> dict[str, float]:
-    """Half of a bright image is black, so too many outputs are near zero for the list."""
+    """Time a bright image that is half black, whose outputs near zero overflow the list."""
     x = case.x * 100
     x[:, :, x.shape[2] // 2 :] = 0
     case, times = Case(x, case.w, None, case.problem), {}
@@ -120,7 +119,7 @@ def handed_over(case: Case) -> dict[str, float]:
 
 
 def differences(case: Case) -> dict[str, list[float]]:
-    """Each answer's largest distance from the reference, in bins of |reference|."""
+    """Return each answer's largest distance from the reference, in bins of |reference|."""
     reference = _reference(case)
     answers = {
         "float64": case.reference().exact.float(),
@@ -137,7 +136,7 @@ def differences(case: Case) -> dict[str, list[float]]:
     return largest
 
 
-def study_all(args: argparse.Namespace) -> dict[str, Any]:
+def study_all() -> dict[str, Any]:
     case, scales = Case.random(leaderboard.RANKED, "cuda"), {}
     report = {"differences": differences(case), "by_parts": by_parts(case)}
     for index, scale in enumerate(SCALES):
@@ -148,5 +147,4 @@ def study_all(args: argparse.Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Measure fft_repair over many draws.")
-    run_study("repair", 1, parser, study_all)
+    run_study("repair", study_all, study_parser(__doc__))

@@ -3,7 +3,6 @@
 Needs a GPU and torchvision: python -m tools.measure.training_step FILE
 """
 
-import argparse
 import copy
 import functools
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from torch.nn import Module
 import triton_conv
 from triton_conv.bench import timing
 from triton_conv.bench.flags import Flags
-from triton_conv.bench.provenance import run_study
+from triton_conv.bench.provenance import run_study, study_parser
 
 BATCH = 64
 NETWORKS: dict[str, dict[str, float]] = {
@@ -29,7 +28,7 @@ MODES = ("fp32", "tf32", "bf16 channels-last")
 
 
 def build(name: str, device: str) -> tuple[Module, Tensor, Tensor]:
-    """With random weights, images and labels."""
+    """Return a network with random weights, and a batch of random images and labels."""
     import torchvision
 
     torch.manual_seed(0)
@@ -45,7 +44,7 @@ def logits_and_gradients(model: Module, images: Tensor, labels: Tensor) -> dict[
 
 
 def errors(model: Module, images: Tensor, labels: Tensor) -> dict[str, dict[str, float]]:
-    """Relative L2, against the same network in float64."""
+    """Return the relative L2 errors, against the same network in float64."""
     exact = logits_and_gradients(copy.deepcopy(model).double(), images.double(), labels)
     found = {}
     for name, contender in (("cudnn", model), ("ours", triton_conv.convert(copy.deepcopy(model)))):
@@ -58,7 +57,7 @@ def errors(model: Module, images: Tensor, labels: Tensor) -> dict[str, dict[str,
 def training_step(
     model: Module, images: Tensor, labels: Tensor, mode: str, who: str
 ) -> Callable[[], Tensor]:
-    """Forward, loss, backward and update, on a copy of the model. "ours" is the converted one."""
+    """Return one step of SGD on a copy of the model, which is converted if `who` is "ours"."""
     model, half = copy.deepcopy(model), mode.startswith("bf16")
     if who == "ours":
         triton_conv.convert(model, precision="tf32" if mode == "tf32" else "fp32")
@@ -79,8 +78,8 @@ def training_step(
 
 
 def milliseconds(step: Callable[[], Tensor]) -> dict[str, float]:
-    """And the peak of memory, once cuDNN's search, which takes all that it can get, is over."""
-    for _ in range(3):
+    """Time the step eagerly and as a CUDA graph, and measure its peak of memory."""
+    for _ in range(3):  # until cuDNN's search is over, which takes all the memory that it can get
         step()
     torch.cuda.reset_peak_memory_stats()
     step()
@@ -103,10 +102,9 @@ def study(name: str) -> dict[str, Any]:
     return {"errors": found, "ms": times}
 
 
-def study_all(args: argparse.Namespace) -> dict[str, Any]:
+def study_all() -> dict[str, Any]:
     return {"batch": BATCH, "networks": {name: study(name) for name in NETWORKS}}
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Check and time converted networks.")
-    run_study("networks", 1, parser, study_all, "torchvision")
+    run_study("networks", study_all, study_parser(__doc__), packages=["torchvision"])

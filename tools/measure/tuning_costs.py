@@ -1,9 +1,8 @@
-"""For lesson 8: what a part-filled wave costs, and how long a search takes. Needs a GPU.
+"""For lesson 8: what wave quantization costs, and how long a search takes. Needs a GPU.
 
 python -m tools.measure.tuning_costs [--resume] FILE
 """
 
-import argparse
 import functools
 import os
 import statistics
@@ -17,14 +16,14 @@ from tools.measure.tuning_study import LAYER
 from triton_conv.autotune.rung import gemm_config
 from triton_conv.bench import timing
 from triton_conv.bench.case import Case
-from triton_conv.bench.provenance import run_study
+from triton_conv.bench.provenance import run_study, study_parser
 from triton_conv.core.problem import describe
 
 WAVE_CONFIG = gemm_config(64, 64, 16, warps=4, ALONG_PIXELS=False)
 
 
 def staircase() -> list[tuple[int, float]]:
-    """Programs and milliseconds, as the batch grows by images of 33 programs."""
+    """Return (programs, milliseconds) for each batch size. One image takes 33 programs."""
     steps = []
     for N in range(1, 49):
         case = Case.random(describe((N, 256, 35, 66), (64, 256, 3, 3)), "cuda")
@@ -37,7 +36,7 @@ def staircase() -> list[tuple[int, float]]:
 
 
 def tuning_seconds() -> dict[str, float]:
-    """Of the whole command, with nothing compiled before; then of the same command again."""
+    """Time the whole `tune` command from empty caches, and then the same command again."""
     shapes = ["x".join(map(str, shape)) for shape in (LAYER.input_shape, LAYER.weight_shape)]
     flags = ["--input", shapes[0], "--weight", shapes[1], "--padding", str(LAYER.padding[0])]
     seconds = {}
@@ -52,11 +51,10 @@ def tuning_seconds() -> dict[str, float]:
     return seconds
 
 
-def study_all(args: argparse.Namespace) -> dict[str, Any]:
+def study_all() -> dict[str, Any]:
     cores = len(os.sched_getaffinity(0))
     return {"cores": cores, "staircase": staircase(), "seconds": tuning_seconds()}
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Measure wave quantisation, and time the tuner.")
-    run_study("tuning", 2, parser, study_all)
+    run_study("tuning", study_all, study_parser(__doc__), version=2)

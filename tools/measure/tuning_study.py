@@ -30,7 +30,7 @@ LAYER = SUITES["cnn"][0]
 
 
 def seeded_shapes(seed: int, count: int) -> list[Problem]:
-    """Layers of 1 to 100 GFLOP, with the filters in turn. Every seventh has groups."""
+    """Draw layers of 1 to 100 GFLOP, taking the filters in turn. Every seventh has groups."""
     draw, problems = random.Random(seed), list[Problem]()
     while len(problems) < count:
         R, groups = FILTERS[len(problems) % len(FILTERS)], 4 if len(problems) % 7 == 6 else 1
@@ -55,35 +55,27 @@ def resnet18_layers(N: int) -> Iterator[Problem]:
 
 
 def resnet50_layers(N: int) -> Iterator[Problem]:
-    """Those after the first."""
+    """Yield the layers after the stem, which is the same as ResNet-18's."""
     for C, size in ((64, 56), (128, 28), (256, 14), (512, 7)):
         layers = [(C, C, 3, 1), (C, 4 * C, 1, 1), (4 * C, C, 1, 1)]
         layers += [(C, C, 3, 2), (2 * C, 4 * C, 1, 2)] * (C > 64)
         for inputs, K, R, stride in layers:
-            yield describe(
-                (N, inputs, size * stride, size * stride), (K, inputs, R, R), stride, R // 2
-            )
+            side = size * stride
+            yield describe((N, inputs, side, side), (K, inputs, R, R), stride, R // 2)
 
 
-UNSEEN = seeded_shapes(0, 20)  # the cost model is judged on these, and never fitted to them
+def in_every_format(*layers: Problem) -> list[Problem]:
+    return [dataclasses.replace(it, **changes) for it in layers for changes in FORMATS_OF_LAYERS]
+
+
+UNSEEN = seeded_shapes(0, 20)  # the cost model is tested on these, and never fitted to them
 FIT = seeded_shapes(1, 30)
 FIT += [dataclasses.replace(p, dtype=torch.float16, layout="channels_last") for p in FIT[:8]]
-FIT += [
-    dataclasses.replace(layer, **number_format)
-    for layer in (*ZOO.values(), *resnet18_layers(1), *resnet18_layers(32), *resnet50_layers(64))
-    for number_format in FORMATS_OF_LAYERS
-    if not (core_of(layer).phases or core_of(layer).filled)  # a table's key does not show those
-]
-FIT += [
-    weight_gradient_of(dataclasses.replace(layer, **number_format))
-    for layer in (
-        *SUITES["networks"],
-        *SUITES["depthwise"],
-        *resnet18_layers(1),
-        *resnet50_layers(64),
-    )
-    for number_format in FORMATS_OF_LAYERS
-]
+LAYERS = *ZOO.values(), *resnet18_layers(1), *resnet18_layers(32), *resnet50_layers(64)
+# A table's key does not show these two ways of lowering a transposed layer.
+FIT += in_every_format(*(it for it in LAYERS if not (core_of(it).phases or core_of(it).filled)))
+TRAINED = *SUITES["networks"], *SUITES["depthwise"], *resnet18_layers(1), *resnet50_layers(64)
+FIT += map(weight_gradient_of, in_every_format(*TRAINED))
 FIT += [
     weight_gradient_of(dataclasses.replace(it, dtype=torch.bfloat16)) for it in SUITES["networks"]
 ]
@@ -124,12 +116,12 @@ WARPS_AND_STAGES = dataclasses.replace(
 def landscapes(
     session: Session, problems: Sequence[Problem], rungs: Sequence[Rung], folder: Path
 ) -> bytes:
-    """A table with every config's time on these problems. What `folder` holds is not redone."""
+    """Return a table of every config's time on these problems, going on from `folder`'s."""
     assert session.gpu
     os.environ["TRITON_CONV_CACHE"] = str(folder)
     given = {rung.name: rung for rung in rungs}  # `searches` returns the registry's, by name
     for problem in problems:
-        # Those that take only images would meet a volume as a problem of their own.
+        # This leaves out the 2-D rungs on a 3-D layer, which they meet as another problem.
         suited = searches(problem, rungs, session.gpu)[problem]
         ranking = session.tune(problem, [given.get(rung.name, rung) for rung in suited])
         print(str(ranking).partition("\n")[0], flush=True)

@@ -1,1 +1,1 @@
-"""The benchmark: check first, time second."""
+"""The benchmark, which checks each contender's result before it times the call."""

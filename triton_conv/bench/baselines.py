@@ -1,6 +1,7 @@
-"""What people use today. `build` does the untimed set-up and returns the call that is timed.
+"""The baselines: the ways in which people compute a convolution without this package.
 
-It may return several calls by name instead. Then the runner tries them, and keeps the fastest.
+A baseline's `build` does the untimed set-up and returns the call to time. It may return several
+calls by name instead. The runner then tries them, and keeps the fastest.
 """
 
 import contextlib
@@ -28,9 +29,9 @@ class Baseline:
     about: str
     build: Callable[[Case], Call | dict[str, Call]]
     flags: Flags = Flags()
-    one_call: bool = True
+    one_call: bool = True  # False if it splits the layer into several calls of cuDNN
     fp32_only: bool = False
-    any_layer: bool = False  # if not, it takes only plain 2-D forward passes
+    plain_only: bool = False  # whether it takes only plain 2-D forward passes
     by_default: bool = True
 
     @property
@@ -52,7 +53,7 @@ def _compiled(case: Case) -> Call:
 
 
 def _chunked(case: Case) -> Call:
-    """A narrower layer lets cuDNN use algorithms that it refuses for the whole one, such as FFT."""
+    """Slice the output channels, since cuDNN refuses algorithms such as FFT for a wide layer."""
     if case.problem.groups > 1:
         raise Unavailable("slices of output channels would cut through groups")
     size = min(CHUNK_CHANNELS, (case.problem.K + 1) // 2)
@@ -72,9 +73,8 @@ def _im2col(case: Case) -> Call:
         symmetric = p.padding == p.padding_end
         x, padding = (case.x, p.padding) if symmetric else (F.pad(case.x, p.pad_widths), (0, 0))
         patches = F.unfold(x, (p.R, p.S), p.dilation, padding, p.stride)  # [N, C * R * S, P * Q]
-        y = case.w.reshape(p.groups, -1, p.reduction) @ patches.unflatten(
-            1, (p.groups, p.reduction)
-        )
+        weights = case.w.reshape(p.groups, -1, p.reduction)
+        y = weights @ patches.unflatten(1, (p.groups, p.reduction))
         return case.add_bias(y.reshape(p.output_shape))
 
     return call
@@ -83,14 +83,14 @@ def _im2col(case: Case) -> Call:
 INDUCTOR_OPTIONS: dict[str, str | int | bool] = {
     "max_autotune": True,
     "max_autotune_conv_backends": "TRITON",
-    "max_autotune_gemm_backends": "TRITON",  # it turns some 1x1 layers into matrix products
+    "max_autotune_gemm_backends": "TRITON",  # it turns some 1x1 layers into GEMMs
     "test_configs.autotune_choice_name_regex": "^triton",  # and offers cuBLAS for the others
     "autotune_num_choices_displayed": 0,
 }
 
 
 def _inductor(case: Case) -> Call:
-    """The Triton convolution that torch.compile writes, with no cuDNN or cuBLAS in its search."""
+    """Build the Triton convolution that torch.compile writes, with cuDNN and cuBLAS ruled out."""
     if not case.x.is_cuda:
         raise Unavailable("needs a GPU")
     if case.backward or case.problem.transposed:
@@ -175,21 +175,15 @@ BASELINES = {
             "deterministic, TF32 off: the leaderboard's reference",
             _plain,
             Flags(deterministic=True),
-            any_layer=True,
         ),
         Baseline(
-            "cudnn_benchmark",
-            "TF32 off; cuDNN times its algorithms first",
-            _plain,
-            SEARCHING,
-            any_layer=True,
+            "cudnn_benchmark", "TF32 off; cuDNN times its algorithms first", _plain, SEARCHING
         ),
         Baseline(
             "cudnn_channels_last",
             "the same, on tensors that are already channels-last",
             _channels_last,
             SEARCHING,
-            any_layer=True,
         ),
         Baseline(
             "cudnn_chunked",
@@ -197,12 +191,14 @@ BASELINES = {
             _chunked,
             SEARCHING,
             one_call=False,
+            plain_only=True,
         ),
         Baseline(
             "cudnn_graph_api",
             "nvidia-cudnn-frontend's fastest fp32 plan, built once for the shape",
             _cudnn_graph,
             fp32_only=True,
+            plain_only=True,
         ),
         Baseline(
             "cudnn_tf32",
@@ -210,14 +206,12 @@ BASELINES = {
             _plain,
             Flags(benchmark=True, tf32=True),
             fp32_only=True,
-            any_layer=True,
         ),
         Baseline(
             "inductor",
             "torch.compile's Triton template under max-autotune; slow to set up, so only if named",
             _inductor,
             Flags(own_thread=False),  # torch.compile keeps state in the thread that first used it
-            any_layer=True,
             by_default=False,
         ),
         Baseline(
@@ -225,29 +219,25 @@ BASELINES = {
             "torch.compile at its defaults: cuDNN, and one kernel for the epilogue; only if named",
             _compiled,
             Flags(benchmark=True, own_thread=False),
-            any_layer=True,
             by_default=False,
         ),
-        Baseline("torch_im2col", "unfold, then matmul", _im2col),
+        Baseline("torch_im2col", "unfold, then matmul", _im2col, plain_only=True),
         Baseline(
             "torch_fft",
             "torch.fft on the whole signal, at the fastest of a few lengths",
             torch_fft.whole_signal,
             fp32_only=True,
-            any_layer=True,
         ),
         Baseline(
             "torch_fft_block",
             "torch.fft on blocks (overlap-save), at the fastest of a few sizes",
             torch_fft.in_blocks,
             fp32_only=True,
-            any_layer=True,
         ),
         Baseline(
             "torch_fft_best",
             "the faster of those two; the default for a long filter, and otherwise only if named",
             torch_fft.either,
-            any_layer=True,
             by_default=False,
         ),
     )
@@ -257,7 +247,7 @@ BEST_FFT = BASELINES["torch_fft_best"]
 
 
 def usual_baselines(problem: Problem) -> list[Baseline]:
-    """On a long filter cuDNN takes seconds or minutes, and people use an FFT."""
+    """Return the default baselines. On a long filter cuDNN is very slow, so people use an FFT."""
     if has_long_filter(problem):
         return [BEST_FFT]
     return [baseline for baseline in BASELINES.values() if baseline.by_default]

@@ -17,6 +17,7 @@ from triton_conv.runtime.plan import given_config, make_plan, target_of
 
 Tensor = torch.Tensor
 Call = Callable[..., Any]  # one whole convolution, ready to be timed; gives a tensor or several
+Wrapper = Callable[[Any], Any]  # such as `torch.compile`
 
 
 class Unavailable(Exception):
@@ -24,7 +25,7 @@ class Unavailable(Exception):
 
 
 def channels_last(tensor: Tensor) -> Tensor:
-    """In any rank."""
+    """Return the tensor with its channels innermost in memory (NHWC), in any rank."""
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
@@ -42,7 +43,7 @@ class Case:
         cls, problem: Problem, device: str, bias: bool = False, seed: int = 0,
         backward: bool = False,
     ) -> "Case":  # fmt: skip
-        """N(0, 1) values, as on the leaderboard. Zeros would run faster than real data does."""
+        """Draw N(0, 1) values, as the leaderboard does. Zeros would run faster than real data."""
         generator = torch.Generator(device).manual_seed(seed)
         draw = functools.partial(
             torch.randn, generator=generator, device=device, dtype=problem.dtype
@@ -60,7 +61,7 @@ class Case:
         return dataclasses.replace(self, **moved)
 
     def with_epilogue(self, activation: str | None, residual: bool) -> "Case":
-        """For a forward pass. The residual is about as large as the sums are."""
+        """Add an epilogue to a forward pass. The residual is about as large as the outputs."""
         problem = dataclasses.replace(self.problem, activation=activation, has_residual=residual)
         generator, added = torch.Generator(self.x.device).manual_seed(1), None
         if residual:
@@ -69,7 +70,7 @@ class Case:
 
     @property
     def epilogue(self) -> list[str]:
-        """In words."""
+        """The names of the epilogue's steps."""
         return [*["residual"] * self.problem.has_residual, *filter(None, [self.problem.activation])]
 
     @property
@@ -85,14 +86,14 @@ class Case:
 
     @property
     def key(self) -> str:
-        """The problem's, with the epilogue, and the word "backward" if gradients are included."""
+        """The problem's key, with the epilogue, and "backward" if the gradients are included."""
         *words, number_format, layout = self.problem.key.split()
         words += [*self.epilogue, *["backward"] * self.backward]
         return " ".join([*words, number_format, layout])
 
     @property
     def direct_cost(self) -> Cost:
-        """The direct sum of each pass, on the unit that the number format allows."""
+        """The cost of all passes as direct convolutions, on the unit that the format allows."""
         p, passes = self.problem, 3 if self.backward else 1
         return Cost(passes * p.flops, passes * p.least_bytes, p.format.unit)
 
@@ -100,12 +101,12 @@ class Case:
     def options(self) -> dict[str, Any]:
         return torch_call(self.problem)[1]
 
-    def in_torch(self, wrap: Callable[[Any], Any] = lambda function: function) -> Call:
-        """torch's own call; `wrap` may compile its function."""
+    def in_torch(self, wrap: Wrapper = lambda it: it) -> Call:
+        """Return torch's own call. `wrap` may compile its function."""
         return self.calling(self.torch_function(), wrap)
 
     def torch_function(self) -> Callable[..., Tensor]:
-        """Of the input, the weight and the bias. For causal padding torch needs a padded copy."""
+        """Return torch's function of x, w and the bias. Uneven padding takes a padded copy."""
         (name, options), widths = torch_call(self.problem), self.problem.pad_widths
         convolve = functools.partial(getattr(F, name), **options)
         if not isinstance(options["padding"], Padding):
@@ -114,10 +115,8 @@ class Case:
             raise Unavailable("takes no such uneven padding")
         return lambda x, *operands: convolve(F.pad(x, widths), *operands, padding=0)
 
-    def calling(
-        self, convolve: Callable[..., Tensor], wrap: Callable[[Any], Any] = lambda it: it
-    ) -> Call:
-        """The whole call around any function like `torch_function`'s. torch adds the epilogue."""
+    def calling(self, convolve: Callable[..., Tensor], wrap: Wrapper = lambda it: it) -> Call:
+        """Return the whole call around a function of x, w and the bias, with torch's epilogue."""
 
         def with_epilogue(*operands: Tensor) -> Tensor:
             y = convolve(*operands)
@@ -137,7 +136,7 @@ class Case:
         return self.on_triton(kernel, **keywords)()
 
     def _call(self, function: Callable[..., Tensor]) -> Call:
-        """It returns the output; with `dy`, the output and the gradients."""
+        """Bind the operands. The call returns the output and, given `dy`, the gradients too."""
         operands = [tensor for tensor in (self.x, self.w, self.bias) if tensor is not None]
 
         def forward_and_backward() -> tuple[Tensor, ...]:
@@ -150,7 +149,7 @@ class Case:
         return forward_and_backward if self.backward else functools.partial(function, *operands)
 
     def prepared(self, **keywords: Any) -> Call:
-        """The same call as `on_triton`, with the work on the weight done now."""
+        """Return the same call as `on_triton`, with the weight already transformed."""
         keywords |= self.options | {"precision": self.problem.precision}
         layer = triton_conv.prepare(self.w, self.x.shape, self.bias, **keywords)
         return functools.partial(layer, self.x)
@@ -175,7 +174,7 @@ class Case:
         return checks
 
     def poisoned_output(self) -> Tensor:
-        """All NaN, so that an element which a kernel skips cannot pass for a result."""
+        """Return an output full of NaN, so that an element which a kernel skips is noticed."""
         y = self.x.new_full(self.problem.output_shape, torch.nan)
         return channels_last(y) if self.problem.layout == "channels_last" and y.dim() > 3 else y
 
@@ -184,23 +183,22 @@ class Case:
 
 
 class WeightGradientCase(Case):
-    """That pass alone. Its calls return the weight's gradient, and the bias's if there is one."""
+    """wgrad alone. Its calls return the weight's gradient, and the bias's if there is one."""
 
     dy: Tensor
     backward = is_plain = False
 
-    def in_torch(self, wrap: Callable[[Any], Any] = lambda function: function) -> Call:
+    def in_torch(self, wrap: Wrapper = lambda it: it) -> Call:
         p, needed = self.problem, (False, True, self.bias is not None)
         if p.padding != self.options["padding"]:
             raise Unavailable("takes no uneven padding in this pass")
         options = p.stride, p.padding, p.dilation, False, [0] * p.rank, p.groups
         backward = wrap(torch.ops.aten.convolution_backward)
-        return lambda: backward(self.dy, self.x, self.w, [p.K], *options, needed)[
-            1 : 1 + sum(needed)
-        ]
+        wanted = slice(1, 1 + sum(needed))  # of the gradients of x, w and the bias
+        return lambda: backward(self.dy, self.x, self.w, [p.K], *options, needed)[wanted]
 
     def on_triton(self, kernel: str = "auto", **keywords: Any) -> Call:
-        """`kernel` may be the gradient's own name, or that of the forward rung."""
+        """Return the call. `kernel` may name the wgrad rung, or the fprop rung that has it."""
         x, problem = self.x, self.problem
         kernel = kernel.removesuffix("_weight_gradient").replace("direct", "implicit_gemm")
         given = given_config(kernel, keywords.get("config"), problem)
@@ -222,7 +220,7 @@ class WeightGradientCase(Case):
 
 @dataclasses.dataclass
 class ErrorChecks:
-    """Checks an output and its gradients as one."""
+    """The error checks of an output and its gradients, with the interface of a single one."""
 
     checks: dict[str, ErrorCheck]
 

@@ -1,7 +1,7 @@
-"""Kinds of data. Each changes a case's normally distributed operands in place.
+"""The kinds of data for `--data`. Each changes a case's normally distributed operands in place.
 
-A plain direct sum takes the same time on all of them. A transform under `auto` does not: its guard
-has masks, sparse values, counts, offsets and the tiles of hot pixels recomputed.
+A direct convolution takes the same time on all of them. A transform under `auto` does not: its
+guard recomputes masks, sparse values, counts, offsets and the tiles around hot pixels.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ PHOTO = "grace_hopper.jpg"  # a public-domain portrait that comes with matplotli
 
 
 def _photo(case: Case) -> None:
-    """Red, green and blue in turn, resized to the input, in [0, 1], with a sensor's noise."""
+    """Fill the channels with a photo's red, green and blue in turn, in [0, 1], with noise."""
     from matplotlib import cbook, image
 
     x, size = case.x, (1, *case.x.shape[2:])[-2:]
@@ -27,7 +27,7 @@ def _photo(case: Case) -> None:
 
 
 def _blank(x: Tensor) -> None:
-    """The second half of the last axis, as in a mask or a padded sequence."""
+    """Zero the second half of the last axis, as in a mask or a padded sequence."""
     x[..., (x.shape[-1] + 1) // 2 :] = 0
 
 
@@ -37,7 +37,7 @@ def _mask(case: Case) -> None:
 
 
 def _sparse(case: Case) -> None:
-    """Values of any size under a blur, whose true result is never negative."""
+    """Put a few positive values under a blur, so that the true result is never negative."""
     _blank(case.x.sub_(2).relu_())
     case.w.abs_()
 
@@ -48,7 +48,7 @@ def _counts(case: Case) -> None:
 
 
 def _offset(case: Case) -> None:
-    """Heights near 30,000, and the difference between each filter's last and first tap."""
+    """Make heights near 30,000, and filters that subtract their first tap from their last."""
     case.x.mul_(20).add_(30_000).round_()
     taps = torch.zeros_like(case.w[0]).flatten()
     taps[0] -= 1
@@ -61,7 +61,7 @@ def _heavy(case: Case) -> None:
 
 
 def _hot(case: Case) -> None:
-    """One value of each image is as large as the dtype's sums can take, up to 1e12."""
+    """Make one value of each image as large as the output's dtype allows, up to 1e12."""
     middle = case.x[:, 0]
     for size in case.x.shape[2:]:
         middle = middle[:, size // 2]

@@ -14,7 +14,7 @@ CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 def _attach_to_gpu() -> None:
-    """A new thread has no CUDA context until it makes a CUDA call, and cuFFT expects one."""
+    """Give a new thread the CUDA context that cuFFT expects, by making a CUDA call."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
@@ -41,13 +41,10 @@ class Flags:
     @contextlib.contextmanager
     def _applied(self) -> Iterator[None]:
         with contextlib.ExitStack() as restore:
-            for name, value in (
-                ("benchmark", self.benchmark),
-                ("deterministic", self.deterministic),
-            ):
-                cudnn = torch.backends.cudnn
+            cudnn = torch.backends.cudnn
+            for name in ("benchmark", "deterministic"):
                 restore.callback(setattr, cudnn, name, getattr(cudnn, name))
-                setattr(cudnn, name, value)
+                setattr(cudnn, name, getattr(self, name))
 
             restore.enter_context(tf32_allowed(in_cudnn=self.tf32, in_matmul=self.tf32))
 
@@ -69,7 +66,7 @@ BACKENDS: Any = torch.backends
 
 @contextlib.contextmanager
 def tf32_allowed(in_cudnn: bool, in_matmul: bool | None = None) -> Iterator[None]:
-    """None leaves matrix products as they are."""
+    """Allow or forbid TF32 through torch's old and new flags. None leaves GEMMs as they are."""
     new = dict.fromkeys([BACKENDS.cudnn.conv, BACKENDS.cudnn.rnn], in_cudnn)
     if in_matmul is not None:
         new |= dict.fromkeys([BACKENDS.cuda.matmul, BACKENDS.mkldnn.matmul], in_matmul)

@@ -32,7 +32,7 @@ BENCHMARKS = (task(128, 8, 64, 4), task(128, 16, 64, 4), task(256, 16, 128, 2), 
 
 
 def as_tuple(problem: Problem) -> tuple[int, int, int, int]:
-    """The arguments of `task`."""
+    """Return the arguments for which `task` gives this problem."""
     return problem.H, problem.R, problem.C, problem.N
 
 
@@ -42,7 +42,7 @@ def in_words(problem: Problem) -> str:
 
 
 def is_task(problem: Problem) -> bool:
-    """Whether a submission can be asked for this: square, fp32, NCHW and with no options."""
+    """Return whether a submission can be given this: square, fp32, NCHW and with no options."""
     return problem.R <= problem.H and (
         problem.key == task(problem.H, problem.R, problem.C, problem.N).key
     )
@@ -50,9 +50,9 @@ def is_task(problem: Problem) -> bool:
 
 @contextlib.contextmanager
 def reference_flags() -> Iterator[None]:
-    """Only those that the leaderboard sets: any other that a submission changed stays changed.
+    """Set only the flags that the leaderboard sets. Any other stays as a submission left it.
 
-    It uses torch's older flag for TF32. So do we, to meet whatever the newer flags do to that one.
+    Like the leaderboard, this uses torch's older flag for TF32, so it meets the same errors.
     """
     cudnn = torch.backends.cudnn
     try:
@@ -72,5 +72,5 @@ def reference_flags() -> Iterator[None]:
 
 
 def rejected(y: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
-    """The elements that the check rejects."""
+    """Return a mask of the elements that the leaderboard's check rejects."""
     return ~torch.isclose(y, reference, TOLERANCE, TOLERANCE, equal_nan=True)

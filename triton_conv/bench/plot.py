@@ -1,4 +1,4 @@
-"""The roofline chart. Needs matplotlib."""
+"""The charts of `bench --plot` and `tune --plot`. Needs matplotlib."""
 
 import io
 import itertools
@@ -6,50 +6,59 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from triton_conv.autotune.registry import RUNGS
-from triton_conv.bench.results import Results, Row
+from triton_conv.bench.results import Peaks, Results, Row
+
+
+def place(row: Row) -> tuple[float, float]:
+    """Return a timed row's arithmetic intensity, and its TFLOP/s by its own `Cost`."""
+    assert row.ms
+    return row.cost.flops / row.cost.bytes, row.cost.flops / row.ms / 1e9
+
+
+def draw_roof(axes: Axes, peaks: Peaks, unit: str, span: np.ndarray) -> float:
+    """Draw one unit's roofline over a span of intensities, and return its peak in TFLOP/s."""
+    peak = peaks.flops_per_second[unit] / 1e12
+    axes.plot(span, np.minimum(span * peaks.bytes_per_second / 1e12, peak), "0.3", linewidth=1)
+    axes.set(xscale="log", yscale="log")
+    axes.set_xlabel("arithmetic intensity: FLOP for each byte that the algorithm must move")
+    return peak
 
 
 def roofline(results: Results) -> Figure:
-    """Each timed row at the arithmetic intensity and the rate of its `Cost`."""
+    """Draw each timed row under the rooflines of the GPU."""
     if results.ceilings is None:
         raise ValueError("these results hold no timings")
-    points: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    rows: dict[str, Row] = {}
+    points: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
     for row in (row for shape in results.shapes for row in shape.rows):
         if row.ms is not None and row.kind != "prepared" and row.name != "auto":
-            points[row.name].append(
-                (row.cost.flops / row.cost.bytes, row.cost.flops / row.ms / 1e9)
-            )
-            rows[row.name] = row
+            points[row.name, row.kind].append(place(row))
 
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
     intensities = [intensity for series in points.values() for intensity, _ in series]
     span = np.geomspace(min([*intensities, 4]) / 2, max([*intensities, 1000]) * 2, 400)
     bandwidth = results.ceilings.bytes_per_second / 1e12
-    for unit, rate in results.ceilings.flops_per_second.items():
-        axes.plot(span, np.minimum(span * bandwidth, rate / 1e12), color="0.3", linewidth=1)
-        label = f"{unit}: {rate / 1e12:.0f} TFLOP/s"
-        axes.annotate(label, (span[-1], rate / 1e12), (4, -3), textcoords="offset points")
+    for unit in results.ceilings.flops_per_second:
+        peak = draw_roof(axes, results.ceilings, unit, span)
+        label = f"{unit}: {peak:.0f} TFLOP/s"
+        axes.annotate(label, (span[-1], peak), (4, -3), textcoords="offset points")
 
     hollow_markers = itertools.cycle("s^vD<>pPX")
-    for name, series in points.items():
+    for (name, kind), series in points.items():
         x, y = zip(*series, strict=True)
-        if rows[name].kind == "rung":
+        if kind == "rung":
             axes.plot(x, y, "o", markersize=7, label=name, zorder=3)
-        elif rows[name].kind == "file":
+        elif kind == "file":
             axes.plot(x, y, "*", markersize=14, label=name.replace("$", r"\$"), zorder=4)
         else:
             axes.plot(x, y, next(hollow_markers), color="0.5", fillstyle="none", label=name)
 
-    axes.set(
-        xscale="log", yscale="log", ylabel="TFLOP/s done (baselines and files: direct-equivalent)"
-    )
-    axes.set_xlabel("FLOP for each byte of device memory that the algorithm must move")
+    axes.set_ylabel("achieved TFLOP/s (baselines and files: direct-equivalent)")
     axes.set_title(f"Roofline of the {results.environment['gpu']} ({bandwidth:.2f} TB/s)")
     axes.set_xlim(span[0], span[-1] * 20)  # room for the roofs' labels
     axes.grid(alpha=0.25)
@@ -68,6 +77,7 @@ Point = tuple[str, str, float]  # rung, config, milliseconds
 
 
 def landscape(problems: Mapping[str, Sequence[Point]]) -> Figure:
+    """Draw every config's time, the fastest first, in one panel for each problem."""
     heights = [1 + 0.16 * len(points) for points in problems.values()]
     figure = Figure(figsize=(8, sum(heights)), layout="constrained")
     panels = figure.subplots(len(problems), squeeze=False, height_ratios=heights)[:, 0]

@@ -8,7 +8,7 @@ import argparse
 import dataclasses
 import datetime
 import hashlib
-import importlib
+import importlib.util
 import json
 import platform
 from collections.abc import Callable, Sequence
@@ -88,7 +88,7 @@ def machine(timed: bool) -> dict[str, Any]:
 
 
 def flags(args: argparse.Namespace, files: Sequence[tuple[str, str]]) -> dict[str, Any]:
-    """Return them as they will be read back. A user's file, as its name and text, gets a digest."""
+    """Return the flags as JSON will give them back, with a digest of each (name, text) file."""
     given = vars(args) | {"file": {name: digest([[text]]) for name, text in files}}
     return json.loads(json.dumps({k: v for k, v in given.items() if v and k not in NOT_MEASURED}))
 
@@ -113,33 +113,38 @@ def _flattened(environment: dict[str, Any]) -> dict[str, Any]:
     return given | {name: value for name, value in environment.items() if name != "flags"}
 
 
+def study_parser(description: str | None) -> argparse.ArgumentParser:
+    """Return the command line of a study, which is a measurement that `bench` does not make."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("file", type=Path, nargs="?", help="where to keep the figures")
+    parser.add_argument("--resume", action="store_true", help="keep the file if it still holds")
+    return parser
+
+
 def run_study(
-    name: str, version: int, parser: argparse.ArgumentParser,
-    measure: Callable[[argparse.Namespace], dict[str, Any]], *packages: str,
+    name: str, measure: Callable[[], dict[str, Any]], parser: argparse.ArgumentParser,
+    packages: Sequence[str] = (), version: int = 1,
 ) -> None:  # fmt: skip
-    """Be the `main` of a measurement that the benchmark does not make, and keep its figures.
+    """Run a study, and keep its figures if the command line names a file.
 
     If `measure` runs plans in other processes, it returns their digests under "plans".
     """
-    parser.add_argument("file", type=Path, nargs="?", help="where to keep the figures")
-    parser.add_argument("--resume", action="store_true", help="keep the file if it still holds")
     args = parser.parse_args()
     if not (torch.cuda.is_available() and all(map(importlib.util.find_spec, packages))):
         parser.exit(2, f"this needs {' and '.join(['a GPU', *packages])}\n")
+    if not args.file:
+        measure()
+        return
     origin = {"gpu": torch.cuda.get_device_name(), "triton": triton.__version__}
     try:
-        if args.file:
-            check_destination("the file", args.file)
-        if args.resume and args.file and args.file.exists():
+        check_destination("the file", args.file)
+        if args.resume and args.file.exists():
             earlier = json.loads(args.file.read_bytes())
             if continues({it: earlier[it] for it in (*origin, "plans") if it in earlier}, origin):
                 parser.exit(0, f"{args.file} is up to date\n")
     except (UsageError, OSError, ValueError) as error:
         parser.exit(2, f"cannot use {args.file}: {error}\n")
 
-    fields = measure(args)
-    if args.file:
-        fields["plans"] = fields.get("plans", {}) | digests_of_this_process()
-        write_json(
-            args.file, {"format": f"triton-conv-{name}", "version": version} | origin | fields
-        )
+    fields = measure()
+    fields["plans"] = fields.get("plans", {}) | digests_of_this_process()
+    write_json(args.file, {"format": f"triton-conv-{name}", "version": version} | origin | fields)

@@ -21,10 +21,15 @@ class Peaks:
     bytes_per_second: float
     flops_per_second: dict[str, float]  # by `Cost.unit`
 
+    def arithmetic_ms(self, cost: Cost) -> float:
+        return 1e3 * (cost.flops / self.flops_per_second[cost.unit])
+
+    def memory_ms(self, cost: Cost) -> float:
+        return 1e3 * (cost.bytes / self.bytes_per_second)
+
     def speed_of_light_ms(self, cost: Cost) -> float:
         """Return the roofline's time: neither the arithmetic nor the traffic can finish sooner."""
-        arithmetic = cost.flops / self.flops_per_second[cost.unit]
-        return 1e3 * max(arithmetic, cost.bytes / self.bytes_per_second)
+        return max(self.arithmetic_ms(cost), self.memory_ms(cost))
 
 
 @dataclass

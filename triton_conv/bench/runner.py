@@ -1,4 +1,4 @@
-"""Every contender on one shape: check it, and only then time it."""
+"""Checks every contender on one shape, and times those whose result is right."""
 
 import contextlib
 import functools
@@ -24,15 +24,16 @@ from triton_conv.lowering.passes import core_of
 from triton_conv.runtime.plan import Plan, heard_by
 
 BASELINE_LIMIT = 1e-2  # baselines have no contract, but past this one computed something else
+Check = Callable[[torch.Tensor], str | None]  # says what is wrong with a result, if anything
 
 
 @dataclass
 class Runner:
     case: Case
-    ceilings: Peaks | None  # None: check only
+    ceilings: Peaks | None  # the GPU's peak throughput; with None, nothing is timed
     autotune: bool = False
     cuda_graph: bool = False
-    leaderboard: torch.Tensor | None = None  # its reference's result
+    leaderboard: torch.Tensor | None = None  # the result of the leaderboard's reference
 
     def __post_init__(self) -> None:
         self.reference: Any = self.case.reference()
@@ -45,7 +46,7 @@ class Runner:
     def run(
         self, rungs: Sequence[str], baselines: Sequence[Baseline], others: Sequence[Row] = ()
     ) -> ShapeResult:
-        """`others` were measured elsewhere, and join the table after the rungs."""
+        """Measure these contenders. `others` were measured elsewhere, and follow the rungs."""
         case = self.case
         rows = [row for name in rungs for row in self._rung_rows(name)] + list(others)
         rows += [b.flags.run(functools.partial(self._baseline_row, b)) for b in baselines]
@@ -63,7 +64,7 @@ class Runner:
                 raise Unavailable("needs a GPU")
             if baseline.fp32_only and problem.dtype != torch.float32:
                 raise Unavailable("is for fp32 tensors")
-            if not (self.case.is_plain or baseline.any_layer):
+            if baseline.plain_only and not self.case.is_plain:
                 raise Unavailable("is for plain 2-D forward passes")
             try:
                 call = baseline.build(self.case)
@@ -77,7 +78,7 @@ class Runner:
         return row
 
     def _fastest(self, methods: dict[str, Call]) -> tuple[Call, str]:
-        """Return one of a baseline's methods, and a note that names it. Untimed, any will do."""
+        """Return a baseline's fastest method (its first if nothing is timed) and a note on it."""
         if not self.ceilings or len(methods) == 1:
             name = next(iter(methods))
             return methods[name], name
@@ -102,13 +103,7 @@ class Runner:
             row.status, row.note = "out of memory", ""
         torch.cuda.empty_cache()  # each contender starts with all the memory
 
-    def check_then_time(
-        self,
-        row: Row,
-        y: torch.Tensor,
-        call: Call,
-        error_check: Callable[[torch.Tensor], str | None],
-    ) -> None:
+    def check_then_time(self, row: Row, y: torch.Tensor, call: Call, error_check: Check) -> None:
         if math.isfinite(error := self.reference.error(y)):
             row.error = error
         if self.leaderboard is not None:
@@ -148,7 +143,7 @@ class Runner:
         return [row, prepared]
 
     def _measure_rung(self, row: Row, build: Callable[[], Call]) -> None:
-        """The row's note names the rungs that convolved, and where the config came from."""
+        """Fill in a rung's row. Its note names the rungs that ran, and the config's source."""
         ran = list[Plan]()
 
         def note(plan: Plan, *_: Any) -> bool:

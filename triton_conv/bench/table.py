@@ -61,7 +61,7 @@ COLUMNS: dict[str, Callable[[Row], str]] = {
 def format_rows(
     rows: Sequence[Row], columns: Sequence[str] = (*COLUMNS,), style: str = "simple"
 ) -> str:
-    """A table of the given columns, less those that are empty."""
+    """Return a table of the given columns, leaving out those that are empty."""
     cells = {name: [COLUMNS[name](row) for row in rows] for name in columns}
     cells = {name: column for name, column in cells.items() if any(column)}
     align = ["left" if name in ("kernel", "config or note") else "right" for name in cells]
@@ -76,7 +76,7 @@ def format_shape(shape: ShapeResult) -> str:
 
 
 def format_summary(shapes: Sequence[ShapeResult]) -> str:
-    """A line for each rung that was timed beside cuDNN, or torch.fft, on several shapes."""
+    """Return a line for each rung that was timed beside cuDNN or torch.fft on several shapes."""
     found: dict[str, list[float]] = {}
     for row in (row for shape in shapes for row in shape.rows):
         for key, rival in (("best", "best"), ("torch_fft", "torch.fft")):
@@ -90,12 +90,12 @@ def format_summary(shapes: Sequence[ShapeResult]) -> str:
     )
 
 
-def place_on_roofline(row: Row, ceilings: Peaks) -> str:
-    """For a timed file. Its algorithm is not known, so the roofline is the direct sum's."""
+def place_on_roofline(row: Row, peaks: Peaks) -> str:
+    """Compare a timed file with the direct sum's roofline, since its algorithm is not known."""
     assert row.ms
-    intensity, least = row.cost.flops / row.cost.bytes, ceilings.speed_of_light_ms(row.cost)
-    corner = ceilings.flops_per_second[row.cost.unit] / ceilings.bytes_per_second
-    limit = f"{row.cost.unit} arithmetic" if intensity > corner else "memory"
+    intensity, least = row.cost.flops / row.cost.bytes, peaks.speed_of_light_ms(row.cost)
+    compute_bound = peaks.arithmetic_ms(row.cost) > peaks.memory_ms(row.cost)
+    limit = f"{row.cost.unit} arithmetic" if compute_bound else "memory"
     outcome = f"reaches {least / row.ms:.0%} of that roofline"
     if row.ms < least:
         outcome = "is faster than that, so it uses tensor cores or fewer operations"
@@ -109,14 +109,11 @@ def format_environment(results: Results) -> str:
     env = results.environment
     versions = f"torch {env['torch']}, Triton {env['triton']}"
     data = "" if env.get("data", "gaussian") == "gaussian" else f", {env['data']} data"
-    if results.ceilings is None:
+    if not (peaks := results.ceilings):
         return f"Triton's interpreter on the CPU, {versions}{data}"
-    rates = [
-        f"{unit} {rate / 1e12:.1f}" for unit, rate in results.ceilings.flops_per_second.items()
-    ]
+    rates = ", ".join(f"{unit} {rate / 1e12:.1f}" for unit, rate in peaks.flops_per_second.items())
     mode = ", CUDA graph replays" if results.cuda_graph else ""
     return (
         f"{env['gpu']}, {versions}, cuDNN {env['cudnn']}{mode}{data}\n"
-        f"Measured peaks: {results.ceilings.bytes_per_second / 1e12:.2f} TB/s; "
-        f"{', '.join(rates)} TFLOP/s"
+        f"Measured peaks: {peaks.bytes_per_second / 1e12:.2f} TB/s; {rates} TFLOP/s"
     )

@@ -27,7 +27,7 @@ class Timing(NamedTuple):
 
 
 def time_once(call: Callable[[], object]) -> float:
-    """Milliseconds between two CUDA events around the call, starting from a cold L2 cache."""
+    """Return the milliseconds between two CUDA events around the call, from a cold L2 cache."""
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.zeros(5 * cache_bytes, dtype=torch.uint8, device="cuda")  # evicts whatever L2 held
@@ -39,7 +39,7 @@ def time_once(call: Callable[[], object]) -> float:
 
 
 def measure(call: Callable[[], object]) -> Timing:
-    """Heavy work leaves the GPU's clock low for a while, so an unsteady series is run again."""
+    """Time a series of calls, and again if it is unsteady: heavy work lowers the GPU's clock."""
     runs = min(max(round(TARGET_MS / time_once(call)), LEAST_RUNS), MOST_RUNS)
     first = _series(call, runs)
     return first if first.spread <= STEADY_SPREAD else _series(call, runs)
@@ -53,7 +53,7 @@ def _series(call: Callable[[], object], runs: int) -> Timing:
 
 
 def try_briefly(methods: Mapping[str, Call], cuda_graph: bool) -> dict[str, float]:
-    """The milliseconds of each method that was tried and ran. If none ran, the last error."""
+    """Return the milliseconds of each method that ran. If none did, raise the last error."""
     times: dict[str, float] = {}
     deadline = time.monotonic() + SEARCH_SECONDS
     for number, (name, call) in enumerate(methods.items(), 1):
@@ -74,7 +74,7 @@ def _brief_ms(call: Call, cuda_graph: bool) -> float:
 
 
 def extra_bytes(call: Call) -> int:
-    """The peak of memory that the call asks torch for, its output aside."""
+    """Return the peak of memory that the call asks torch for, not counting its output."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     results = sum(y.nbytes for y in leaves(call(), torch.Tensor))
@@ -102,7 +102,7 @@ MATRIX_SIZE = 8192
 
 @triton.jit
 def multiply_add_kernel(ptr: tl.tensor, STEPS: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Nothing but independent fp32 multiply-adds on registers: no real kernel can do better."""
+    """Do nothing but independent fp32 FMAs on registers, which no real kernel can outrun."""
     pointers = ptr + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(pointers)
     for _ in tl.range(STEPS, loop_unroll_factor=64):

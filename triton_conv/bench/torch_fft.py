@@ -37,7 +37,7 @@ def in_blocks(case: Case) -> dict[str, Call]:
 
 
 def either(case: Case) -> dict[str, Call]:
-    """The two kinds take turns, so that a search which is cut short has tried both."""
+    """Offer both kinds of method in turns, so that a search which is cut short has tried both."""
     p = case.problem
     blocks = [it for it in _block_methods(p) if it.name.startswith("blocks")]
     turns = itertools.zip_longest(blocks, _whole_methods(p))
@@ -59,7 +59,7 @@ def _calls(case: Case, methods: Sequence[Method]) -> dict[str, Call]:
 
 
 def fast_length(least: int, factors: Sequence[int] = (3, 5, 7), multiple: int = 2) -> int:
-    """The smallest multiple of this power of two, from `least` on, with no other odd factors."""
+    """Return the first multiple of `multiple`, from `least` on, made only of 2 and `factors`."""
     odd_parts = [1]
     for factor in factors:
         powers = [factor**i for i in range(least.bit_length())]
@@ -68,7 +68,7 @@ def fast_length(least: int, factors: Sequence[int] = (3, 5, 7), multiple: int = 
 
 
 def _whole_methods(p: Problem) -> list[Method]:
-    """A circular convolution wraps around, so one run of zeros serves as both ends' padding."""
+    """List the lengths to try. A transform wraps around, so the same zeros pad both ends."""
     axes = zip(p.input_shape[2:], p.padding, p.padding_end, p.reach, strict=True)
     least = [
         max(n + max(before, 0), n + after + max(before - reach + 1, 0), reach)
@@ -85,7 +85,7 @@ def _whole_methods(p: Problem) -> list[Method]:
 
 
 def _block_methods(p: Problem) -> list[Method]:
-    """Powers of two from twice the filter's size up, but no longer than the padded input needs."""
+    """List blocks that are powers of two, from twice the filter's size up to the padded input."""
     first = [max(next_power_of_2(2 * n - 2), SMALLEST_BLOCK) for n in p.reach]
     methods = []
     for times in (1, 2, 4):
@@ -105,7 +105,7 @@ def _points(p: Problem, size: Sizes, blocks: int) -> int:
 
 
 def _outputs(p: Problem, size: Sizes) -> list[int]:
-    """How many windows fit along each axis, at stride 1."""
+    """Return how many windows fit along each axis, at stride 1."""
     return [n - reach + 1 for n, reach in zip(size, p.reach, strict=True)]
 
 
@@ -129,9 +129,8 @@ def _whole(p: Problem, size: Sizes, x: Tensor, w: Tensor) -> Tensor:
     before = [max(n - reach + 1, 0) for n, reach in zip(p.padding, p.reach, strict=True)]
     y = _circular(_padded_to(x, before, size), w, p.groups)
     first = [p.reach[i] - 1 - p.padding[i] + before[i] for i in range(p.rank)]
-    return y[
-        :, :, *(slice(i, i + n) for i, n in zip(first, _outputs(p, p.padded_size), strict=True))
-    ]
+    outputs = _outputs(p, p.padded_size)
+    return y[:, :, *(slice(i, i + n) for i, n in zip(first, outputs, strict=True))]
 
 
 def _blocks(p: Problem, size: Sizes, x: Tensor, w: Tensor) -> Tensor:
@@ -160,7 +159,7 @@ def _blocks(p: Problem, size: Sizes, x: Tensor, w: Tensor) -> Tensor:
 
 
 def _circular(x: Tensor, w: Tensor, groups: int) -> Tensor:
-    """[N, C, *blocks, *size] to [N, K, *blocks, *size]. An output lands where its window ends."""
+    """Convolve [N, C, *blocks, *size] circularly. Each output lands where its window ends."""
     rank = w.dim() - 2
     size = x.shape[-rank:]
     # Flipping and scaling the small weight saves a pass over its spectrum and one over the result.

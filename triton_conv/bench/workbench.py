@@ -19,7 +19,7 @@ WRONG, NO_MEMORY = "WRONG", "out of memory"
 
 
 class Workbench:
-    """Nothing is allocated before the first check, so a problem that is tuned costs nothing."""
+    """Checks and times configs. It allocates at the first check, so a tuned problem is free."""
 
     def __init__(self, make_case: Callable[[], Case]) -> None:
         self._make_case = make_case
@@ -44,7 +44,7 @@ class Workbench:
         return fault and f"{WRONG}: {fault}"
 
     def timer(self, kernel: str, config: triton.Config) -> Timer | None:
-        """It times a CUDA graph's replay, or the host's time would hide the differences."""
+        """Return a timer of a CUDA graph's replay, as host time would hide the differences."""
         case, _, y = self._data
         if not y.is_cuda:
             return None

@@ -91,7 +91,7 @@ WITH_BIAS = (
 
 
 def name_of(problem: Problem) -> str | None:
-    """Of the layer with these shapes and options, in any number format and layout."""
+    """Return the name of the layer with these shapes and options, in any format and layout."""
     words = problem.key.split()[:-2]
     return next((name for name, it in ZOO.items() if it.key.split()[:-2] == words), None)
 
