@@ -53,7 +53,7 @@ def _tensor_core() -> Panels:
     x = x.transpose(1, 2, 0).reshape(1, H, H * C)
     w = w.reshape(K, C, R * R).transpose(0, 2, 1).reshape(w.shape)
     return {
-        "x, high or low part, in NHWC: [H, W * C]": x,
+        "x, high or low part: [H, W * C]": x,
         "w, high or low part: [K, (r, s, c)]": w,
         "y, by channel": y,
     }

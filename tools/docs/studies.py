@@ -56,9 +56,9 @@ def repair(folder: Path) -> SimpleNamespace:
         handed_over=SimpleNamespace(**found["handed_over_ms"]),
         fft_ms={row["parts"]: row["fft_ms"] for row in found["by_parts"]},
         by_scale=markdown(
-            draws, "data scaled by", "draws", "summed again", "rejected", "risk in 200 draws"
+            draws, "data scaled by", "draws", "recomputed", "rejected", "risk in 200 draws"
         ),
-        by_parts=markdown(parts, "parts", "summed again", "FFT, ms", "whole call, ms"),
+        by_parts=markdown(parts, "parts", "recomputed", "FFT, ms", "whole call, ms"),
         by_margin=markdown(
             [["rejected", *(f"{count:,}" for count in missed)]],
             "margin",
@@ -75,7 +75,7 @@ def hard_data(folder: Path) -> SimpleNamespace:
         + [f"{it['ms'] / it['torch_ms']:.2f}", f"{it['error']:.0e}", f"{it['torch_error']:.0e}"]
         for name, it in found["kinds"].items()
     ]
-    times = "ms on Gaussian data", "ms", "of torch's time"
+    times = "ms on Gaussian data", "ms", "time / torch's"
     table = markdown(rows, "data", "input * weight", "rung", *times, "error", "torch's error")
     return SimpleNamespace(gpu=found["gpu"], table=table)
 
@@ -149,7 +149,7 @@ def networks(folder: Path) -> SimpleNamespace:
     columns = "eager, ms", "cuDNN", "speed-up", "graph, ms", "cuDNN", "speed-up"
     return SimpleNamespace(
         batch=found["batch"],
-        times=markdown(times, "network", "mode", *columns, "memory, of torch's"),
+        times=markdown(times, "network", "mode", *columns, "peak memory / torch's"),
         speeds=markdown(speeds, "network", "mode", "eager", "graph"),
         errors=markdown(errors, "network", "result", "converted", "cuDNN in fp32"),
     )
@@ -181,7 +181,7 @@ def models(folder: Path) -> SimpleNamespace:
         + [f"{it['warm_up_seconds']:.1f}" if "warm_up_seconds" in it else ""]
         for (name, speed), it in zip(speeds, found["models"].values(), strict=True)
     ]
-    headings = "model", "ms", "torch, ms", "speed", "as graphs", "kernels", "`warm_up`, s"
+    headings = "model", "ms", "torch, ms", "speed", "as CUDA graphs", "kernels", "`warm_up`, s"
     return SimpleNamespace(
         gpu=found["gpu"],
         cores=found["cores"],
@@ -194,7 +194,9 @@ def failure(folder: Path, name: str, heading: str) -> str:
     """Return one of the two tables of errors that tools/measure/failures.py measured."""
     cases = read_json(folder / "failures.json")[name]
     rows = [[case, *(f"{e:.1e}" for e in errors.values())] for case, errors in cases.items()]
-    return markdown(rows, heading, *(f"error, {where}" for where in next(iter(cases.values()))))
+    words = {"inside": "no promotion", "outside": "accumulator promotion"}
+    columns = [f"error, {words.get(it, it)}" for it in next(iter(cases.values()))]
+    return markdown(rows, heading, *columns)
 
 
 def names(folder: Path) -> dict[str, Any]:

@@ -20,7 +20,6 @@ from triton_conv.lowering.passes import core_of
 
 Runs = dict[str, Results]
 FORMATS = {"fp32": "fp32", "tf32": "TF32", "bf16": "bf16, channels-last"}
-ORDINARY, GUARDED = ("gaussian", "relu", "photo"), ("mask", "hot")
 
 
 def ms(shape: ShapeResult, name: str) -> float:
@@ -111,14 +110,14 @@ def rooflines(runs: Runs, layer: str, number_format: str) -> str:
     run, rows = runs[f"passes_{number_format}"], []
     peaks = run.ceilings
     assert peaks
-    for name, label in zip(PASSES, ("`y`", "`dx`", "`dw`"), strict=True):
+    for name, label in zip(PASSES, ("fprop, `y`", "dgrad, `dx`", "wgrad, `dw`"), strict=True):
         shape = of_pass(run, name)[NETWORKS.index(layer)]
         row = shape.row("auto")
         least = peaks.arithmetic_ms(row.cost), peaks.memory_ms(row.cost)
         times = (f"{it:.3f}" for it in (*least, row.ms, ms(shape, shape.rivals["best"])))
         rows.append([label, f"`{rung_of(row)}`", f"{row.cost.bytes / 1e6:.0f}", *times])
     return markdown(
-        rows, "result", "rung", "MB", "arithmetic, ms", "memory, ms", "measured, ms", "cuDNN, ms"
+        rows, "pass", "rung", "MB", "arithmetic, ms", "memory, ms", "measured, ms", "cuDNN, ms"
     )
 
 
@@ -135,11 +134,12 @@ def fused(run: Results) -> str:
 def guard(runs: Runs) -> str:
     """Tabulate `auto`'s time over a named `fft`'s on ordinary data, and over cuDNN's on hard."""
     rows = [[shape_name(shape.problem)] for shape in runs["guard_gaussian"].shapes]
-    for data in (*ORDINARY, *GUARDED):
-        rival = "fft" if data in ORDINARY else "cudnn_benchmark"
+    rivals = dict.fromkeys(("gaussian", "relu", "photo"), "fft")
+    rivals |= dict.fromkeys(("mask", "hot"), "cudnn_benchmark")
+    for data, rival in rivals.items():
         for row, shape in zip(rows, runs[f"guard_{data}"].shapes, strict=True):
             row.append(f"{ms(shape, 'auto') / ms(shape, rival):.2f}")
-    headings = [f"`{it}`, of `fft`" for it in ORDINARY] + [f"`{it}`, of cuDNN" for it in GUARDED]
+    headings = [f"`{data}`, time / `{rival}`'s" for data, rival in rivals.items()]
     return markdown(rows, "input * weight", *headings)
 
 
