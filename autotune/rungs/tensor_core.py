@@ -16,7 +16,6 @@ from triton_conv.autotune.rung import (
     no_split_on_amd,
     over_workspace,
 )
-from triton_conv.autotune.rungs.fft import suits
 from triton_conv.autotune.rungs.gradients import wgrad_configs, wgrad_rung, work_of
 from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.common.weights import folded
@@ -255,7 +254,7 @@ WGRAD = wgrad_rung(
         features=wgrad_features,
         shared=wgrad_shared,
         by_format=WGRAD_BY_FORMAT,
-        suits=suits,
+        suits=wgrad_suits,
     ),
     no_split_on_amd,
     one_image_fits,
