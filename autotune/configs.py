@@ -1,4 +1,4 @@
-"""A `triton.Config` as JSON, as a short label, and checked against a space."""
+"""Write a `triton.Config` as JSON or as a short label, read it back, check it, and vary it."""
 
 import math
 import re
@@ -8,10 +8,11 @@ import triton
 
 from triton_conv.autotune.rung import Space
 
-FIELDS = {"kwargs", "num_warps", "num_stages", "maxnreg"}
+OPTIONS = {"w": "num_warps", "s": "num_stages", "r": "maxnreg"}  # by their letters in a label
+FIELDS = "kwargs", *OPTIONS.values()
 MOST_TILE = 2**20  # elements, which is Triton's limit for one block
 COUNTS = {  # the least and the most of the settings that need not be powers of two
-    "SHARES": (1, 256),  # any number of them may suit the GPU's number of SMs
+    "SHARES": (1, 256),  # split-K slices: any number of them may suit the GPU's number of SMs
     "num_stages": (0, 64),
     "maxnreg": (0, 256),
 }
@@ -20,23 +21,18 @@ LEAST = {"BLOCK_TAPS": 16, "BLOCK_C": 8}  # tl.dot sums 16 terms or more; a comp
 
 
 def to_json(config: triton.Config) -> dict[str, Any]:
-    return {
-        "kwargs": config.kwargs,
-        "num_warps": config.num_warps,
-        "num_stages": config.num_stages,
-        "maxnreg": config.maxnreg,
-    }
+    return {name: getattr(config, name) for name in FIELDS}
 
 
 def from_json(fields: dict[str, Any]) -> triton.Config:
-    """JSON has one type of number, and some programs write 64 as 64.0."""
+    """Undo `to_json`. It takes 64.0 for 64, since JSON has only one type of number."""
 
     def whole(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: whole(it) for name, it in value.items()}
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
-    if not (fields.keys() <= FIELDS and isinstance(fields.get("kwargs"), dict)):
+    if not (fields.keys() <= set(FIELDS) and isinstance(fields.get("kwargs"), dict)):
         raise ValueError(
             "config must have the object kwargs, and besides only num_warps, num_stages and "
             f"maxnreg; got {fields}"
@@ -44,27 +40,28 @@ def from_json(fields: dict[str, Any]) -> triton.Config:
     return triton.Config(**whole(fields))
 
 
+def variants(config: triton.Config, name: str, *values: int) -> list[triton.Config]:
+    """Return a copy of the config for each value of one of its `kwargs`."""
+    return [from_json(to_json(config) | {"kwargs": config.kwargs | {name: it}}) for it in values]
+
+
 def label(config: triton.Config) -> str:
-    """Blocks, options, warps, stages and register cap: '32x128x16 along_pixels w2 s3 r168'."""
+    """Name a config by its blocks, options, warps, stages and register cap: '32x16 w2 s3 r168'."""
     blocks = [str(size) for name, size in config.kwargs.items() if name.startswith("BLOCK_")]
     options = [
         name.lower() if value is True else f"{name}={value}"
         for name, value in config.kwargs.items()
         if not name.startswith("BLOCK_") and value is not False and (name, value) != ("SHARES", 1)
     ]
-    cap = [f"r{config.maxnreg}"] if config.maxnreg else []
-    return " ".join(
-        ["x".join(blocks), *options, f"w{config.num_warps}", f"s{config.num_stages}", *cap]
-    )
+    words = ["x".join(blocks), *options, f"w{config.num_warps}", f"s{config.num_stages}"]
+    return " ".join([*words, f"r{config.maxnreg}"] if config.maxnreg else words)
 
 
 def from_label(text: str, space: Space) -> triton.Config:
-    """The inverse of `label`, for a config of this space's kernel."""
+    """Undo `label`, for a config of this space's kernel."""
     example = space.configs[0]
     names = [name for name in example.kwargs if name.startswith("BLOCK_")]
-    flags = {
-        name.lower(): name for name, value in example.kwargs.items() if isinstance(value, bool)
-    }
+    flags = {name.lower(): name for name, it in example.kwargs.items() if isinstance(it, bool)}
     blocks, *words = text.split() or [""]
     kwargs: dict[str, Any] = dict.fromkeys(flags.values(), False)
     kwargs |= {"SHARES": 1} if "SHARES" in example.kwargs else {}
@@ -75,9 +72,7 @@ def from_label(text: str, space: Space) -> triton.Config:
             if word in flags:
                 kwargs[flags[word]] = True
             elif re.fullmatch(r"[wsr]\d+", word):
-                options[{"w": "num_warps", "s": "num_stages", "r": "maxnreg"}[word[0]]] = int(
-                    word[1:]
-                )
+                options[OPTIONS[word[0]]] = int(word[1:])
             else:
                 name, value = word.split("=")
                 kwargs[name] = int(value)
@@ -87,9 +82,9 @@ def from_label(text: str, space: Space) -> triton.Config:
 
 
 def checked(config: triton.Config, space: Space) -> triton.Config:
-    """A copy with its keys in the space's order, which labels rely on.
+    """Return a copy with its keys in the space's order, which labels rely on.
 
-    Raises if the config was not written for this space's kernel. It need not be in the space.
+    It raises if the config was not written for this space's kernel. It need not be in the space.
     """
     if not isinstance(config, triton.Config):
         raise TypeError(f"config must be a triton.Config, got {type(config).__name__}")
@@ -110,7 +105,7 @@ def checked(config: triton.Config, space: Space) -> triton.Config:
 
 
 def _unmet(name: str, value: object, is_flag: bool) -> str | None:
-    """What a setting must be, if it is not. True is an `int` to Python, but it is no size."""
+    """Say what a setting must be, or None if it is sound. True is an `int`, but it is no size."""
     if is_flag:
         return None if isinstance(value, bool) else "True or False"
     if name in COUNTS:

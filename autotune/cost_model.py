@@ -29,6 +29,11 @@ def milliseconds(rung: str, features: Features) -> float:
     return sum(coefficients()[rung][name] * count for name, count in features.items()) / 1e6
 
 
+def per_thread(elements: int, config: triton.Config) -> int:
+    """Return how many elements of a tile each thread of the program holds."""
+    return elements // (32 * config.num_warps)
+
+
 def schedule(
     programs: int, config: triton.Config, registers: int, shared: int, gpu: Gpu
 ) -> tuple[int, int]:
@@ -57,7 +62,7 @@ def is_stored_in_rows(problem: Problem) -> bool:
     return problem.layout != "channels_last" or problem.H == problem.R == problem.D == 1
 
 
-def split_k_features(problem: Problem, gpu: Gpu, slices: int = 1) -> Features:
-    """Split-K's partial sums are written, and then read by a second launch."""
+def split_k_features(problem: Problem, gpu: Gpu, slices: int) -> Features:
+    """Count the partial sums that split-K writes, and the second launch that adds them up."""
     outputs = problem.pixels * problem.K / gpu.sms
     return {"split-K launch": slices > 1, "partial sum": slices * outputs * (slices > 1)}

@@ -13,7 +13,7 @@ REGISTERS = 64 * 1024  # of one SM, on every supported architecture
 
 
 class Architecture(NamedTuple):
-    """What one SM holds. The figures are those of NVIDIA's CUDA programming guide."""
+    """The limits of one SM. The figures are those of NVIDIA's CUDA programming guide."""
 
     shared_kib: int  # the most that one program may take; the driver keeps 1 KiB more for each
     warps: int
@@ -54,12 +54,12 @@ class Gpu(NamedTuple):
 
     @property
     def arch(self) -> int:
-        """The compute capability as Triton takes it: 90 for sm90."""
+        """Return the compute capability as Triton takes it: 90 for sm90."""
         return 10 * self.capability[0] + self.capability[1]
 
     @property
     def has_tf32(self) -> bool:
-        """NVIDIA's, from Ampere on: the GPUs that the tensor-core rungs are written for."""
+        """Return whether it is NVIDIA's Ampere or later, which the tensor-core rungs are for."""
         return self.capability >= (8, 0) and not self.amd
 
     @property
@@ -68,12 +68,12 @@ class Gpu(NamedTuple):
 
     @property
     def uses_mma_sync(self) -> bool:
-        """Whether its tensor cores take both operands from registers, as on every GeForce card."""
+        """Return whether its MMAs take both operands from registers, as on every GeForce card."""
         return not (self.is_hopper or self.architecture.tensor_memory)
 
     @property
     def architecture(self) -> Architecture:
-        """An absent GPU that is not listed is taken for a small one."""
+        """Return the limits of its SMs. An absent GPU that is not listed counts as a small one."""
         if not self.has_tf32:
             return ARCHITECTURES[7, 5]
         small = ARCHITECTURES[8, 6]._replace(tensor_memory=512 * (self.capability[0] in (10, 11)))
@@ -93,12 +93,12 @@ KNOWN = {
 
 
 def gpu_named(name: str) -> Gpu:
-    """One of `KNOWN`, by the name that CUDA reports and tables keep."""
+    """Find one of `KNOWN` by the name that CUDA reports and tables keep."""
     return {gpu.name: gpu for gpu in KNOWN.values()}[name]
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
-    """None stands for the interpreter."""
+    """Describe a device's GPU. None stands for the interpreter."""
     if device.type != "cuda" or INTERPRETED:
         return None
     found: Any = torch.cuda.get_device_properties(device)

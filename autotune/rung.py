@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
@@ -29,13 +30,20 @@ class Space:
     shared: Callable[[triton.Config, Problem], int] = lambda config, problem: 0
     # Whether a GPU has room for a config in every other way.
     suits: Callable[[triton.Config, Gpu], bool] = lambda config, gpu: True
-    # Those that are worth trying in each number format, if not all are.
+    # The configs that are worth trying in each number format, if not all are.
     by_format: Mapping[str, Sequence[triton.Config]] | None = None
     largest_side: int = 128  # past this, the shape of an image no longer matters, only its pixels
 
     @classmethod
     def of_one(cls, config: triton.Config) -> "Space":
         return cls((config,), lambda problem, gpu: config)
+
+    @classmethod
+    def of_formats(cls, by_format: Mapping[str, Sequence[triton.Config]], **fields: Any) -> "Space":
+        """Make a space from the configs of each number format. The default is the first config."""
+        configs = tuple(dict.fromkeys(it for suited in by_format.values() for it in suited))
+        fields.setdefault("default", lambda problem, gpu: configs[0])
+        return cls(configs, by_format=by_format, **fields)
 
     def fitting(self, problem: Problem) -> list[triton.Config]:
         suited = self.by_format[problem.number_format] if self.by_format else self.configs
@@ -72,11 +80,11 @@ class Rung:
     steps: Callable[[Problem, triton.Config], int] = direct_steps  # the interpreter's effort
     formats: tuple[str, ...] = (*FP32_TENSORS, "fp16", "bf16")  # the number formats that it takes
     takes_strides: bool = True  # if not, it is handed a contiguous input and output
-    # Volumes, a transposed layer's phases, and the whole epilogue. For a rung that takes none of
-    # them, the lowering makes images of a volume, and runs the epilogue as a second pass.
-    # In wgrad: volumes, and the bias's gradient as `db=`.
+    # Whether it takes volumes, a transposed layer's phases, and the whole epilogue. If not, the
+    # lowering makes images of a volume, and runs the epilogue as a second pass. A wgrad rung with
+    # this flag takes volumes, and also writes the bias's gradient into `db=`.
     takes_any_layer: bool = False
-    reads_channels_last: bool = False  # it copies a 16-bit operand that lies any other way
+    reads_channels_last: bool = False  # it copies a 16-bit operand that is not NHWC
     reads_flipped: bool = False  # it takes `Problem.flipped`, which saves rearranging a weight
     packs_weight: bool = False  # it starts with `pack_weight`
     # Its own work on the weight, whose result the launcher takes as `prepared=`.
@@ -87,14 +95,14 @@ class Rung:
     # The launcher that `auto` runs in its place, if `launch` alone cannot keep the promise of
     # docs/accuracy.md. It takes the same arguments.
     guarded: Callable[..., None] | None = None
-    # Where `auto` does not take it, because its sums would be too long to keep that promise.
+    # Where `auto` does not take it, because its reduction is too long to keep that promise.
     auto_limits: tuple[Limit, ...] = ()
-    # How much faster than the others it must be for `auto` to take it. Where its check
+    # How much faster than the others it must be for `auto` to take it. Where its error check
     # fails, a transform's time is wasted, and a direct sum follows it.
     least_gain: float = 1.0
-    # For a rung that hands its work to other rungs: `launch`, with their best configs for a GPU.
+    # It makes `launch` for a GPU, if that depends on its shared memory or on other rungs' configs.
     launcher_for: Callable[[Gpu | None], Callable[..., None]] | None = None
-    passes_leaderboard: bool = True  # its check demands the rounding of a sum in (c, r, s) order
+    passes_leaderboard: bool = True  # the leaderboard demands that sums round in (c, r, s) order
 
     def on(self, gpu: Gpu | None) -> "Rung":
         """Return this rung with the launcher that it uses on that GPU."""
@@ -114,15 +122,12 @@ class Rung:
 
 
 def sums_at_most(longest: Callable[[Problem], int]) -> Limit:
-    """Make an entry of `auto_limits` from the terms that the rung can sum within the promise."""
+    """Make an entry of `auto_limits` from the longest reduction that keeps the promise."""
 
     def limit(problem: Problem, gpu: Gpu | None) -> str | None:
-        most = longest(problem)
-        return (
-            f"keeps its rounding small only up to {most} terms"
-            if problem.reduction > most
-            else None
-        )
+        if problem.reduction > (most := longest(problem)):
+            return f"keeps its rounding small only up to {most} terms"
+        return None
 
     return limit
 
@@ -130,12 +135,6 @@ def sums_at_most(longest: Callable[[Problem], int]) -> Limit:
 def needs_tf32(problem: Problem, gpu: Gpu | None) -> str | None:
     if gpu and not gpu.has_tf32:  # without them, its MMAs would take many minutes to compile
         return f"needs the tensor cores of NVIDIA's Ampere or later, which the {gpu.name} lacks"
-    return None
-
-
-def needs_hopper(problem: Problem, gpu: Gpu | None) -> str | None:
-    if gpu and (gpu.amd or gpu.capability < (9, 0)):
-        return f"needs the TMA of NVIDIA's Hopper or later, which the {gpu.name} lacks"
     return None
 
 
@@ -166,13 +165,3 @@ def gemm_config(
     """Return a config of an implicit GEMM. `options` are its further keys, such as SHARES."""
     blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_TAPS": taps}
     return triton.Config(blocks | options, num_warps=warps, num_stages=stages, maxnreg=registers)
-
-
-def with_split_k(config: triton.Config, *slices: int) -> list[triton.Config]:
-    """Return the config, and the same with split-K."""
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-    return [triton.Config(config.kwargs | {"SHARES": it}, **options) for it in (1, *slices)]
-
-
-def all_of(by_format: Mapping[str, Sequence[triton.Config]]) -> tuple[triton.Config, ...]:
-    return tuple(dict.fromkeys(config for suited in by_format.values() for config in suited))

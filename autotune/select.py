@@ -10,7 +10,7 @@ import triton
 
 from triton_conv.autotune import configs, cost_model, store
 from triton_conv.autotune.gpus import Gpu
-from triton_conv.autotune.rung import Rung, Space
+from triton_conv.autotune.rung import Rung
 from triton_conv.core.problem import Problem
 
 NEAR_TIE = 1.03  # well within the cost model's own error
@@ -21,34 +21,36 @@ class Choice(NamedTuple):
     source: str  # where it came from, for people to read
 
 
+class Prediction(NamedTuple):
+    ms: float
+    config: triton.Config
+
+
 def config_for(rung: Rung, problem: Problem, gpu: Gpu | None) -> Choice:
-    """The GPU need not be present."""
+    """Choose a rung's config for a problem. The GPU need not be present."""
     if gpu:
         for source, table in _tables(gpu):
             if config := _winner(table, rung, problem, gpu):
                 return Choice(config, source)
-        if rung.space.features and gpu.has_tf32:  # the model knows only those
-            return Choice(predict(rung, problem, gpu)[1], "cost model")
+        if rung.space.features and gpu.has_tf32:  # the cost model knows no older GPU
+            return Choice(predict(rung, problem, gpu).config, "cost model")
     return Choice(rung.space.default(problem, gpu), "default")
 
 
 def times_for(problems: Mapping[Rung, Problem], gpu: Gpu) -> tuple[str, dict[str, float]]:
-    """Each rung's milliseconds on the GPU, and first their source.
+    """Return where the times come from, and each rung's milliseconds on the GPU.
 
     A table may know only some of the rungs. The model then gives the others' times, scaled by how
     far off it is for those that are known.
     """
-    sources = [
-        (source, {
-            rung: table.entries[rung.name, problem.key].ms
-            for rung, problem in problems.items() if _winner(table, rung, problem, gpu)
-        })
-        for source, table in _tables(gpu)
-    ]  # fmt: skip
-    source, known = max(sources, key=lambda it: len(it[1]), default=("", {}))
+    source, known = "", dict[Rung, float]()
+    for name, table in _tables(gpu):  # take the first of those that know the most rungs
+        tuned = [rung for rung, problem in problems.items() if _winner(table, rung, problem, gpu)]
+        if len(tuned) > len(known):
+            source, known = name, {it: table.entries[it.name, problems[it].key].ms for it in tuned}
     if len(known) == len(problems):
         return source, {rung.name: ms for rung, ms in known.items()}
-    guess = {rung: predict(rung, problem, gpu)[0] for rung, problem in problems.items()}
+    guess = {rung: predict(rung, problem, gpu).ms for rung, problem in problems.items()}
     ratios = [ms / guess[rung] for rung, ms in known.items() if guess[rung] < math.inf]
     scale = statistics.geometric_mean(ratios or [1])
     times = {rung.name: known.get(rung, ms * scale) for rung, ms in guess.items()}
@@ -57,8 +59,8 @@ def times_for(problems: Mapping[Rung, Problem], gpu: Gpu) -> tuple[str, dict[str
 
 def predict(
     rung: Rung, problem: Problem, gpu: Gpu, among: Sequence[triton.Config] = ()
-) -> tuple[float, triton.Config]:
-    """The cost model's best for this problem's size class, and its time on the problem itself.
+) -> Prediction:
+    """Find the cost model's best config for the problem's size class, and time it on the problem.
 
     Each config is a kernel to compile, so the choice must not change with every new image size.
     If the GPU has room for none, the time is infinite, so that `auto` takes another rung.
@@ -67,7 +69,7 @@ def predict(
     safe = [it for it in among or space.fitting(problem) if space.shared(it, problem) <= room]
     safe = [config for config in safe if space.suits(config, gpu)]
     if not safe:
-        return math.inf, space.default(problem, gpu)
+        return Prediction(math.inf, space.default(problem, gpu))
 
     def milliseconds(config: triton.Config, sample: Problem) -> float:
         assert space.features
@@ -77,29 +79,29 @@ def predict(
         return statistics.geometric_mean(milliseconds(config, it) for it in samples)
 
     own = size_class(problem, space.largest_side)
-    times = [(in_class(config, own), config) for config in safe]
-    least, best = min(times, key=lambda it: it[0])
-    near = [config for ms, config in times if ms <= NEAR_TIE * least]
+    times = [Prediction(in_class(config, own), config) for config in safe]
+    least, best = min(times, key=lambda it: it.ms)
+    near = [it.config for it in times if it.ms <= NEAR_TIE * least]
     if len(near) > 1:  # the next larger class may be in use too, so a near tie goes to its config
         larger = [dataclasses.replace(it, N=2 * it.N) for it in own]
         shared = min(safe, key=lambda config: in_class(config, larger))
         best = shared if shared in near else best
-    return milliseconds(best, problem), best
+    return Prediction(milliseconds(best, problem), best)
 
 
-def size_class(problem: Problem, largest_side: int = Space.largest_side) -> list[Problem]:
-    """Three sizes of this layer, which stand for all whose output rounds to the same powers of two.
+def size_class(problem: Problem, largest_side: int) -> list[Problem]:
+    """Return three sizes of a layer, to stand for all whose outputs round to the same powers of 2.
 
     They differ a little, so that no config wins by filling the GPU's last wave on just one of them.
     """
     room, output = largest_side**2, []
     for axis, length in enumerate(problem.output_shape[2:], 1):
-        output.append(
-            min(_nearest_power(length), room, largest_side if axis < problem.rank else room)
-        )
+        longest = min(room, largest_side) if axis < problem.rank else room
+        output.append(min(_nearest_power(length), longest))
         room //= output[-1]
     N = max(_nearest_power(problem.pixels) // math.prod(output), 1)
     stride = tuple(min(step, largest_side) for step in problem.stride)
+    padding = [*map(int.__add__, problem.padding, problem.padding_end)]
 
     def resized(factor: float) -> Problem:
         size = (
@@ -109,7 +111,6 @@ def size_class(problem: Problem, largest_side: int = Space.largest_side) -> list
         axes: dict[str, Any] = dict(zip("DHW"[-problem.rank :], size, strict=True))
         return dataclasses.replace(problem, N=N, stride=stride, workspace_bytes=2**62, **axes)
 
-    padding = [*map(int.__add__, problem.padding, problem.padding_end)]
     return [resized(factor) for factor in (0.85, 1, 1.15)]
 
 
@@ -118,14 +119,14 @@ def _nearest_power(n: int) -> int:
 
 
 def _tables(gpu: Gpu) -> Iterator[tuple[str, store.Table]]:
-    if table := store.user_table(gpu)[1]:
+    if table := store.user_table(gpu).table:
         yield "user's table", table
     for table in () if gpu.amd else store.tables_for(gpu.name, gpu.capability):  # gfx90a is 9.0
         yield "table" if table.gpu == gpu.name else f"{table.gpu} table", table
 
 
 def _winner(table: store.Table, rung: Rung, problem: Problem, gpu: Gpu) -> triton.Config | None:
-    """An entry may have been edited, or tuned for other constants or with a larger workspace."""
+    """Return the table's config if it can run. It may be edited, old, or need more workspace."""
     if (key := (rung.name, problem.key)) not in table.winners:
         return None
     try:

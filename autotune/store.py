@@ -20,6 +20,7 @@ from triton_conv.autotune.gpus import Gpu
 from triton_conv.core.files import write_json
 
 FORMAT, VERSION = "triton-conv-table", 2  # version 1 is version 2 without `trials`
+SHIPPED = Path(__file__).parent / "tables"
 Key = tuple[str, str]  # (rung, Problem.key)
 
 
@@ -49,12 +50,10 @@ class Entry:
                 raise ValueError(f"its trial {label!r} cannot be {value!r}")
 
     def merged_with(self, newer: "Entry") -> "Entry":
-        """Two tuners may each have tried a part of the space."""
+        """Merge two entries, since two tuners may each have tried a part of the space."""
         if self.triton != newer.triton:
             return newer
-        tried_again = any(
-            ms == self.ms and label in newer.trials for label, ms in self.trials.items()
-        )
+        tried_again = any(self.trials.get(label) == self.ms for label in newer.trials)
         winner = self if self.trials and not tried_again and self.ms < newer.ms else newer
         return dataclasses.replace(winner, trials=self.trials | newer.trials)
 
@@ -67,30 +66,26 @@ class Table(NamedTuple):
     path: Path | None = None
 
     def warn_of(self, key: Key, fault: Exception) -> None:
-        """One bad config costs only its own entry, which stays in the file."""
+        """Warn that one entry is skipped. It stays in the file, and the others are still used."""
         entry = f"{self.path}: the entry for {key[0]} on {key[1]}"
         warnings.warn(f"{entry} is skipped: {fault}. Mend it or delete it", stacklevel=1)
 
 
-def read_fields(path: Path) -> dict[str, Any]:
+def read_table(path: Path) -> Table:
     try:
         fields = json.loads(path.read_bytes())  # bytes, so that json copes with a BOM
         kind, version = fields["format"], fields["version"]
+        if kind == FORMAT and version in range(1, VERSION + 1):
+            return _table(fields, path)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
-    if kind != FORMAT or version not in range(1, VERSION + 1):
-        raise ValueError(f"{path} is version {version!r} of {kind}, which this release cannot read")
-    return fields
+    raise ValueError(f"{path} is version {version!r} of {kind}, which this release cannot read")
 
 
-def read_table(path: Path) -> Table:
-    fields = read_fields(path)
-    try:
-        listed = itertools.starmap(_entry, enumerate(fields["entries"], 1))
-        entries = {(it.kernel, it.problem): it for it in listed}
-        table = Table(fields["gpu"], tuple(fields["capability"]), {}, entries, path)
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+def _table(fields: dict[str, Any], path: Path) -> Table:
+    listed = itertools.starmap(_entry, enumerate(fields["entries"], 1))
+    entries = {(it.kernel, it.problem): it for it in listed}
+    table = Table(fields["gpu"], tuple(fields["capability"]), {}, entries, path)
     for key, entry in entries.items():
         try:
             table.winners[key] = configs.from_json(entry.config)
@@ -113,7 +108,7 @@ def file_name(gpu: str) -> str:
 
 
 def add(path: Path, gpu: str, capability: Iterable[int], new: Iterable[Entry]) -> None:
-    """Merge entries into a file. Raises ValueError, and leaves it alone, if it cannot be read."""
+    """Merge entries into a file. If it cannot be read, raise ValueError and leave it alone."""
     entries = read_table(path).entries if path.exists() else {}
     for entry in new:
         key = entry.kernel, entry.problem
@@ -129,8 +124,13 @@ def user_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "triton-conv")
 
 
-def user_table(gpu: Gpu) -> tuple[Path, Table | None]:
-    """A file that cannot be read is left as it is, and one with the next number takes its place."""
+class UserTable(NamedTuple):
+    path: Path  # where new entries go
+    table: Table | None  # None until there are some
+
+
+def user_table(gpu: Gpu) -> UserTable:
+    """Find the user's table. An unreadable file stays, and the next number takes its place."""
     first = user_folder() / file_name(gpu.name)
     for number in itertools.count(1):
         path = first if number == 1 else first.with_suffix(f".{number}.json")
@@ -139,8 +139,8 @@ def user_table(gpu: Gpu) -> tuple[Path, Table | None]:
         except OSError:
             break
         if table := _read_or_warn(path, (status.st_ino, status.st_mtime_ns, status.st_size)):
-            return path, table
-    return path, None
+            return UserTable(path, table)
+    return UserTable(path, None)
 
 
 @functools.lru_cache(16)
@@ -157,17 +157,14 @@ def save(gpu: Gpu, entries: Iterable[Entry]) -> Path:
     user_folder().mkdir(parents=True, exist_ok=True)
     with (user_folder() / ".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the system lets go of it if the process dies
-        path, _ = user_table(gpu)
+        path = user_table(gpu).path
         add(path, gpu.name, gpu.capability, entries)
     return path
 
 
-SHIPPED = Path(__file__).parent / "tables"
-
-
 @functools.cache
 def tables_for(gpu: str, capability: tuple[int, int]) -> list[Table]:
-    """This GPU's own table first, then the others of its architecture: an H200 gets the H100's."""
+    """List an architecture's shipped tables, this GPU's own first. An H200 gets the H100's."""
     tables = [read_table(path) for path in sorted(SHIPPED.glob("*.json"))]
     usable = [table for table in tables if table.capability == capability]
     return sorted(usable, key=lambda table: table.gpu != gpu)

@@ -1,4 +1,4 @@
-"""The search: prune, check, time, and time the leaders again."""
+"""The tuner's search: it prunes, checks and times the configs, then times the leaders again."""
 
 import math
 import statistics
@@ -49,19 +49,19 @@ class Workbench(Protocol):
     """Data for one problem, with its reference."""
 
     def check(self, kernel: str, config: triton.Config) -> str | None:
-        """Run on a poisoned output. Returns why the config cannot be used, or None."""
+        """Run on a poisoned output, and return why the config cannot be used, or None."""
 
     def timer(self, kernel: str, config: triton.Config) -> Timer | None:
-        """None where nothing can be timed."""
+        """Return the config's timer, or None where nothing can be timed."""
 
 
 class Pruner(Protocol):
-    """It raises TimeoutError once the deadline has passed."""
+    """It compiles the trials ahead, and raises TimeoutError once the deadline has passed."""
 
     def start(self, trials: Sequence[Trial], deadline: float) -> None: ...
 
     def objection(self, trial: Trial, deadline: float) -> str | None:
-        """Why the compiled config is not worth running, or None."""
+        """Return why the compiled config is not worth running, or None."""
 
 
 def search(
@@ -89,21 +89,20 @@ def search(
 
 
 def _final(trials: Sequence[Trial], bench: Workbench, deadline: float) -> None:
-    """Of many noisy times the least is a lucky one, so the leaders run again, side by side."""
+    """Time the leaders again, side by side, since the least of many noisy times is a lucky one."""
     timers: dict[int, Timer] = {}
     for kernel in dict.fromkeys(trial.kernel for trial in trials):
         ranked = sorted((t.ms, i) for i, t in enumerate(trials) if t.kernel == kernel and t.ms)
         for ms, index in ranked[:FINALISTS]:
             if ms <= WITHIN * ranked[0][0] and (timer := bench.timer(kernel, trials[index].config)):
                 timers[index] = timer
-    for index, ms in zip(
-        timers, _time_in_turn([*timers.values()], FINAL_RUNS, deadline), strict=True
-    ):
+    times = _time_in_turn([*timers.values()], FINAL_RUNS, deadline)
+    for index, ms in zip(timers, times, strict=True):
         trials[index].ms = ms
 
 
 def _time_in_turn(timers: Sequence[Timer], runs: int, deadline: float) -> list[float]:
-    """Medians. In turn, so that a drift of the GPU's clock falls on all alike."""
+    """Return median times. The timers take turns, so a drift of the clock falls on all alike."""
     times = [[timer()] for timer in timers]
     for done in range(1, runs):
         if time.monotonic() >= deadline:

@@ -4,7 +4,7 @@ import math
 
 import triton
 
-from triton_conv.autotune.cost_model import schedule
+from triton_conv.autotune.cost_model import per_thread, schedule
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Features, Rung, Space, scalar_cost, sums_at_most
 from triton_conv.autotune.rungs.gradients import wgrad_rung
@@ -55,7 +55,7 @@ def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
-    """A band multiplies its zeros too: that is the algorithm, so they count."""
+    """Count the work, with a banded matrix's zeros, since multiplying them is the algorithm."""
     if not takes_bands(problem, config):
         return scalar_cost(problem, config, prepared)
     flops = problem.flops // problem.S * INPUTS.value
@@ -64,7 +64,7 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
-    """The window's unrolled multiply-adds are far lighter than an iteration: count 16 as one."""
+    """Count the interpreter's effort. Sixteen of the window's multiply-adds count as one step."""
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
     if takes_bands(problem, config):
         programs = count_banded_programs(problem, rows, lanes)
@@ -80,6 +80,10 @@ def shared(config: triton.Config, problem: Problem) -> int:
     return config.kwargs["BANDED"] * config.num_stages * block * INPUTS.value * element
 
 
+def lanes_of_a_thread(config: triton.Config) -> int:
+    return max(per_thread(config.kwargs["BLOCK_LANES"], config), 1)
+
+
 def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
     last = problem.layout == "channels_last"
@@ -87,8 +91,8 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         load = cdiv(count_banded_programs(problem, rows, lanes), gpu.sms)
         stage = shared(config, problem) // config.num_stages
         outputs = problem.pixels * problem.K * problem.dtype.itemsize / gpu.sms
-        finishing = {"call": 1, "byte": 4 * outputs} if problem.phases else {}  # a second pass
-        return finishing | {
+        separate_epilogue = {"call": 1, "byte": 4 * outputs} if problem.phases else {}
+        return separate_epilogue | {
             "banded call": 1,
             "band byte": banded_bytes(problem) / gpu.sms,
             "staged byte": load * (rows + problem.R - 1) * stage,
@@ -96,7 +100,7 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         }
     rows = strip_rows(problem, rows)
     columns = cdiv(cdiv(count_lanes(problem, rows), lanes), gpu.sms) * lanes
-    each = max(lanes // (32 * config.num_warps), 1)  # lanes of a thread
+    each = lanes_of_a_thread(config)
     together = math.gcd(each, problem.K) if last and problem.C == problem.K else 1  # in one load
     column = min(problem.reach[-2] + (rows - 1) * problem.stride[-2], rows * problem.R)
     if problem.phases:  # each tap loads its own values, and each of them takes a mask
@@ -110,14 +114,12 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         "crowded multiply-add": columns * rows * problem.reduction * each * (column + rows) / 256,
         "program": columns / lanes,
         "crowded byte": problem.least_bytes / gpu.sms * each * (column + rows) / 256,
-        "instruction of a thread": each
-        * rows
-        * problem.reduction,  # what a lone program cannot overlap
+        "instruction of a thread": each * rows * problem.reduction,  # which nothing overlaps
     }
 
 
 def longest_sum(problem: Problem) -> int:
-    """The window compensates a long sum, but the kernel for transposed layers does not."""
+    """Limit only transposed layers, whose kernel does not compensate a long sum's rounding."""
     return problem.format.most_roundings if problem.phases else problem.reduction
 
 
@@ -147,12 +149,8 @@ def slices_are_short(problem: Problem, gpu: Gpu | None) -> str | None:
     return None
 
 
-def lanes_of_a_thread(config: triton.Config) -> int:
-    return max(config.kwargs["BLOCK_LANES"] // (32 * config.num_warps), 1)
-
-
 def live_words(config: triton.Config, problem: Problem) -> int:
-    """Count a thread's: for each lane its accumulators, a column of `dy`, and one of the input."""
+    """Count a thread's values: each lane has accumulators, a column of `dy`, and one of `x`."""
     tile = window_tile(problem, config)
     words = tile.filter_rows * (tile.filter_columns + 1) + tile.rows * (1 + problem.stride[-2])
     return lanes_of_a_thread(config) * words
@@ -166,13 +164,11 @@ def wgrad_cannot_implement(config: triton.Config, problem: Problem) -> str | Non
 
 def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     tile, work = window_tile(problem, config), window_work(problem, config, gpu.sms)
-    load, waves = schedule(
-        work.tiles * work.slices, config, 2 * live_words(config, problem) + 24, 0, gpu
-    )
+    registers = 2 * live_words(config, problem) + 24
+    load, waves = schedule(work.tiles * work.slices, config, registers, 0, gpu)
     lanes, taps = load * config.kwargs["BLOCK_LANES"], tile.filter_rows * tile.filter_columns
-    column = min(
-        (tile.rows - 1) * problem.stride[-2] + tile.filter_rows, tile.rows * tile.filter_rows
-    )
+    spanned_rows = (tile.rows - 1) * problem.stride[-2] + tile.filter_rows
+    column = min(spanned_rows, tile.rows * tile.filter_rows)
     vector = math.gcd(lanes_of_a_thread(config), tile.channels)
     return {
         "call": 1,
@@ -199,9 +195,7 @@ RUNG = Rung(
     "one channel a group: slide a window, or make the filter a banded matrix",
     "09_depthwise.md",
     conv_depthwise,
-    Space(
-        CONFIGS, lambda problem, gpu: depthwise_config(16, 256), cannot_implement, features, shared
-    ),
+    Space(CONFIGS, lambda *_: depthwise_config(16, 256), cannot_implement, features, shared),
     (one_channel_a_group,),
     cost,
     steps,

@@ -5,7 +5,7 @@ import math
 
 import triton
 
-from triton_conv.autotune.cost_model import schedule
+from triton_conv.autotune.cost_model import per_thread, schedule
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
     FP32_TENSORS,
@@ -28,7 +28,7 @@ from triton_conv.kernels.guard.launch import conv2d_fft_guarded, wgrad_fft_guard
 def fft_config(
     T: int, f: int, tiles: int, k: int, c: int, *, warps: int, stages: int
 ) -> triton.Config:
-    """The tile size, and the blocks, warps and stages of the GEMM over channels."""
+    """Make a config from the tile size T, and the settings of the GEMM over channels."""
     blocks = {"BLOCK_F": f, "BLOCK_TILES": tiles, "BLOCK_K": k, "BLOCK_C": c}
     return triton.Config({**blocks, "T": T}, num_warps=warps, num_stages=stages)
 
@@ -65,7 +65,7 @@ def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    """Time follows the traffic, so take the tile size with the smallest spectra."""
+    """Take the tile size with the smallest spectra, since time follows the memory traffic."""
     sizes = [T for T in tiling.TILE_SIZES if not tile_refusal(T, problem)]
     # The largest tile moves its words in pieces too small for full speed.
     T = min(sizes, key=lambda T: sum(tiling.spectrum_bytes(problem, T)) * (2 if T == 128 else 1))
@@ -87,13 +87,13 @@ def one_tile_fits(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def guard_fits(problem: Problem, gpu: Gpu | None) -> str | None:
-    """Its marks are for the whole batch. They follow the chunks in the workspace."""
+    """Check that the guard's marks for the whole batch fit. They reuse the chunks' workspace."""
     size = 2 * math.prod(checked_shape(problem))
     return over_workspace(size, "its guard") if size > problem.workspace_bytes else None
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
-    """In fp16 operations. Each product is three, and those over channels are TF32 at half speed."""
+    """Count fp16 operations: three for each product, and six in the TF32 GEMM over channels."""
     layout = tiling.cut_tiles(problem, T := config.kwargs["T"])
 
     def transform(rows: int, columns: int) -> int:
@@ -120,7 +120,7 @@ def gemm_work(problem: Problem, config: triton.Config) -> tuple[int, int]:
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
-    """One step for each plane that is transformed, and one for each iteration of the GEMM."""
+    """Count a step for each plane that is transformed, and one for each iteration of the GEMM."""
     layout = tiling.cut_tiles(problem, config.kwargs["T"])
     planes = sum(tiling.spectrum_bytes(problem, layout.T)) // (8 * layout.frequencies)
     programs, depth = gemm_work(problem, config)
@@ -128,14 +128,14 @@ def steps(problem: Problem, config: triton.Config) -> int:
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    """Count the GEMM's stages, and the parts of a wide dot's second operand."""
+    """Count the GEMM's stages, and the high and low parts of a wide MMA's second operand."""
     f, tiles, k, c = gemm_blocks(config)
     parts = 2 * (k if k < 64 <= tiles else tiles) if f == 1 else 0
     return 8 * f * c * ((config.num_stages - 1) * (tiles + k) + parts)
 
 
 def suits(config: triton.Config, gpu: Gpu) -> bool:
-    """Blackwell keeps a dot's operands in its tensor memory, which long iterations overflow."""
+    """Refuse a large BLOCK_C on Blackwell, where the operands would overflow tensor memory."""
     return gpu.capability[0] != 10 or config.kwargs["BLOCK_C"] <= 16
 
 
@@ -143,7 +143,7 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     f, tiles, k, c = gemm_blocks(config)
     layout = tiling.cut_tiles(problem, T := config.kwargs["T"])
     programs, depth = gemm_work(problem, config)
-    registers = 64 + 4 * f * tiles * k // (32 * config.num_warps)
+    registers = 64 + per_thread(4 * f * tiles * k, config)
     load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
     x, w, y = (size / gpu.sms for size in tiling.spectrum_bytes(problem, T))
     chunk = tiling.choose_chunk(problem, T)
@@ -161,7 +161,7 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
 
 
 def swapped_problem(problem: Problem, T: int) -> Problem:
-    """The weight's gradient of one chunk of images, as a forward problem."""
+    """Return the wgrad of one chunk of images, as a forward problem."""
     chunk = dataclasses.replace(problem, N=images_whose_tiles_fit(problem, T))
     return swapped(chunk, T)
 
@@ -174,7 +174,7 @@ def wgrad_cannot_implement(config: triton.Config, problem: Problem) -> str | Non
 
 
 def wgrad_default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    """The smallest tile that keeps half of its pixels, or else the largest that fits."""
+    """Take the smallest tile that keeps half of its pixels, or else the largest that fits."""
     sizes = [it.kwargs["T"] for it in CONFIGS if not wgrad_cannot_implement(it, problem)]
     T = next((T for T in sizes if 2 * max(problem.reach) <= T), sizes[-1])
     return config_for_tile(swapped_problem(problem, T), T)
@@ -186,10 +186,10 @@ def wgrad_fits(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def wgrad_cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
-    """The forward pass's, and each operand is written and read twice to be cut into tiles."""
+    """Add to fprop's cost that each operand is written and read twice, to cut it into tiles."""
     inner = swapped(problem, config.kwargs["T"])
-    flops, traffic, unit = cost(inner, config, False)
-    return Cost(flops, traffic + 4 * inner.least_bytes, unit)
+    fprop = cost(inner, config, prepared=False)
+    return fprop._replace(bytes=fprop.bytes + 4 * inner.least_bytes)
 
 
 def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
@@ -200,31 +200,33 @@ def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
     return {name: chunks * count for name, count in each.items()}
 
 
-RUNG: Rung = Rung(
+WGRAD = wgrad_rung(
+    "fft",
+    "a convolution with the output's gradient as its filter",
+    wgrad_fft,
+    Space(CONFIGS, wgrad_default, wgrad_cannot_implement, wgrad_features, shared, suits),
+    one_tile_fits,
+    wgrad_fits,
+    cost=wgrad_cost,
+    formats=FP32_TENSORS,
+    takes_any_layer=False,
+    accuracy="not guarded. Errors are relative to a whole tile",
+    guarded=wgrad_fft_guarded,
+    least_gain=1.5,
+)
+
+RUNG = Rung(
     "fft",
     "do less arithmetic: overlap-save FFT, transforms as `tl.dot`",
     "06_fft.md",
     conv2d_fft,
-    Space(CONFIGS, default, cannot_implement, features, shared, suits=suits),
+    Space(CONFIGS, default, cannot_implement, features, shared, suits),
     (needs_tf32, one_tile_fits),
     cost,
     steps,
     formats=FP32_TENSORS,
     prepare=transform_weight,
-    wgrad=wgrad_rung(
-        "fft",
-        "a convolution with the output's gradient as its filter",
-        wgrad_fft,
-        Space(CONFIGS, wgrad_default, wgrad_cannot_implement, wgrad_features, shared, suits=suits),
-        one_tile_fits,
-        wgrad_fits,
-        cost=wgrad_cost,
-        formats=FP32_TENSORS,
-        takes_any_layer=False,
-        accuracy="not guarded. Errors are relative to a whole tile",
-        guarded=wgrad_fft_guarded,
-        least_gain=1.5,
-    ),
+    wgrad=WGRAD,
     accuracy="not guarded. Errors are relative to a whole tile, so zeros and integers are inexact",
     guarded=conv2d_fft_guarded,
     auto_limits=(guard_fits,),

@@ -2,6 +2,7 @@
 
 import triton
 
+from triton_conv.autotune.configs import variants
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import FP32_TENSORS, Rung, Space, needs_tf32, over_workspace
 from triton_conv.autotune.rungs import fft
@@ -10,17 +11,12 @@ from triton_conv.kernels.fft_repair import launch as repair
 
 
 def repair_config(of_fft: triton.Config, parts: int) -> triton.Config:
-    """More parts cost more inverse transforms, and leave less to sum again."""
-    kwargs = {**of_fft.kwargs, "PARTS": parts}
-    return triton.Config(kwargs, num_warps=of_fft.num_warps, num_stages=of_fft.num_stages)
+    """Add PARTS to a config. More parts cost more inverse transforms, and leave less to redo."""
+    return variants(of_fft, "PARTS", parts)[0]
 
 
-CONFIGS = tuple(
-    repair_config(config, parts)
-    for config in fft.CONFIGS
-    if config.kwargs["T"] < 128
-    for parts in (1, 2, 4, 8)
-)
+FFT_CONFIGS = [config for config in fft.CONFIGS if config.kwargs["T"] < 128]
+CONFIGS = tuple(repair_config(config, parts) for config in FFT_CONFIGS for parts in (1, 2, 4, 8))
 
 
 def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
@@ -32,7 +28,7 @@ def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    """The share of outputs to sum again grows with the taps; only a long sum repays checkpoints."""
+    """Cut only a long reduction into parts, since the longer it is, the more outputs are redone."""
     parts = repair.count_parts(problem, 8 if problem.reduction > 2**15 else 1)
     if not repair.images_per_chunk(problem, parts):
         parts = 1
@@ -48,12 +44,12 @@ def one_image_fits(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
-    """The FFT in parts. The sums done again depend on the data, and are not counted."""
+    """Count the FFT in parts. The recomputed outputs depend on the data, and are left out."""
     parts = repair.count_parts(problem, config.kwargs["PARTS"])
-    flops, traffic, unit = fft.cost(repair.in_parts(problem, parts), config, False)
+    of_fft = fft.cost(repair.in_parts(problem, parts), config, prepared=False)
     outputs, weights = problem.pixels * problem.K, problem.K * problem.reduction
     copies = 3 if parts > 1 else 2  # the weight is read once, and written in each new order
-    return Cost(flops, traffic + 4 * ((parts + 1) * outputs + copies * weights), unit)
+    return of_fft._replace(bytes=of_fft.bytes + 4 * ((parts + 1) * outputs + copies * weights))
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
@@ -72,5 +68,5 @@ RUNG = Rung(
     steps,
     formats=FP32_TENSORS,
     accuracy=fft.RUNG.accuracy,
-    wgrad=fft.RUNG.wgrad,
+    wgrad=fft.WGRAD,
 )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import triton
 
+from triton_conv.autotune.configs import variants
 from triton_conv.autotune.cost_model import schedule
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Features, Limit, Rung, Space, gemm_config
@@ -23,24 +24,21 @@ from triton_conv.kernels.tensor_core.wgrad_split import bias_gradient
 LESSON = "10_backward.md"
 
 
-def with_programs(config: triton.Config, *programs: int) -> list[triton.Config]:
-    """Return the config with each number of programs. They all share one compiled kernel."""
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-    return [triton.Config(config.kwargs | {"PROGRAMS": it}, **options) for it in programs]
-
-
 def wgrad_configs(
     pixels: int, k: int, taps: int, *programs: int, warps: int, stages: int
 ) -> list[triton.Config]:
-    return with_programs(gemm_config(pixels, k, taps, warps=warps, stages=stages), *programs)
+    """Return a config for each number of programs. They all share one compiled kernel."""
+    return variants(gemm_config(pixels, k, taps, warps=warps, stages=stages), "PROGRAMS", *programs)
 
 
 class Work(NamedTuple):
     """How a config's programs fall on the busiest SM."""
 
-    load: int
+    blocks: Blocks
+    load: int  # programs
     waves: int
     iterations: int  # of each program
+    depth: int  # the pixels that all those programs reduce over
     features: Features  # those that every wgrad GEMM has
 
 
@@ -48,13 +46,13 @@ def work_of(
     problem: Problem, config: triton.Config, gpu: Gpu,
     blocks: Blocks, tiles: int, iterations: int, registers: int, shared: int,
 ) -> Work:  # fmt: skip
-    """`iterations` are those of one tile, in all of its slices together."""
+    """Schedule a wgrad GEMM. `iterations` are those of one tile, in all its split-K slices."""
     slices = count_pixel_slices(problem, config, tiles, gpu.sms, fewest_slices(problem))
     load, waves = schedule(tiles * slices, config, registers, shared, gpu)
     iterations = cdiv(iterations, slices)
     in_place = slices == 1 and (problem.layout == "channels_last" or problem.reduction == problem.C)
     partial_sums = 0 if in_place else (slices + 1) * problem.K * problem.reduction
-    return Work(load, waves, iterations, {
+    features = {
         "call": 1,
         "byte": problem.least_bytes / gpu.sms,
         "adding launch": not in_place,
@@ -62,7 +60,8 @@ def work_of(
         "stored accumulator": load * blocks.k * blocks.taps,
         "wave": waves,
         "iteration of a wave": waves * iterations,
-    })  # fmt: skip
+    }
+    return Work(blocks, load, waves, iterations, load * iterations * blocks.pixels, features)
 
 
 def wgrad_steps(problem: Problem, config: triton.Config) -> int:
@@ -74,8 +73,9 @@ def wgrad_steps(problem: Problem, config: triton.Config) -> int:
 def wgrad_rung(
     name: str, idea: str, launch: Callable[..., None], space: Space, *limits: Limit, **fields: Any
 ) -> Rung:
-    fields = {"takes_any_layer": True, "steps": wgrad_steps, "limits": limits, **fields}
-    return Rung(f"{name}_weight_gradient", idea, LESSON, launch, space, **fields)
+    """Make the wgrad rung that goes with the forward rung of this name."""
+    fields = {"takes_any_layer": True, "steps": wgrad_steps} | fields
+    return Rung(f"{name}_weight_gradient", idea, LESSON, launch, space, limits, **fields)
 
 
 (DIRECT,) = wgrad_configs(16, 64, 128, 4, warps=8, stages=2)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import triton
 from torch import Tensor
 
-from triton_conv.autotune.cost_model import schedule
+from triton_conv.autotune.cost_model import per_thread, schedule
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import FP32_TENSORS, Features, Rung, Space, gemm_config, sums_at_most
 from triton_conv.core.problem import Problem, cdiv
@@ -61,47 +61,39 @@ def search(
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
     """Take a tile no wider than the layer. Small filters and padding make the gather costly."""
     k = problem.K // problem.groups
+    pixels, block_k = (32, 128) if k > 64 else (64, 64) if k > 16 else (128, 16)
     along_pixels = problem.S % 8 == 0 and not problem.padded
-    if k > 64:
-        return gemm_config(32, 128, 16, warps=4, ALONG_PIXELS=along_pixels)
-    if k > 16:
-        return gemm_config(64, 64, 16, warps=4, ALONG_PIXELS=along_pixels)
-    return gemm_config(128, 16, 16, warps=4, ALONG_PIXELS=along_pixels)
+    return gemm_config(pixels, block_k, 16, warps=4, ALONG_PIXELS=along_pixels)
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    """Each stage holds one block of each operand. Older GPUs need less shared memory."""
+    """Count one block of each operand for each stage. Older GPUs need less than that."""
     blocks = blocks_of(config)
     return config.num_stages * (blocks.pixels + blocks.k) * blocks.taps * 4
 
 
 def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     pixels, k, taps = blocks_of(config)
-    accumulators = pixels * k // (32 * config.num_warps)  # of one thread
+    accumulators = per_thread(pixels * k, config)
     programs = count_programs(problem, pixels, k)
     load, waves = schedule(programs, config, 64 + 2 * accumulators, shared(config, problem), gpu)
-    steps = cdiv(problem.reduction, taps)
-    gathered = load * steps * pixels * taps
+    iterations = cdiv(problem.reduction, taps)
+    gathered = load * iterations * pixels * taps
     # A warp's loads follow a row of outputs or a filter row, and pay for each break in that run.
     along_pixels = config.kwargs["ALONG_PIXELS"] != (problem.layout == "channels_last")
+    breaks = min(problem.stride[1], 8) - 1 if along_pixels else 1 / problem.S
     return {
         "call": 1,
         # A wide stride leaves most of the input unread.
         "byte": min(problem.least_bytes / gpu.sms, 32 * gathered + 4 * load * pixels * k),
         "multiply-add": gathered * k,
-        "shared word": gathered
-        * k
-        / math.sqrt(accumulators),  # a thread's tile reuses what it reads
+        "shared word": gathered * k / math.sqrt(accumulators),  # a thread reuses what it reads
         "gathered word": gathered,
         "masked word": gathered * problem.padded,
-        "decoded tap": load * steps * taps * config.num_warps * along_pixels,
-        "uncoalesced word": gathered
-        * (min(problem.stride[1], 8) - 1 if along_pixels else 1 / problem.S),
+        "decoded tap": load * iterations * taps * config.num_warps * along_pixels,
+        "uncoalesced word": gathered * breaks,
         "output": load * pixels * k,
-        "iteration of a wave": waves
-        * steps
-        * taps
-        * accumulators,  # what a lone program cannot overlap
+        "iteration of a wave": waves * iterations * taps * accumulators,  # which nothing overlaps
     }
 
 

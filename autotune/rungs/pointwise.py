@@ -5,27 +5,20 @@ import math
 import torch
 import triton
 
-from triton_conv.autotune.cost_model import (
-    is_stored_in_rows,
-    schedule,
-    split_k_features,
-    with_spills,
-)
+from triton_conv.autotune import cost_model
+from triton_conv.autotune.configs import variants
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
     Features,
     Rung,
     Space,
-    all_of,
     gemm_config,
     needs_tf32,
     over_workspace,
     sums_at_most,
-    with_split_k,
 )
 from triton_conv.autotune.rungs.gradients import wgrad_configs, wgrad_rung, work_of
 from triton_conv.core.problem import Cost, Problem, cdiv
-from triton_conv.kernels.common.args import Blocks
 from triton_conv.kernels.common.rounding import most_iterations
 from triton_conv.kernels.common.split_k import count_slices
 from triton_conv.kernels.common.wgrad import count_weight_tiles, fewest_slices, slice_bytes
@@ -41,6 +34,7 @@ from triton_conv.kernels.pointwise.launch import (
 from triton_conv.kernels.pointwise.wgrad import wgrad_pointwise
 
 SECTOR_BYTES = 32
+ACCURACY = "a direct sum; in fp32 each operand has 22 bits, at any magnitude"
 
 
 def pointwise_config(
@@ -52,25 +46,21 @@ def pointwise_config(
 ANY_FORMAT = (
     pointwise_config(128, 64, 32, warps=4, stages=3),
     pointwise_config(128, 64, 32, warps=4, stages=3, packed=False),
-    *with_split_k(pointwise_config(64, 64, 32, warps=4, stages=3, packed=False), 4, 9, 18),
+    *variants(pointwise_config(64, 64, 32, warps=4, stages=3, packed=False), "SHARES", 1, 4, 9, 18),
 )
-FULL_WORDS = (
+FOR_32_BITS = (
     *ANY_FORMAT,
     pointwise_config(128, 64, 16, warps=4, stages=4),
     pointwise_config(64, 64, 32, warps=4, stages=2),
     pointwise_config(64, 128, 32, warps=4, stages=3),
 )
-HALVES = (*ANY_FORMAT, pointwise_config(128, 128, 64, warps=8, stages=3))
+FOR_16_BITS = (*ANY_FORMAT, pointwise_config(128, 128, 64, warps=8, stages=3))
 BY_FORMAT = {
-    "fp32": FULL_WORDS,
-    "tf32": (*FULL_WORDS, pointwise_config(128, 128, 32, warps=8, stages=3)),
-    "fp16": HALVES,
-    "bf16": HALVES,
+    "fp32": FOR_32_BITS,
+    "tf32": (*FOR_32_BITS, pointwise_config(128, 128, 32, warps=8, stages=3)),
+    "fp16": FOR_16_BITS,
+    "bf16": FOR_16_BITS,
 }
-
-
-def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    return ANY_FORMAT[0]
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
@@ -79,37 +69,34 @@ def shared(config: triton.Config, problem: Problem) -> int:
     return config.num_stages * rows * taps * problem.dtype.itemsize
 
 
-def count_tiles(problem: Problem, config: triton.Config) -> int:
-    pixels, k, _ = narrowed_blocks(problem, config)
-    return count_programs(problem, pixels, k)
-
-
 def steps(problem: Problem, config: triton.Config) -> int:
-    return count_tiles(problem, config) * cdiv(
-        problem.reduction, narrowed_blocks(problem, config).taps
-    )
+    blocks = narrowed_blocks(problem, config)
+    return count_programs(problem, blocks.pixels, blocks.k) * cdiv(problem.reduction, blocks.taps)
+
+
+def vector_width(elements: int, problem: Problem) -> int:
+    """Return the elements in one vectorized load of 16 bytes or less, from rows of this length."""
+    return math.gcd(elements, 16 // problem.dtype.itemsize)
 
 
 def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     pixels, k, taps = narrowed_blocks(problem, config)
     parts, fp32 = problem.format.parts, problem.dtype == torch.float32
     slices = count_slices(cdiv(problem.reduction, taps), problem, config)
-    steps, channels = cdiv(problem.reduction, taps) // slices, problem.C // problem.groups
-    scattered = is_stored_in_rows(problem) and pixels_in_a_load(problem) == 1
-    accumulators = parts * pixels * k // (32 * config.num_warps)
+    iterations, channels = cdiv(problem.reduction, taps) // slices, problem.C // problem.groups
+    scattered = cost_model.is_stored_in_rows(problem) and pixels_in_a_load(problem) == 1
+    accumulators = cost_model.per_thread(parts * pixels * k, config)
     registers = accumulators + (88 if scattered else 56)
-    programs = count_tiles(problem, config) * slices
-    load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
-    depth, last = load * steps * taps, problem.layout == "channels_last"
+    programs = count_programs(problem, pixels, k) * slices
+    load, waves = cost_model.schedule(programs, config, registers, shared(config, problem), gpu)
+    depth, last = load * iterations * taps, problem.layout == "channels_last"
     packs = config.kwargs["PACKED"] and (fp32 or not (last or problem.reduction == channels))
     # Words that one load takes: along the channels of a channels-last input, or else the pixels.
-    together = (
-        math.gcd(channels, 16 // problem.dtype.itemsize) if last else pixels_in_a_load(problem)
-    )
+    together = vector_width(channels, problem) if last else pixels_in_a_load(problem)
     ragged = channels % taps > 0 and channels < problem.reduction  # a block spans several taps
     apart = problem.stride[-1] * (problem.C if last else 1) * problem.dtype.itemsize  # two pixels
     return {
-        **split_k_features(problem, gpu, slices),
+        **cost_model.split_k_features(problem, gpu, slices),
         "call": 1,
         "earlier launch": packs,
         "packed weight": problem.K * problem.reduction * packs / gpu.sms,
@@ -118,46 +105,41 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         "load": depth * pixels / together,
         "byte between loads": depth * pixels * (together == 1) * min(apart, SECTOR_BYTES),
         "lone output": load * pixels * k * (load == waves),
-        "decoded tap": depth * pixels * (ragged and steps > MOST_UNROLLED_ITERATIONS),
-        "weight load": depth
-        * k
-        * parts
-        / math.gcd(problem.reduction, 16 // problem.dtype.itemsize),
-        "iteration of a warp": load * steps * config.num_warps,
+        "decoded tap": depth * pixels * (ragged and iterations > MOST_UNROLLED_ITERATIONS),
+        "weight load": depth * k * parts / vector_width(problem.reduction, problem),
+        "iteration of a warp": load * iterations * config.num_warps,
         "weight split in the loop": depth * k * parts * (fp32 and not packs),
         "output": load * pixels * k,
         "scattered output": load * pixels * k * scattered,
-        "iteration of a wave": waves * steps,
+        "iteration of a wave": waves * iterations,
     }
 
 
 def longest_sum(problem: Problem) -> int:
-    """It holds for any config. Each iteration is one addition outside the tensor cores."""
+    """Return a limit for every config. Each iteration's promotion rounds the accumulator once."""
     narrowest = min(config.kwargs["BLOCK_TAPS"] for config in BY_FORMAT[problem.number_format])
     return most_iterations(problem, narrowest, additions=1) * narrowest
 
 
 WGRAD_SMALL = wgrad_configs(32, 64, 64, 4, 2, warps=4, stages=3)
-WGRAD_FULL_WORDS = (*WGRAD_SMALL, *wgrad_configs(32, 64, 128, 2, 4, warps=4, stages=3))
-WGRAD_HALVES = (
+WGRAD_32_BITS = (*WGRAD_SMALL, *wgrad_configs(32, 64, 128, 2, 4, warps=4, stages=3))
+WGRAD_16_BITS = (
     *wgrad_configs(64, 64, 64, 4, 2, warps=4, stages=3),
     *wgrad_configs(64, 128, 128, 1, 2, warps=8, stages=3),
 )
 WGRAD_BY_FORMAT = {
-    "fp32": (*WGRAD_FULL_WORDS, *wgrad_configs(32, 128, 128, 1, 2, warps=8, stages=3)),
-    "tf32": (*WGRAD_FULL_WORDS, *wgrad_configs(32, 256, 128, 1, 2, warps=8, stages=3)),
-    "fp16": WGRAD_HALVES,
-    "bf16": WGRAD_HALVES,
+    "fp32": (*WGRAD_32_BITS, *wgrad_configs(32, 128, 128, 1, 2, warps=8, stages=3)),
+    "tf32": (*WGRAD_32_BITS, *wgrad_configs(32, 256, 128, 1, 2, warps=8, stages=3)),
+    "fp16": WGRAD_16_BITS,
+    "bf16": WGRAD_16_BITS,
 }
 
 
 def slices_fit(problem: Problem, gpu: Gpu | None) -> str | None:
     size = (count := fewest_slices(problem)) * slice_bytes(problem)
-    return (
-        over_workspace(size, "its partial sums")
-        if count > 1 and size > problem.workspace_bytes
-        else None
-    )
+    if count > 1 and size > problem.workspace_bytes:
+        return over_workspace(size, "its partial sums")
+    return None
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
@@ -173,23 +155,20 @@ def wgrad_shared(config: triton.Config, problem: Problem) -> int:
 
 
 def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
-    pixels, k, taps = narrowed_blocks(problem, config, least_k=16)
+    pixels, k, taps = blocks = narrowed_blocks(problem, config, least_k=16)
     parts, fp32 = problem.format.parts, problem.dtype == torch.float32
     last, widest = problem.layout == "channels_last", 16 // problem.dtype.itemsize
     # Words that one load takes: along the channels of channels-last tensors, or else the pixels.
     x_vector, dy_vector = (
-        math.gcd(it // problem.groups, widest) if last else pixels_in_a_load(problem)
+        vector_width(it // problem.groups, problem) if last else pixels_in_a_load(problem)
         for it in (problem.C, problem.K)
     )
-    registers = parts * k * taps // (32 * config.num_warps) + (96 if x_vector > 1 else 160)
-    tiles = count_weight_tiles(
-        problem, problem.C // problem.groups, blocks := Blocks(pixels, k, taps)
-    )
+    registers = cost_model.per_thread(parts * k * taps, config) + (96 if x_vector > 1 else 160)
+    tiles = count_weight_tiles(problem, problem.C // problem.groups, blocks)
     iterations, shared_bytes = cdiv(problem.pixels, pixels), wgrad_shared(config, problem)
     work = work_of(problem, config, gpu, blocks, tiles, iterations, registers, shared_bytes)
     lone_loads = work.waves * work.iterations * (k + taps) / config.num_warps
-    depth = work.load * work.iterations * pixels
-    apart = problem.stride[-1] * (problem.C if last else 1)
+    depth, apart = work.depth, problem.stride[-1] * (problem.C if last else 1)
     found = work.features | {
         "multiply-add": depth * k * taps * problem.format.mmas * (1 + fp32),
         "input load": depth * taps / x_vector,
@@ -202,27 +181,20 @@ def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
         "decoded layer": depth * taps * (not is_one_by_one(problem) and problem.rank == 3),
         "lone load of a thread": lone_loads * (x_vector == 1),
     }
-    gathers_words = fp32 and not (
-        is_one_by_one(problem) and x_vector > 1
-    )  # each has its own address
-    return with_spills(found, config, gpu, k * taps, most=32 if gathers_words else 64)
+    # A gathered word has an address of its own, which takes registers from the accumulators.
+    gathers_words = fp32 and not (is_one_by_one(problem) and x_vector > 1)
+    return cost_model.with_spills(found, config, gpu, k * taps, most=32 if gathers_words else 64)
 
 
 WGRAD = wgrad_rung(
     "pointwise",
     "one pass: round or split both operands in registers",
     wgrad_pointwise,
-    Space(
-        all_of(WGRAD_BY_FORMAT),
-        lambda *_: WGRAD_SMALL[0],
-        features=wgrad_features,
-        shared=wgrad_shared,
-        by_format=WGRAD_BY_FORMAT,
-    ),
+    Space.of_formats(WGRAD_BY_FORMAT, features=wgrad_features, shared=wgrad_shared),
     needs_tf32,
     slices_fit,
     cost=cost,
-    accuracy="a direct sum; in fp32 each operand has 22 bits, at any magnitude",
+    accuracy=ACCURACY,
 )
 
 
@@ -231,14 +203,14 @@ RUNG = Rung(
     "a layer that is bound by memory: split in registers, touch each byte once",
     "13_memory_bound.md",
     conv_pointwise,
-    Space(all_of(BY_FORMAT), default, features=features, shared=shared, by_format=BY_FORMAT),
+    Space.of_formats(BY_FORMAT, features=features, shared=shared),
     (needs_tf32,),
     cost,
     steps,
     takes_any_layer=True,
     prepare=pack_filters,
     wgrad=WGRAD,
-    accuracy="a direct sum; in fp32 each operand has 22 bits, at any magnitude",
+    accuracy=ACCURACY,
     auto_limits=(sums_at_most(longest_sum),),
     passes_leaderboard=False,
 )

@@ -7,7 +7,7 @@ A config's blocks are the phases along each axis. TRANSFORM says whether the inn
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import triton
 
@@ -90,31 +90,44 @@ def is_just_too_long(problem: Problem, gpu: Gpu | None) -> bool:
     )
 
 
+class Delegate(NamedTuple):
+    """The rung that runs an inner problem."""
+
+    rung: Rung
+    config: triton.Config
+    ms: float  # as predicted
+
+
 @functools.lru_cache(4096)
-def best_for(inner: Problem, transform: bool, gpu: Gpu | None) -> tuple[Rung, triton.Config, float]:
-    """Return the rung and the config for an inner problem, and its predicted nanoseconds."""
-    rungs = [
-        in_pass(it, inner) for it in ((fft.RUNG,) if transform else (tensor_core.RUNG, tma.RUNG))
-    ]
+def best_for(inner: Problem, transform: bool, gpu: Gpu | None) -> Delegate:
+    """Choose the rung and the config for an inner problem."""
+    rung = general_rung(inner, transform)
     if not gpu:
-        return rungs[0], rungs[0].space.default(inner, gpu), math.nan
-    able = [rungs[0], *(it for it in rungs[1:] if not it.refusal(inner, gpu))]
-    able = [it for it in able if it is rungs[0] or it.suits_auto(inner, gpu)]
-    (ms, config), rung = min(
-        ((select.predict(it, inner, gpu), it) for it in able), key=lambda it: it[0][0]
-    )
-    return rung, config, ms * 1e6
+        return Delegate(rung, rung.space.default(inner, gpu), math.nan)
+    ms, config = select.predict(rung, inner, gpu)
+    rival = tma.WGRAD if inner.pass_ == "weight_gradient" else tma.RUNG
+    if not (transform or rival.refusal(inner, gpu)) and rival.suits_auto(inner, gpu):
+        with_tma = select.predict(rival, inner, gpu)
+        if with_tma.ms < ms:
+            return Delegate(rival, with_tma.config, with_tma.ms)
+    return Delegate(rung, config, ms)
 
 
-def in_pass(rung: Rung, problem: Problem) -> Rung:
-    assert rung.wgrad
-    return rung.wgrad if problem.pass_ == "weight_gradient" else rung
+def general_rung(inner: Problem, transform: bool) -> Rung:
+    """Return the rung that every inner problem must suit: `fft` or `tensor_core`."""
+    if inner.pass_ == "weight_gradient":
+        return fft.WGRAD if transform else tensor_core.WGRAD
+    return fft.RUNG if transform else tensor_core.RUNG
 
 
-def inner_rung(gpu: Gpu | None, inner: Problem, transform: bool) -> Callable[..., None]:
-    """A transform always runs under its guard here."""
-    rung, config, _ = best_for(inner, transform, gpu)
-    return functools.partial(rung.guarded or rung.on(gpu).launch, config=config)
+def with_inner_rungs(launch: Callable[..., None], gpu: Gpu | None) -> Callable[..., None]:
+    """Give a launcher its choice of rungs for a GPU. A transform always runs under its guard."""
+
+    def inner_rung(inner: Problem, transform: bool) -> Callable[..., None]:
+        best = best_for(inner, transform, gpu)
+        return functools.partial(best.rung.guarded or best.rung.on(gpu).launch, config=best.config)
+
+    return functools.partial(launch, inner_rung=inner_rung)
 
 
 def first_inner(problem: Problem, config: triton.Config) -> tuple[Problem, int]:
@@ -140,8 +153,8 @@ def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
         return over_workspace(4 * size, "its Toeplitz matrices")
     if not blocks.piece_size(problem, config):
         return "one block's phases need more than TRITON_CONV_WORKSPACE_MB allows"
-    inner = first_inner(problem, config)[0]
-    rung = in_pass(fft.RUNG if config.kwargs["TRANSFORM"] else tensor_core.RUNG, inner)
+    inner, _ = first_inner(problem, config)
+    rung = general_rung(inner, config.kwargs["TRANSFORM"])
     reason = rung.refusal(inner)
     return f"for its inner problem, {rung.name} {reason}" if reason not in (None, NO_BF16) else None
 
@@ -180,29 +193,25 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
         transforms = filters + signals.count_pairs(problem) * (filters // problem.K + 1)
         flops = transforms * 5 * points * int(math.log2(points))
         return Cost(flops, problem.least_bytes + 2 * 8 * points * filters)
-    if config.kwargs["ON_CHIP"]:  # three TF32 products are as long as six in fp16
-        return Cost(
-            problem.flops * (6 if problem.dtype.itemsize == 4 else 1), problem.least_bytes, "fp16"
-        )
+    if config.kwargs["ON_CHIP"]:  # three TF32 MMAs take as long as six in fp16
+        flops = problem.flops * (6 if problem.dtype.itemsize == 4 else 1)
+        return Cost(flops, problem.least_bytes, "fp16")
     inner, pieces = first_inner(problem, config)
-    rung, inner_config, _ = best_for(inner, transform := config.kwargs["TRANSFORM"], None)
-    flops, traffic, unit = rung.cost(inner, inner_config, False)
-    # The inner operands are written once. A direct rung stores its result in place.
-    traffic += inner.least_bytes - 2 * (not transform and problem.rank == 2) * output_bytes(inner)
-    return Cost(pieces * flops, problem.least_bytes + pieces * traffic, unit)
-
-
-def output_bytes(inner: Problem) -> int:
-    return math.prod(inner.output_shape) * inner.dtype.itemsize * (inner.pass_ == "forward")
+    best = best_for(inner, transform := config.kwargs["TRANSFORM"], None)
+    each = best.rung.cost(inner, best.config, False)
+    traffic = each.bytes + inner.least_bytes  # the inner operands are written once
+    if inner.pass_ == "forward" and problem.rank == 2 and not transform:  # y is stored in place
+        traffic -= 2 * math.prod(inner.output_shape) * inner.dtype.itemsize
+    return Cost(pieces * each.flops, problem.least_bytes + pieces * traffic, each.unit)
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
     if not config.kwargs["ON_CHIP"]:
         inner, pieces = first_inner(problem, config)
-        rung, inner_config, _ = best_for(inner, config.kwargs["TRANSFORM"], None)
-        return pieces * rung.steps(inner, inner_config)
+        best = best_for(inner, config.kwargs["TRANSFORM"], None)
+        return pieces * best.rung.steps(inner, best.config)
     C = problem.C // problem.groups
-    if config.kwargs["TRANSFORM"]:  # a transform is about as many operations as 20 products
+    if config.kwargs["TRANSFORM"]:  # a transform is about as many operations as 20 iterations
         return 20 * signals.count_pairs(problem) * (C * signals.count_pieces(problem) + 1)
     return recompute.grid_for(problem, 1, True).tiles * tiles.count_segmented_iterations(problem)
 
@@ -215,7 +224,7 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         way = "transform" if config.kwargs["TRANSFORM"] else "direct sum"
         return found | {
             f"piece, {way}": pieces,
-            f"inner nanosecond, {way}": pieces * best_for(inner, way == "transform", gpu)[2],
+            f"inner nanosecond, {way}": pieces * best_for(inner, way == "transform", gpu).ms * 1e6,
             f"shuffled byte, {way}": pieces * blocks.shuffled_bytes(inner) * each,
             "Toeplitz weight": inner.K * inner.reduction * each,
         }
@@ -233,40 +242,35 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     return found | {"iteration": load * depth, "iteration of a wave": cdiv(load, 8) * depth}
 
 
-def launchers(launch: Callable[..., None]) -> dict[str, Any]:
-    def launcher_for(gpu: Gpu | None) -> Callable[..., None]:
-        return functools.partial(launch, inner_rung=functools.partial(inner_rung, gpu))
-
-    return {"launch": launcher_for(None), "launcher_for": launcher_for}
-
-
 GUARDED_TRANSFORMS = "its transforms are guarded: unsafe data is summed directly"
 LIMITS = needs_tf32, no_split_on_amd, few_channels, long_filter, within_limit
-RUNG: Rung = Rung(
+CONFIGS = GEMM_ON_CHIP, TRANSFORM_ON_CHIP, *BY_PHASES
+
+WGRAD = wgrad_rung(
+    "polyphase",
+    "the inner weight's gradient, summed along its diagonals",
+    with_inner_rungs(wgrad_polyphase, None),
+    Space(BY_PHASES, wgrad_default, cannot_implement, features, largest_side=LARGEST_SIDE),
+    *LIMITS,
+    wgrad_fits,
+    cost=cost,
+    steps=steps,
+    accuracy=GUARDED_TRANSFORMS,
+    launcher_for=functools.partial(with_inner_rungs, wgrad_polyphase),
+)
+
+RUNG = Rung(
     "polyphase",
     "a long filter on few channels is a short one on many",
     "14_polyphase.md",
-    **launchers(conv_polyphase),
-    space=Space(
-        (GEMM_ON_CHIP, TRANSFORM_ON_CHIP, *BY_PHASES), default, cannot_implement, features,
-        largest_side=LARGEST_SIDE,
-    ),
-    limits=LIMITS,
-    cost=cost,
-    steps=steps,
+    with_inner_rungs(conv_polyphase, None),
+    Space(CONFIGS, default, cannot_implement, features, largest_side=LARGEST_SIDE),
+    LIMITS,
+    cost,
+    steps,
     takes_any_layer=True,
-    wgrad=wgrad_rung(
-        "polyphase",
-        "the inner weight's gradient, summed along its diagonals",
-        space=Space(
-            BY_PHASES, wgrad_default, cannot_implement, features, largest_side=LARGEST_SIDE
-        ),
-        limits=(*LIMITS, wgrad_fits),
-        cost=cost,
-        steps=steps,
-        accuracy=GUARDED_TRANSFORMS,
-        **launchers(wgrad_polyphase),
-    ),
+    wgrad=WGRAD,
     accuracy=GUARDED_TRANSFORMS,
+    launcher_for=functools.partial(with_inner_rungs, conv_polyphase),
     passes_leaderboard=False,
-)  # fmt: skip
+)

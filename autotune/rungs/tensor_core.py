@@ -1,22 +1,23 @@
 """The configs, limits and costs of `tensor_core`: fprop first, then wgrad."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 import triton
 
-from triton_conv.autotune.cost_model import is_stored_in_rows, schedule, with_spills
+from triton_conv.autotune.cost_model import is_stored_in_rows, per_thread, schedule, with_spills
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
     Features,
     Rung,
     Space,
-    all_of,
     gemm_config,
     no_split_on_amd,
     over_workspace,
 )
-from triton_conv.autotune.rungs.gradients import wgrad_configs, wgrad_rung, work_of
+from triton_conv.autotune.rungs.gradients import Work, wgrad_configs, wgrad_rung, work_of
 from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.common.weights import folded
 from triton_conv.kernels.common.wgrad import count_weight_tiles
@@ -31,6 +32,7 @@ from triton_conv.kernels.tensor_core.launch import (
 )
 from triton_conv.kernels.tensor_core.split import is_narrow, stored_channels
 from triton_conv.kernels.tensor_core.wgrad import (
+    SplitGemm,
     gathering_gemm,
     images_that_fit,
     padded_inputs,
@@ -51,18 +53,18 @@ CONFIGS = (
     gemm_config(64, 32, 64, warps=4, stages=4),
     gemm_config(128, 32, 32, warps=4, stages=3),
     gemm_config(128, 16, 32, warps=4, stages=3),
-    # For operands in one part.
+    # For the formats with no low part, which need half the registers and shared memory.
     gemm_config(128, 64, 64, warps=4, stages=3),
     gemm_config(128, 128, 64, warps=4, stages=3),
     gemm_config(128, 128, 64, warps=4, stages=5),
     gemm_config(256, 128, 64, warps=8, stages=4),
     gemm_config(128, 128, 128, warps=8, stages=3),
 )
-MOST_LIVE_WORDS = 160  # of a thread: its accumulators, and its part of a block of the input
+MOST_LIVE_WORDS = 160  # of a thread: its accumulators, and its piece of a block of the input
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    """Small enough for the 99 KiB of shared memory that every supported GPU has."""
+    """Take a config that fits the 99 KiB of shared memory that every supported GPU has."""
     k = problem.K // problem.groups
     if gpu and not gpu.has_tf32:  # on a T4, Triton multiplies in registers, and a large tile spills
         return gemm_config(64, 32, 16, warps=4, stages=2)
@@ -74,9 +76,7 @@ def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
 
 
 def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
-    accumulators = (
-        config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
-    )
+    accumulators = per_thread(config.kwargs["BLOCK_PIXELS"] * config.kwargs["BLOCK_K"], config)
     if problem.format.parts == 2 and accumulators > MOST_PROMOTED:
         return f"promotion needs 2 x {accumulators} accumulators, too many for a thread's registers"
     return row_refusal(config, problem)
@@ -105,7 +105,7 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    """Each stage holds a block of each operand. Before Hopper, there is one stage less."""
+    """Count a block of each operand for each stage. Before Hopper, there is one stage less."""
     pixels, k, taps = fitted_blocks(problem, config)
     part_bytes = problem.format.operand_bytes
     input_bytes = 4 if is_narrow(problem, config) else part_bytes
@@ -132,13 +132,13 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     problem = folded(layer, config)
     pixels, k, taps = fitted_blocks(problem, config)
     parts, scaled = problem.format.parts, problem.format.scaled
-    accumulators = (1 + scaled) * pixels * k // (32 * config.num_warps)
+    accumulators = per_thread((1 + scaled) * pixels * k, config)
     programs = count_programs(problem, pixels, k)
     load, waves = schedule(programs, config, 96 + accumulators, shared(config, problem), gpu)
     channels = stored_channels(problem, config)
-    steps = cdiv(channels * problem.filter_taps, taps)
-    depth = load * steps * taps
-    spills = parts > 1 and accumulators + pixels * taps // (32 * config.num_warps) > MOST_LIVE_WORDS
+    iterations = cdiv(channels * problem.filter_taps, taps)
+    depth = load * iterations * taps
+    spills = parts > 1 and accumulators + per_thread(pixels * taps, config) > MOST_LIVE_WORDS
     found = split_features(config, layer, gpu) | {
         f"multiply-add, parts={parts}": depth * pixels * k,
         "multiply-add that spills": depth * pixels * k * spills,
@@ -147,11 +147,11 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
         "masked word": depth * pixels * problem.padded,
         "uncoalesced word": depth * pixels * parts / math.gcd(channels, taps),
         "weight word": depth * k * parts,
-        "scaled accumulator": load * steps * pixels * k * scaled,
+        "scaled accumulator": load * iterations * pixels * k * scaled,
         "scattered output": load * pixels * k * is_stored_in_rows(problem),
         "lone output": load * pixels * k * (load == waves),  # with no other program to overlap it
-        "iteration of a wave": waves * steps,
-        "iteration with two stages": waves * steps * (config.num_stages == 2),
+        "iteration of a wave": waves * iterations,
+        "iteration with two stages": waves * iterations * (config.num_stages == 2),
     }
     # With `mma.sync`, a third stage of long iterations also takes registers for its pointers.
     is_deep = gpu.uses_mma_sync and config.num_stages > 2 and taps > 32
@@ -160,8 +160,7 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
 
 
 WGRAD_SMALL = wgrad_configs(64, 64, 64, 2, 4, warps=4, stages=3)
-# Half the pixels an iteration, for `mma.sync`, which needs both parts of both operands in
-# registers.
+# `mma.sync` needs both parts of both operands in registers, so these take half as many pixels.
 SHORT_ITERATIONS = wgrad_configs(32, 64, 64, 2, 4, warps=4, stages=3)
 ONE_PART = (
     *WGRAD_SMALL,
@@ -202,44 +201,51 @@ def wgrad_cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     return Cost(problem.format.mmas * problem.flops, traffic, "fp16")
 
 
-def wgrad_shared(config: triton.Config, problem: Problem) -> int:
-    pixels, k, taps = gathering_gemm(with_merged_groups(problem), config).blocks
-    return config.num_stages * pixels * (k + taps) * problem.format.operand_bytes
-
-
 def wgrad_suits(config: triton.Config, gpu: Gpu) -> bool:
     return gpu.uses_mma_sync or config not in SHORT_ITERATIONS
 
 
-def wgrad_split_features(problem: Problem, gpu: Gpu) -> Features:
-    """Count what comes before wgrad's GEMM, in this rung and in `tma`."""
-    scaled, words = problem.format.scaled, operand_words(problem) / gpu.sms
-    repacked = problem.layout != "channels_last"
-    return {
+# This rung and `tma` have the same wgrad, apart from its GEMM.
+GemmFor = Callable[[Problem, triton.Config], SplitGemm]
+
+
+def wgrad_shared(gemm_for: GemmFor, config: triton.Config, problem: Problem) -> int:
+    pixels, k, taps = gemm_for(with_merged_groups(problem), config).blocks
+    return config.num_stages * pixels * (k + taps) * problem.format.operand_bytes
+
+
+def wgrad_work(
+    gemm_for: GemmFor, config: triton.Config, problem: Problem, gpu: Gpu, other_registers: int
+) -> Work:
+    """Schedule the GEMM, and count its multiply-adds and the splitting that comes before it."""
+    wide, parts, scaled = with_merged_groups(problem), problem.format.parts, problem.format.scaled
+    gemm = gemm_for(wide, config)
+    tile, room = gemm.blocks.k * gemm.blocks.taps, wgrad_shared(gemm_for, config, problem)
+    registers = per_thread(problem.format.mmas * tile, config) + other_registers
+    tiles = count_weight_tiles(wide, padded_inputs(wide), gemm.blocks)
+    work = work_of(problem, config, gpu, gemm.blocks, tiles, gemm.boxes, registers, room)
+    words = operand_words(problem) / gpu.sms
+    own = {
         "scaled call": scaled,
         "scaled word": words * scaled,
-        "second part": words * (problem.format.parts - 1),
-        "repacked word": words * (repacked and not scaled),
+        "second part": words * (parts - 1),
+        "repacked word": words * (problem.layout != "channels_last" and not scaled),
+        f"multiply-add, parts={parts}": work.depth * tile,
     }
+    return work._replace(features=work.features | own)
 
 
 def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
-    wide, parts = with_merged_groups(problem), problem.format.parts
-    gemm = gathering_gemm(wide, config)
-    pixels, k, taps = gemm.blocks
-    registers = problem.format.mmas * k * taps // (32 * config.num_warps) + 64
-    tiles = count_weight_tiles(wide, padded_inputs(wide), gemm.blocks)
-    room = wgrad_shared(config, problem)
-    work = work_of(problem, config, gpu, gemm.blocks, tiles, gemm.boxes, registers, room)
-    depth = work.load * work.iterations * pixels
-    found = work.features | wgrad_split_features(problem, gpu) | {
-        f"multiply-add, parts={parts}": depth * k * taps,
+    work = wgrad_work(gathering_gemm, config, problem, gpu, other_registers=64)
+    (pixels, k, taps), parts, depth = work.blocks, problem.format.parts, work.depth
+    channels = padded_inputs(with_merged_groups(problem))
+    found = work.features | {
         "input word": depth * taps * parts,
         "masked word": depth * taps * problem.padded,
-        "uncoalesced word": depth * taps * parts / math.gcd(padded_inputs(wide), 64),
+        "uncoalesced word": depth * taps * parts / math.gcd(channels, 64),
         "gradient word": depth * k * parts,
         "decoded coordinate": depth * problem.rank,
-    }  # fmt: skip
+    }
     in_two_parts = 16 if gpu.uses_mma_sync and pixels * taps > 32 * 64 else 32
     return with_spills(found, config, gpu, k * taps, most=in_two_parts if parts > 1 else 64)
 
@@ -248,12 +254,11 @@ WGRAD = wgrad_rung(
     "tensor_core",
     "split operands, with a scale for each channel",
     wgrad_tensor_core,
-    Space(
-        all_of(WGRAD_BY_FORMAT),
-        wgrad_default,
+    Space.of_formats(
+        WGRAD_BY_FORMAT,
+        default=wgrad_default,
         features=wgrad_features,
-        shared=wgrad_shared,
-        by_format=WGRAD_BY_FORMAT,
+        shared=functools.partial(wgrad_shared, gathering_gemm),
         suits=wgrad_suits,
     ),
     no_split_on_amd,

@@ -7,30 +7,27 @@ from collections.abc import Callable
 import torch
 import triton
 
-from triton_conv.autotune.cost_model import is_stored_in_rows, split_k_features, with_spills
+from triton_conv.autotune import cost_model
+from triton_conv.autotune.configs import variants
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
     Features,
     Rung,
     Space,
-    all_of,
     gemm_config,
-    needs_hopper,
     stride_divides_row,
     sums_at_most,
-    with_split_k,
 )
 from triton_conv.autotune.rungs import tensor_core
-from triton_conv.autotune.rungs.gradients import wgrad_rung, with_programs, work_of
+from triton_conv.autotune.rungs.gradients import wgrad_rung
 from triton_conv.core.formats import FORMATS
 from triton_conv.core.problem import Problem, cdiv
-from triton_conv.kernels.common.args import blocks_of
+from triton_conv.kernels.common.args import Blocks, blocks_of
 from triton_conv.kernels.common.rounding import most_iterations
 from triton_conv.kernels.common.weights import folded
-from triton_conv.kernels.common.wgrad import count_weight_tiles
 from triton_conv.kernels.tensor_core.launch import prepare_split_weight
 from triton_conv.kernels.tensor_core.split import SHORTEST_DOT
-from triton_conv.kernels.tensor_core.wgrad import padded_inputs, with_merged_groups
+from triton_conv.kernels.tensor_core.wgrad import with_merged_groups
 from triton_conv.kernels.tma.launch import (
     STORE_BYTES,
     WIDEST_BOX,
@@ -49,12 +46,17 @@ from triton_conv.kernels.tma.wgrad import tma_gemm, wgrad_tma
 
 MOST_ACCUMULATORS = 128  # of a thread
 
-
 tma_config = functools.partial(gemm_config, SHARES=1)
-
-
-SMALL = with_split_k(tma_config(64, 64, 64, warps=4, stages=4), 3, 9)
-TWO_AT_ONCE = with_split_k(tma_config(128, 128, 64, warps=4, stages=3), 3)
+SMALL = variants(tma_config(64, 64, 64, warps=4, stages=4), "SHARES", 1, 3, 9)
+TWO_AT_ONCE = variants(tma_config(128, 128, 64, warps=4, stages=3), "SHARES", 1, 3)
+FOR_16_BITS = (
+    *SMALL,
+    *TWO_AT_ONCE,
+    *variants(tma_config(256, 128, 64, warps=8, stages=4), "SHARES", 1, 2, 3, 4),
+    tma_config(256, 64, 64, warps=4, stages=2),
+    tma_config(128, 128, 64, warps=8, stages=5),
+    tma_config(128, 64, 64, warps=4, stages=3),
+)
 BY_FORMAT = {
     "fp32": (
         *SMALL,
@@ -67,32 +69,29 @@ BY_FORMAT = {
         tma_config(256, 64, 64, warps=8, stages=3, registers=128),
         tma_config(128, 64, 64, warps=4, stages=4),
     ),
-    **dict.fromkeys(
-        ("fp16", "bf16"),
-        (
-            *SMALL,
-            *TWO_AT_ONCE,
-            *with_split_k(tma_config(256, 128, 64, warps=8, stages=4), 2, 3, 4),
-            tma_config(256, 64, 64, warps=4, stages=2),
-            tma_config(128, 128, 64, warps=8, stages=5),
-            tma_config(128, 64, 64, warps=4, stages=3),
-        ),
-    ),
+    **dict.fromkeys(("fp16", "bf16"), FOR_16_BITS),
 }
 
 
-def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    return SMALL[0]
+def needs_hopper(problem: Problem, gpu: Gpu | None) -> str | None:
+    if gpu and (gpu.amd or gpu.capability < (9, 0)):
+        return f"needs the TMA of NVIDIA's Hopper or later, which the {gpu.name} lacks"
+    return None
+
+
+def blocks_refusal(blocks: Blocks, accumulators: int, most: int) -> str | None:
+    """Check a GEMM's blocks against TMA's limit, and a thread's accumulators against `most`."""
+    if max(blocks) > WIDEST_BOX:
+        return f"no side of a box may be over {WIDEST_BOX}"
+    if accumulators > most:
+        return f"{accumulators} accumulators do not fit a thread's registers"
+    return None
 
 
 def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
-    pixels, k, taps = blocks_of(config)
-    if max(pixels, k, taps) > WIDEST_BOX:
-        return f"no side of a box may be over {WIDEST_BOX}"
-    accumulators = pixels * k * problem.format.parts // (32 * config.num_warps)
-    if accumulators > min(MOST_ACCUMULATORS, (config.maxnreg or 256) // 2):
-        return f"{accumulators} accumulators do not fit a thread's registers"
-    return tensor_core.row_refusal(config, problem)
+    blocks, most = blocks_of(config), min(MOST_ACCUMULATORS, (config.maxnreg or 256) // 2)
+    accumulators = cost_model.per_thread(blocks.pixels * blocks.k * problem.format.parts, config)
+    return blocks_refusal(blocks, accumulators, most) or tensor_core.row_refusal(config, problem)
 
 
 def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
@@ -102,14 +101,12 @@ def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
         return "takes a stride along a row only on 16-bit channels-last tensors"
     if 2 * (channels := problem.C // problem.groups) <= SHORTEST_DOT:
         return f"takes more than {SHORTEST_DOT // 2} input channels a group, not {channels}"
-    if tma_blocks(problem, default(problem, gpu)).taps < SHORTEST_DOT:
+    if tma_blocks(problem, SMALL[0]).taps < SHORTEST_DOT:
         return f"takes 16-bit channels only in multiples of {SHORTEST_DOT}, not {channels}"
-    if (
-        problem.reduction > (most := max(it.longest_mma_sum for it in FORMATS.values()))
-        and problem.format.parts == 1
-    ):
+    most = max(it.longest_mma_sum for it in FORMATS.values())
+    if problem.format.parts == 1 and problem.reduction > most:
         return f"sums at most {most} terms inside the tensor cores"
-    return tensor_core.row_refusal(default(problem, gpu), problem)
+    return tensor_core.row_refusal(SMALL[0], problem)
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
@@ -139,29 +136,29 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
     parts, scaled = problem.format.parts, problem.format.scaled
     slices = tma_slices(problem, config)
-    steps = count_iterations(problem, config) // slices * real_fraction(problem, config)
+    iterations = count_iterations(problem, config) // slices * real_fraction(problem, config)
     channels, room = tma_blocks(problem, config).taps, gpu.architecture.shared_bytes
     load = cdiv(count_box_tiles(problem, config) * slices, gpu.sms)
     waves = cdiv(load, programs_at_once(problem, config, room))
-    by_threads = is_stored_in_rows(problem) or not stores_boxes(problem, config, room)
+    by_threads = cost_model.is_stored_in_rows(problem) or not stores_boxes(problem, config, room)
     found = {
         **tensor_core.split_features(config, layer, gpu),
-        **split_k_features(problem, gpu, slices),
-        f"multiply-add, parts={parts}": load * steps * channels * pixels * k,
-        "row of a box": load * steps * (pixels + k) * parts,
-        "fetched word": load * steps * (pixels + k) * parts * channels,
-        "scaled accumulator": load * steps * pixels * k * scaled,
-        "scattered output": load * pixels * k * is_stored_in_rows(problem),
+        **cost_model.split_k_features(problem, gpu, slices),
+        f"multiply-add, parts={parts}": load * iterations * channels * pixels * k,
+        "row of a box": load * iterations * (pixels + k) * parts,
+        "fetched word": load * iterations * (pixels + k) * parts * channels,
+        "scaled accumulator": load * iterations * pixels * k * scaled,
+        "scattered output": load * pixels * k * cost_model.is_stored_in_rows(problem),
         "wave": waves * (not is_persistent(problem, config)),
         "lone output": load * pixels * k * (load == waves),
-        "iteration": load * steps,
+        "iteration": load * iterations,
         "output stored by threads": load * pixels * k * by_threads,
-        "short row": load * steps * pixels * parts * (channels < 32),
-        "scaled iteration of a wave": waves * steps * scaled,
+        "short row": load * iterations * pixels * parts * (channels < 32),
+        "scaled iteration of a wave": waves * iterations * scaled,
     }
-    # With `mma.sync`, TF32's rescaled accumulator slices the registers with both operands.
+    # With `mma.sync`, TF32's rescaled accumulator shares the registers with both operands.
     most = (config.maxnreg or 256) // 4 if scaled and gpu.uses_mma_sync else MOST_ACCUMULATORS
-    return with_spills(found, config, gpu, pixels * k, most=32 if parts > 1 else most)
+    return cost_model.with_spills(found, config, gpu, pixels * k, most=32 if parts > 1 else most)
 
 
 def longest_sum(problem: Problem) -> int:
@@ -184,10 +181,13 @@ def box_configs(
     pixels: int, k: int, c: int, *programs: int, warps: int, stages: int
 ) -> list[triton.Config]:
     blocks = {"BLOCK_PIXELS": pixels, "BLOCK_K": k, "BLOCK_C": c}
-    return with_programs(triton.Config(blocks, num_warps=warps, num_stages=stages), *programs)
+    return variants(
+        triton.Config(blocks, num_warps=warps, num_stages=stages), "PROGRAMS", *programs
+    )
 
 
 WGRAD_SMALL = box_configs(64, 64, 64, 2, 4, warps=4, stages=3)
+TWO_PARTS_LARGE = box_configs(64, 128, 128, 1, 2, 4, warps=8, stages=3)
 ONE_PART = (
     *WGRAD_SMALL,
     *box_configs(64, 128, 128, 2, 1, 4, warps=4, stages=3),
@@ -197,76 +197,49 @@ ONE_PART = (
     *box_configs(32, 128, 256, 1, 2, 4, warps=8, stages=8),
 )
 WGRAD_BY_FORMAT = {
-    "fp32": (
-        *WGRAD_SMALL,
-        *box_configs(64, 128, 128, 1, 2, 4, warps=8, stages=3),
-    ),
+    "fp32": (*WGRAD_SMALL, *TWO_PARTS_LARGE),
     **dict.fromkeys(("tf32", "fp16", "bf16"), ONE_PART),
 }
 
 
 def wgrad_suits(config: triton.Config, gpu: Gpu) -> bool:
-    """On Blackwell, the large tile of two parts spills kilobytes under Triton 3.6."""
-    return gpu.capability[0] != 10 or config in WGRAD_SMALL or config not in WGRAD_BY_FORMAT["fp32"]
+    """Refuse fp32's large tile on Blackwell, where it spills kilobytes under Triton 3.6."""
+    return gpu.capability[0] != 10 or config not in TWO_PARTS_LARGE
 
 
 def wgrad_cannot_implement(config: triton.Config, problem: Problem) -> str | None:
-    pixels, k, c = tma_gemm(with_merged_groups(problem), config).blocks
-    if max(pixels, k, c) > WIDEST_BOX:
-        return f"no side of a box may be over {WIDEST_BOX}"
-    accumulators = k * c * problem.format.mmas // (32 * config.num_warps)
-    return (
-        f"{accumulators} accumulators do not fit a thread's registers"
-        if accumulators > MOST_WGRAD_ACCUMULATORS
-        else None
-    )
+    blocks = tma_gemm(with_merged_groups(problem), config).blocks
+    accumulators = cost_model.per_thread(blocks.k * blocks.taps * problem.format.mmas, config)
+    return blocks_refusal(blocks, accumulators, MOST_WGRAD_ACCUMULATORS)
 
 
 def whole_boxes(problem: Problem, gpu: Gpu | None) -> str | None:
-    if (
-        math.gcd(problem.C, problem.K)
-        // with_merged_groups(problem).groups
-        % WGRAD_CHANNEL_MULTIPLE
-    ):
+    channels = math.gcd(problem.C, problem.K) // with_merged_groups(problem).groups
+    if channels % WGRAD_CHANNEL_MULTIPLE:
         return f"takes channels only in multiples of {WGRAD_CHANNEL_MULTIPLE}"
     return None
 
 
-def wgrad_shared(config: triton.Config, problem: Problem) -> int:
-    pixels, k, c = tma_gemm(with_merged_groups(problem), config).blocks
-    return config.num_stages * pixels * (k + c) * problem.format.operand_bytes
-
-
 def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
-    wide, parts = with_merged_groups(problem), problem.format.parts
-    gemm = tma_gemm(wide, config)
-    pixels, k, c = gemm.blocks
-    registers = problem.format.mmas * k * c // (32 * config.num_warps) + 56
-    tiles = count_weight_tiles(wide, padded_inputs(wide), gemm.blocks)
-    room = wgrad_shared(config, problem)
-    work = work_of(problem, config, gpu, gemm.blocks, tiles, gemm.boxes, registers, room)
-    depth = work.load * work.iterations * pixels
+    work = tensor_core.wgrad_work(tma_gemm, config, problem, gpu, other_registers=56)
     lone = work.load == work.waves and config.num_warps <= 4
-    return work.features | tensor_core.wgrad_split_features(problem, gpu) | {
-        f"multiply-add, parts={parts}": depth * k * c,
-        "fetched word": depth * (k + c) * parts,
+    return work.features | {
+        "fetched word": work.depth * (work.blocks.k + work.blocks.taps) * problem.format.parts,
         "iteration": work.load * work.iterations,
         # Four warps alone on an SM leave the tensor cores idle whenever they wait.
         "iteration of a lone warpgroup": work.waves * work.iterations * lone,
-    }  # fmt: skip
+    }
 
 
 WGRAD = wgrad_rung(
     "tma",
     "split operands, fetched as boxes",
     wgrad_tma,
-    Space(
-        all_of(WGRAD_BY_FORMAT),
-        lambda *_: WGRAD_SMALL[0],
-        wgrad_cannot_implement,
-        wgrad_features,
-        wgrad_shared,
-        by_format=WGRAD_BY_FORMAT,
+    Space.of_formats(
+        WGRAD_BY_FORMAT,
+        cannot_implement=wgrad_cannot_implement,
+        features=wgrad_features,
+        shared=functools.partial(tensor_core.wgrad_shared, tma_gemm),
         suits=wgrad_suits,
     ),
     needs_hopper,
@@ -284,7 +257,9 @@ RUNG = Rung(
     "let Hopper's TMA unit fetch boxes of pixels, padding included",
     "12_tma.md",
     conv_tma,
-    Space(all_of(BY_FORMAT), default, cannot_implement, features, shared, by_format=BY_FORMAT),
+    Space.of_formats(
+        BY_FORMAT, cannot_implement=cannot_implement, features=features, shared=shared
+    ),
     (needs_hopper, stride_divides_row, fits_a_box),
     tensor_core.cost,
     steps,

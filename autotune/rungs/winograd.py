@@ -2,7 +2,7 @@
 
 import triton
 
-from triton_conv.autotune.cost_model import schedule, with_spills
+from triton_conv.autotune.cost_model import per_thread, schedule, with_spills
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
     FP32_TENSORS,
@@ -34,7 +34,7 @@ MOST_CHANNELS = 4096  # the roundings of a longer sum could add up to more than 
 
 
 def winograd_config(tiles: int, k: int, c: int, *, warps: int, stages: int) -> triton.Config:
-    """The blocks, warps and stages of the GEMM over channels."""
+    """Make a config from the blocks, warps and stages of the GEMM over channels."""
     blocks = {"BLOCK_TILES": tiles, "BLOCK_K": k, "BLOCK_C": c}
     return triton.Config(blocks, num_warps=warps, num_stages=stages)
 
@@ -52,20 +52,18 @@ CONFIGS = (
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    """Bytes of shared memory: each stage has both parts of both operands, and the tiles' scales."""
+    """Count, for each stage, both parts of both operands, and the tiles' scales."""
     tiles, k = config.kwargs["BLOCK_TILES"], config.kwargs["BLOCK_K"]
     return config.num_stages * 4 * ((tiles + k) * scale_blocks_of(problem, config)[1] + tiles)
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
-    has_room = gpu and shared(LARGE, problem) < gpu.architecture.shared_kib * 1024
+    has_room = gpu and shared(LARGE, problem) < gpu.architecture.shared_bytes
     return LARGE if has_room and min(count_tiles(problem), problem.K) > 64 else SMALL
 
 
 def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
-    accumulators = (
-        config.kwargs["BLOCK_TILES"] * config.kwargs["BLOCK_K"] // (32 * config.num_warps)
-    )
+    accumulators = per_thread(config.kwargs["BLOCK_TILES"] * config.kwargs["BLOCK_K"], config)
     if accumulators > MOST_ACCUMULATORS:
         return f"promotion needs 2 x {accumulators} accumulators, too many for a thread's registers"
     size = lasting_bytes(problem, config) + tile_bytes(problem, config)
@@ -88,7 +86,7 @@ def one_tile_fits(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
-    """In fp16 operations, three for each product. The transforms wait for memory, not for sums."""
+    """Count fp16 operations, three for each product. Of the transforms, only the bytes matter."""
     tiles, filters = count_tiles(problem), problem.K * problem.C
     between = 4 * FREQUENCIES * (tiles * (problem.C + problem.K) + filters)
     traffic = problem.least_bytes + 2 * between  # written, then read
@@ -100,9 +98,8 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
 def steps(problem: Problem, config: triton.Config) -> int:
     """Count the GEMM's iterations. A program that transforms takes as long as about 20 of them."""
     tiles, (c_blocks, block_c) = count_tiles(problem), scale_blocks_of(problem, config)
-    transforms = (
-        problem.K + cdiv(tiles * block_c, 512) * c_blocks + cdiv(tiles, 16) * cdiv(problem.K, 32)
-    )
+    forward, inverse = cdiv(tiles * block_c, 512) * c_blocks, cdiv(tiles, 16) * cdiv(problem.K, 32)
+    transforms = problem.K + forward + inverse
     return count_gemm_programs(tiles, problem.K, config) * c_blocks + 20 * transforms
 
 
@@ -110,7 +107,7 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     block_tiles, block_k = config.kwargs["BLOCK_TILES"], config.kwargs["BLOCK_K"]
     chunks, (c_blocks, block_c) = tile_chunks(problem, config), scale_blocks_of(problem, config)
     programs = count_gemm_programs(max(map(len, chunks), default=0), problem.K, config)
-    registers = 96 + 2 * block_tiles * block_k // (32 * config.num_warps)
+    registers = 96 + per_thread(2 * block_tiles * block_k, config)
     load, waves = schedule(programs, config, registers, shared(config, problem), gpu)
     load, waves = load * len(chunks), waves * len(chunks)
     tiles, channels = count_tiles(problem) / gpu.sms, c_blocks * block_c
