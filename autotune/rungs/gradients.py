@@ -74,7 +74,7 @@ def wgrad_rung(
     name: str, idea: str, launch: Callable[..., None], space: Space, *limits: Limit, **fields: Any
 ) -> Rung:
     """Make the wgrad rung that goes with the forward rung of this name."""
-    fields = {"takes_any_layer": True, "steps": wgrad_steps} | fields
+    fields = {"takes_any_layer": True, "steps": wgrad_steps, **fields}
     return Rung(f"{name}_weight_gradient", idea, LESSON, launch, space, limits, **fields)
 
 

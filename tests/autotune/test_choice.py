@@ -74,7 +74,7 @@ def test_an_entry_that_no_longer_fits_is_skipped(config):
     assert config_for(RUNGS["fft"], RANKED, H100).source == "table"
 
 
-def test_the_cost_model_stands_in_for_the_rungs_that_a_table_lacks(some_gpu):
+def test_the_cost_model_fills_in_for_the_rungs_that_a_table_lacks(some_gpu):
     case = random_case((1, 2, 6, 6), (3, 2, 3, 3))
     for rung, ms in zip(AUTO, (3.0, 2.0, 1.0, 4.0, 5.0), strict=True):
         assert "cost model" in tc.explain(case.x, case.w).reasons[0]
@@ -154,7 +154,7 @@ def test_a_fit_recovers_the_coefficients_that_made_the_times():
         ((0.005, 0.006, 0.002), GEMM.name),
     ],
 )
-def test_the_hosts_time_is_a_floor_and_the_gpus_breaks_a_tie(times, winner):
+def test_the_hosts_time_is_a_minimum_and_the_gpus_breaks_a_tie(times, winner):
     layer = describe((8, 8, 128, 128), (128, 8, 7, 7))  # its sum is short enough for each rung
     for rung, ms in zip([*AUTO, RUNGS["tma"]], (*times, 9, 9, 9), strict=True):
         save(H100, rung.name, layer, rung.space.default(layer, None), ms)
@@ -204,7 +204,7 @@ def test_inspect(capsys):
     facts = dict(re.split(r"  +", line)[::2] for line in table.splitlines()[2:])  # past `copy`
     assert config in head and "sm80" in head
     assert int(facts["registers a thread"]) <= 96 and facts["- tensor core"] == "0"
-    assert facts["- fp32 multiply-add"] == str(32 * 64 * 16 // 64)  # one step of one thread
+    assert facts["- fp32 multiply-add"] == str(32 * 64 * 16 // 64)  # one iteration of one thread
     assert facts["programs"] == str(2 * 1583)
 
 

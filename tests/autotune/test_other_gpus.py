@@ -14,6 +14,7 @@ from tests.helpers import run_python
 from triton_conv import cli
 from triton_conv.autotune import gpus, select
 from triton_conv.autotune.registry import RUNGS
+from triton_conv.autotune.rungs import tensor_core
 from triton_conv.bench.suites import LONG, RANKED
 from triton_conv.bench.zoo import ZOO
 from triton_conv.cli.arguments import one_gpu
@@ -61,9 +62,15 @@ def test_auto_plans_every_pass_of_the_zoo(arch):
             assert it.rung.space.shared(it.config, it.core) <= gpu.architecture.shared_bytes
 
 
+@pytest.mark.parametrize(("arch", "suits"), [("sm86", True), ("sm90", False), ("sm100", False)])
+def test_short_wgrad_iterations_are_only_for_mma_sync(arch, suits):
+    for config in tensor_core.SHORT_ITERATIONS:
+        assert tensor_core.WGRAD.space.suits(config, one_gpu(arch)) == suits
+
+
 def test_a_rung_with_no_config_that_fits_is_passed_over(monkeypatch):
     gpu, layer = reported_by(monkeypatch, (12, 0), 47, 48), ZOO["vae-128"]
-    assert select.predict(RUNGS["tma"], layer, gpu)[0] == math.inf
+    assert select.predict(RUNGS["tma"], layer, gpu).ms == math.inf
     plan = sketch(layer, gpu)
     assert plan.rung.space.shared(plan.config, plan.core) <= 47 * 1024
 

@@ -33,7 +33,7 @@ def entry(problem="a", ms=1.0, config=None, **fields):
 
 
 def problems():
-    return {problem for _, problem in store.user_table(GPU)[1].entries}
+    return {problem for _, problem in store.user_table(GPU).table.entries}
 
 
 def test_two_writers_at_once_lose_nothing():
@@ -82,7 +82,7 @@ def test_an_unreadable_file_is_named_and_never_overwritten(change, message):
     path = store.save(GPU, [entry("old")])
     path.write_text(text := change(path.read_text()))
     with pytest.warns(UserWarning, match=f"{path.name} {message}"):
-        assert store.user_table(GPU)[1] is None
+        assert store.user_table(GPU).table is None
     assert store.save(GPU, [entry("new")]) != path
     assert path.read_text() == text and problems() == {"new"}
 
@@ -90,11 +90,11 @@ def test_an_unreadable_file_is_named_and_never_overwritten(change, message):
 def test_two_partial_searches_of_one_problem_are_merged():
     store.save(GPU, [entry(ms=1.0, config={"T": 32}, trials={"a": 1.0, "b": 3.0})])
     store.save(GPU, [entry(ms=2.0, config={"T": 64}, trials={"c": 2.0, "d": "spills"})])
-    (merged,) = store.user_table(GPU)[1].entries.values()
+    (merged,) = store.user_table(GPU).table.entries.values()
     assert (merged.config["kwargs"], len(merged.trials)) == ({"T": 32}, 4)
 
     store.save(GPU, [entry(ms=2.0, config={"T": 64}, trials={"a": 2.5, "c": 2.0})])  # a, again
-    assert store.user_table(GPU)[1].winners["fft", "a"].kwargs == {"T": 64}
+    assert store.user_table(GPU).table.winners["fft", "a"].kwargs == {"T": 64}
 
 
 def test_a_config_that_cannot_be_read_is_skipped_but_kept():

@@ -232,7 +232,7 @@ def test_the_command_as_a_user_runs_it(cache):
     if DEVICE == "cpu":
         assert "nothing was timed or kept" in done.stdout and list(cache.iterdir()) == []
         return
-    (entry,) = store.user_table(gpus.gpu_of(torch.device("cuda")))[1].entries.values()
+    (entry,) = store.user_table(gpus.gpu_of(torch.device("cuda"))).table.entries.values()
     assert entry.ms == entry.trials[configs.label(configs.from_json(entry.config))]
     again = run_python("-m", "triton_conv", "tune", "--kernel", "tensor_core", *SHAPE)
     assert ": 0 of" in again.stdout and again.stderr == ""

@@ -1,4 +1,4 @@
-"""The judge of all other tests must reject what the contract forbids."""
+"""The error check of all other tests must reject what the contract forbids."""
 
 import pytest
 import torch
@@ -34,7 +34,7 @@ def test_an_unwritten_element_is_located():
     assert "[0, 1, 3, 2]" in reference.violation(y)
 
 
-def test_where_terms_cancel_a_share_of_their_own_size_is_allowed_and_no_more():
+def test_where_terms_cancel_a_fraction_of_their_own_size_is_allowed_and_no_more():
     case = random_case((1, 1, 12, 12), (1, 1, 1, 2))
     case.x.add_(30_000), case.w.copy_(case.w.new_tensor([1, -1]))
     reference, size = case.reference(), 30_000 * 2**0.5
@@ -42,15 +42,12 @@ def test_where_terms_cancel_a_share_of_their_own_size_is_allowed_and_no_more():
     assert reference.violation(reference.exact + 6e-7 * size) is not None
 
 
-def test_an_output_is_spoiled_beside_its_own_terms_and_a_zero_by_any_error():
+def test_an_output_is_inaccurate_beside_its_own_terms_and_a_zero_by_any_error():
     case = random_case((1, 1, 1, 3), (1, 1, 1, 1))
     case.x.copy_(case.x.new_tensor([1e6, 1, 0])), case.w.fill_(1)
     reference = case.reference()
-    assert reference.inaccurate(reference.exact + 0.01, 1e-4).flatten().tolist() == [
-        False,
-        True,
-        True,
-    ]
+    inaccurate = reference.inaccurate(reference.exact + 0.01, 1e-4)
+    assert inaccurate.flatten().tolist() == [False, True, True]
     assert not reference.inaccurate(reference.exact, 0).any()
 
 
@@ -92,7 +89,7 @@ def test_the_fft_reference_agrees_with_direct_sums(arguments, output_padding, mo
 
 
 @pytest.mark.parametrize("kind", [*(it for it in KINDS if it != "photo"), "inf"])
-def test_a_long_filter_is_judged_as_by_direct_sums(kind, monkeypatch):
+def test_a_long_filter_is_checked_as_by_direct_sums(kind, monkeypatch):
     case = random_case((1, 1, 5000), (1, 1, 2049))
     if kind == "inf":
         case.x[..., 9] = torch.inf
@@ -100,12 +97,12 @@ def test_a_long_filter_is_judged_as_by_direct_sums(kind, monkeypatch):
         KINDS[kind](case)
     exact = by_direct_sums(monkeypatch, lambda: case.reference().exact)
     y = exact + 1e-3 * torch.randn_like(exact)
-    spoiled = by_direct_sums(monkeypatch, lambda: case.reference().inaccurate(y, 1e-5))
-    if kind not in ("hot", "inf", "sparse"):  # in those, some outputs would drown in a transform
+    inaccurate = by_direct_sums(monkeypatch, lambda: case.reference().inaccurate(y, 1e-5))
+    if kind not in ("hot", "inf", "sparse"):  # those have outputs below an FFT's error floor
         monkeypatch.delattr(accuracy, "_in_torch")
 
     reference, integers = case.reference(), kind in ("mask", "counts", "offset")
     torch.testing.assert_close(reference.exact, exact, rtol=0 if integers else 1e-9, atol=0)
-    assert torch.equal(reference.inaccurate(y, 1e-5), spoiled)
+    assert torch.equal(reference.inaccurate(y, 1e-5), inaccurate)
     assert reference.violation(exact.float()) is None
     assert reference.violation(exact * 1.01) is not None

@@ -20,7 +20,7 @@ TIMES_SEQUENTIAL = 1.5
 OF_UNCANCELLED = 5e-7  # of sqrt(conv(x**2, w**2)): the size that terms of random signs would sum to
 FEW_ELEMENTS = 64  # a slice this small can cancel to nearly nothing
 LONG_FILTER = 2048  # taps; with more, torch's direct sums take seconds or minutes
-# A float64 FFT errs by less than this share of |x| * |w|, the L2 norms of the whole operands.
+# A float64 FFT errs by less than this fraction of |x| * |w|, the L2 norms of the whole operands.
 # Its answer stands if that is negligible beside the terms of every single output.
 FFT_ROUNDING, NEGLIGIBLE = 2**-50, 1e-9
 FFT_STEPS = 64  # a point of a transform costs about as much as this many terms of a direct sum
@@ -31,7 +31,7 @@ def has_long_filter(problem: Problem) -> bool:
 
 
 class ErrorCheck(abc.ABC):
-    """Holds a float64 answer, [N, K, ...], and checks other answers by it."""
+    """A float64 answer, [N, K, ...], against which other answers are checked."""
 
     problem: Problem
 
@@ -41,7 +41,7 @@ class ErrorCheck(abc.ABC):
 
     @abc.abstractmethod
     def _float64(self, change: Change) -> Tensor:
-        """Return the sums, over operands to which `change` has been applied."""
+        """Compute the pass in float64, on operands to which `change` has been applied."""
 
     def sequential(self) -> Tensor:
         """Return a plain fp32 sum, whose error excuses as much. By default nothing is excused."""
@@ -81,9 +81,10 @@ class ErrorCheck(abc.ABC):
         return f"{count} elements are off, by up to {errors.max():.1e} of their terms at {where}"
 
     def element_errors(self, y: Tensor) -> Tensor:
-        """Return them as fractions of their terms' magnitudes. A sum of zeros allows no error.
+        """Return each element's error, as a fraction of the sum of its terms' magnitudes.
 
-        Nothing is promised where the allowed error is no normal number of the result's type.
+        A sum of zeros allows no error. Otherwise, nothing is promised where the allowed error is no
+        normal number of the result's type.
         """
         terms, error = self._float64(torch.abs), (y.double() - self.exact).abs()
         allowed = terms * self.problem.format.promised_error
@@ -103,7 +104,7 @@ class ErrorCheck(abc.ABC):
         return None
 
     def _slice_errors(self, y: Tensor) -> Tensor:
-        """[N, K]: the relative L2 error of each image's each output channel."""
+        """Return [N, K]: the relative L2 error of each slice, which is one channel of one image."""
         return self._slice_norms(y.double() - self.exact) / self._scale
 
     def _slice_norms(self, y: Tensor) -> Tensor:
@@ -118,18 +119,18 @@ class ErrorCheck(abc.ABC):
 
     @functools.cached_property
     def _uncancelled(self) -> Tensor:
-        """[N, K], as a multiple of each slice's own size."""
+        """[N, K]: the size that terms of random signs would sum to, over the slice's own size."""
         return self._slice_norms(self._float64(torch.square).sqrt()) / self._scale
 
     @functools.cached_property
     def _sequential_errors(self) -> Tensor:
-        """Where the sequential sum overflows, it excuses nothing."""
+        """[N, K]: the errors of the sequential sum. Where it overflows, it excuses nothing."""
         return self._slice_errors(self.sequential()).nan_to_num(nan=0, posinf=0)
 
 
 @dataclass
 class Reference(ErrorCheck):
-    """Of one convolution."""
+    """The error check of a forward or a transposed convolution, with its epilogue."""
 
     x: Tensor
     w: Tensor
@@ -166,7 +167,7 @@ class Reference(ErrorCheck):
 
 @dataclass
 class WeightGradient(ErrorCheck):
-    """It takes `dw[None]`: the slices are the weight's first axis."""
+    """The error check of wgrad. It takes `dw[None]`, so a slice is one row of the weight."""
 
     x: Tensor
     dy: Tensor
@@ -181,7 +182,7 @@ class WeightGradient(ErrorCheck):
             return torch.autograd.grad(_in_torch(x, w, self.problem), w, dy)[0][None]
 
     def _by_fft(self, x: Tensor, dy: Tensor) -> Tensor | None:
-        """It is a convolution with `dy` for a filter, in which the images are the channels."""
+        """Compute it as a convolution with `dy` for a filter, whose channels are the images."""
         stride, padding, dilation, groups = self.problem.geometry
         x, dy = (dy, x) if self.problem.transposed else (x, dy)
         x = x.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)  # [C / G, G * N, ...]
@@ -192,7 +193,7 @@ class WeightGradient(ErrorCheck):
 
 @dataclass
 class BiasGradient(ErrorCheck):
-    """It takes `db[None, :, None]`."""
+    """The error check of the bias's gradient. It takes `db[None, :, None]`."""
 
     dy: Tensor
     problem: Problem
@@ -210,7 +211,7 @@ def _plus_bias(y: Tensor, bias: Tensor) -> Tensor:
 
 
 def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
-    """Pad first and cut second: torch cannot cut off more than there was."""
+    """Pad, and then cut where the padding is negative. torch cannot cut more than there was."""
     widths = [n for ends in zip(before[::-1], after[::-1], strict=True) for n in ends]
     x = F.pad(x, [max(n, 0) for n in widths])
     return F.pad(x, [min(n, 0) for n in widths]) if min(widths) < 0 else x
@@ -225,7 +226,7 @@ def _spaced(x: Tensor, steps: Sequence[int]) -> Tensor:
 
 
 def _as_plain(x: Tensor, w: Tensor, problem: Problem) -> tuple[Tensor, Tensor, Geometry]:
-    """A transposed convolution is the plain one of an input spaced out with zeros."""
+    """Rewrite a transposed convolution as the plain one of an input spaced out with zeros."""
     if not problem.transposed:
         return x, w, problem.geometry
     (stride, padding, dilation, groups), rank = problem.geometry, problem.rank
@@ -254,7 +255,7 @@ def _by_fft(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor | None:
     noise = noise.reshape(len(x), -1, *[1] * len(size))  # [N, K, 1, ...]
 
     def correlated(change: Change) -> Tensor:
-        """One input channel of each group at a time, so that the spectra stay small."""
+        """Take one input channel of each group at a time, so that the spectra stay small."""
         spectrum = sum(
             torch.fft.rfftn(change(a), size) * torch.fft.rfftn(change(b), size).conj()
             for a, b in zip(x.unbind(3), w.unbind(2), strict=True)
@@ -271,13 +272,8 @@ def _by_fft(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor | None:
 
 def _in_torch(x: Tensor, w: Tensor, problem: Problem) -> Tensor:
     stride, (before, after), dilation, groups = problem.geometry
-    convolve = functools.partial(
-        getattr(F, torch_call(problem)[0]),
-        weight=w,
-        stride=stride,
-        dilation=dilation,
-        groups=groups,
-    )
+    name, _ = torch_call(problem)
+    convolve = functools.partial(getattr(F, name), stride=stride, dilation=dilation, groups=groups)
     if problem.transposed:
-        return _padded(convolve(x), [-n for n in before], [-n for n in after])
-    return convolve(_padded(x, before, after))
+        return _padded(convolve(x, w), [-n for n in before], [-n for n in after])
+    return convolve(_padded(x, before, after), w)

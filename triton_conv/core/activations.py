@@ -26,7 +26,7 @@ def leaky_relu(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid(z: tl.tensor) -> tl.tensor:
-    """`exp2` and `rsqrt` are one instruction each. `exp` and a division take four each."""
+    """Use `exp2` and `rsqrt`, of one instruction each. `exp` and a division take four each."""
     root = tl.rsqrt(1 + tl.exp2(z * -1.4426950408889634))
     return root * root
 
@@ -43,7 +43,7 @@ def gelu(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu_tanh(z: tl.tensor) -> tl.tensor:
-    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    """Approximate GELU with tanh, using that (1 + tanh(u)) / 2 is the sigmoid of 2u."""
     return z * sigmoid(1.5957691216057308 * (z + 0.044715 * z * z * z))
 
 
@@ -59,8 +59,6 @@ ACTIVATIONS = {
     "gelu": Activation(gelu, F.gelu),
     "gelu_tanh": Activation(gelu_tanh, functools.partial(F.gelu, approximate="tanh")),
 }
-
-
 BUILT_IN = frozenset(ACTIVATIONS)
 
 
@@ -70,12 +68,11 @@ def in_triton(name: str | None) -> Any:
 
 
 def activated(z: torch.Tensor, name: str | None) -> torch.Tensor:
-    """Apply it in torch, as a step of its own, which autograd can differentiate."""
+    """Apply an activation in torch, as a step of its own, which autograd can differentiate."""
     return z if name is None else ACTIVATIONS[name].in_torch(z)
 
 
 def check_activation(name: Any) -> None:
     if name is not None and not (isinstance(name, str) and name in ACTIVATIONS):
-        raise ValueError(
-            f"activation must be None or one of {', '.join(ACTIVATIONS)}; got {name!r}"
-        )
+        names = ", ".join(ACTIVATIONS)
+        raise ValueError(f"activation must be None or one of {names}; got {name!r}")

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """An interruption leaves either the old content or the new."""
+    """Write a file so that an interruption leaves either the old content or the new."""
     path = path.resolve()  # through a symbolic link, not over it
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
         path.write_bytes(content)
@@ -32,7 +32,7 @@ class UsageError(Exception):
 
 
 def check_destination(flag: str, path: Path) -> None:
-    """Refuse before the work, not after it, a file that could not be written."""
+    """Raise if a file could not be written, so that a command can fail before it does its work."""
     if os.path.isdir(path):
         raise UsageError(f"{flag} {path} is a folder")
     if os.path.isfile(path) and not os.stat(path).st_mode & 0o222:

@@ -45,7 +45,7 @@ DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf
 
 
 def format_name(dtype: torch.dtype, precision: str) -> str:
-    """Raises if the kernels do not take this dtype or precision."""
+    """Name the format of a dtype and a precision. Raise if the kernels do not take them."""
     if dtype not in DTYPE_NAMES:
         raise TypeError(f"input has dtype {dtype}; supported: {', '.join(map(str, DTYPE_NAMES))}")
     if precision not in ("fp32", "tf32", "torch"):
@@ -54,7 +54,7 @@ def format_name(dtype: torch.dtype, precision: str) -> str:
 
 
 def settled(precision: str, weight_shape: Sequence[int]) -> str:
-    """What "torch" stands for at this moment: TF32 if torch's flags allow it for convolutions.
+    """Resolve the precision "torch": it is TF32 if torch's flags now allow that for convolutions.
 
     Those are cuDNN's flags, and torch has full-precision kernels of its own for depthwise layers.
     """

@@ -22,7 +22,7 @@ class Padding(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """Of a convolution, or of the one that a transposed convolution is the transpose of."""
+    """The options of a convolution. A transposed one has those of the plain one that it undoes."""
 
     stride: Sizes
     padding: Padding
@@ -30,25 +30,25 @@ class Geometry(NamedTuple):
     groups: int
 
     def reach(self, filter_size: Sequence[int]) -> list[int]:
-        """How much of the input the dilated filter spans."""
+        """Return how much of the input the dilated filter spans."""
         return [(size - 1) * self.dilation[i] + 1 for i, size in enumerate(filter_size)]
 
     def padded(self, size: Sequence[int]) -> list[int]:
         return [self.padding.before[i] + n + self.padding.after[i] for i, n in enumerate(size)]
 
     def covered(self, size: Sequence[int], filter_size: Sequence[int]) -> list[int]:
-        """From the start of the first to the end of the last of `size` windows."""
+        """Return how much of the input `size` windows span, from the first to the last."""
         return [(size[i] - 1) * self.stride[i] + n for i, n in enumerate(self.reach(filter_size))]
 
     def exact(self, input_shape: Sizes, weight_shape: Sizes, output_shape: Sizes) -> "Geometry":
-        """The same, padded to end with the last window: so its transpose has the input's size."""
+        """Pad the input to end with the last window, so that the transpose has the input's size."""
         before, covered = self.padding.before, self.covered(output_shape[2:], weight_shape[2:])
         after = tuple(n - before[i] - input_shape[2 + i] for i, n in enumerate(covered))
-        return Geometry(self.stride, Padding(before, after), self.dilation, self.groups)
+        return self._replace(padding=Padding(before, after))
 
 
 def nearest_rank(shape: Sequence[int]) -> int:
-    """Of an input or a weight. With too few axes or too many, `check_ranks` then refuses it."""
+    """Return a tensor's spatial axes, from 1 to 3. `check_ranks` refuses any other number."""
     return min(max(len(shape) - 2, 1), 3)
 
 
@@ -79,27 +79,29 @@ def read_geometry(
             raise ValueError(f"output_padding {extra} must be below the stride or the dilation")
         padding = Padding(before, tuple(after[i] - extra[i] for i in range(rank)))
     elif isinstance(padding, str):
-        if padding not in ("same", "valid", "causal"):
-            raise ValueError(
-                f"padding must be 'same', 'valid', 'causal' or integers, got {padding!r}"
-            )
-        if padding == "same" and any(step != 1 for step in stride):
-            raise ValueError(f"padding='same' needs stride 1, got stride {stride}")
-        total = [
-            0 if padding == "valid" else (filter_size[i] - 1) * dilation[i] for i in range(rank)
-        ]
-        before = tuple(n if padding == "causal" else n // 2 for n in total)
-        padding = Padding(before, tuple(n - before[i] for i, n in enumerate(total)))
+        spans = [(filter_size[i] - 1) * dilation[i] for i in range(rank)]
+        padding = _padding_named(padding, spans, stride)
     elif not isinstance(padding, Padding):
         before = _sizes("padding", padding, rank, 0)
         padding = Padding(before, before)
     return Geometry(stride, padding, dilation, groups)
 
 
+def _padding_named(name: str, spans: list[int], stride: Sizes) -> Padding:
+    """Return the padding for a filter whose first and last taps are `spans` apart."""
+    if name not in ("same", "valid", "causal"):
+        raise ValueError(f"padding must be 'same', 'valid', 'causal' or integers, got {name!r}")
+    if name == "same" and any(step != 1 for step in stride):
+        raise ValueError(f"padding='same' needs stride 1, got stride {stride}")
+    total = [0 if name == "valid" else n for n in spans]
+    before = tuple(n if name == "causal" else n // 2 for n in total)
+    return Padding(before, tuple(n - before[i] for i, n in enumerate(total)))
+
+
 def result_shape(
     input_shape: Sequence[int], weight_shape: Sequence[int], geometry: Geometry, transposed: bool
 ) -> Sizes:
-    """Raises ValueError if the shapes do not go together."""
+    """Return the output's shape. Raise ValueError if the shapes do not go together."""
     (N, C, *size), (K, group_channels, *filter_size) = input_shape, weight_shape
     groups, expected = geometry.groups, group_channels * geometry.groups
     if transposed:  # its weight is that of the convolution which it undoes
@@ -130,12 +132,12 @@ def result_shape(
 
 
 def _surely(condition: Any) -> bool:
-    """False for a condition on symbols."""
+    """Return whether a condition holds without any look at a symbol."""
     return condition is True
 
 
 def _known(condition: Any) -> bool:
-    """False for a condition on a size that depends on data, such as how many a mask selects."""
+    """Test a condition. It is False if it depends on data, such as how many a mask selects."""
     if condition is True or condition is False or isinstance(condition, torch.Tensor):
         return bool(condition)  # under torch.jit.trace, sizes are tensors
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow, but a tracer has it
@@ -182,7 +184,7 @@ def joined(sizes: Sequence[int]) -> str:
 
 
 def options_in_words(geometry: Geometry) -> list[str]:
-    """As in a problem's key, defaults left out."""
+    """Spell the options as a problem's key has them, with the defaults left out."""
     stride, (before, after), dilation, groups = geometry
     ones, zeros = (1,) * len(stride), (0,) * len(stride)
     options = (

@@ -37,7 +37,7 @@ DEFAULT_WORKSPACE_BYTES = 2048 * 2**20
 
 
 def cdiv(a: int, b: int) -> int:
-    """As `triton.cdiv`, which on the host costs microseconds that a small layer does not have."""
+    """Divide and round up. On the host, `triton.cdiv` takes microseconds, which a call notices."""
     return -(-a // b)
 
 
@@ -83,7 +83,7 @@ class Phases(NamedTuple):
     full: Sizes = ()  # along each axis, the phases from this one on have a zero as their first tap
 
     def from_row(self, row: int) -> "Phases":
-        """For a band of the forward problem that starts at this row."""
+        """Return the phases for a band of the forward problem that starts at this row."""
         return self._replace(offsets=(self.offsets[0] + row * self.stride[0], *self.offsets[1:]))
 
 
@@ -164,7 +164,7 @@ class Problem:
 
     @property
     def pad_widths(self) -> Sizes:
-        """As `torch.nn.functional.pad` takes them: left, right, top, bottom."""
+        """The padding as `torch.nn.functional.pad` takes it: left, right, top, bottom."""
         ends = zip(self.padding[::-1], self.padding_end[::-1], strict=True)
         return tuple(zeros for axis in ends for zeros in axis)
 
@@ -188,19 +188,19 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        """Of the direct sum: a multiplication and an addition wherever a weight meets an input."""
+        """The direct sum's operations: a multiply and an add wherever a weight meets an input."""
         pixels = self.N * self.D * self.H * self.W if self.transposed else self.pixels
         return 2 * pixels * self.K * self.reduction
 
     @cached_property
     def least_bytes(self) -> int:
-        """Input and weight read once, output written once."""
+        """The bytes moved if the input and the weight are read once and the output written once."""
         shapes = self.input_shape, self.weight_shape, self.output_shape
         return sum(map(math.prod, shapes)) * self.dtype.itemsize
 
     @cached_property
     def number_format(self) -> str:
-        """fp32, tf32, fp16 or bf16."""
+        """The name of its format: fp32, tf32, fp16 or bf16."""
         return format_name(self.dtype, self.precision)
 
     @cached_property
@@ -237,12 +237,12 @@ def describe(
     check_ranks(input_shape, weight_shape, nearest_rank(input_shape))
     precision = "tf32" if format_name(dtype, settled(precision, weight_shape)) == "tf32" else "fp32"
     pass_ = pass_ if output_padding is None else "transposed"
-    steps = read_geometry(weight_shape[2:], stride, padding, dilation, groups, output_padding)
-    N, K, *_ = result_shape(input_shape, weight_shape, steps, pass_ == "transposed")
+    geometry = read_geometry(weight_shape[2:], stride, padding, dilation, groups, output_padding)
+    N, K, *_ = result_shape(input_shape, weight_shape, geometry, pass_ == "transposed")
     (D, H, W), (L, R, S) = ((1, 1, *shape[2:])[-3:] for shape in (input_shape, weight_shape))
     problem = Problem(
-        N, input_shape[1], H, W, K, R, S, steps.stride, *steps.padding, steps.dilation,
-        steps.groups, dtype, precision, layout, workspace_bytes, D, L, pass_,
+        N, input_shape[1], H, W, K, R, S, geometry.stride, *geometry.padding, geometry.dilation,
+        geometry.groups, dtype, precision, layout, workspace_bytes, D, L, pass_,
     )  # fmt: skip
     if problem.reduction >= 2**30:
         raise ValueError(
@@ -254,7 +254,7 @@ def describe(
 def derived(
     problem: Problem, input_shape: Sizes, weight_shape: Sizes, geometry: Geometry, **changes: Any
 ) -> Problem:
-    """Another problem, with this one's number format, layout, workspace and pass unless changed."""
+    """Describe a problem of other shapes. It inherits the other fields, apart from `changes`."""
     kept = "dtype", "precision", "layout", "workspace_bytes", "pass_"
     fields = {name: getattr(problem, name) for name in kept} | changes
     described = describe(input_shape, weight_shape, *geometry, **fields)
@@ -267,7 +267,7 @@ def without_epilogue(problem: Problem) -> Problem:
 
 
 def adjoint(problem: Problem) -> Problem:
-    """The problem that takes the output's gradient to the input's."""
+    """Return the layer's dgrad: the problem that takes the output's gradient to the input's."""
     ends = problem.input_shape, problem.output_shape
     large, small = reversed(ends) if problem.transposed else ends
     geometry = problem.geometry.exact(large, problem.weight_shape, small)
@@ -277,13 +277,13 @@ def adjoint(problem: Problem) -> Problem:
 
 
 def weight_gradient_of(problem: Problem) -> Problem:
-    """For a transposed layer it is that of the plain one, with input and output exchanged."""
+    """Return the layer's wgrad. A transposed layer has the plain one's, with x and y exchanged."""
     plain = adjoint(problem) if problem.transposed else without_epilogue(problem)
     return dataclasses.replace(plain, pass_="weight_gradient")
 
 
 def in_pass(layer: Problem, name: str) -> Problem:
-    """One of a layer's `PASSES` as a problem of its own."""
+    """Return one of a layer's `PASSES` as a problem of its own."""
     if name not in PASSES:
         raise ValueError(f"pass must be one of {', '.join(PASSES)}; got {name!r}")
     if name == "forward":
@@ -292,7 +292,7 @@ def in_pass(layer: Problem, name: str) -> Problem:
 
 
 def torch_call(problem: Problem) -> tuple[str, dict[str, Any]]:
-    """The function of `torch.nn.functional`, and its keywords.
+    """Return the name of the function in `torch.nn.functional`, and its keywords.
 
     Padding that torch cannot spell stays a `Padding`, which only this package's functions take.
     """
@@ -309,7 +309,7 @@ def torch_call(problem: Problem) -> tuple[str, dict[str, Any]]:
 
 
 def from_key(key: str) -> Problem:
-    """The inverse of `Problem.key`."""
+    """Undo `Problem.key`."""
     x, _, w, *words, number_format, layout = key.split()
     options: dict[str, Any] = {}
     for name, _, value in (word.partition("=") for word in words):

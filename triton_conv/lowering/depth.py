@@ -4,10 +4,16 @@ The input is [N, C, D, H, W], the weight [K, C, L, R, S], the output [N, K, Z, P
 along the depth alone: the input is copied L times, in chunks that take half the workspace.
 """
 
-import torch
+from collections.abc import Callable
+
+from torch import Tensor
 
 from triton_conv.core.geometry import Geometry, Padding
 from triton_conv.core.problem import Problem, Refusal, cdiv, derived
+from triton_conv.kernels.common.epilogue import Output
+from triton_conv.kernels.common.wgrad import added_up
+
+Launch = Callable[..., None]  # a rung's launcher, with its config already given
 
 
 def flattened(problem: Problem, images: int) -> Problem:
@@ -23,8 +29,8 @@ def flattened(problem: Problem, images: int) -> Problem:
     )
 
 
-def fold(w: torch.Tensor) -> torch.Tensor:
-    """[K, C, L, R, S] -> [K, L * C, R, S]."""
+def fold(w: Tensor) -> Tensor:
+    """Turn a weight [K, C, L, R, S] into [K, L * C, R, S]."""
     return w.transpose(1, 2).flatten(1, 2)
 
 
@@ -50,7 +56,7 @@ def chunks(problem: Problem) -> list[tuple[slice, slice]]:
     ]
 
 
-def stack(x: torch.Tensor, layers: slice, problem: Problem) -> torch.Tensor:
+def stack(x: Tensor, layers: slice, problem: Problem) -> Tensor:
     """Return [N * layers, groups * L * C, H, W]: for each output layer, the L that it reads."""
     (N, channels, D, H, W), count, geometry = x.shape, layers.stop - layers.start, problem.geometry
     if problem.layout == "channels_last":
@@ -69,3 +75,31 @@ def stack(x: torch.Tensor, layers: slice, problem: Problem) -> torch.Tensor:
         target[:, first:end].copy_(source[:, start + first * stride :: stride][:, : end - first])
         target[:, end:].zero_()
     return stacked
+
+
+def fprop(launch: Launch, x: Tensor, w: Tensor, out: Output, problem: Problem) -> None:
+    """Run a volume's fprop on a rung that takes only images."""
+    flat_w = fold(w)
+    for images, layers in chunks(problem):
+        stacked = stack(x[images], layers, problem)
+        target = out.y[images, :, layers].transpose(1, 2)  # [N, Z, K, P, Q]
+        in_place = len(target) == 1 or target.stride(0) == target.shape[1] * target.stride(1)
+        result = target if in_place else target.new_empty(target.shape)
+        flat_out = out._replace(y=result.flatten(0, 1))
+        launch(stacked, flat_w, flat_out, flattened(problem, len(stacked)))
+        if not in_place:
+            target.copy_(result)
+        del stacked, result, flat_out  # before the next chunk asks for its own
+
+
+def wgrad(launch: Launch, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem) -> None:
+    """Run a volume's wgrad on a rung that takes only images."""
+
+    def compute(chunk: tuple[slice, slice], part: Tensor) -> None:
+        images, layers = chunk
+        stacked = stack(x[images], layers, problem)
+        flat_dy = dy[images, :, layers].transpose(1, 2).flatten(0, 1)
+        launch(stacked, flat_dy, part, flattened(problem, len(stacked)))
+
+    total = added_up(chunks(problem), compute, fold(dw))
+    dw.transpose(1, 2).copy_(total.unflatten(1, (problem.L, -1)))

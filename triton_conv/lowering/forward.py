@@ -2,20 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.args import is_dense_nhwc
 from triton_conv.kernels.common.epilogue import Output
 from triton_conv.kernels.common.split_k import with_separate_epilogue
 from triton_conv.kernels.common.weights import spread
-from triton_conv.lowering import depth, views
+from triton_conv.lowering import views
+from triton_conv.lowering.depth import Launch
 from triton_conv.lowering.transposed import as_forward, without_one_phase
 
-Tensor = torch.Tensor
-Launch = Callable[..., None]  # a rung's launcher, with its config already given
+MOST_INPUTS, MOST_OUTPUTS = 32, 64  # channels of a merged group
 
 
 def plain_of(problem: Problem) -> tuple[Problem, bool]:
@@ -25,19 +25,16 @@ def plain_of(problem: Problem) -> tuple[Problem, bool]:
 
 
 def plain_weight(w: Tensor, problem: Problem) -> Tensor:
-    plain = plain_of(problem)[0]
+    """Return the weight of `plain_of(problem)`."""
+    plain, _ = plain_of(problem)
     return spread(w, problem, plain) if problem.transposed or plain.filled else w
 
 
 def can_flip(w: Tensor, problem: Problem, plain: Problem) -> bool:
-    """A transposed layer's weight can serve as it lies if it is 16-bit, in rows of 128 bytes."""
+    """Return whether a transposed layer's weight serves as it lies: 16-bit, in 128-byte rows."""
     is_simple = problem.transposed and problem.groups == 1 and not (plain.phases or plain.filled)
-    return (
-        is_simple
-        and w.dtype != torch.float32
-        and is_dense_nhwc(w, problem.K)
-        and not problem.K % 64
-    )
+    has_whole_rows = w.dtype != torch.float32 and problem.K % 64 == 0
+    return is_simple and has_whole_rows and is_dense_nhwc(w, problem.K)
 
 
 def convolve(
@@ -57,30 +54,9 @@ def convolve(
     plain, reached = without_one_phase(plain)
     flipped = reads_flipped and can_flip(w, problem, plain)
     w = w.transpose(0, 1) if flipped else plain_weight(w, problem)
-    x, plain = views.crop(x, plain), views.as_row(views.cropped(plain))
-    out, plain = (
-        out.part(reached).viewed(views.as_image),
-        dataclasses.replace(plain, flipped=flipped),
-    )
-    launch(views.as_image(x), views.as_image(w), out, plain)
-
-
-def layer_by_layer(launch: Launch, x: Tensor, w: Tensor, out: Output, problem: Problem) -> None:
-    """Run a volume on a rung that takes only images."""
-    flat_w = depth.fold(w)
-    for images, layers in depth.chunks(problem):
-        stacked = depth.stack(x[images], layers, problem)
-        target = out.y[images, :, layers].transpose(1, 2)  # [N, Z, K, P, Q]
-        in_place = len(target) == 1 or target.stride(0) == target.shape[1] * target.stride(1)
-        result = target if in_place else target.new_empty(target.shape)
-        flat_out = out._replace(y=result.flatten(0, 1))
-        launch(stacked, flat_w, flat_out, depth.flattened(problem, len(stacked)))
-        if not in_place:
-            target.copy_(result)
-        del stacked, result, flat_out  # before the next chunk asks for its own
-
-
-MOST_INPUTS, MOST_OUTPUTS = 32, 64  # channels of a merged group
+    x, out = views.crop(x, plain), out.part(reached).viewed(views.as_image)
+    core = dataclasses.replace(views.viewed(plain), flipped=flipped)
+    launch(views.as_image(x), views.as_image(w), out, core)
 
 
 def merge_groups(problem: Problem) -> Problem:

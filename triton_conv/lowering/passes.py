@@ -1,33 +1,32 @@
-"""What the runtime needs of a problem: its core, and one launcher for the whole call."""
+"""What the runtime needs of a problem: its *core*, which a rung runs, and the whole launcher."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 
-import torch
 import triton
+from torch import Tensor
 
 from triton_conv.autotune.rung import Rung
 from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.epilogue import Output
 from triton_conv.kernels.common.split_k import with_separate_epilogue
-from triton_conv.kernels.common.wgrad import added_up
 from triton_conv.kernels.tensor_core.wgrad_split import bias_gradient
 from triton_conv.lowering import depth, views
-from triton_conv.lowering.forward import Launch, convolve, layer_by_layer, plain_of, plain_weight
+from triton_conv.lowering.depth import Launch
+from triton_conv.lowering.forward import convolve, plain_of, plain_weight
 from triton_conv.lowering.transposed import without_one_phase
-
-Tensor = torch.Tensor
 
 
 def core_of(problem: Problem) -> Problem:
     """Return the problem that a rung is chosen for: on images or on volumes."""
     if problem.pass_ == "bias_gradient":
         return problem
-    if problem.pass_ == "weight_gradient":
-        return views.as_row(views.cropped(problem))
-    return views.as_row(views.cropped(without_one_phase(plain_of(problem)[0])[0]))
+    if problem.pass_ != "weight_gradient":
+        plain, _ = plain_of(problem)
+        problem, _ = without_one_phase(plain)
+    return views.viewed(problem)
 
 
 def as_run_by(rung: Rung, core: Problem) -> Problem:
@@ -60,8 +59,7 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
     if problem.pass_ == "bias_gradient":
         return rung.launch
     if problem.pass_ == "weight_gradient":
-        launch = functools.partial(rung.launch, config=config)
-        return functools.partial(weight_gradient, launch, rung.takes_any_layer, problem=problem)
+        return _wgrad_call(problem, rung, config)
 
     def forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Tensor) -> None:
         *prepared, y = rest
@@ -75,7 +73,7 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
         if not rung.takes_strides:
             launch = functools.partial(_on_contiguous, launch)
         if not rung.takes_any_layer:
-            launch = functools.partial(layer_by_layer, launch) if problem.rank == 3 else launch
+            launch = functools.partial(depth.fprop, launch) if problem.rank == 3 else launch
             launch = functools.partial(with_separate_epilogue, launch)
         convolve(launch, x, w, out, problem, rung.reads_flipped)
 
@@ -94,29 +92,19 @@ def _on_contiguous(launch: Launch, x: Tensor, w: Tensor, out: Output, problem: P
         out.y.copy_(y)
 
 
-def weight_gradient(
-    launch: Launch, takes_any_layer: bool,
-    x: Tensor, dy: Tensor, db: Tensor | None, dw: Tensor, problem: Problem,
-) -> None:  # fmt: skip
-    """Write the gradients of the convolution that takes `x` to the shape of `dy`."""
-    x, problem = views.crop(x, problem), views.cropped(problem)
-    if problem.N and takes_any_layer:
-        return launch(*map(views.as_image, (x, dy, dw)), views.as_row(problem), db=db)
-    if not problem.N:
-        dw.zero_()
-    elif problem.rank < 3:
-        launch(*map(views.as_image, (x, dy, dw)), views.as_row(problem))
-    else:
-        _layer_by_layer(launch, x, dy, dw, problem)
-    bias_gradient(dy, db)
+def _wgrad_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[..., None]:
+    launch, core = functools.partial(rung.launch, config=config), core_of(problem)
 
+    def wgrad(x: Tensor, dy: Tensor, db: Tensor | None, dw: Tensor) -> None:
+        x, dy_image, dw = map(views.as_image, (views.crop(x, problem), dy, dw))
+        if core.N and rung.takes_any_layer:
+            return launch(x, dy_image, dw, core, db=db)
+        if not core.N:
+            dw.zero_()
+        elif core.rank == 2:
+            launch(x, dy_image, dw, core)
+        else:
+            depth.wgrad(launch, x, dy, dw, core)
+        bias_gradient(dy, db)
 
-def _layer_by_layer(launch: Launch, x: Tensor, dy: Tensor, dw: Tensor, problem: Problem) -> None:
-    def compute(chunk: tuple[slice, slice], part: Tensor) -> None:
-        images, layers = chunk
-        stacked = depth.stack(x[images], layers, problem)
-        flat_dy = dy[images, :, layers].transpose(1, 2).flatten(0, 1)
-        launch(stacked, flat_dy, part, depth.flattened(problem, len(stacked)))
-
-    total = added_up(depth.chunks(problem), compute, depth.fold(dw))
-    dw.transpose(1, 2).copy_(total.unflatten(1, (problem.L, -1)))
+    return wgrad

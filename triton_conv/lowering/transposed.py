@@ -8,7 +8,7 @@ has output channels for each of them, and stores each phase at its own positions
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton_conv.core.geometry import Geometry, Padding
 from triton_conv.core.problem import Phases, Problem, cdiv, derived
@@ -18,14 +18,14 @@ MOST_TOGETHER = 8  # phases, which in fp32 fill a sector
 
 
 class Axis(NamedTuple):
-    """Phase f has the taps f, f + phases, f + 2 * phases... A short one is filled with a zero."""
+    """One axis, in phases. Phase f has the taps f, f + phases... A short one gets a tap of zero."""
 
     phases: int
-    taps: int
-    dilation: int  # of the forward convolution, as are the next three
-    before: int
+    taps: int  # of the forward convolution, as are the next four
+    dilation: int
+    before: int  # padding
     after: int
-    length: int
+    length: int  # of the output
     offset: int  # where in the output the first phase's first element lands
     complete: bool  # whether the phases reach every output
     apart: int  # from one phase's output to the next one's
@@ -43,13 +43,21 @@ def split_axis(inputs: int, outputs: int, R: int, stride: int, padding: int, dil
     reached = sum(max(end - start, 0) for start, end in zip(starts, ends, strict=True))
     start, end = min(starts), max(ends)
     return Axis(
-        phases, cdiv(R, phases), spacing, span - start, end - inputs, end - start,
-        start * stride - padding, reached == outputs, dilation, (R - 1) % phases + 1,
-    )  # fmt: skip
+        phases=phases,
+        taps=cdiv(R, phases),
+        dilation=spacing,
+        before=span - start,
+        after=end - inputs,
+        length=end - start,
+        offset=start * stride - padding,
+        complete=reached == outputs,
+        apart=dilation,
+        full=(R - 1) % phases + 1,
+    )
 
 
 def split_axes(problem: Problem, in_rows: bool) -> list[Axis]:
-    """If only every second output of a row is reached, the others get a phase of zeros.
+    """Split each axis. If only every second output of a row is reached, add a phase of zeros.
 
     Filling the output first and then writing half of each sector would triple the traffic.
     """
@@ -67,29 +75,30 @@ def split_axes(problem: Problem, in_rows: bool) -> list[Axis]:
 def as_forward(problem: Problem) -> tuple[Problem, bool]:
     """Return the forward convolution, and whether its phases reach every output."""
     in_rows = problem.rank == 1 or problem.layout != "channels_last"  # as the output lies in memory
-    fields = zip(*split_axes(problem, in_rows), strict=True)
-    counts, taps, spacing, before, after, lengths, offsets, complete, apart, full = fields
-    if min(lengths) < 1:  # the padding cuts off all that the input reaches
-        before = after = tuple(n * step for n, step in zip(taps, spacing, strict=True))
-    geometry = Geometry((1,) * problem.rank, Padding(before, after), spacing, problem.groups)
-    weight_shape = math.prod(counts) * problem.K, problem.C // problem.groups, *taps
+    axes: Any = Axis._make(zip(*split_axes(problem, in_rows), strict=True))  # each field, by axis
+    padding, reaches_output = Padding(axes.before, axes.after), min(axes.length) >= 1
+    if not reaches_output:  # any padding that fits the filter will do, since nothing is computed
+        zeros = tuple(n * step for n, step in zip(axes.taps, axes.dilation, strict=True))
+        padding = Padding(zeros, zeros)
+    geometry = Geometry((1,) * problem.rank, padding, axes.dilation, problem.groups)
+    weight_shape = math.prod(axes.phases) * problem.K, problem.C // problem.groups, *axes.taps
     plain = derived(problem, problem.input_shape, weight_shape, geometry, pass_="forward")
-    filled = math.prod(counts) * math.prod(taps) > problem.filter_taps
-    together = math.gcd(counts[-1], MOST_TOGETHER) if in_rows else 1
-    full = full if together == 1 else (*full[:-1], counts[-1])  # neighbours share their taps
+
+    filled = math.prod(axes.phases) * math.prod(axes.taps) > problem.filter_taps
+    together = math.gcd(axes.phases[-1], MOST_TOGETHER) if in_rows else 1
+    # Phases that are stored together share their taps, so none of them can skip a zero.
+    full = axes.full if together == 1 else (*axes.full[:-1], axes.phases[-1])
     K = problem.K // problem.groups
-    phases = Phases(counts, problem.stride, apart, offsets, K, together, full)
+    phases = Phases(axes.phases, problem.stride, axes.apart, axes.offset, K, together, full)
     plain = dataclasses.replace(plain, filled=filled, phases=phases)
-    return plain if min(lengths) >= 1 else with_no_images(plain), all(complete)
+    return plain if reaches_output else with_no_images(plain), all(axes.complete)
 
 
 def without_one_phase(plain: Problem) -> tuple[Problem, tuple[slice, ...]]:
-    """A single phase needs no help from the kernel: its outputs are this part of the output."""
-    phases, index = plain.phases, [slice(None)] * 2
+    """Drop the phases if there is only one, and return which view of the output it writes."""
+    phases = plain.phases
     if not phases or math.prod(phases.counts) > 1:
-        return plain, tuple(index)
-    for first, length, step in zip(
-        phases.offsets, plain.output_shape[2:], phases.stride, strict=True
-    ):
-        index.append(slice(first, first + length * step, step))
-    return dataclasses.replace(plain, phases=None), tuple(index)
+        return plain, (slice(None), slice(None))
+    axes = zip(phases.offsets, plain.output_shape[2:], phases.stride, strict=True)
+    reached = [slice(first, first + length * step, step) for first, length, step in axes]
+    return dataclasses.replace(plain, phases=None), (slice(None), slice(None), *reached)

@@ -1,27 +1,30 @@
 """Lowerings that move no data: a signal is an image of one row, and negative padding is a crop."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
 from triton_conv.core.geometry import Geometry, Padding
-from triton_conv.core.problem import Phases, Problem, derived
+from triton_conv.core.problem import Problem, derived
 
 
 def as_image(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
 
 
-def as_row(problem: Problem) -> Problem:
-    """Return the problem for tensors that went through `as_image`."""
+def viewed(problem: Problem) -> Problem:
+    """Return the problem for tensors that went through `crop` and `as_image`."""
+    problem = cropped(problem)
     if problem.rank > 1:
         return problem
     stride, (before, after), dilation, groups = problem.geometry
     row = Geometry((1, *stride), Padding((0, *before), (0, *after)), (1, *dilation), groups)
     x, w = ((*shape[:2], 1, shape[2]) for shape in (problem.input_shape, problem.weight_shape))
     if phases := problem.phases:
-        axes = (1, *phases.counts), (1, *phases.stride), (1, *phases.dilation), (0, *phases.offsets)
-        phases = Phases(*axes, phases.K, phases.together, (1, *phases.full))
+        of_one_row = {"counts": 1, "stride": 1, "dilation": 1, "offsets": 0, "full": 1}
+        fields: Any = {name: (it, *getattr(phases, name)) for name, it in of_one_row.items()}
+        phases = phases._replace(**fields)
     return dataclasses.replace(derived(problem, x, w, row), phases=phases)
 
 
