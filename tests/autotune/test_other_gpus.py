@@ -83,7 +83,7 @@ def test_tma_keeps_as_many_stages_as_the_gpu_has_room_for(number_format):
             launch.options["num_stages"]
             for arch in ("sm90", "sm120")
             for launch in sketch(layer, one_gpu(arch), "tma", config).program.launches
-            if launch.kernel.__name__ == "tma_kernel"
+            if launch.kernel.__name__ in ("tma_kernel", "persistent_kernel")
         )
         assert 1 <= on_sm120 <= on_h100 and on_sm120 * stage_bytes(layer, config) < 99 * 1024
 

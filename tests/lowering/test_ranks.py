@@ -11,10 +11,10 @@ import torch.nn.functional as F
 import triton_conv as tc
 from tests import sweep
 from tests.helpers import DEVICE, assert_right, check, check_layer, forbid_recomputation, layer_case
-from tools.docs.studies import models
 from triton_conv.bench.case import channels_last
 from triton_conv.lowering import depth
 from triton_conv.lowering.passes import core_of
+from triton_conv.tuning import models
 from triton_conv.tuning.models import find_convolutions
 
 FUNCTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
