@@ -38,6 +38,7 @@ PROBLEMS = {
     "fp16": describe((2, 128, 14, 14), (128, 128, 3, 3), padding=1, dtype=torch.float16),
     "bf16": describe((2, 3, 14, 14), (40, 3, 3, 3), dtype=torch.bfloat16),
     "transposed volume": describe((2, 16, 5, 6, 7), (16, 24, 3, 3, 3), 2, 1, output_padding=1),
+    "short phases": describe((8, 64, 14, 14), (64, 256, 3, 3), 2, 1, output_padding=1),
     "fused": dataclasses.replace(
         ZOO["vae-128"],
         dtype=torch.bfloat16,
@@ -53,7 +54,7 @@ PROBLEMS = {
     "wide 3x3": ZOO["vae-512"],
     "ragged 3x3": describe((1, 5, 3, 9), (3, 5, 3, 3), padding=(0, 2)),
 }
-ONLY = {"transposed volume": "tma", "fused": "tma", "flat filter": "fft"}
+ONLY = {"short phases": "tma", "transposed volume": "tma", "fused": "tma", "flat filter": "fft"}
 ONLY |= {"largest tile": "fft", "large depthwise": "depthwise", "fp16 depthwise": "depthwise"}
 ONLY |= dict.fromkeys(["long signal", "long image", "long, strided"], "polyphase")
 ONLY |= dict.fromkeys(["wide 3x3", "ragged 3x3"], "winograd")

@@ -57,7 +57,7 @@ def work_of(
         "byte": problem.least_bytes / gpu.sms,
         "adding launch": not in_place,
         "partial sum": partial_sums / gpu.sms,
-        "stored accumulator": load * blocks.k * blocks.taps,
+        "stored accumulator": load * blocks.k * blocks.terms,
         "wave": waves,
         "iteration of a wave": waves * iterations,
     }

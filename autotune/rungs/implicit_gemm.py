@@ -69,7 +69,7 @@ def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
 def shared(config: triton.Config, problem: Problem) -> int:
     """Count one block of each operand for each stage. Older GPUs need less than that."""
     blocks = blocks_of(config)
-    return config.num_stages * (blocks.pixels + blocks.k) * blocks.taps * 4
+    return config.num_stages * (blocks.pixels + blocks.k) * blocks.terms * 4
 
 
 def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:

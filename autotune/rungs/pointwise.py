@@ -71,7 +71,7 @@ def shared(config: triton.Config, problem: Problem) -> int:
 
 def steps(problem: Problem, config: triton.Config) -> int:
     blocks = narrowed_blocks(problem, config)
-    return count_programs(problem, blocks.pixels, blocks.k) * cdiv(problem.reduction, blocks.taps)
+    return count_programs(problem, blocks.pixels, blocks.k) * cdiv(problem.reduction, blocks.terms)
 
 
 def vector_width(elements: int, problem: Problem) -> int:

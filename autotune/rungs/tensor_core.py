@@ -33,10 +33,10 @@ from triton_conv.kernels.tensor_core.launch import (
 from triton_conv.kernels.tensor_core.split import is_narrow, stored_channels
 from triton_conv.kernels.tensor_core.wgrad import (
     SplitGemm,
-    gathering_gemm,
     images_that_fit,
-    padded_inputs,
+    padded_c,
     skipping_pixels,
+    tensor_core_gemm,
     wgrad_tensor_core,
     with_merged_groups,
 )
@@ -220,9 +220,9 @@ def wgrad_work(
     """Schedule the GEMM, and count its multiply-adds and the splitting that comes before it."""
     wide, parts, scaled = with_merged_groups(problem), problem.format.parts, problem.format.scaled
     gemm = gemm_for(wide, config)
-    tile, room = gemm.blocks.k * gemm.blocks.taps, wgrad_shared(gemm_for, config, problem)
+    tile, room = gemm.blocks.k * gemm.blocks.terms, wgrad_shared(gemm_for, config, problem)
     registers = per_thread(problem.format.mmas * tile, config) + other_registers
-    tiles = count_weight_tiles(wide, padded_inputs(wide), gemm.blocks)
+    tiles = count_weight_tiles(wide, padded_c(wide), gemm.blocks)
     work = work_of(problem, config, gpu, gemm.blocks, tiles, gemm.boxes, registers, room)
     words = operand_words(problem) / gpu.sms
     own = {
@@ -236,9 +236,9 @@ def wgrad_work(
 
 
 def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
-    work = wgrad_work(gathering_gemm, config, problem, gpu, other_registers=64)
+    work = wgrad_work(tensor_core_gemm, config, problem, gpu, other_registers=64)
     (pixels, k, taps), parts, depth = work.blocks, problem.format.parts, work.depth
-    channels = padded_inputs(with_merged_groups(problem))
+    channels = padded_c(with_merged_groups(problem))
     found = work.features | {
         "input word": depth * taps * parts,
         "masked word": depth * taps * problem.padded,
@@ -258,7 +258,7 @@ WGRAD = wgrad_rung(
         WGRAD_BY_FORMAT,
         default=wgrad_default,
         features=wgrad_features,
-        shared=functools.partial(wgrad_shared, gathering_gemm),
+        shared=functools.partial(wgrad_shared, tensor_core_gemm),
         suits=wgrad_suits,
     ),
     no_split_on_amd,

@@ -101,7 +101,7 @@ def fits_a_box(problem: Problem, gpu: Gpu | None) -> str | None:
         return "takes a stride along a row only on 16-bit channels-last tensors"
     if 2 * (channels := problem.C // problem.groups) <= SHORTEST_DOT:
         return f"takes more than {SHORTEST_DOT // 2} input channels a group, not {channels}"
-    if tma_blocks(problem, SMALL[0]).taps < SHORTEST_DOT:
+    if tma_blocks(problem, SMALL[0]).terms < SHORTEST_DOT:
         return f"takes 16-bit channels only in multiples of {SHORTEST_DOT}, not {channels}"
     most = max(it.longest_mma_sum for it in FORMATS.values())
     if problem.format.parts == 1 and problem.reduction > most:
@@ -137,7 +137,7 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     parts, scaled = problem.format.parts, problem.format.scaled
     slices = tma_slices(problem, config)
     iterations = count_iterations(problem, config) // slices * real_fraction(problem, config)
-    channels, room = tma_blocks(problem, config).taps, gpu.architecture.shared_bytes
+    channels, room = tma_blocks(problem, config).terms, gpu.architecture.shared_bytes
     load = cdiv(count_box_tiles(problem, config) * slices, gpu.sms)
     waves = cdiv(load, programs_at_once(problem, config, room))
     by_threads = cost_model.is_stored_in_rows(problem) or not stores_boxes(problem, config, room)
@@ -168,7 +168,7 @@ def longest_sum(problem: Problem) -> int:
 
     def with_config(config: triton.Config) -> int:
         layer = folded(problem, config)  # its loop also takes the zeros that pad the channels
-        most = most_iterations(layer, tma_blocks(layer, config).taps)
+        most = most_iterations(layer, tma_blocks(layer, config).terms)
         return problem.reduction * most // count_iterations(layer, config)
 
     return min(map(with_config, BY_FORMAT["fp32"]))
@@ -209,7 +209,7 @@ def wgrad_suits(config: triton.Config, gpu: Gpu) -> bool:
 
 def wgrad_cannot_implement(config: triton.Config, problem: Problem) -> str | None:
     blocks = tma_gemm(with_merged_groups(problem), config).blocks
-    accumulators = cost_model.per_thread(blocks.k * blocks.taps * problem.format.mmas, config)
+    accumulators = cost_model.per_thread(blocks.k * blocks.terms * problem.format.mmas, config)
     return blocks_refusal(blocks, accumulators, MOST_WGRAD_ACCUMULATORS)
 
 
@@ -224,7 +224,7 @@ def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
     work = tensor_core.wgrad_work(tma_gemm, config, problem, gpu, other_registers=56)
     lone = work.load == work.waves and config.num_warps <= 4
     return work.features | {
-        "fetched word": work.depth * (work.blocks.k + work.blocks.taps) * problem.format.parts,
+        "fetched word": work.depth * (work.blocks.k + work.blocks.terms) * problem.format.parts,
         "iteration": work.load * work.iterations,
         # Four warps alone on an SM leave the tensor cores idle whenever they wait.
         "iteration of a lone warpgroup": work.waves * work.iterations * lone,

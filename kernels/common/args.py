@@ -73,7 +73,7 @@ class Blocks(NamedTuple):
 
     pixels: int
     k: int
-    taps: int
+    terms: int  # of the reduction, each one (c, r, s)
 
 
 def blocks_of(config: triton.Config) -> Blocks:

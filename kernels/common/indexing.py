@@ -115,7 +115,7 @@ def tap_shifts(tap: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
 def is_inside(
     mask: tl.tensor, starts: tl.tuple, shifts: tl.tuple, size: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    """Clear the [PIXELS, TAPS] mask where a tap reads padding. One tap gives [PIXELS, 1]."""
+    """Clear the [PIXELS, TERMS] mask where a tap reads padding. One tap gives [PIXELS, 1]."""
     for axis in tl.static_range(len(starts)):
         if SHAPE.padded[axis]:
             mask = mask & within(starts[axis][:, None] + shifts[axis], size[axis])

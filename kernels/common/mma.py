@@ -149,6 +149,11 @@ def accumulate(acc: Accumulator, a: Operand, b: Operand, MMA: tl.constexpr) -> A
 
 
 @triton.jit
+def with_lowest_scale(acc: Accumulator, lowest_scale: tl.tensor) -> Accumulator:
+    return Accumulator(acc.total, acc.pending, acc.scale, acc.largest_scale, lowest_scale)
+
+
+@triton.jit
 def final_sum(acc: Accumulator, MMA: tl.constexpr) -> tl.tensor:
     """Return the [M, N] sum. If `b` has scales of its own, they are still to be applied."""
     total = acc.total

@@ -37,7 +37,7 @@ class Partials(NamedTuple):
 
 
 class WeightTile(NamedTuple):
-    """The elements of `dw` that a program sums, [K, TAPS], and its slice of the pixels."""
+    """The elements of `dw` that a program sums, [K, TERMS], and its slice of the pixels."""
 
     slice: tl.tensor
     group: tl.tensor
@@ -48,13 +48,13 @@ class WeightTile(NamedTuple):
 @triton.jit
 def locate_weight_tile(SHAPE: tl.constexpr, BLOCK: tl.constexpr) -> WeightTile:
     """Return this program's block. Those of one slice run together, and share the L2 cache."""
-    rest, rsc_block = divide(tl.program_id(0), (SHAPE.reduction + BLOCK.taps - 1) // BLOCK.taps)
+    rest, rsc_block = divide(tl.program_id(0), (SHAPE.reduction + BLOCK.terms - 1) // BLOCK.terms)
     slice_, group, first_k = split_tile_index(rest, SHAPE, BLOCK.k)
-    return WeightTile(slice_, group, first_k, rsc_block * BLOCK.taps)
+    return WeightTile(slice_, group, first_k, rsc_block * BLOCK.terms)
 
 
 def count_weight_tiles(problem: Problem, stored_channels: int, blocks: Blocks) -> int:
-    across = cdiv(stored_channels * problem.filter_taps, blocks.taps)
+    across = cdiv(stored_channels * problem.filter_taps, blocks.terms)
     return problem.groups * cdiv(problem.K // problem.groups, blocks.k) * across
 
 

@@ -1,10 +1,11 @@
 """The 2-D Fourier transform of T x T tiles: both passes, and the padding, in one kernel.
 
-Write c and s for a sum weighted by cosines and by sines, first along the height, then along the
-width. Four real sums give the two complex values at frequencies (u, +v) and (u, -v):
+Write c and s for a sum weighted by cosines and by sines. The first letter is for the height, and
+the second for the width. Four real sums give the two complex values at (u, +v) and (u, -v):
 
     X(u, +v) = (cc - ss) + i (sc + cs)          X(u, -v) = (cc + ss) + i (sc - cs)
 
+These twiddle factors are cos + i sin, the conjugates of the lesson's. The inverse undoes either.
 A real tile's values at -u are the conjugates of these, so T*T/2 frequencies say everything.
 """
 
@@ -42,11 +43,11 @@ from triton_conv.kernels.fft.tiling import Tiling
 
 
 @triton.jit
-def interleave(re: tl.tensor, im: tl.tensor, grow: tl.tensor) -> tl.tensor:
+def interleave(re: tl.tensor, im: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Make [v * u, PLANES * 2] of two [PLANES * v, u] blocks, and undo each plane's scale."""
-    PLANES: tl.constexpr = grow.shape[0]
+    PLANES: tl.constexpr = scale.shape[0]
     F: tl.constexpr = re.numel // PLANES
-    block = tl.join(re, im).reshape(PLANES, F, 2) * grow[:, None, None]
+    block = tl.join(re, im).reshape(PLANES, F, 2) * scale[:, None, None]
     return block.permute(1, 0, 2).reshape(F, PLANES * 2)
 
 
@@ -91,12 +92,13 @@ def forward_kernel(
     # Each plane is scaled into fp16's range, and back at the end. This maximum skips a NaN, which
     # does no harm: the MMAs carry it on to the inverse.
     amax = magnitude(tl.max(tl.max(tl.abs(tiles), 1), 1))  # [PLANES]
-    shrink, grow = scales_for(amax, PLANE_EXPONENT)
+    shrink, scale = scales_for(amax, PLANE_EXPONENT)
     own = first_plane + tl.arange(0, PLANES)
     if sizes.ptr is not None:
         mean = tl.sum(tl.sum(tl.abs(tiles), 1), 1) * (1 / (ROWS * COLUMNS))
         size = size_from(mean, amax.to(tl.float32, bitcast=True))
-        store_for_planes(sizes, planes, own, size, (own < planes.count) & (first_v + 0 * own == 0))
+        is_first = first_v + 0 * own == 0  # of this plane's programs. `0 * own` makes it a block
+        store_for_planes(sizes, planes, own, size, (own < planes.count) & is_first)
     lines = plain_parts((tiles * shrink[:, None, None]).reshape(PLANES * ROWS, COLUMNS))
 
     # Along the width: [PLANES * ROWS, COLUMNS] @ [COLUMNS, v].
@@ -112,12 +114,12 @@ def forward_kernel(
     frequency = first_v * (T // 2) + tl.arange(0, BLOCK_V * T // 2)[:, None]
     word = first_plane * 2 + tl.arange(0, PLANES * 2)[None, :]
     plus = spectrum_ptr + frequency * row_words(planes.count) + word
-    tl.store(plus, interleave(cc - ss, sc + cs, grow))
-    tl.store(plus + T * T // 4 * row_words(planes.count), interleave(cc + ss, sc - cs, grow))
+    tl.store(plus, interleave(cc - ss, sc + cs, scale))
+    tl.store(plus + T * T // 4 * row_words(planes.count), interleave(cc + ss, sc - cs, scale))
     if gains_ptr is not None:  # the larger of the two squared magnitudes, at (u, +v) and at (u, -v)
         squares = cc * cc + ss * ss + sc * sc + cs * cs + 2 * tl.abs(sc * cs - cc * ss)
         largest = tl.max(tl.max(magnitude(squares), 1).reshape(PLANES, BLOCK_V), 1)
-        gain = tl.sqrt(largest.to(tl.float32, bitcast=True)) * grow
+        gain = tl.sqrt(largest.to(tl.float32, bitcast=True)) * scale
         gains_ptr += own.to(tl.int64) * v_blocks + first_v // BLOCK_V  # [planes, blocks of v]
         tl.store(gains_ptr, gain, mask=own < planes.count)
 

@@ -55,8 +55,8 @@ def load_planes(
 ) -> tl.tensor:  # fmt: skip
     """Load [v * u, PLANES, 2]. Rows are padded to a multiple of any PLANES, so it needs no mask.
 
-    The outermost axis of a load stays within a thread. With VECTOR neighbours in v there,
-    the thread can later hand them to shared memory in one wide store.
+    The result is that of a plain load, and the permutation is only for speed. It gives each thread
+    VECTOR neighbours in v, which the thread can later write to shared memory in one wide store.
     """
     VECTORS: tl.constexpr = T // 2 // VECTOR
     index = tl.arange(0, T * T // 4)[:, None]  # in [VECTOR, VECTORS, u]
@@ -69,7 +69,10 @@ def load_planes(
 
 @triton.jit
 def stack_sums(plus: tl.tensor, minus: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """Return [PLANES * T, T]. Each plane is the matrix [[cc, sc], [cs, ss]] of [v, u] blocks."""
+    """Return [PLANES * T, T]. Each plane is twice the matrix [[cc, sc], [cs, ss]] of [v, u] blocks.
+
+    Adding and subtracting X(u, +v) and X(u, -v) gives those four sums back: see forward.py.
+    """
     cc, sc = tl.split(plus + minus)
     minus_ss, cs = tl.split(plus - minus)
     sums = tl.join(tl.join(cc, sc), tl.join(cs, -minus_ss))  # [v * u, PLANES, column, row]
@@ -86,6 +89,7 @@ def inverse_kernel(
 ) -> None:  # fmt: skip
     T: tl.constexpr = TILE.T
     PLANES: tl.constexpr = TILE.planes
+    GUARDED: tl.constexpr = SHAPE is None
     P, Q = output_size
     row, column = tl.arange(0, TILE.block[0]), tl.arange(0, TILE.block[1])
     first_plane, half = tl.program_id(0) * PLANES, T * T // 4 * row_words(planes.count)
@@ -103,7 +107,7 @@ def inverse_kernel(
 
     # An inf or a NaN in an operand, or an overflow on the way, shows in the plane's amax. It has
     # spread over the whole tile, so these outputs need the direct sum.
-    if SHAPE is not None and tl.max(tl.where(plane < planes.count, amax, 0)) >= INFINITY:
+    if not GUARDED and tl.max(tl.where(plane < planes.count, amax, 0)) >= INFINITY:
         for first in range(0, TILE.kept[0], 4):
             down, across = first + tl.arange(0, 4)[None, :, None], column[None, None, :]
             kept = (down < rows) & (across < columns)
@@ -112,11 +116,11 @@ def inverse_kernel(
             tl.store(y_ptr + offset_2d(down, strides[2], across, strides[3]), sums, mask=kept)
         return
 
-    shrink, grow = scales_for(amax, PLANE_EXPONENT)
+    shrink, scale = scales_for(amax, PLANE_EXPONENT)
     plus, minus = plus * shrink[None, :, None], minus * shrink[None, :, None]
-    if levels.ptr is not None:  # the root mean square of all T x T outputs, by Parseval's theorem
+    if GUARDED:  # the root mean square of all T x T outputs, by Parseval's theorem
         squares = tl.sum(tl.sum(plus * plus + minus * minus, 2), 0)
-        level = tl.sqrt(2 * squares) * (1 / T**2) * grow
+        level = tl.sqrt(2 * squares) * (1 / T**2) * scale
         store_for_planes(levels, planes, plane, level, plane < planes.count)
     sums = plain_parts(stack_sums(plus, minus, T))
     # Along the height: [PLANES * T, T] @ [T, ROWS].
@@ -127,7 +131,7 @@ def inverse_kernel(
     # Along the width: [PLANES * ROWS, T] @ [T, COLUMNS].
     outputs = three_mmas(lines, load_stacked_dft(dft_ptr, column[None, :] * TILE.stride[1], T))
 
-    outputs = outputs.reshape(PLANES, row.numel, column.numel) * (2 / T**2) * grow[:, None, None]
+    outputs = outputs.reshape(PLANES, row.numel, column.numel) * (2 / T**2) * scale[:, None, None]
     p, q = row[None, :, None], column[None, None, :]
     y_ptr += offset_2d(p, strides[2], q, strides[3])
     tl.store(y_ptr, add_bias(outputs, bias_ptr, k, None), mask=(p < rows) & (q < columns))
@@ -143,7 +147,10 @@ def write_output(
     if T == 128:  # two warpgroups must not share 16 columns: see `transform_planes`
         columns = max(columns, 32)
     stride = within_tile(problem.stride, T)
-    tile = InverseTile(T, 128 // T, 4 if T == 32 else 8, tiling.kept, (rows, columns), stride)
+    tile = InverseTile(
+        T, planes=128 // T, vector=4 if T == 32 else 8,  # the planes make 128 rows of an MMA
+        kept=tiling.kept, block=(rows, columns), stride=stride,
+    )  # fmt: skip
     first, count = varying(tiles.start, len(tiles) * K)
     planes = Planes(first, count, tl.constexpr(K), varying(*tiling.grid))
     operands, shape = direct_sum_of(x, w, problem) if levels is None else (None, None)

@@ -2,7 +2,7 @@
 
 A call transforms the weight and the input's tiles (forward.py), multiplies them at each frequency
 (gemm.py), and transforms back (inverse.py). Only `auto` runs it under the guard, which wants
-`Statistics`: a first reading can skip all that is about sizes, gains and levels.
+`Statistics`: a first reading can skip that record's `sizes`, `gains` and `levels`.
 
 Rounding errors are relative to a whole tile, not to each output: a small output that shares a tile
 with a huge input is less precise than a direct sum would make it.
@@ -50,14 +50,15 @@ def conv2d_fft(
 ) -> None:  # fmt: skip
     """Write the convolution into `out`. `prepared` is the result of `transform_weight`.
 
-    The guard passes `statistics` to be filled in. It then also sees to inf and NaN.
+    It adds only the bias: a later launch adds any residual and applies the activation. The guard
+    passes `statistics` to be filled in, and then also sees to inf and NaN.
     """
     T = config.kwargs["T"]
     tiling, chunk = cut_tiles(problem, T), choose_chunk(problem, T)
     C = input_channels(problem.C // problem.groups, problem)
 
     for piece, (groups, inputs, outputs) in enumerate(channel_slices(problem, chunk)):
-        some_w = w[outputs]  # the other views can wait until the GPU has work
+        some_w = w[outputs]
         gains = statistics.gains[outputs] if statistics else None
         w_spectrum = prepared[piece] if prepared else weight_spectrum(some_w, problem, T, gains)
         some_x, K = x[:, inputs], len(some_w) // groups

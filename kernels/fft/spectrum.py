@@ -2,6 +2,7 @@
 
 A *plane* is one channel of one tile. A spectrum is [frequency, plane, real or imaginary], so that
 the GEMM over channels reads whole rows. First come all (u, +v), then (u, -v); u runs fastest.
+A *word* is one fp32 value, so a plane takes two words of each row.
 
 The inverse reads only a few planes of each row, and would use little of each cache line. So the
 output's spectrum lies in *cells* that fill one line: four frequencies of four planes.
@@ -29,7 +30,7 @@ def empty_spectrum(like: torch.Tensor, planes: int, T: int) -> torch.Tensor:
 
 
 def input_channels(count: int, problem: Problem) -> int:
-    """Return the count as a constant, unless the problem's channels vary, as wgrad's do."""
+    """Wrap a count of channels as a constant, unless the problem's channels vary, as wgrad's do."""
     return loop_bound(count) if isinstance(problem.C, Varying) else tl.constexpr(count)
 
 

@@ -66,9 +66,9 @@ class Floors(NamedTuple):
 class WgradTile(NamedTuple):
     operands: Operands
     sizes: ConvSizes
-    taps: tl.tensor  # [TAPS] the offset of each one's input within a window
-    shifts: tl.tuple  # each [1, TAPS]
-    has_row: tl.tensor  # [TAPS]
+    taps: tl.tensor  # [TERMS] the offset of each one's input within a window
+    shifts: tl.tuple  # each [1, TERMS]
+    has_row: tl.tensor  # [TERMS]
     channels: tl.tensor  # [K] the offset of each one's `dy`
     has_channel: tl.tensor  # [K]
 
@@ -77,7 +77,7 @@ class WgradTile(NamedTuple):
 def load_pixels_of_tile(
     tile: WgradTile, i: tl.tensor, SHAPE: tl.constexpr, LOOP: tl.constexpr
 ) -> tl.tuple:
-    """Load [TAPS, PIXELS] of the input's patches, and [PIXELS, K] of `dy`."""
+    """Load [TERMS, PIXELS] of the input's patches, and [PIXELS, K] of `dy`."""
     operands = tile.operands
     N, input_size, output_size = tile.sizes.N, tile.sizes.input, tile.sizes.output
     n, coords = unravel(i.to(LOOP.index) * LOOP.terms + tl.arange(0, LOOP.terms), output_size)
@@ -98,7 +98,7 @@ def locate_elements(
     """Return a tile's group, its c and filter tap, its k, which rows exist, and their offsets."""
     rest, rsc_block = divide(index, (SHAPE.reduction + LOOP.rows - 1) // LOOP.rows)
     group, k_block = divide(rest, (SHAPE.K + LOOP.columns - 1) // LOOP.columns)
-    rsc = rsc_block * LOOP.rows + tl.arange(0, LOOP.rows)  # [TAPS]
+    rsc = rsc_block * LOOP.rows + tl.arange(0, LOOP.rows)  # [TERMS]
     k = k_block * LOOP.columns + tl.arange(0, LOOP.columns)  # [K]
     if LOOP.channels_fastest:
         tap, c = divide(rsc, SHAPE.C)
@@ -113,7 +113,7 @@ def locate_elements(
 def slice_offsets(
     slice_: tl.tensor, index: tl.tensor, tiles: tl.tensor, LOOP: tl.constexpr
 ) -> tl.tensor:
-    """Return the offsets in a workspace of [slices, tiles, TAPS, K]."""
+    """Return the offsets in a workspace of [slices, tiles, TERMS, K]."""
     within_tile = (
         tl.arange(0, LOOP.rows)[:, None] * LOOP.columns + tl.arange(0, LOOP.columns)[None, :]
     )

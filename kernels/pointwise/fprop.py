@@ -74,8 +74,8 @@ def pointwise_kernel(
 
     acc = new_accumulator(BLOCK.pixels, BLOCK.k, MMA)
     for i in tl.range(LOOP.iterations, loop_unroll_factor=LOOP.unroll):
-        first = (slice_ * LOOP.iterations + i) * BLOCK.taps
-        index = first + tl.arange(0, BLOCK.taps)  # [TAPS]
+        first = (slice_ * LOOP.iterations + i) * BLOCK.terms
+        index = first + tl.arange(0, BLOCK.terms)  # [TERMS]
         in_range = below(index, SHAPE.reduction)
         tap, c = tap_and_channel(first, index, w.channels_fastest, SHAPE)
         shifts = tap_shifts(tap, SHAPE)
@@ -85,8 +85,8 @@ def pointwise_kernel(
         x_mask = is_inside(exists[:, None] & in_range[None, :], starts, shifts, sizes.input, SHAPE)
         w_mask = in_range[:, None] & k_exists[None, :]
 
-        patches = gather(windows, offsets, x_mask, True)  # [PIXELS, TAPS]
-        if w.packed:  # [TAPS, K]
+        patches = gather(windows, offsets, x_mask, True)  # [PIXELS, TERMS]
+        if w.packed:  # [TERMS, K]
             LOW: tl.constexpr = SHAPE.groups * SHAPE.K * SHAPE.reduction
             weights = load_parts(filters, LOW, index[:, None], w_mask, MMA.parts)
         else:

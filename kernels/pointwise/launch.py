@@ -67,7 +67,7 @@ def narrowed_blocks(problem: Problem, config: triton.Config, least_k: int = 8) -
     wanted = blocks_of(config)
     return wanted._replace(
         k=min(wanted.k, max(next_power_of_2(problem.K // problem.groups), least_k)),
-        taps=min(wanted.taps, max(next_power_of_2(problem.reduction), 16)),
+        terms=min(wanted.terms, max(next_power_of_2(problem.reduction), 16)),
     )
 
 
@@ -98,10 +98,10 @@ def conv_pointwise(
         problem = dataclasses.replace(problem, D=1, H=1, W=x.shape[-1])
 
     shape, blocks = shape_of(problem), narrowed_blocks(problem, config)
-    iterations = cdiv(problem.reduction, blocks.taps)
+    iterations = cdiv(problem.reduction, blocks.terms)
     slices = count_slices(iterations, problem, config)
     # Where a block spans several taps, a short loop is unrolled to share the work on its indices.
-    unrolls = shape.C % blocks.taps and slices == 1 and iterations <= MOST_UNROLLED_ITERATIONS
+    unrolls = shape.C % blocks.terms and slices == 1 and iterations <= MOST_UNROLLED_ITERATIONS
     gemm = functools.partial(
         pointwise_kernel[count_programs(problem, blocks.pixels, blocks.k), slices],
         aligned_view_of(x, vector), filters, sizes_in_vectors(problem, vector),

@@ -75,7 +75,7 @@ def pointwise_wgrad_kernel(
     # goes over the pixels, so it is the second part that is worked out once.
     tile = locate_weight_tile(SHAPE, BLOCK)
     k = tile.first_k + tl.arange(0, BLOCK.k)  # [K]
-    rsc = tile.first_rsc + tl.arange(0, BLOCK.taps)  # [TAPS]
+    rsc = tile.first_rsc + tl.arange(0, BLOCK.terms)  # [TERMS]
     k_exists = below(k, SHAPE.K)
     rsc_exists = below(rsc, SHAPE.reduction)
     tap, c = divide(rsc, SHAPE.C)
@@ -85,7 +85,7 @@ def pointwise_wgrad_kernel(
     dy_channels = (tile.group * SHAPE.K + k).to(INDEX) * dy_strides[1]
     shifts, first = tap_shifts(tap[None, :], SHAPE), tile.slice.to(INDEX) * iterations
 
-    acc = new_accumulator(BLOCK.k, BLOCK.taps, MMA)
+    acc = new_accumulator(BLOCK.k, BLOCK.terms, MMA)
     db, db_lost = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
     tl.assume(iterations > 0)  # if the loop might not run, the assembler serialises its MMAs
     for i in range(iterations):
@@ -99,7 +99,7 @@ def pointwise_wgrad_kernel(
         gradients = gather(
             dy_pixels, dy_channels, exists & k_exists[None, :], True
         ).T  # [K, PIXELS]
-        patches = gather(windows, in_window, x_mask, True)  # [PIXELS, TAPS]
+        patches = gather(windows, in_window, x_mask, True)  # [PIXELS, TERMS]
         db, db_lost = add_compensated(db, db_lost, tl.sum(gradients.to(tl.float32), 1))
         acc = accumulate(acc, in_registers(gradients, MMA), in_registers(patches, MMA), MMA)
 

@@ -51,11 +51,11 @@ def largest_magnitude(z: Complex) -> tl.tensor:
     amax, squares = tl.zeros((THREADS,), tl.int32), tl.zeros((THREADS,), tl.int32)
     for i in tl.static_range(16):
         amax = tl.maximum(amax, tl.maximum(magnitude(z.re[i]), magnitude(z.im[i])))
-    shrink, grow = scales_for(tl.max(amax), 2)
+    shrink, scale = scales_for(tl.max(amax), 2)
     for i in tl.static_range(16):
         re, im = z.re[i] * shrink, z.im[i] * shrink
         squares = tl.maximum(squares, magnitude(re * re + im * im))
-    return tl.sqrt(tl.max(squares).to(tl.float32, bitcast=True)) * grow
+    return tl.sqrt(tl.max(squares).to(tl.float32, bitcast=True)) * scale
 
 
 @triton.jit(do_not_specialize=["C", "S", "pieces"])

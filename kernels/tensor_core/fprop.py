@@ -27,11 +27,11 @@ from triton_conv.kernels.common.indexing import (
     window_starts,
 )
 from triton_conv.kernels.common.mma import (
-    Accumulator,
     Operand,
     accumulate,
     load_parts,
     new_accumulator,
+    with_lowest_scale,
 )
 from triton_conv.kernels.common.scaling import (
     AMAX_EXPONENT,
@@ -44,7 +44,7 @@ from triton_conv.kernels.common.scaling import (
 )
 from triton_conv.kernels.common.split_k import OutputTile, store_tile
 from triton_conv.kernels.common.workarounds import zeros
-from triton_conv.kernels.tensor_core.split import LEAST_PLAIN
+from triton_conv.kernels.tensor_core.split import LEAST_AMAX
 
 
 class Windows(NamedTuple):
@@ -76,10 +76,10 @@ def locate_tile(
 def reduction_block(
     first: tl.tensor, SHAPE: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return an iteration's [TAPS] reduction indices, and which of them exist."""
-    rsc = first + tl.arange(0, BLOCK.taps)
-    all_exist: tl.constexpr = SHAPE.reduction == LOOP.slices * LOOP.iterations * BLOCK.taps
-    return rsc, (rsc < SHAPE.reduction) | all_exist
+    """Return an iteration's [TERMS] reduction indices, and which of them exist."""
+    rsc = first + tl.arange(0, BLOCK.terms)
+    all_exist: tl.constexpr = SHAPE.reduction == LOOP.slices * LOOP.iterations * BLOCK.terms
+    return rsc, (rsc < SHAPE.reduction) | all_exist  # if all do, the compiler removes the mask
 
 
 @triton.jit
@@ -87,9 +87,9 @@ def load_patches(
     x: Split, windows: Windows, rsc: tl.tensor, exists: tl.tensor, sizes: ConvSizes,
     SHAPE: tl.constexpr, PARTS: tl.constexpr,
 ) -> Operand:  # fmt: skip
-    """Gather [PIXELS, TAPS] of the input. The padding is masked, and loads as zeros."""
+    """Gather [PIXELS, TERMS] of the input. The padding is masked, and loads as zeros."""
     PIXEL_STRIDE: tl.constexpr = SHAPE.groups * SHAPE.C
-    shifts = tap_shifts(rsc[None, :] // SHAPE.C, SHAPE)  # each [1, TAPS]
+    shifts = tap_shifts(rsc[None, :] // SHAPE.C, SHAPE)  # each [1, TERMS]
     in_window = ravel(0, shifts, sizes.input) * PIXEL_STRIDE + rsc[None, :] % SHAPE.C
     mask = is_inside(exists[None, :], windows.starts, shifts, sizes.input, SHAPE)
     low_offset = count_pixels(sizes.N, sizes.input) * PIXEL_STRIDE
@@ -103,8 +103,9 @@ def load_block_scales(
 ) -> tl.tensor:  # fmt: skip
     """Load [PIXELS, 1] scales. An iteration reads one scale block of one pixel in each window."""
     tap, c = divide(tl.cast(first, tl.int32), SHAPE.C)
-    shifts, scale_block = tap_shifts(tap, SHAPE), (group * SHAPE.C + c) // BLOCK.taps
+    shifts, scale_block = tap_shifts(tap, SHAPE), (group * SHAPE.C + c) // BLOCK.terms
     offset = scale_block * count_pixels(sizes.N, sizes.input) + ravel(0, shifts, sizes.input)
+    # Only the last of several slices can run past the reduction's end.
     exists = (tl.full((1, 1), first, tl.int32) < SHAPE.reduction) | (LOOP.slices == 1)
     mask = is_inside(exists, windows.starts, shifts, sizes.input, SHAPE)
     return tl.load(x.scales + offset + windows.pixel, mask=mask, other=0.0)
@@ -115,7 +116,7 @@ def load_filters(
     w: Split, tile: OutputTile, rsc: tl.tensor, exists: tl.tensor,
     SHAPE: tl.constexpr, MMA: tl.constexpr, BLOCK: tl.constexpr,
 ) -> Operand:  # fmt: skip
-    """Load [TAPS, K] of the weight."""
+    """Load [TERMS, K] of the weight."""
     k = tile.first_k + tl.arange(0, BLOCK.k)
     offsets = (tile.group * SHAPE.K + k).to(tl.int64)[None, :] * SHAPE.reduction + rsc[:, None]
     mask = exists[:, None] & below(k, SHAPE.K)[None, :]
@@ -127,10 +128,11 @@ def tensor_core_kernel(
     x: Split, w: Split, sizes: ConvSizes, epilogue: Epilogue,
     SHAPE: tl.constexpr, MMA: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Sum one [PIXELS, K] tile of the output, over one split-K slice of the reduction."""
     tile, windows = locate_tile(sizes, SHAPE, BLOCK, LOOP)
     acc = new_accumulator(BLOCK.pixels, BLOCK.k, MMA)
     for i in range(LOOP.iterations):
-        first = (tile.slice * LOOP.iterations + i) * BLOCK.taps
+        first = (tile.slice * LOOP.iterations + i) * BLOCK.terms
         rsc, exists = reduction_block(first, SHAPE, BLOCK, LOOP)
         patches = load_patches(x, windows, rsc, exists, sizes, SHAPE, MMA.parts)
         filters = load_filters(w, tile, rsc, exists, SHAPE, MMA, BLOCK)
@@ -153,9 +155,10 @@ def narrow_kernel(
     tile, windows = locate_tile(sizes, SHAPE, BLOCK, LOOP)
     acc = new_accumulator(BLOCK.pixels, BLOCK.k, MMA)
     # A thread holds four neighbouring values. It keeps their amin, so threads need not meet for it.
-    amin = amin_keys(zeros(BLOCK.pixels, BLOCK.taps // 4))
+    # The key of a zero is the largest of all, so a minimum can start from it.
+    amin = amin_keys(zeros(BLOCK.pixels, BLOCK.terms // 4))
     for i in range(LOOP.iterations):
-        first = (tile.slice * LOOP.iterations + i) * BLOCK.taps
+        first = (tile.slice * LOOP.iterations + i) * BLOCK.terms
         rsc, exists = reduction_block(first, SHAPE, BLOCK, LOOP)
         block = load_patches(x, windows, rsc, exists, sizes, SHAPE, PARTS=1).high
         filters = load_filters(w, tile, rsc, exists, SHAPE, MMA, BLOCK)
@@ -163,13 +166,13 @@ def narrow_kernel(
         amax = tl.max(magnitude(block), 1, keep_dims=True)
         shrink, scale = scales_for(amax, AMAX_EXPONENT)
         parts, keys = fp16_parts(block * shrink), amin_keys(block)
-        amin = tl.minimum(amin, tl.min(keys.reshape(BLOCK.pixels, BLOCK.taps // 4, 4), 2))
+        amin = tl.minimum(amin, tl.min(keys.reshape(BLOCK.pixels, BLOCK.terms // 4, 4), 2))
         patches = Operand(parts.high, parts.low, tl.where(amax == 0, 0.0, scale))
         acc = accumulate(acc, patches, filters, MMA)
 
-    # As in split.py, a negative scale says that a pixel's window may have lost bits.
+    # The accumulator has kept each pixel's largest scale. Beside that, the amin shows whether the
+    # pixel's window may have lost bits. As in split.py, a negative scale tells `store_tile` so.
     largest, least = acc.largest_scale, tl.min(amin, 1, keep_dims=True).to(tl.float32, bitcast=True)
-    underflowed = (least / largest < SMALLEST_NORMAL) | (largest < LEAST_PLAIN)
-    lowest = tl.where(underflowed, -largest, 0.0)
-    acc = Accumulator(acc.total, acc.pending, acc.scale, largest, lowest)
+    underflowed = (least / largest < SMALLEST_NORMAL) | (largest < LEAST_AMAX)
+    acc = with_lowest_scale(acc, tl.where(underflowed, -largest, 0.0))
     store_tile(acc, w.scales, tile, sizes, epilogue, SHAPE, MMA, LOOP)

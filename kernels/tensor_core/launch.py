@@ -1,8 +1,10 @@
 """Rung 5: tensor-core speed at fp32 accuracy, from operands split once into fp16 parts.
 
-A call launches the split (split.py), the GEMM (fprop.py), and a recomputation that usually finds
-nothing to do. The same GEMM serves fp16, bf16 and `precision="tf32"`, with one part in place of
-two. The split input is a copy, so a large problem goes in chunks that fit the workspace.
+A call launches the split (split.py) and the GEMM (fprop.py). A very long sum then needs a split-K
+reduction. Last, for fp32 tensors, comes a recomputation that usually finds nothing to do.
+
+The same GEMM serves fp16, bf16 and `precision="tf32"`, with one part in place of two. The split
+input is a copy, so a large problem goes in chunks that fit the workspace.
 """
 
 import dataclasses
@@ -36,7 +38,7 @@ from triton_conv.kernels.tensor_core.split import (
 
 Index = tuple[slice, ...]
 MOST_PIXELS = 2**30  # of one launch, which counts them in 32 bits
-MOST_PROMOTED = 64  # accumulators of a thread, which also holds an iteration's results beside them
+MOST_PROMOTED = 64  # accumulators of a thread. Promotion needs as many registers again
 
 
 def conv_tensor_core(
@@ -66,6 +68,7 @@ def launch_tensor_core(
         MMA=mma_of_split(problem, scaled=number_format.scaled, promotes=promotes),
         **options_of(config),
     )  # fmt: skip
+    # This gives the GEMM its epilogue and launches it, then the reduction and the recomputation.
     run_gemm(gemm, loop.slices, blocks.k, x, w, out, problem, w_split.scales)
 
 
@@ -75,14 +78,14 @@ def fitted_blocks(problem: Problem, config: triton.Config) -> Blocks:
     if problem.format.scaled:
         most_pixels = max(MOST_PROMOTED * 32 * config.num_warps // blocks.k, 16)
         blocks = blocks._replace(pixels=min(blocks.pixels, most_pixels))
-    return blocks._replace(taps=scale_block_size(problem, config) or blocks.taps)
+    return blocks._replace(terms=scale_block_size(problem, config) or blocks.terms)
 
 
 def main_loop_for(problem: Problem, config: triton.Config) -> MainLoop:
     """This rung uses split-K only for accuracy, if one accumulator's roundings could add up."""
-    block_taps = fitted_blocks(problem, config).taps
-    iterations = cdiv(stored_channels(problem, config) * problem.filter_taps, block_taps)
-    slices = cdiv(iterations, most_iterations(problem, block_taps))
+    terms = fitted_blocks(problem, config).terms
+    iterations = cdiv(stored_channels(problem, config) * problem.filter_taps, terms)
+    slices = cdiv(iterations, most_iterations(problem, terms))
     return MainLoop(slices, cdiv(iterations, slices))
 
 
@@ -92,7 +95,7 @@ def chunk_by_chunk(
     prepared: Sequence[Any],
 ) -> None:  # fmt: skip
     """Call `launch` on each chunk, with the other arguments. `tma` does the same."""
-    w, problem = fold_rows(w, problem, config)
+    w, problem = fold_rows(w, problem, config)  # only if the config asks for it: see lesson 12
     if chunk_size(problem, config).images < problem.N:  # the chunks share one split of the weight
         prepared = prepared or split_weight(w, problem, config)
     for inputs, outputs, chunk in row_chunks(problem, config):
@@ -128,6 +131,7 @@ def chunk_size(problem: Problem, config: triton.Config) -> ChunkSize:
     most_inputs, most_outputs = (MOST_PIXELS // math.prod(it) for it in (row, output_row))
     if images := min(room // (H * reading + P * writing), most_inputs // H, most_outputs // P):
         return ChunkSize(images, P)
+    # `reach` is the rows that the dilated filter spans.
     # A band of p output rows reads (p - 1) * stride + reach rows, or else the whole image.
     rows = (room - (reach - stride) * reading) // (stride * reading + writing)
     if room > H * reading:

@@ -34,9 +34,9 @@ from triton_conv.kernels.common.scaling import (
 from triton_conv.kernels.common.workarounds import each_constant
 
 SHORTEST_DOT = 16  # tl.dot sums at least this many terms
-# An accumulator holds terms in units of the input's scales. Between these bounds, none of those
-# terms can underflow there.
-LEAST_PLAIN, MOST_PLAIN = tl.constexpr(2.0**-48), tl.constexpr(2.0**48)
+# The main loop multiplies by a block's scale, or by the ratio of two blocks' scales. If every amax
+# lies between these bounds, that cannot underflow. Any other block counts as one that loses bits.
+LEAST_AMAX, MOST_AMAX = tl.constexpr(2.0**-48), tl.constexpr(2.0**48)
 
 
 class SplitLayout(NamedTuple):
@@ -50,11 +50,14 @@ class SplitLayout(NamedTuple):
 
 @triton.jit
 def signed_scales(amax: tl.tensor, amin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return the factor that values are multiplied by, and its inverse, which is their scale."""
+    """Return the factor that values are multiplied by, and its inverse, which is their scale.
+
+    `amax` and `amin` are the bits of the largest magnitude, and of the smallest that is not zero.
+    """
     shrink, scale = scales_for(amax, AMAX_EXPONENT)
     largest = amax.to(tl.float32, bitcast=True)
     loses_bits = amin.to(tl.float32, bitcast=True) * shrink < SMALLEST_NORMAL
-    loses_bits |= (largest < LEAST_PLAIN) | (largest > MOST_PLAIN)
+    loses_bits |= (largest < LEAST_AMAX) | (largest > MOST_AMAX)
     sign = tl.where(loses_bits & (amax != 0), -1.0, 1.0)
     return shrink * sign, tl.where(amax == 0, 0.0, scale * sign)
 
@@ -86,18 +89,19 @@ def split_pixels(
 @triton.jit
 def split_filter(
     k: tl.tensor, w: TensorView, result: Split, FILTERS: tl.constexpr, TAPS: tl.constexpr,
-    LAYOUT: tl.constexpr, BLOCK_TAPS: tl.constexpr, BLOCK_C: tl.constexpr,
+    LAYOUT: tl.constexpr, BLOCK_RS: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Split one output channel's [C, R * S] weights. It reads them twice: first for their amax."""
     w_ptr = w.ptr + k.to(tl.int64) * w.strides[0]
     parts_ptr = result.parts + k.to(tl.int64) * TAPS * LAYOUT.padded_C
     LOW_OFFSET: tl.constexpr = FILTERS * TAPS * LAYOUT.padded_C if LAYOUT.parts == 2 else None
-    amax, shrink = tl.zeros((BLOCK_TAPS, BLOCK_C), tl.int32), 1.0
+    amax, shrink = tl.zeros((BLOCK_RS, BLOCK_C), tl.int32), 1.0
     amin = amin_keys(amax)
-    for WRITING in tl.static_range(1 if result.scales is None else 0, 2):
-        for first_tap in range(0, TAPS, BLOCK_TAPS):
+    FIRST_PASS: tl.constexpr = 1 if result.scales is None else 0  # with no scale, it only writes
+    for WRITING in tl.static_range(FIRST_PASS, 2):
+        for first_tap in range(0, TAPS, BLOCK_RS):
             for first_c in range(0, LAYOUT.padded_C, BLOCK_C):
-                tap = first_tap + tl.arange(0, BLOCK_TAPS)[:, None].to(tl.int64)
+                tap = first_tap + tl.arange(0, BLOCK_RS)[:, None].to(tl.int64)
                 c = first_c + tl.arange(0, BLOCK_C)[None, :].to(tl.int64)
                 exists = (tap < TAPS) & (c < LAYOUT.C)
                 block = tl.load(w_ptr + c * w.strides[1] + tap * w.strides[2], exists, 0.0)
@@ -182,7 +186,7 @@ def weight_job(w: Tensor, problem: Problem, config: triton.Config) -> tuple[Spli
     block_taps = min(next_power_of_2(taps), 64)
     arguments = packed(
         split_filter, w=TensorView(w, each_constant(w.stride())), result=result,
-        FILTERS=K, TAPS=taps, LAYOUT=layout, BLOCK_TAPS=block_taps,
+        FILTERS=K, TAPS=taps, LAYOUT=layout, BLOCK_RS=block_taps,
         BLOCK_C=min(next_power_of_2(layout.padded_C), SPLIT_BLOCK // block_taps),
     )  # fmt: skip
     return result, Job(K, arguments)

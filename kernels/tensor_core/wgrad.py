@@ -1,10 +1,17 @@
 """wgrad on tensor cores: dw[k, rsc] = dy[k, pixel] @ patches[pixel, rsc]. See common/wgrad.py.
 
-wgrad_split.py has made `x` and `dy` NHWC, and fp32 ones into fp16 parts with a scale for each
-channel. An iteration sums over a *box* of pixels: a few images by a few rows by a few columns.
+The launcher is `wgrad_tensor_core`. It and `tma`'s share `split_and_sum`, and differ only in the
+GEMM:
 
-Narrow groups are merged into wider ones, so that loads and MMAs are whole. That also computes sums
-between the channels of different groups, which are thrown away.
+1. `ranges_kernel` finds each channel's amax and amin, if the tensors are fp32 (wgrad_split.py).
+2. `parts_kernel` makes `x` and `dy` NHWC, and fp32 ones into fp16 parts with a scale a channel.
+3. The GEMM stores a partial sum of `dw` for each split-K slice. One iteration sums over a *box* of
+   pixels: a few images by a few rows by a few columns.
+4. `add_kernel` adds the slices up, and writes them in the layout of `dw`.
+5. The guard checks the result of fp32 tensors.
+
+Narrow groups are merged into wider ones, so that loads and MMAs are whole. Two groups of 8 inputs
+and 8 outputs become one of 16 and 16. Only the two 8 x 8 blocks on its diagonal are stored.
 """
 
 import dataclasses
@@ -97,26 +104,26 @@ def store_partial_sums(
     acc: tl.tensor, partials_ptr: tl.tensor, ranges_ptr: tl.tensor, tile: WeightTile,
     tap: tl.tensor, c: tl.tensor, SHAPE: tl.constexpr, REAL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Undo the scales of a [K, TAPS] tile, and store its real elements.
+    """Undo the scales of a [K, TERMS] tile, and store its real elements.
 
-    `tap` and `c` are [TAPS]. The channels are counted within the merged group.
+    `tap` and `c` are [TERMS]. The channels are counted within the merged group.
     """
     MERGED: tl.constexpr = REAL.groups // SHAPE.groups
     k = tile.first_k + tl.arange(0, acc.shape[0])
     exists = (k < MERGED * REAL.K)[:, None] & ((tap < SHAPE.taps) & (c < MERGED * REAL.C))[None, :]
-    channel, own_c = tile.group * (MERGED * REAL.K) + k, c
-    if MERGED > 1:
-        owner, own_c = divide(c, REAL.C)
-        exists &= (k // REAL.K)[:, None] == owner[None, :]
+    channel, real_c = tile.group * (MERGED * REAL.K) + k, c  # its place in the layer's weight
+    if MERGED > 1:  # keep the elements whose two channels come from the same real group
+        real_group, real_c = divide(c, REAL.C)
+        exists &= (k // REAL.K)[:, None] == real_group[None, :]
     if ranges_ptr is not None:
         CHANNELS: tl.constexpr = REAL.groups * (REAL.C + REAL.K)
-        of_dy, of_x = REAL.groups * REAL.C + channel, tile.group * (MERGED * REAL.C) + c
-        dy_amax = tl.load(ranges_ptr + of_dy, mask=of_dy < CHANNELS, other=0)
-        x_amax = tl.load(ranges_ptr + of_x, mask=of_x < CHANNELS, other=0)
+        dy_range, x_range = REAL.groups * REAL.C + channel, tile.group * (MERGED * REAL.C) + c
+        dy_amax = tl.load(ranges_ptr + dy_range, mask=dy_range < CHANNELS, other=0)
+        x_amax = tl.load(ranges_ptr + x_range, mask=x_range < CHANNELS, other=0)
         root = root_of_scale(dy_amax)[:, None] * root_of_scale(x_amax)[None, :]
-        acc = acc * root * root
+        acc = acc * root * root  # the product of the two scales themselves could overflow
     rows = (tile.slice.to(tl.int64) * (REAL.groups * REAL.K) + channel) * (SHAPE.taps * REAL.C)
-    tl.store((partials_ptr + rows)[:, None] + (tap * REAL.C + own_c)[None, :], acc, mask=exists)
+    tl.store((partials_ptr + rows)[:, None] + (tap * REAL.C + real_c)[None, :], acc, mask=exists)
 
 
 @triton.jit
@@ -125,18 +132,19 @@ def tensor_core_wgrad_kernel(
     SHAPE: tl.constexpr, REAL: tl.constexpr, MMA: tl.constexpr, BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Sum one [K, TERMS] tile of `dw`, over one slice of the boxes."""
     X_STRIDE: tl.constexpr = SHAPE.groups * SHAPE.C  # from one pixel to the next
     DY_STRIDE: tl.constexpr = SHAPE.groups * REAL.padded_K
-    x_low = count_pixels(sizes.N, sizes.input) * X_STRIDE  # from the high parts to the low ones
-    dy_low = count_pixels(sizes.N, sizes.output) * DY_STRIDE
+    x_low_offset = count_pixels(sizes.N, sizes.input) * X_STRIDE  # from a high part
+    dy_low_offset = count_pixels(sizes.N, sizes.output) * DY_STRIDE
 
     tile = locate_weight_tile(SHAPE, BLOCK)
     k = tile.first_k + tl.arange(0, BLOCK.k)  # [K]
-    rsc = tile.first_rsc + tl.arange(0, BLOCK.taps)  # [TAPS]
+    rsc = tile.first_rsc + tl.arange(0, BLOCK.terms)  # [TERMS]
     k_exists = below(k, REAL.padded_K)
     rsc_exists = below(rsc, SHAPE.reduction)
     tap, c = rsc // SHAPE.C, rsc % SHAPE.C
-    shifts = tap_shifts(rsc[None, :] // SHAPE.C, SHAPE)  # each [1, TAPS]
+    shifts = tap_shifts(rsc[None, :] // SHAPE.C, SHAPE)  # each [1, TERMS]
 
     # Every iteration takes a box of the same size. So the offsets are worked out once, for a box
     # at the origin, and an iteration only adds the offset of its own box's corner.
@@ -147,10 +155,12 @@ def tensor_core_wgrad_kernel(
     dy_offsets = ravel(n, in_box, sizes.output).to(INDEX)[:, None] * DY_STRIDE
     dy_offsets += (tile.group * REAL.padded_K + k)[None, :]
 
-    acc = new_accumulator(BLOCK.k, BLOCK.taps, MMA)
+    acc = new_accumulator(BLOCK.k, BLOCK.terms, MMA)
     tl.assume(boxes.iterations > 0)  # if the loop might not run, the assembler serialises its MMAs
     for i in range(boxes.iterations):
         n_block, box = unravel(tile.slice * boxes.iterations + i, boxes.counts)
+        # The box's first pixel in `dy`, that pixel times the stride, and the taps' shifts plus
+        # that.
         first_n, dy_corner, x_corner, moved = n_block * boxes.size[0], (), (), ()
         exists = n < sizes.N - first_n  # [PIXELS]: a box may hang over the output's edges
         for axis in tl.static_range(len(box)):
@@ -163,12 +173,11 @@ def tensor_core_wgrad_kernel(
         x_mask = is_inside(exists[:, None] & rsc_exists[None, :], starts, moved, sizes.input, SHAPE)
         dy_mask = exists[:, None] & k_exists[None, :]
 
-        patches = load_parts(operands.x, x_low, x_at, x_mask, MMA.parts)  # [PIXELS, TAPS]
-        dy = load_parts(operands.dy, dy_low, dy_at, dy_mask, MMA.parts)  # [PIXELS, K]
+        patches = load_parts(operands.x, x_low_offset, x_at, x_mask, MMA.parts)  # [PIXELS, TERMS]
+        dy = load_parts(operands.dy, dy_low_offset, dy_at, dy_mask, MMA.parts)  # [PIXELS, K]
         acc = accumulate(acc, transposed(dy), patches, MMA)
-    store_partial_sums(
-        final_sum(acc, MMA), partials_ptr, operands.ranges, tile, tap, c, SHAPE, REAL
-    )
+    total = final_sum(acc, MMA)
+    store_partial_sums(total, partials_ptr, operands.ranges, tile, tap, c, SHAPE, REAL)
 
 
 def with_merged_groups(problem: Problem) -> Problem:
@@ -177,11 +186,11 @@ def with_merged_groups(problem: Problem) -> Problem:
     return dataclasses.replace(problem, groups=problem.groups // count)
 
 
-def padded_inputs(problem: Problem) -> int:
+def padded_c(problem: Problem) -> int:
     return padded_channels(problem.C // problem.groups)
 
 
-def padded_outputs(problem: Problem) -> int:
+def padded_k(problem: Problem) -> int:
     return padded_channels(problem.K // problem.groups)
 
 
@@ -192,14 +201,16 @@ def images_that_fit(problem: Problem, in_place: bool) -> int:
     """
     wide, size = with_merged_groups(problem), slice_bytes(problem)
     inputs, outputs = math.prod(problem.input_shape[2:]), math.prod(problem.output_shape[2:])
-    C, K = wide.groups * padded_inputs(wide), wide.groups * padded_outputs(wide)
+    C, K = wide.groups * padded_c(wide), wide.groups * padded_k(wide)
     each = (inputs * C + outputs * K) * problem.format.operand_bytes
     if in_place and not problem.format.scaled and (problem.C, problem.K) == (C, K):
-        each = 1
-    # Further slices. Boxes that hang over an image's edge make up to twice as many.
+        each = 1  # nothing is copied
+    # Each image adds to the bias's partial sums, and to the number of slices that accuracy needs.
+    # With two parts that is up to four times as many: an iteration adds twice, and boxes overhang.
     longest = longest_slice(problem) // problem.format.parts**2
     each += outputs * problem.K // 16 + outputs * size // longest
-    room = problem.workspace_bytes - max(problem.workspace_bytes // 4, size) - 16 * (C + K)
+    room = problem.workspace_bytes - max(problem.workspace_bytes // 4, size)  # less the slices
+    room -= 16 * (C + K)  # and the ranges
     most = MOST_SPLIT_PIXELS // max(inputs, outputs)
     if min(room // each, most) < problem.N:
         room -= 3 * size  # the sum of the chunks, perhaps in float64, and one chunk's part of it
@@ -245,29 +256,27 @@ def split_and_sum(
     if (smaller := skipping_pixels(problem)) != problem:
         x, problem = x[:, :, *(slice(None, None, step) for step in problem.stride)], smaller
     wide = with_merged_groups(problem)
-    operands, db_partials = split_by_channel(x, dy, wide, summed=db is not None)
+    operands, db_partials = split_by_channel(x, dy, wide, with_bias=db is not None)
 
     gemm, fewest = gemm_for(wide, config), fewest_slices(problem)
-    if problem.format.parts == 2:  # each iteration is two additions to the accumulator
+    if problem.format.parts == 2:  # its accumulator is promoted, and the limit is on iterations
         fewest = cdiv(gemm.boxes, most_iterations(problem, gemm.blocks.pixels))
-    tiles = count_weight_tiles(wide, padded_inputs(wide), gemm.blocks)
+    tiles = count_weight_tiles(wide, padded_c(wide), gemm.blocks)
     slices = count_pixel_slices(problem, config, tiles, count_sms(x.device), fewest)
     partials = empty_weight_partials(dw, None, slices)._replace(db=db_partials)
     K, C = problem.K // problem.groups, problem.C // problem.groups
-    gemm.launch(
-        operands, partials.dw, RealWeight(problem.groups, K, C, padded_outputs(wide)), slices
-    )
+    gemm.launch(operands, partials.dw, RealWeight(problem.groups, K, C, padded_k(wide)), slices)
     add_slices(partials, dw, db)
     if operands.ranges is not None:
         guard_wgrad(x, dy, dw, problem, Floors(operands.ranges, floors_from_ranges))
 
 
-def gathering_gemm(problem: Problem, config: triton.Config) -> SplitGemm:
+def tensor_core_gemm(problem: Problem, config: triton.Config) -> SplitGemm:
     """Return the GEMM of this file's kernel, with no block wider than the layer."""
-    C, wanted = padded_inputs(problem), blocks_of(config)
+    C, wanted = padded_c(problem), blocks_of(config)
     blocks = wanted._replace(
-        k=min(wanted.k, max(next_power_of_2(padded_outputs(problem)), 16)),
-        taps=min(wanted.taps, max(next_power_of_2(C * problem.filter_taps), 64)),
+        k=min(wanted.k, max(next_power_of_2(padded_k(problem)), 16)),
+        terms=min(wanted.terms, max(next_power_of_2(C * problem.filter_taps), 64)),
     )
     size = problem.N, *problem.output_shape[2:]
     box = best_box(size, (1,) * problem.rank, blocks.pixels, "channels_last")
@@ -287,4 +296,4 @@ def gathering_gemm(problem: Problem, config: triton.Config) -> SplitGemm:
     return SplitGemm(blocks, total, launch)
 
 
-wgrad_tensor_core = functools.partial(wgrad_on_split_operands, gathering_gemm)
+wgrad_tensor_core = functools.partial(wgrad_on_split_operands, tensor_core_gemm)

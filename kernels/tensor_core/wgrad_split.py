@@ -47,7 +47,7 @@ from triton_conv.kernels.common.workarounds import each_constant
 from triton_conv.kernels.tensor_core.split import SplitLayout
 
 ALL_BITS = tl.constexpr(0x7FFFFFFF)
-READERS = 2048  # programs of one job. Each takes a block of channels, and every so many of pixels
+READERS = 2048  # programs of one job. Those that share a block of channels take its pixels in turn
 
 
 class Source(NamedTuple):
@@ -74,12 +74,12 @@ def source_of(x: Tensor) -> Source:
 @triton.jit
 def find_ranges(
     program: tl.tensor, source: Source, amax_ptr: tl.tensor, amin_ptr: tl.tensor,
-    slices: tl.tensor, CHANNELS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
+    readers: tl.tensor, CHANNELS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     strides, size = strides_in(source.view), in_pixels(source.size, source.vector)
     PIXELS = count_pixels(source.N, size).to(source.index)
-    slice_, c_block = divide(program, tl.cdiv(CHANNELS, BLOCK_C))
-    c, block = c_block * BLOCK_C + tl.arange(0, BLOCK_C), slice_.to(PIXELS.dtype)
+    reader, c_block = divide(program, tl.cdiv(CHANNELS, BLOCK_C))
+    c, block = c_block * BLOCK_C + tl.arange(0, BLOCK_C), reader.to(PIXELS.dtype)
     amax = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.int32)
     amin = amin_keys(amax)
     while block * BLOCK_PIXELS < PIXELS:
@@ -87,7 +87,7 @@ def find_ranges(
         mask = (pixel < PIXELS)[:, None] & (c < CHANNELS)[None, :]
         values = load_pixels(source.view.ptr, strides, size, pixel, c, mask)
         amax, amin = tl.maximum(amax, magnitude(values)), tl.minimum(amin, amin_keys(values))
-        block += slices
+        block += readers
     tl.atomic_max(amax_ptr + c, tl.max(amax, 0), mask=c < CHANNELS, sem="relaxed")
     flipped = ~tl.min(amin, 0).to(tl.int32, bitcast=True) & ALL_BITS
     tl.atomic_max(amin_ptr + c, flipped, mask=c < CHANNELS, sem="relaxed")
@@ -97,15 +97,15 @@ def find_ranges(
 def write_parts(
     program: tl.tensor, source: Source, amax_ptr: tl.tensor,
     parts_ptr: tl.tensor, sums_ptr: tl.tensor,  # any of these three may be None
-    slices: tl.tensor, LAYOUT: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
+    readers: tl.tensor, LAYOUT: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     C: tl.constexpr = LAYOUT.C
     PADDED_C: tl.constexpr = LAYOUT.padded_C
     strides, size = strides_in(source.view), in_pixels(source.size, source.vector)
     PIXELS = count_pixels(source.N, size).to(source.index)
     rest, c_block = divide(program, tl.cdiv(PADDED_C, BLOCK_C))
-    slice_, group = divide(rest, LAYOUT.groups)
-    c, block = c_block * BLOCK_C + tl.arange(0, BLOCK_C), slice_.to(PIXELS.dtype)
+    reader, group = divide(rest, LAYOUT.groups)
+    c, block = c_block * BLOCK_C + tl.arange(0, BLOCK_C), reader.to(PIXELS.dtype)
     if amax_ptr is not None:
         amax = tl.load(amax_ptr + group * C + c, mask=c < C, other=0)[None, :]
     sums = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
@@ -121,14 +121,14 @@ def write_parts(
             offsets = (pixel.to(tl.int64)[:, None] * LAYOUT.groups + group) * PADDED_C + c[None, :]
             low = PIXELS.to(tl.int64) * (LAYOUT.groups * PADDED_C) if LAYOUT.parts == 2 else None
             store_parts(parts_ptr + offsets, low, values, exists & (c < PADDED_C)[None, :])
-        block += slices
+        block += readers
     if sums_ptr is not None:
-        tl.store(sums_ptr + (slice_ * LAYOUT.groups + group) * C + c, tl.sum(sums, 0), mask=c < C)
+        tl.store(sums_ptr + (reader * LAYOUT.groups + group) * C + c, tl.sum(sums, 0), mask=c < C)
 
 
 @triton.jit
 def ranges_kernel(jobs: Jobs) -> None:
-    run_jobs(jobs, find_ranges, find_ranges)
+    run_jobs(jobs, find_ranges, find_ranges)  # one job for each operand
 
 
 @triton.jit
@@ -165,32 +165,32 @@ def ranges_job(x: Tensor, ranges: Tensor) -> Job:
     # Each program costs an atomic for each of its channels, so it takes few where memory allows.
     block_c = min(next_power_of_2(x.shape[1]), 32 if x.stride(1) == 1 else 8)
     block_pixels, c_blocks = SPLIT_BLOCK // 2 // block_c, cdiv(x.shape[1], block_c)
-    slices, (amax, amin) = count_readers(x, block_pixels, c_blocks), ranges.unbind()
+    readers, (amax, amin) = count_readers(x, block_pixels, c_blocks), ranges.unbind()
     arguments = packed(
-        find_ranges, source=source_of(x), amax_ptr=amax, amin_ptr=amin, slices=Varying(slices),
+        find_ranges, source=source_of(x), amax_ptr=amax, amin_ptr=amin, readers=Varying(readers),
         CHANNELS=x.shape[1], BLOCK_PIXELS=block_pixels, BLOCK_C=block_c,
     )  # fmt: skip
-    return Job(slices * c_blocks, arguments)
+    return Job(readers * c_blocks, arguments)
 
 
 def parts_job(
-    x: Tensor, amax: Tensor | None, parts: Tensor | None, groups: int, summed: bool
+    x: Tensor, amax: Tensor | None, parts: Tensor | None, groups: int, with_bias: bool
 ) -> tuple[Job, Tensor | None]:
-    """Return the job that fills `parts`; and if `summed`, each channel's partial sums."""
-    if parts is None and not summed:
+    """Return the job that fills `parts`; and if `with_bias`, each channel's partial sums."""
+    if parts is None and not with_bias:
         return Job(), None
     C = x.shape[1] // groups
     padded = C if parts is None else padded_channels(C)
     block_c = min(next_power_of_2(padded), 8 if parts is None and x.stride(1) > 1 else 64)
     block_pixels, c_blocks = min(SPLIT_BLOCK // block_c, 512), groups * cdiv(padded, block_c)
-    slices = count_readers(x, block_pixels, c_blocks * (2 if summed else 1))
-    sums = x.new_empty((slices, x.shape[1]), dtype=torch.float32) if summed else None
+    readers = count_readers(x, block_pixels, c_blocks * (2 if with_bias else 1))
+    sums = x.new_empty((readers, x.shape[1]), dtype=torch.float32) if with_bias else None
     arguments = packed(
         write_parts, source=source_of(x), amax_ptr=amax, parts_ptr=parts, sums_ptr=sums,
-        slices=Varying(slices), BLOCK_PIXELS=block_pixels, BLOCK_C=block_c,
+        readers=Varying(readers), BLOCK_PIXELS=block_pixels, BLOCK_C=block_c,
         LAYOUT=SplitLayout(groups, C, padded, 1 if parts is None else len(parts)),
     )  # fmt: skip
-    return Job(slices * c_blocks, arguments), sums
+    return Job(readers * c_blocks, arguments), sums
 
 
 class SplitByChannel(NamedTuple):
@@ -202,9 +202,9 @@ class SplitByChannel(NamedTuple):
 
 
 def split_by_channel(
-    x: Tensor, dy: Tensor, problem: Problem, summed: bool
+    x: Tensor, dy: Tensor, problem: Problem, with_bias: bool
 ) -> tuple[SplitByChannel, Tensor | None]:
-    """Return the split operands; and if `summed`, the partial sums of the bias's gradient."""
+    """Return the split operands; and if `with_bias`, the partial sums of the bias's gradient."""
     groups, ranges, x_amax, dy_amax = problem.groups, None, None, None
     if problem.format.scaled:
         ranges = x.new_zeros((2, problem.C + problem.K), dtype=torch.int32)
@@ -220,8 +220,8 @@ def split_by_channel(
         return it.new_empty(shape, dtype=it.dtype if ranges is None else torch.float16)
 
     x_parts, dy_parts = empty_parts(x), empty_parts(dy)
-    for_x, _ = parts_job(x, x_amax, x_parts, groups, summed=False)
-    for_dy, db_partials = parts_job(dy, dy_amax, dy_parts, groups, summed)
+    for_x, _ = parts_job(x, x_amax, x_parts, groups, with_bias=False)
+    for_dy, db_partials = parts_job(dy, dy_amax, dy_parts, groups, with_bias)
     launch_jobs(parts_kernel, for_dy, for_x)  # first what the L2 cache may still hold
     x_parts = x.movedim(1, -1)[None] if x_parts is None else x_parts
     dy_parts = dy.movedim(1, -1)[None] if dy_parts is None else dy_parts

@@ -7,9 +7,9 @@ tensor with zeros, which is the padding. No thread computes an address or a mask
 The descriptors see these tensors. With two parts, the low ones follow the high ones:
 
     x_desc  [parts * N, *size, groups * C]      y_desc  [N, *size, groups * K]
-    w_desc  [taps, parts * groups * K, C], or if the weight is flipped, [taps in reverse, C, K]
+    w_desc  [taps, parts * groups * K, C], or in dgrad, perhaps [taps in reverse, C, K]
 
-An iteration takes BLOCK.taps channels at one tap. Two kernels share that main loop.
+An iteration takes BLOCK.terms channels at one tap. Two kernels share that main loop.
 """
 
 from typing import NamedTuple
@@ -56,8 +56,8 @@ class TmaLoop(NamedTuple):
     iterations: int  # of each slice
     stages: int | None  # of the pipeline. None leaves them to the launch's `num_stages`
     images: int  # of a box
-    box: tuple[int, ...]  # and its size in each of them
-    flipped: bool  # the weight is a transposed layer's own, which no launch has rearranged
+    box: tuple[int, ...]  # and its rows and columns in each of them
+    flipped: bool  # the weight is a transposed layer's own, so the loop reads its taps in reverse
     zero_taps: ZeroTaps | None  # if the loop skips those
 
 
@@ -76,13 +76,13 @@ def locate_box(
     """Find the tile with this number, in images that have so many `boxes` along each axis."""
     rest, group, first_k = split_tile_index(tl.cast(index, tl.int32), SHAPE, BLOCK.k)
     rest, slice_ = divide(rest, LOOP.slices)
-    n_block, box = unravel(rest, boxes)
+    n_block, position = unravel(rest, boxes)
 
     first_n, corner, coords = n_block * LOOP.images, (), ()
     n, in_box = unravel(tl.arange(0, BLOCK.pixels), LOOP.box)  # each [PIXELS]
     exists = first_n + n < sizes.N
-    for axis in tl.static_range(len(box)):
-        corner += (box[axis] * LOOP.box[axis],)
+    for axis in tl.static_range(len(position)):
+        corner += (position[axis] * LOOP.box[axis],)
         coords += (corner[axis] + in_box[axis],)
         exists &= coords[axis] < sizes.output[axis]
     pixels = Pixels(first_n + n, coords, exists)
@@ -100,6 +100,7 @@ def load_box(
     A stride along W is folded into the channel axis, because a tiled TMA load reads adjacent
     pixels. With a stride of 2, the descriptor sees half as many columns, each with the channels of
     two pixels. Column w is then column w // 2, with its channels starting at (w % 2) * C.
+    Along any other axis with a stride, a box is only one pixel long, so nothing needs skipping.
     """
     LAST: tl.constexpr = len(starts) - 1
     STRIDE: tl.constexpr = SHAPE.stride[LAST]
@@ -120,14 +121,15 @@ def load_filter_block(
 ) -> tl.tensor:  # fmt: skip
     """Load [C, K] of the weight at one tap. The MMA reads it either way round, so `.T` is free."""
     if LOOP.flipped:
-        return w_desc.load([SHAPE.taps - 1 - tap, c, k]).reshape(BLOCK.taps, BLOCK.k)
+        return w_desc.load([SHAPE.taps - 1 - tap, c, k]).reshape(BLOCK.terms, BLOCK.k)
     else:
-        return w_desc.load([tap, k, c]).reshape(BLOCK.k, BLOCK.taps).T
+        return w_desc.load([tap, k, c]).reshape(BLOCK.k, BLOCK.terms).T
 
 
 @triton.jit
-def real_filter_size(k: tl.tensor, SHAPE: tl.constexpr, ZEROS: tl.constexpr) -> tl.tuple:
+def real_filter_size(k: tl.tensor, SHAPE: tl.constexpr, LOOP: tl.constexpr) -> tl.tuple:
     """Return the size of output channel k's filter, without its leading taps of zeros."""
+    ZEROS: tl.constexpr = LOOP.zero_taps
     _, phase = unravel(k // ZEROS.channels, ZEROS.phases)
     size = ()
     for axis in tl.static_range(len(phase)):
@@ -151,13 +153,13 @@ def main_loop(
     tile: OutputTile, corner: Corner, sizes: ConvSizes,
     SHAPE: tl.constexpr, MMA: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr,
 ) -> Accumulator:  # fmt: skip
-    C_BLOCKS: tl.constexpr = SHAPE.C // BLOCK.taps
+    C_BLOCKS: tl.constexpr = SHAPE.C // BLOCK.terms
     box_starts, k = window_starts(corner.coords, SHAPE), tile.group * SHAPE.K + tile.first_k
     starts = window_starts(tile.pixels.coords, SHAPE)  # of each pixel, for its block scales
     if MMA.scaled:
         x_scales_ptr += ravel(tile.pixels.n, starts, sizes.input)[:, None]
     if LOOP.zero_taps is not None:
-        real_size = real_filter_size(k, SHAPE, LOOP.zero_taps)
+        real_size = real_filter_size(k, SHAPE, LOOP)
         real_taps = count_pixels(1, real_size).to(tl.int32)
         tl.assume(real_taps > 0)
 
@@ -169,21 +171,20 @@ def main_loop(
         tap, c_block = divide(tile.slice * LOOP.iterations + i, C_BLOCKS)
         if LOOP.zero_taps is not None:
             tap = in_whole_filter(tap, real_size, SHAPE)
-        shifts, c = tap_shifts(tap, SHAPE), c_block * BLOCK.taps
+        shifts, c = tap_shifts(tap, SHAPE), c_block * BLOCK.terms
         channel = tile.group * SHAPE.C + c
 
         x = load_box(x_desc, corner.n, box_starts, shifts, channel, SHAPE)
         w = load_filter_block(w_desc, tap, k, c, SHAPE, BLOCK, LOOP)
-        x_low, w_low, scale = x, w, tl.full((1, 1), 1, tl.float32)
+        x_low, w_low, scale = x, w, tl.full((1, 1), 1, tl.float32)  # unread unless replaced below
         if MMA.scaled:  # the threads load these themselves, so the padding needs a mask
-            plane = channel // BLOCK.taps * count_pixels(sizes.N, sizes.input)
+            plane = channel // BLOCK.terms * count_pixels(sizes.N, sizes.input)
             inside = is_inside(tile.pixels.exists[:, None], starts, shifts, sizes.input, SHAPE)
             scale = tl.load(x_scales_ptr + (plane + ravel(0, shifts, sizes.input)), inside, 0.0)
         if MMA.parts == 2:
             x_low = load_box(x_desc, sizes.N + corner.n, box_starts, shifts, channel, SHAPE)
-            w_low = load_filter_block(
-                w_desc, tap, k + SHAPE.groups * SHAPE.K, c, SHAPE, BLOCK, LOOP
-            )
+            low_k = k + SHAPE.groups * SHAPE.K
+            w_low = load_filter_block(w_desc, tap, low_k, c, SHAPE, BLOCK, LOOP)
         acc = accumulate(acc, Operand(x, x_low, scale), unscaled(w, w_low), MMA)
     return acc
 
@@ -204,7 +205,7 @@ def tma_kernel(
 @triton.jit(do_not_specialize=["tiles"])
 def persistent_kernel(
     x_desc: tl.tensor_descriptor, w_desc: tl.tensor_descriptor,
-    y_desc: tl.tensor_descriptor,  # None, unless TMA can store the output
+    y_desc: tl.tensor_descriptor,  # None, unless the output is dense NHWC with no residual
     sizes: ConvSizes, boxes: tl.tuple, tiles: tl.tensor, epilogue: Epilogue,
     SHAPE: tl.constexpr, MMA: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -221,6 +222,6 @@ def persistent_kernel(
             store_tile(acc, None, tile, sizes, epilogue, SHAPE, MMA, LOOP)
         else:  # TMA stores the box and clips it, while the threads go on to the next tile
             k = tile.group * SHAPE.K + tile.first_k
-            per_channel = load_per_channel(epilogue, k + tl.arange(0, BLOCK.k)[None, :], None)
-            y = apply_epilogue(final_sum(acc, MMA), epilogue, per_channel, None, None)
+            per_channel = load_per_channel(epilogue, k + tl.arange(0, BLOCK.k)[None, :], mask=None)
+            y = apply_epilogue(final_sum(acc, MMA), epilogue, per_channel, offsets=None, mask=None)
             y_desc.store((corner.n,) + corner.coords + (k,), y.reshape(y_desc.block_shape))

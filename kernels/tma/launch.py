@@ -65,15 +65,17 @@ def launch_tma(
     shape, number_format = shape_of(problem, stored_channels(problem, config)), problem.format
     blocks, box = tma_blocks(problem, config), choose_box(problem, config)
     x_size = number_format.parts * problem.N, *x.shape[2:]
-    x_desc = descriptor_of(x_split.parts, x_size, (*box, blocks.taps), problem.stride[-1])
+    x_desc = descriptor_of(x_split.parts, x_size, (*box, blocks.terms), problem.stride[-1])
     w_desc = weight_descriptor(w_split.parts, shape, blocks, problem.flipped)
 
     slices, stages = tma_slices(problem, config), count_stages(problem, config, room)
     loop = TmaLoop(
-        slices, count_iterations(problem, config) // slices, stages,
-        box[0], constants(box[1:]), problem.flipped, zero_taps(problem, config),
+        slices=slices, iterations=count_iterations(problem, config) // slices,  # they divide it
+        stages=stages, images=box[0], box=constants(box[1:]),
+        flipped=problem.flipped, zero_taps=zero_taps(problem, config),
     )  # fmt: skip
-    # With no scales, the weight is the MMA's first operand: then one MMA can span 256 pixels.
+    # A transposed MMA takes the weight first, as the lesson does, and can span 256 pixels. Scaled
+    # formats keep the input first, because their scales must belong to the accumulator's rows.
     scaled = number_format.scaled
     mma = mma_of_split(problem, scaled=scaled, transposed=not scaled)
     arguments = options_of(config) | {
@@ -93,10 +95,12 @@ def launch_tma(
     if is_dense and not out.is_read_per_output and stores_boxes(problem, config, room):
         y_desc = descriptor_of(y, (problem.N, *y.shape[2:]), (*box, blocks.k))
     elif y.stride(1) != 1 or shape.K % 8:
-        # The stages stay in use while a tile is stored, and this store may need room for all of it.
+        # Unless a pixel's channels are whole 16-byte vectors, the store rearranges the whole tile
+        # in shared memory, beside the stages. A tile that a residual is added to is still fp32.
         left = room - blocks.pixels * blocks.k * (4 if out.is_read_per_output else 2)
         stages = min(stages, max(left // stage_bytes(problem, config), 1))
     programs = min(tiles, count_sms(x.device) * programs_at_once(problem, config, room))
+    # Its two loops become one, whose stages come from the launch and not from the inner loop.
     persistent_kernel[(programs,)](
         x_desc, w_desc, y_desc, tiles=tiles, epilogue=epilogue_of(out, problem),
         LOOP=loop._replace(stages=None), **arguments | {"num_stages": stages},
@@ -128,10 +132,10 @@ def weight_descriptor(
     """With the block's axis of length 1 first, the tensor cores can read it where TMA puts it."""
     if flipped:  # it lies as [C, *filter, K]
         sizes, strides = [shape.taps, w.shape[1], shape.K], [shape.K, shape.taps * shape.K, 1]
-        return TensorDescriptor(aligned(w), sizes, strides, [1, blocks.taps, blocks.k])
+        return TensorDescriptor(aligned(w), sizes, strides, [1, blocks.terms, blocks.k])
     sizes = [shape.taps, w.numel() // shape.reduction, shape.C]
     strides = [shape.C, shape.reduction, 1]
-    return TensorDescriptor(aligned(w), sizes, strides, [1, blocks.k, blocks.taps])
+    return TensorDescriptor(aligned(w), sizes, strides, [1, blocks.k, blocks.terms])
 
 
 # The tiles and the main loop.
@@ -140,8 +144,8 @@ def weight_descriptor(
 def tma_blocks(problem: Problem, config: triton.Config) -> Blocks:
     """An iteration's channels divide the layer's: a box that hangs over them is far slower."""
     channels, wanted = stored_channels(problem, config), blocks_of(config)
-    dividing = min(channels & -channels, wanted.taps)  # the largest power of two that does
-    return wanted._replace(taps=scale_block_size(problem, config) or dividing)
+    dividing = min(channels & -channels, wanted.terms)  # the largest power of two that does
+    return wanted._replace(terms=scale_block_size(problem, config) or dividing)
 
 
 def choose_box(problem: Problem, config: triton.Config) -> tuple[int, ...]:
@@ -156,7 +160,7 @@ def count_box_tiles(problem: Problem, config: triton.Config) -> int:
 
 def count_iterations(problem: Problem, config: triton.Config) -> int:
     return (
-        stored_channels(problem, config) // tma_blocks(problem, config).taps * problem.filter_taps
+        stored_channels(problem, config) // tma_blocks(problem, config).terms * problem.filter_taps
     )
 
 
@@ -177,7 +181,10 @@ def zero_taps(problem: Problem, config: triton.Config) -> ZeroTaps | None:
 
 
 def is_persistent(problem: Problem, config: triton.Config) -> bool:
-    """That kernel's pipeline always holds its shared memory, and has none to spare for marks."""
+    """Return whether `persistent_kernel` takes this layer: a plain 16-bit one, with no split-K.
+
+    Its pipeline holds on to its shared memory between tiles, and leaves none for making marks.
+    """
     return not needs_marks(problem) and tma_slices(problem, config) == 1
 
 
@@ -195,7 +202,7 @@ def shared_memory_of(device: torch.device) -> int:
 
 def stage_bytes(problem: Problem, config: triton.Config) -> int:
     blocks = tma_blocks(problem, config)
-    return (blocks.pixels + blocks.k) * blocks.taps * problem.format.operand_bytes
+    return (blocks.pixels + blocks.k) * blocks.terms * problem.format.operand_bytes
 
 
 def count_stages(problem: Problem, config: triton.Config, room: int) -> int:
@@ -203,7 +210,7 @@ def count_stages(problem: Problem, config: triton.Config, room: int) -> int:
 
     An iteration of few channels ends sooner than the next box arrives, so more must be on the way.
     """
-    narrower = config.kwargs["BLOCK_TAPS"] // tma_blocks(problem, config).taps
+    narrower = config.kwargs["BLOCK_TAPS"] // tma_blocks(problem, config).terms
     wanted = min(config.num_stages * narrower, max(config.num_stages, MOST_STAGES))
     return min(wanted, max((room - STORE_BYTES) // stage_bytes(problem, config), 1))
 
@@ -226,4 +233,4 @@ def stores_boxes(problem: Problem, config: triton.Config, room: int) -> bool:
     if problem.K // problem.groups % blocks.k or not is_persistent(problem, config):
         return False
     size = pipeline_bytes(problem, config, room) + 2 * blocks.pixels * blocks.k
-    return size * programs_at_once(problem, config, room) <= room - 1024
+    return size * programs_at_once(problem, config, room) <= room - 1024  # for the barriers

@@ -2,7 +2,7 @@
 
 An iteration sums over a *line* of output pixels: along a row, down a column, or through the batch.
 The inputs that one filter tap meets there are the same line, shifted. A tile is BLOCK.k channels of
-`dy` by BLOCK.taps channels of `x`, at one tap.
+`dy` by BLOCK.terms channels of `x`, at one tap.
 
 Any box would do for the sum. But the tensor cores read the first operand where TMA has put it only
 if its box is a line. Otherwise it goes through registers, and Triton 3.6 may overwrite those while
@@ -37,8 +37,8 @@ from triton_conv.kernels.pointwise.launch import is_one_by_one
 from triton_conv.kernels.tensor_core.wgrad import (
     RealWeight,
     SplitGemm,
-    padded_inputs,
-    padded_outputs,
+    padded_c,
+    padded_k,
     store_partial_sums,
     wgrad_on_split_operands,
 )
@@ -72,7 +72,7 @@ def sum_lines(
     AXIS: tl.constexpr = lines.axis
     tap, first_c = divide(tile.first_rsc, SHAPE.C)
     k, c = tile.group * SHAPE.K + tile.first_k, tile.group * SHAPE.C + first_c
-    acc, shifts = new_accumulator(BLOCK.k, BLOCK.taps, MMA), tap_shifts(tap, SHAPE)
+    acc, shifts = new_accumulator(BLOCK.k, BLOCK.terms, MMA), tap_shifts(tap, SHAPE)
     tl.assume(lines.iterations > 0)  # if the loop might not run, the assembler serialises its MMAs
     for i in tl.range(lines.iterations, num_stages=1 if MASKED else None):
         image, in_image = unravel(tile.slice * lines.iterations + i, lines.counts)
@@ -113,7 +113,7 @@ def tma_wgrad_kernel(
             total = sum_lines(x, dy, tile, lines, SHAPE, MMA, BLOCK, MASKED=True)
 
     tap, first_c = divide(tile.first_rsc, SHAPE.C)
-    c = first_c + tl.arange(0, BLOCK.taps)
+    c = first_c + tl.arange(0, BLOCK.terms)
     tap = tl.broadcast_to(tap, c.shape)
     store_partial_sums(total, partials_ptr, ranges_ptr, tile, tap, c, SHAPE, REAL)
 
@@ -127,7 +127,7 @@ def in_lines(descriptor: TensorDescriptor, axis: int) -> TensorDescriptor:
 
 def tma_gemm(problem: Problem, config: triton.Config) -> SplitGemm:
     """Return the GEMM of this file's kernel. A tile's channels divide the layer's."""
-    C, K, pixels = padded_inputs(problem), padded_outputs(problem), config.kwargs["BLOCK_PIXELS"]
+    C, K, pixels = padded_c(problem), padded_k(problem), config.kwargs["BLOCK_PIXELS"]
     block_k, block_c = min(K & -K, config.kwargs["BLOCK_K"]), min(C & -C, config.kwargs["BLOCK_C"])
     blocks = Blocks(pixels, block_k, block_c)
     if is_one_by_one(problem):  # it is one long row of pixels

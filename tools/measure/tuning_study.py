@@ -125,7 +125,7 @@ def landscapes(
         suited = searches(problem, rungs, session.gpu)[problem]
         ranking = session.tune(problem, [given.get(rung.name, rung) for rung in suited])
         print(str(ranking).partition("\n")[0], flush=True)
-    return store.user_table(session.gpu)[0].read_bytes()
+    return store.user_table(session.gpu).path.read_bytes()
 
 
 def main() -> None:

@@ -105,7 +105,7 @@ def explain_plan(plan: Plan) -> Explanation:
     reasons = _why_this_rung(plan) if not plan.named else ["rung: named with kernel="]
     why = SOURCES.get(plan.source, f"it won when this problem was tuned for the {plan.source}")
     if plan.gpu and plan.source == "user's table":
-        why += f" ({store.user_table(plan.gpu)[0]})"
+        why += f" ({store.user_table(plan.gpu).path})"
     reasons.append(f"data: {GUARDED if plan.guarded else plan.rung.accuracy}")
     reasons.append(f"config: {why}")
     return Explanation(plan.problem.key, plan.rung.name, plan.config, plan.source, tuple(reasons))
