@@ -77,12 +77,12 @@ def predicted(name: str) -> Cost:
         return Cost(RANKED.flops, RANKED.least_bytes)
     kernel, problem = SUBJECTS[name]
     config = config_for(RUNGS[kernel], problem, gpu_of(torch.device("cuda"))).config
-    flops, traffic, unit = RUNGS[kernel].cost(problem, config, False)
+    cost = RUNGS[kernel].cost(problem, config, False)
     if name == "backward":  # fprop and dgrad, which cost the same, and wgrad
         gradient = weight_gradient_of(problem)
         last = rung_for_pass(kernel, gradient).cost(gradient, config, False)
-        return Cost(2 * flops + last.flops, 2 * traffic + last.bytes, unit)
-    return Cost(flops, traffic, unit)
+        return Cost(2 * cost.flops + last.flops, 2 * cost.bytes + last.bytes, cost.unit)
+    return Cost(cost.flops, cost.bytes, cost.unit)
 
 
 def run_each(names: Sequence[str]) -> None:

@@ -73,12 +73,12 @@ def shared(config: triton.Config, problem: Problem) -> int:
 
 
 def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
-    pixels, k, taps = blocks_of(config)
+    pixels, k, terms = blocks_of(config)
     accumulators = per_thread(pixels * k, config)
     programs = count_programs(problem, pixels, k)
     load, waves = schedule(programs, config, 64 + 2 * accumulators, shared(config, problem), gpu)
-    iterations = cdiv(problem.reduction, taps)
-    gathered = load * iterations * pixels * taps
+    iterations = cdiv(problem.reduction, terms)
+    gathered = load * iterations * pixels * terms
     # A warp's loads follow a row of outputs or a filter row, and pay for each break in that run.
     along_pixels = config.kwargs["ALONG_PIXELS"] != (problem.layout == "channels_last")
     breaks = min(problem.stride[1], 8) - 1 if along_pixels else 1 / problem.S
@@ -90,10 +90,10 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         "shared word": gathered * k / math.sqrt(accumulators),  # a thread reuses what it reads
         "gathered word": gathered,
         "masked word": gathered * problem.padded,
-        "decoded tap": load * iterations * taps * config.num_warps * along_pixels,
+        "decoded tap": load * iterations * terms * config.num_warps * along_pixels,
         "uncoalesced word": gathered * breaks,
         "output": load * pixels * k,
-        "iteration of a wave": waves * iterations * taps * accumulators,  # which nothing overlaps
+        "iteration of a wave": waves * iterations * terms * accumulators,  # which nothing overlaps
     }
 
 

@@ -64,9 +64,9 @@ BY_FORMAT = {
 
 
 def shared(config: triton.Config, problem: Problem) -> int:
-    pixels, k, taps = narrowed_blocks(problem, config)
+    pixels, k, terms = narrowed_blocks(problem, config)
     rows = pixels + k * problem.format.parts
-    return config.num_stages * rows * taps * problem.dtype.itemsize
+    return config.num_stages * rows * terms * problem.dtype.itemsize
 
 
 def steps(problem: Problem, config: triton.Config) -> int:
@@ -80,20 +80,20 @@ def vector_width(elements: int, problem: Problem) -> int:
 
 
 def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
-    pixels, k, taps = narrowed_blocks(problem, config)
+    pixels, k, terms = narrowed_blocks(problem, config)
     parts, fp32 = problem.format.parts, problem.dtype == torch.float32
-    slices = count_slices(cdiv(problem.reduction, taps), problem, config)
-    iterations, channels = cdiv(problem.reduction, taps) // slices, problem.C // problem.groups
+    slices = count_slices(cdiv(problem.reduction, terms), problem, config)
+    iterations, channels = cdiv(problem.reduction, terms) // slices, problem.C // problem.groups
     scattered = cost_model.is_stored_in_rows(problem) and pixels_in_a_load(problem) == 1
     accumulators = cost_model.per_thread(parts * pixels * k, config)
     registers = accumulators + (88 if scattered else 56)
     programs = count_programs(problem, pixels, k) * slices
     load, waves = cost_model.schedule(programs, config, registers, shared(config, problem), gpu)
-    depth, last = load * iterations * taps, problem.layout == "channels_last"
+    depth, last = load * iterations * terms, problem.layout == "channels_last"
     packs = config.kwargs["PACKED"] and (fp32 or not (last or problem.reduction == channels))
     # Words that one load takes: along the channels of a channels-last input, or else the pixels.
     together = vector_width(channels, problem) if last else pixels_in_a_load(problem)
-    ragged = channels % taps > 0 and channels < problem.reduction  # a block spans several taps
+    ragged = channels % terms > 0 and channels < problem.reduction  # a block spans several taps
     apart = problem.stride[-1] * (problem.C if last else 1) * problem.dtype.itemsize  # two pixels
     return {
         **cost_model.split_k_features(problem, gpu, slices),
@@ -149,13 +149,13 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
 
 def wgrad_shared(config: triton.Config, problem: Problem) -> int:
     """Count the stages, and for fp32 tensors the input's block again as it is rounded or split."""
-    pixels, k, taps = narrowed_blocks(problem, config, least_k=16)
+    pixels, k, terms = narrowed_blocks(problem, config, least_k=16)
     again = (problem.dtype == torch.float32) + (problem.format.parts - 1)
-    return (config.num_stages * (k + taps) + again * taps) * pixels * problem.dtype.itemsize
+    return (config.num_stages * (k + terms) + again * terms) * pixels * problem.dtype.itemsize
 
 
 def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
-    pixels, k, taps = blocks = narrowed_blocks(problem, config, least_k=16)
+    pixels, k, terms = blocks = narrowed_blocks(problem, config, least_k=16)
     parts, fp32 = problem.format.parts, problem.dtype == torch.float32
     last, widest = problem.layout == "channels_last", 16 // problem.dtype.itemsize
     # Words that one load takes: along the channels of channels-last tensors, or else the pixels.
@@ -163,27 +163,27 @@ def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
         vector_width(it // problem.groups, problem) if last else pixels_in_a_load(problem)
         for it in (problem.C, problem.K)
     )
-    registers = cost_model.per_thread(parts * k * taps, config) + (96 if x_vector > 1 else 160)
+    registers = cost_model.per_thread(parts * k * terms, config) + (96 if x_vector > 1 else 160)
     tiles = count_weight_tiles(problem, problem.C // problem.groups, blocks)
     iterations, shared_bytes = cdiv(problem.pixels, pixels), wgrad_shared(config, problem)
     work = work_of(problem, config, gpu, blocks, tiles, iterations, registers, shared_bytes)
-    lone_loads = work.waves * work.iterations * (k + taps) / config.num_warps
+    lone_loads = work.waves * work.iterations * (k + terms) / config.num_warps
     depth, apart = work.depth, problem.stride[-1] * (problem.C if last else 1)
     found = work.features | {
-        "multiply-add": depth * k * taps * problem.format.mmas * (1 + fp32),
-        "input load": depth * taps / x_vector,
+        "multiply-add": depth * k * terms * problem.format.mmas * (1 + fp32),
+        "input load": depth * terms / x_vector,
         "gradient load": depth * k / dy_vector,
-        "uncoalesced word": depth * taps * last / math.gcd(problem.C // problem.groups, 64),
+        "uncoalesced word": depth * terms * last / math.gcd(problem.C // problem.groups, 64),
         "byte of a lone program": work.features["byte"] * (work.load == work.waves),
-        "word between loads": depth * taps * (x_vector == 1) * min(apart - 1, 2 * widest),
-        "word split in the loop": depth * taps * parts * fp32,
-        "decoded pixel": depth * taps * (not is_one_by_one(problem)),
-        "decoded layer": depth * taps * (not is_one_by_one(problem) and problem.rank == 3),
+        "word between loads": depth * terms * (x_vector == 1) * min(apart - 1, 2 * widest),
+        "word split in the loop": depth * terms * parts * fp32,
+        "decoded pixel": depth * terms * (not is_one_by_one(problem)),
+        "decoded layer": depth * terms * (not is_one_by_one(problem) and problem.rank == 3),
         "lone load of a thread": lone_loads * (x_vector == 1),
     }
     # A gathered word has an address of its own, which takes registers from the accumulators.
     gathers_words = fp32 and not (is_one_by_one(problem) and x_vector > 1)
-    return cost_model.with_spills(found, config, gpu, k * taps, most=32 if gathers_words else 64)
+    return cost_model.with_spills(found, config, gpu, k * terms, most=32 if gathers_words else 64)
 
 
 WGRAD = wgrad_rung(

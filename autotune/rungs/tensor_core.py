@@ -106,10 +106,10 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
 
 def shared(config: triton.Config, problem: Problem) -> int:
     """Count a block of each operand for each stage. Before Hopper, there is one stage less."""
-    pixels, k, taps = fitted_blocks(problem, config)
+    pixels, k, terms = fitted_blocks(problem, config)
     part_bytes = problem.format.operand_bytes
     input_bytes = 4 if is_narrow(problem, config) else part_bytes
-    return config.num_stages * (pixels * input_bytes + k * part_bytes) * taps
+    return config.num_stages * (pixels * input_bytes + k * part_bytes) * terms
 
 
 def split_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
@@ -130,22 +130,22 @@ def split_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
 
 def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     problem = folded(layer, config)
-    pixels, k, taps = fitted_blocks(problem, config)
+    pixels, k, terms = fitted_blocks(problem, config)
     parts, scaled = problem.format.parts, problem.format.scaled
     accumulators = per_thread((1 + scaled) * pixels * k, config)
     programs = count_programs(problem, pixels, k)
     load, waves = schedule(programs, config, 96 + accumulators, shared(config, problem), gpu)
     channels = stored_channels(problem, config)
-    iterations = cdiv(channels * problem.filter_taps, taps)
-    depth = load * iterations * taps
-    spills = parts > 1 and accumulators + per_thread(pixels * taps, config) > MOST_LIVE_WORDS
+    iterations = cdiv(channels * problem.filter_taps, terms)
+    depth = load * iterations * terms
+    spills = parts > 1 and accumulators + per_thread(pixels * terms, config) > MOST_LIVE_WORDS
     found = split_features(config, layer, gpu) | {
         f"multiply-add, parts={parts}": depth * pixels * k,
         "multiply-add that spills": depth * pixels * k * spills,
         "input word": depth * pixels * parts,
         "word split in the loop": depth * pixels * is_narrow(problem, config),
         "masked word": depth * pixels * problem.padded,
-        "uncoalesced word": depth * pixels * parts / math.gcd(channels, taps),
+        "uncoalesced word": depth * pixels * parts / math.gcd(channels, terms),
         "weight word": depth * k * parts,
         "scaled accumulator": load * iterations * pixels * k * scaled,
         "scattered output": load * pixels * k * is_stored_in_rows(problem),
@@ -154,7 +154,7 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
         "iteration with two stages": waves * iterations * (config.num_stages == 2),
     }
     # With `mma.sync`, a third stage of long iterations also takes registers for its pointers.
-    is_deep = gpu.uses_mma_sync and config.num_stages > 2 and taps > 32
+    is_deep = gpu.uses_mma_sync and config.num_stages > 2 and terms > 32
     most = 128 if parts == 1 else 16 if is_deep else 32
     return with_spills(found, config, gpu, pixels * k, most)
 
@@ -210,8 +210,8 @@ GemmFor = Callable[[Problem, triton.Config], SplitGemm]
 
 
 def wgrad_shared(gemm_for: GemmFor, config: triton.Config, problem: Problem) -> int:
-    pixels, k, taps = gemm_for(with_merged_groups(problem), config).blocks
-    return config.num_stages * pixels * (k + taps) * problem.format.operand_bytes
+    pixels, k, terms = gemm_for(with_merged_groups(problem), config).blocks
+    return config.num_stages * pixels * (k + terms) * problem.format.operand_bytes
 
 
 def wgrad_work(
@@ -237,17 +237,17 @@ def wgrad_work(
 
 def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     work = wgrad_work(tensor_core_gemm, config, problem, gpu, other_registers=64)
-    (pixels, k, taps), parts, depth = work.blocks, problem.format.parts, work.depth
+    (pixels, k, terms), parts, depth = work.blocks, problem.format.parts, work.depth
     channels = padded_c(with_merged_groups(problem))
     found = work.features | {
-        "input word": depth * taps * parts,
-        "masked word": depth * taps * problem.padded,
-        "uncoalesced word": depth * taps * parts / math.gcd(channels, 64),
+        "input word": depth * terms * parts,
+        "masked word": depth * terms * problem.padded,
+        "uncoalesced word": depth * terms * parts / math.gcd(channels, 64),
         "gradient word": depth * k * parts,
         "decoded coordinate": depth * problem.rank,
     }
-    in_two_parts = 16 if gpu.uses_mma_sync and pixels * taps > 32 * 64 else 32
-    return with_spills(found, config, gpu, k * taps, most=in_two_parts if parts > 1 else 64)
+    in_two_parts = 16 if gpu.uses_mma_sync and pixels * terms > 32 * 64 else 32
+    return with_spills(found, config, gpu, k * terms, most=in_two_parts if parts > 1 else 64)
 
 
 WGRAD = wgrad_rung(

@@ -91,8 +91,8 @@ def untuned_choice(entry: store.Entry, gpu: gpus.Gpu) -> Choice:
     rung = RUNGS[entry.kernel]
     times = {label: ms for label, ms in entry.trials.items() if not isinstance(ms, str)}
     timed = [configs.from_label(label, rung.space) for label in times]
-    guess, config = select.predict(rung, from_key(entry.problem), gpu, timed)
-    return Choice(guess * rung.least_gain, rung.name, times[configs.label(config)])
+    best = select.predict(rung, from_key(entry.problem), gpu, timed)
+    return Choice(best.ms * rung.least_gain, rung.name, times[configs.label(best.config)])
 
 
 def tuning(folder: Path) -> SimpleNamespace:

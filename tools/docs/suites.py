@@ -168,7 +168,7 @@ def long_summary(run: Results) -> str:
 def predicted(name: str, layer: str) -> Cost:
     """Return a rung's cost on a layer of `zoo` or `long`, with the config that an H100 gets."""
     rung, problem = RUNGS[name], core_of((ZOO | LONG)[layer])
-    _, config = predict(rung, problem, KNOWN["H100"])
+    config = predict(rung, problem, KNOWN["H100"]).config
     return rung.cost(problem, config, False)
 
 

@@ -118,7 +118,8 @@ class Runner:
         if fault:
             row.status, row.note = "wrong", fault
         elif self.ceilings:
-            row.ms, row.spread, row.runs = timing.measure(call)
+            timed = timing.measure(call)
+            row.ms, row.spread, row.runs = timed.ms, timed.spread, timed.runs
             row.tflops = self.case.direct_cost.flops / row.ms / 1e9
             row.roofline_share = self.ceilings.speed_of_light_ms(row.cost) / row.ms
 

@@ -235,14 +235,16 @@ def make_plan(target: PlanTarget, given: Choice | None = None, rung: Rung | None
     def plan_on(it: Rung) -> Plan:
         named = target.kernel != "auto" and it is rung_for_pass(target.kernel, core)
         own = as_run_by(it, core)
-        config, source = given if given and (named or rung) else config_for(it, own, gpu)
-        if source == "argument" and (reason := it.space.cannot_implement(config, own)):
+        choice = given if given and (named or rung) else config_for(it, own, gpu)
+        reason = choice is given and it.space.cannot_implement(choice.config, own)
+        if reason and choice.source == "argument":
             raise Refusal(f"config does not fit this problem: {reason}")
-        if source == "prepare" and not it.prepare and it.space.cannot_implement(config, own):
-            config, source = config_for(it, own, gpu)  # it was chosen for another input
+        if reason and not it.prepare:  # a prepared layer's config was chosen for another input
+            choice = config_for(it, own, gpu)
+        config = choice.config
         if gpu and gpu.amd:  # its compiler has no cap on registers
             config = configs.from_json(configs.to_json(config) | {"maxnreg": None})
-        return Plan(target, it, config, source, named)
+        return Plan(target, it, config, choice.source, named)
 
     if rung and core.pass_ == "weight_gradient":
         return plan_on(rung)
