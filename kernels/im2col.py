@@ -26,7 +26,7 @@ def unfold_kernel(
     STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The naive kernel's loads, each stored to patches[crs, column] and not multiplied."""
+    """Make the naive kernel's loads, and store each to patches[crs, column] unmultiplied."""
     blocks = tl.cdiv(count, BLOCK_PIXELS)
     column = tl.program_id(0) % blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
     c = tl.program_id(0) // blocks
@@ -72,7 +72,7 @@ def matmul_kernel(
 
 
 def pixels_per_chunk(problem: Problem) -> int:
-    """As many patches as fit the workspace; a multiple of 16 lets Triton use wide loads."""
+    """Return how many patches fit the workspace. A multiple of 16 allows vectorized loads."""
     fit = problem.workspace_bytes // (problem.reduction * problem.dtype.itemsize)
     return min(fit - fit % 16 or fit, max(problem.pixels, 1))
 

@@ -28,7 +28,7 @@ def conv2d(
     config: triton.Config | None = None, out: Tensor | None = None,
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv2d` on Triton kernels.
+    """Compute `torch.nn.functional.conv2d` on Triton kernels.
 
     `padding` may also be "causal": `dilation * (size - 1)` zeros before each axis, and none after.
     `kernel` names a rung, and `config` is a `triton.Config` for it. `precision="tf32"` permits
@@ -48,7 +48,7 @@ def conv1d(
     config: triton.Config | None = None, out: Tensor | None = None,
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv1d`, with the keywords of `conv2d`."""
+    """Compute `torch.nn.functional.conv1d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, kernel, precision, config, activation
     return call(ConvRequest(1, *options), input, weight, bias, out, residual)
 
@@ -60,7 +60,7 @@ def conv3d(
     config: triton.Config | None = None, out: Tensor | None = None,
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv3d`, with the keywords of `conv2d`."""
+    """Compute `torch.nn.functional.conv3d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, kernel, precision, config, activation
     return call(ConvRequest(3, *options), input, weight, bias, out, residual)
 
@@ -73,7 +73,7 @@ def conv_transpose1d(
     config: triton.Config | None = None, out: Tensor | None = None,
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv_transpose1d`, with the keywords of `conv2d`."""
+    """Compute `torch.nn.functional.conv_transpose1d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, kernel, precision, config, activation
     request = ConvRequest(1, *options, transposed=True, output_padding=output_padding)
     return call(request, input, weight, bias, out, residual)
@@ -87,7 +87,7 @@ def conv_transpose2d(
     config: triton.Config | None = None, out: Tensor | None = None,
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv_transpose2d`, with the keywords of `conv2d`."""
+    """Compute `torch.nn.functional.conv_transpose2d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, kernel, precision, config, activation
     request = ConvRequest(2, *options, transposed=True, output_padding=output_padding)
     return call(request, input, weight, bias, out, residual)
@@ -101,7 +101,7 @@ def conv_transpose3d(
     config: triton.Config | None = None, out: Tensor | None = None,
     activation: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv_transpose3d`, with the keywords of `conv2d`."""
+    """Compute `torch.nn.functional.conv_transpose3d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, kernel, precision, config, activation
     request = ConvRequest(3, *options, transposed=True, output_padding=output_padding)
     return call(request, input, weight, bias, out, residual)

@@ -69,7 +69,9 @@ class _OnTriton(ConvModule):
 
 
 def _mark_as_leaf(layer: torch.nn.Module) -> None:
-    """torch.fx keeps a layer as one `call_module` node if its `__module__` begins with "torch.nn".
+    """Make torch.fx keep such a layer whole.
+
+    torch.fx keeps a layer as one `call_module` node if its `__module__` begins with "torch.nn".
 
     The mark is on the layer, since pickle finds a class by the class's own `__module__`.
     A user's subclass gets none, so it is traced through, like a subclass of torch's layer.
@@ -88,7 +90,7 @@ def _settings(layer: _OnTriton) -> tuple[str, str]:
 
 
 def _needs_torch(input: Any, weight: Any, bias: Any) -> bool:
-    """Whether the call must be made through `torch.nn.functional`."""
+    """Return whether the call must be made through `torch.nn.functional`."""
     return may_be_redefined(input, weight, bias) or (
         isinstance(input, Tensor) and why_not_here(input) is not None
     )
@@ -97,7 +99,7 @@ def _needs_torch(input: Any, weight: Any, bias: Any) -> bool:
 def _run(
     layer: _OnTriton, name: str, input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
 ) -> Tensor:
-    """One of `torch.nn.functional`'s convolutions, on these kernels if they can run it."""
+    """Run one of `torch.nn.functional`'s convolutions, on these kernels if they can run it."""
     (kernel, precision), arguments = _settings(layer), (input, weight, bias, *options)
     if may_be_redefined(input, weight, bias):
         return enabled.under_torchs_rules(kernel, precision, getattr(F, name), *arguments)
@@ -108,7 +110,7 @@ def _run(
 
 class _Plain(_OnTriton):
     def pad_widths(self) -> list[int]:
-        """As `F.pad` takes them: the two ends of the last axis come first."""
+        """Return the padding as `F.pad` takes it: the two ends of the last axis come first."""
         if not _is_causal(self.padding):
             return super().pad_widths()
         axes = zip(self.kernel_size[::-1], self.dilation[::-1], strict=True)
@@ -210,7 +212,7 @@ def _check_model(model: Any) -> None:
 
 
 def _swap_class(layer: torch.nn.Module, classes: dict[type, type]) -> bool:
-    """Whether `classes` has another for it."""
+    """Give the module the class that `classes` has for it, and return whether there was one."""
     if new := classes.get(parametrize.type_before_parametrizations(layer)):
         if parametrize.is_parametrized(layer):  # torch made it a subclass of its own
             new = type(type(layer).__name__, (new,), dict(vars(type(layer))))
@@ -220,7 +222,7 @@ def _swap_class(layer: torch.nn.Module, classes: dict[type, type]) -> bool:
 
 
 def _listed(layers: dict[str, Any]) -> str:
-    """One entry for each class: how many, the first one's name, and why."""
+    """Describe each class once: how many there are, the first one's name, and why."""
     names: dict[type, list[str]] = {}
     for name, layer in layers.items():
         names.setdefault(parametrize.type_before_parametrizations(layer), []).append(name)

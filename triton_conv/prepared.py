@@ -55,7 +55,7 @@ class Prepared:
         return self._held
 
     def __call__(self, input: Tensor, *, out: Tensor | None = None) -> Tensor:
-        """The input may differ from `input_shape` in batch and image size."""
+        """Convolve an input, which may differ from `input_shape` in batch and image size."""
         if not isinstance(input, Tensor) or input.dim() == self._weight.dim() - 1:
             tensors.check_operands(meta=True, input=input, out=out)
             y = self(input[None], out=None if out is None else out[None])
@@ -73,7 +73,7 @@ class Prepared:
         return run_plan(plan, x, w, bias, held, out, torch.is_grad_enabled() and x.requires_grad)
 
     def _through_operator(self, input: Tensor, out: Tensor | None) -> Tensor:
-        """An exported program stores the weight alone: a later release may hold other things."""
+        """Call the operator. An export stores only the weight, since what is held may change."""
         refuse_tangents(input, out)
         held = [] if self._held is None or is_exporting() else [*self._held]
         y = torch.ops.triton_conv.prepared.default(
@@ -86,7 +86,7 @@ class Prepared:
         return out.copy_(y)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Plain values only, so that a later release can open it whatever its kernels hold."""
+        """Pickle plain values, so that a later release opens it whatever its kernels hold."""
         return from_version_3, (self._weight, self._bias, self._text)
 
     def __new__(cls, *args: Any) -> "Prepared":

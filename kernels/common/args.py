@@ -62,7 +62,7 @@ class ConvSizes(NamedTuple):
 
 
 def sizes_of(problem: Problem) -> ConvSizes:
-    """A 1-D layer always has one row. That stays a constant, which saves its kernel a division."""
+    """Return the problem's sizes. A 1-D layer's one row stays a constant, to save a division."""
     shapes = problem.input_shape[2:], problem.output_shape[2:]
     row = int(problem.input_shape[2] == problem.output_shape[2] == problem.weight_shape[2] == 1)
     return ConvSizes(Varying(problem.N), *((*it[:row], *varying(*it[row:])) for it in shapes))
@@ -115,7 +115,7 @@ class AlignedView(NamedTuple):
 
 
 def aligned_view_of(tensor: torch.Tensor, vector: int = 1) -> AlignedView:
-    """The caller vouches that `vector` pixels at a time are adjacent and aligned, at any size."""
+    """Return a view. The caller vouches that `vector` pixels at a time are adjacent and aligned."""
     strides = tensor.stride()
     others = (stride for stride in strides if stride != 1)
     unit = math.gcd(8 if strides[1] == 1 else vector, *others)

@@ -16,7 +16,7 @@ def copy_kernel(
     source: TensorView, target: TensorView, sizes: tl.tuple,
     INDEX: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first axis is the fastest. If the source has no pointer, it writes zeros."""
+    """Copy a tile, the first axis fastest. If the source has no pointer, write zeros."""
     LAST: tl.constexpr = len(sizes) - 1
     rest = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     read, write = 0, 0

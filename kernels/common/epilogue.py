@@ -70,7 +70,10 @@ class Epilogue(NamedTuple):
 def epilogue_of(
     out: Output, problem: Problem | None = None, marks: torch.Tensor | None = None, vector: int = 1
 ) -> Epilogue:
-    """With no `problem`, there are no phases and no activation. `vector` is `aligned_view_of`'s."""
+    """Return the kernel's record of `out`.
+
+    With no `problem`, there are no phases and no activation. `vector` is `aligned_view_of`'s.
+    """
     layout, activation = None, in_triton(problem.activation if problem else None)
     if problem and (phases := problem.phases):
         counts = *phases.counts[:-1], phases.counts[-1] // phases.together
@@ -93,7 +96,7 @@ class Pixels(NamedTuple):
 
 @triton.jit
 def add_bias(acc: tl.tensor, bias_ptr: tl.tensor, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`channel` broadcasts against `acc`. With no bias, the compiler removes the branch."""
+    """Add the bias, if there is one. `channel` broadcasts against `acc`."""
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + channel, mask=mask)
     return acc
@@ -127,7 +130,10 @@ def store_block(
     acc: tl.tensor, epilogue: Epilogue, channel: tl.tensor, channel_exists: tl.tensor,
     pixel_offsets: tl.tensor, channel_offsets: tl.tensor, mask: tl.tensor,
 ) -> None:  # fmt: skip
-    """`acc` and `mask` are [PIXELS, K]. An element's offset is its pixel's plus its channel's."""
+    """Apply the epilogue to a block, and store it.
+
+    `acc` and `mask` are [PIXELS, K]. An element's offset is its pixel's plus its channel's.
+    """
     if PIXEL_AXIS == 0:
         channel, channel_exists = channel[None, :], channel_exists[None, :]
         offsets = pixel_offsets[:, None] + channel_offsets[None, :]

@@ -14,37 +14,37 @@ from triton_conv.kernels.common.workarounds import IN_INTERPRETER, each_constant
 
 @functools.cache
 def count_sms(device: torch.device) -> int:
-    """A plan that is only looked at gets an H100's number of SMs, and the interpreter gets one."""
+    """Return the device's number of SMs. The meta device has an H100's, and the CPU has one."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).multi_processor_count
     return 132 if device.type == "meta" else 1
 
 
 def options_of(config: triton.Config) -> dict[str, int | None]:
-    """The config without its block sizes, for a launcher that passes those itself."""
+    """Return the config without its block sizes, for a launcher that passes those itself."""
     options = {name: getattr(config, name) for name in ("num_warps", "num_stages", "maxnreg")}
     return {name: value for name, value in options.items() if value is not None}
 
 
 def compiles_for_mma_sync() -> bool:
-    """Whether the tensor cores take both operands from registers, so that a tile needs more."""
+    """Return whether the tensor cores take both operands from registers, and so need more."""
     target = tl.target_info.current_target()
     return target is not None and target.arch not in range(90, 120)
 
 
 def compiles_for_hopper() -> bool:
-    """The interpreter counts as one."""
+    """Return whether kernels are being compiled for Hopper. The interpreter counts as Hopper."""
     target = tl.target_info.current_target()
     return target is None or target.arch == 90
 
 
 def register_cap(registers: int) -> dict[str, int]:
-    """A launch's option that suits Hopper, and would only make other GPUs spill."""
+    """Return a launch's option that caps the registers on Hopper. Other GPUs would only spill."""
     return {"maxnreg": registers} if compiles_for_hopper() else {}
 
 
 def warps_that_fit(on_hopper: int) -> int:
-    """On other GPUs a tile takes more registers, so twice as many warps share it."""
+    """Return a launch's warps: twice as many off Hopper, where a tile takes more registers."""
     return on_hopper if compiles_for_hopper() else 2 * on_hopper
 
 

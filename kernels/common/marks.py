@@ -33,7 +33,10 @@ class Suspects(NamedTuple):
 
 
 def needs_marks(problem: Problem) -> bool:
-    """An inf cannot be split, and a zero that a lowering added turns it into a NaN."""
+    """Return whether a fast kernel could get an output of this problem wrong.
+
+    An inf cannot be split, and a zero that a lowering added turns it into a NaN.
+    """
     return problem.format.scaled or problem.filled or problem.phases is not None
 
 

@@ -44,7 +44,7 @@ class Parts(NamedTuple):
 
 
 def padded_channels(channels: int) -> int:
-    """A photo's 3 channels become 4: narrower loads cost less than twice the traffic would."""
+    """Pad the channels to whole loads. A photo's 3 become only 4, which halves their traffic."""
     return 4 if channels <= 4 else cdiv(channels, CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
 
 
@@ -67,7 +67,7 @@ def exponent_of(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def two_to_the(exponent: tl.tensor) -> tl.tensor:
-    """Exact, for exponents from -126 to 127."""
+    """Return 2**exponent, exactly, for exponents from -126 to 127."""
     return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 

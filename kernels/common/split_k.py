@@ -127,7 +127,7 @@ def reduce_slices(partials: Tensor, slices: int, epilogue: Epilogue, groups: int
 
 
 def empty_partials(y: Tensor, problem: Problem, slices: int, dtype: torch.dtype) -> Tensor:
-    """They are laid out as y is, so that the reduction reads and writes along the same axis."""
+    """Allocate partial sums in y's layout, so the reduction reads and writes along one axis."""
     N, K, *size = problem.output_shape
     if y.stride(1) == 1:
         return y.new_empty((slices * N, *size, K), dtype=dtype).movedim(-1, 1)

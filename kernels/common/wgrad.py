@@ -86,7 +86,7 @@ def count_pixel_slices(
 
 
 def empty_weight_partials(dw: Tensor, db: Tensor | None, slices: int) -> Partials:
-    """A single slice is stored straight into the gradient, if that is channels-last."""
+    """Allocate the partial sums. A single slice goes straight into a channels-last gradient."""
     K, C, *filter_size = dw.shape
     if slices > 1 or not is_dense_nhwc(dw, C):
         dw = dw.new_empty((slices, K, *filter_size, C), dtype=torch.float32)
@@ -99,7 +99,7 @@ def sum_of_slices(
     FILTER: tl.constexpr, ROWS: tl.constexpr, C: tl.constexpr,  # a row is one tap of one filter
     BLOCK_SLICES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It adds in float64, so that the error does not grow with the number of slices."""
+    """Add up a block's slices, in float64 so that the error does not grow with their number."""
     row_block, c_block = divide(program, tl.cdiv(C, BLOCK_C))
     row = row_block.to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)  # [ROWS]
     c = c_block * BLOCK_C + tl.arange(0, BLOCK_C)  # [C]
@@ -125,7 +125,10 @@ def add_kernel(jobs: Jobs) -> None:
 
 
 def adding_job(partials: Tensor | None, total: Tensor | None) -> Job:
-    """A small result has many slices and few programs, so each program loads more at a time."""
+    """Return the job that adds up these partial sums.
+
+    A small result has many slices and few programs, so each program loads more at a time.
+    """
     if partials is None or total is None or partials is total:
         return Job()
     total = total.view(1, -1, 1) if total.dim() == 1 else total  # a bias is a filter of one tap

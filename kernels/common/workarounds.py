@@ -46,7 +46,7 @@ def fills(block: int, size: int) -> bool:
 
 @triton.jit
 def fma_here(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """`tl.fma`, as an instruction that the compiler may not put off past the next `tl.dot`."""
+    """Return `tl.fma`, as an instruction that the compiler may not move past the next `tl.dot`."""
     if IN_INTERPRETER:
         return tl.fma(a, b, c)
     else:

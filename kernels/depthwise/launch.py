@@ -57,7 +57,7 @@ def count_lanes(problem: Problem, rows: int) -> int:
 
 
 def in_3d(values: Sequence[Any], filler: Any) -> tuple[Any, ...]:
-    """The window's kernels take an image as a volume of one layer."""
+    """View an image as a volume of one layer, which is what the window's kernels take."""
     return *(filler,) * (3 - len(values)), *values
 
 
@@ -108,7 +108,10 @@ def slide_window(
 
 
 def takes_bands(problem: Problem, config: triton.Config) -> bool:
-    """The bands are for images, and cannot work in chunks. The window does whatever is left."""
+    """Return whether the banded kernel runs this layer.
+
+    The bands are for images, and cannot work in chunks. The window does whatever is left.
+    """
     room = min(problem.workspace_bytes, 2**32)
     return config.kwargs["BANDED"] and problem.rank == 2 and banded_bytes(problem) <= room
 

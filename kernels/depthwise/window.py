@@ -54,7 +54,7 @@ def window_kernel(
     BLOCK_R: tl.constexpr,  # rows of the filter at a time: all of them, unless it is very tall
     COMPENSATED: tl.constexpr,  # for a filter so long that the roundings of one sum could add up
 ) -> None:  # fmt: skip
-    """An image is a volume of one layer here, so every size has three axes."""
+    """Sum a column of outputs in each lane. An image is a volume of one layer here."""
     K: tl.constexpr = SHAPE.groups * SHAPE.K
     R: tl.constexpr = SHAPE.filter[1]
     S: tl.constexpr = SHAPE.filter[2]
@@ -125,7 +125,7 @@ def transposed_window_kernel(
     x: TensorView, w_ptr: tl.tensor, sizes: ConvSizes, epilogue: Epilogue,
     SHAPE: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A transposed depthwise layer with a stride, which is also a strided layer's dgrad.
+    """Run a transposed depthwise layer with a stride, which is also a strided layer's dgrad.
 
     The lowering has made each phase an output channel (lowering/transposed.py). Here a lane is a
     column of one phase. Lanes are counted in the order of the real output's memory, so each value

@@ -22,7 +22,7 @@ class DirectSum(NamedTuple):
 
 
 def direct_sum_of(x: Tensor, w: Tensor, problem: Problem) -> tuple[DirectSum, ConvShape]:
-    """`x` and `w` may be a few of the problem's groups, or a few filters of one."""
+    """Return the direct sum's arguments. `x` and `w` may be a part of the problem's channels."""
     x_view, w_view = (TensorView(it, varying(*it.stride())) for it in (x, w))
     operands = DirectSum(x_view, w_view, varying(*x.shape[2:]), Varying(w.shape[1]))
     return operands, shape_of(problem, 1)._replace(K=len(w) * w.shape[1] // x.shape[1])

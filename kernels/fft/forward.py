@@ -134,7 +134,7 @@ def filter_block(problem: Problem) -> Pair:
 
 
 def gains_shape(problem: Problem, T: int) -> tuple[int, int, int]:
-    """Each program that transforms a filter records the gain at its own frequencies."""
+    """Return the shape of the gains. Each program records the gain at its own frequencies."""
     rows, columns = filter_block(problem)
     return problem.K, problem.C // problem.groups, T // 2 // block_of_v(T, rows * columns)
 
@@ -177,7 +177,7 @@ def input_spectrum(
 
 
 def weight_spectrum(w: Tensor, problem: Problem, T: int, gains: Tensor | None = None) -> Tensor:
-    """A weight is K images of one tile each. Only the filter is read, not the zeros around it."""
+    """Transform the weight, as K images of one tile each. The zeros around it are not read."""
     first, count = varying(0, len(w) * w.shape[1])
     planes = Planes(first, count, input_channels(w.shape[1], problem), grid=(1, 1))
     sampling = Sampling((0, 0), (0, 0), within_tile(problem.dilation, T), filter_block(problem))

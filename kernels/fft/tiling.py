@@ -69,7 +69,7 @@ def least_workspace(problem: Problem, T: int) -> int:
 
 
 def choose_chunk(problem: Problem, T: int) -> Chunk:
-    """The weight's spectrum gets up to half the workspace, and the tiles get the rest."""
+    """Size the chunks. The weight's spectrum gets up to half the workspace, the tiles the rest."""
     room = min((problem.workspace_bytes - overhead_bytes(T)) // (4 * T * T), MOST_PLANES)
     C, K = problem.C // problem.groups, problem.K // problem.groups
 

@@ -37,7 +37,7 @@ def swapped(problem: Problem, T: int) -> Problem:
 
 
 def images_whose_tiles_fit(problem: Problem, T: int) -> int:
-    """Each image's operands are padded, and then cut into tiles."""
+    """Return how many images fit the workspace, once they are padded and cut into tiles."""
     rows, columns = cut_tiles(problem, T).grid
     each = 2 * 4 * rows * columns * T * T * (problem.C + problem.K)
     return min(problem.workspace_bytes // 2 // each, problem.N)
@@ -55,7 +55,7 @@ def wgrad_fft(
     x: torch.Tensor, dy: torch.Tensor, dw: torch.Tensor, problem: Problem, config: triton.Config,
     convolve: Callable[..., Floors | None] = conv2d_fft,
 ) -> None:  # fmt: skip
-    """`config` is one of the `fft` rung. Under the guard, `convolve` returns its error floors."""
+    """Write `dw`, with a config of `fft`. Under the guard, `convolve` returns its error floors."""
     images = images_whose_tiles_fit(problem, config.kwargs["T"])
     launch = functools.partial(correlate_tiles, convolve)
     in_chunks_of_images(launch, images, x, dy, dw, problem, config)

@@ -73,7 +73,7 @@ def shifted(words: tl.tuple, s: tl.constexpr, shift: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fetch_into_l2(pointers: tl.tensor) -> None:
-    """Only for speed. Unlike a load, it needs no register and nothing waits for it."""
+    """Prefetch into the L2 cache. Unlike a load, that needs no register and nothing waits."""
     if not IN_INTERPRETER:
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.s32 $0, 0;",

@@ -51,13 +51,13 @@ def image_bytes(problem: Problem, parts: int) -> int:
 
 
 def images_per_chunk(problem: Problem, parts: int) -> int:
-    """They get up to half of the workspace, and the FFT gets the rest."""
+    """Return how many images fit half of the workspace. The FFT gets the rest."""
     fit = problem.workspace_bytes // 2 // image_bytes(problem, parts)
     return min(fit, MOST_MARKS // marks_per_image(problem))
 
 
 def in_parts(problem: Problem, parts: int) -> Problem:
-    """The sums over each part of the input channels are themselves a convolution, in groups."""
+    """Return the grouped convolution that gives the sums over each part of the input channels."""
     held = min(problem.N * image_bytes(problem, parts), problem.workspace_bytes // 2)
     return dataclasses.replace(
         problem,

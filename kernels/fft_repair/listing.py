@@ -35,7 +35,7 @@ def list_kernel(
     marks_ptr: tl.tensor, ends_ptr: tl.tensor, entries_ptr: tl.tensor, overfull_ptr: tl.tensor,
     capacity: tl.tensor, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program lists one block's marks, from where the entries of the block before it end."""
+    """List one block's marks, from where the entries of the block before it end."""
     block, blocks = tl.program_id(0), tl.num_programs(0)
     overfull = tl.max(stretch_of(ends_ptr, tl.arange(0, PARTS), blocks)[1]) > capacity
     tl.store(overfull_ptr, overfull, mask=block == 0)
@@ -56,7 +56,7 @@ def list_kernel(
 
 
 def list_marks(marks: torch.Tensor, counts: torch.Tensor, capacity: int) -> Listing:
-    """`capacity` is the most entries that one part may have."""
+    """Return the list of the marked outputs, with at most `capacity` entries for each part."""
     ends = counts.new_empty(counts.shape)
     torch.cumsum(counts.flatten(), 0, out=ends.flatten())
     entries = marks.new_empty(len(counts) * capacity, dtype=torch.int32)

@@ -44,7 +44,7 @@ def add_parts(
 
 @triton.jit
 def end_threads(idle: tl.tensor) -> None:
-    """Only for speed. A warp's load takes as long with all its threads masked as with none."""
+    """End the idle threads, for speed: a load takes as long with all of its threads masked."""
     if not IN_INTERPRETER:
         tl.inline_asm_elementwise(
             "{ .reg .pred idle; setp.ne.s32 idle, $1, 0; @idle exit; mov.s32 $0, 0; }",

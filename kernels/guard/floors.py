@@ -29,13 +29,13 @@ MOST_SIZE = tl.constexpr(2.0**90)
 
 
 def factor_in_format(factor: float, problem: Problem) -> float:
-    """A transform works in fp32, and the other number formats allow over 32 times its error."""
+    """Scale an error floor's factor. The other formats allow over 32 times fp32's error."""
     return factor if problem.format.parts == 2 else factor / 32
 
 
 @triton.jit
 def at_least(sizes: tl.tensor, least: tl.tensor) -> tl.tensor:
-    """A zero stays zero, because a transform of zeros makes no error."""
+    """Raise small values to a minimum. A zero stays, since a transform of zeros makes no error."""
     return tl.where(sizes == 0, 0.0, tl.maximum(sizes, least, tl.PropagateNan.ALL))
 
 
@@ -72,7 +72,7 @@ def norms_kernel(
     size_norms_ptr: tl.tensor, gain_norms_ptr: tl.tensor,
     tiles: tl.tensor, filters: tl.tensor, C: tl.tensor, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Two jobs share a launch. `tiles` counts each group's on its own."""
+    """Store the norms of the gains and of the sizes. `tiles` counts each group's on its own."""
     block, filter_blocks = tl.program_id(0), tl.cdiv(filters, BLOCK_ROWS)
     if block < filter_blocks:
         store_norms(block, gains_ptr, gain_norms_ptr, filters, C, PARTS)

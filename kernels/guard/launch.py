@@ -62,7 +62,7 @@ def fft_gradient_floors(
     statistics: Statistics, group: tl.tensor, k: tl.tensor, c: tl.tensor, pixels: tl.tensor,
     SHAPE: tl.constexpr, LOOP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The input's channels were the transform's images, and those of `dy` its filters.
+    """Return the error floors of `dw`. The transform's images were x's channels, its filters dy's.
 
     An image's outputs are the filter's taps. They are several tiles only if the filter is long.
     """
@@ -100,7 +100,7 @@ def conv2d_winograd_guarded(
 def implicit_gemm_guarded(
     x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config
 ) -> None:
-    """Its one chain of additions is safe only while it is short."""
+    """Run `implicit_gemm` if its chain of additions is short enough, or else the guard's sum."""
     if problem.reduction > problem.format.most_roundings:
         return recompute(x, w, out, problem)
     conv2d_implicit_gemm(x, w, out, problem, config)

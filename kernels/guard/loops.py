@@ -46,7 +46,7 @@ def is_small_integer(size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def in_few_bits(sizes: tl.tensor) -> tl.tensor:
-    """bf16 has the range of fp32, except that the very largest values would round to inf."""
+    """Round magnitudes to bf16, which has fp32's range if the very largest are capped first."""
     sizes = tl.minimum(sizes, 2.0**127)
     return sizes.to(tl.bfloat16) if tl.target_info.cuda_capability_geq(8) else sizes
 

@@ -184,7 +184,7 @@ def recompute_kernel(
     sizes: ConvSizes, Q: tl.tensor,  # the sizes count the GEMM's rows, and Q the outputs of a row
     epilogue: Epilogue, MARKS: tl.constexpr, SHAPE: tl.constexpr, LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes every so many tiles. It reads the epilogue's marks, and writes none."""
+    """Recompute the marked tiles. The programs take the tiles in turn, and write no marks."""
     rows, marks_ptr = count_pixels(sizes.N, sizes.output).to(LOOP.index), epilogue.marks
     own = tl.program_id(0).to(LOOP.index)
     index = next_marked_tile(marks_ptr, own, tiles, rows, MARKS, SHAPE, LOOP)
@@ -208,7 +208,7 @@ class Grid(NamedTuple):
 
 
 def grid_for(problem: Problem, marked_k: int, segmented: bool, outputs: int = TILE_OUTPUTS) -> Grid:
-    """A tile lies within one block of marked channels."""
+    """Choose the tiles. Each lies within one block of marked channels."""
     K = problem.K // problem.groups
     columns = min(marked_k, WIDEST_TILE, max(next_power_of_2(K), 16))
     columns = SEGMENT.value if segmented else columns

@@ -96,7 +96,7 @@ def filter_box(extents: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def count_segmented_iterations(problem: Problem) -> int:
-    """Each row of the filter takes the inputs under one segment of outputs, in chunks."""
+    """Count them: each row of the filter takes the inputs under one segment, in chunks."""
     span = (SEGMENT.value - 1) * problem.stride[-1] + problem.reach[-1]
     return problem.reduction // problem.S * cdiv(span, ITERATION_TERMS)
 

@@ -122,7 +122,7 @@ def exchanged(blocks: tl.tuple, ROUND: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def transform(z: Complex, twiddles_ptr: tl.tensor) -> Complex:
-    """The frequencies come out as the points went in: 256 * i + t is thread t's entry i."""
+    """Return the 4096-point DFT. Frequency 256 * i + t is thread t's entry i, as a point was."""
     for ROUND in tl.static_range(2):
         z, twiddles = transform_16(z), load_points(twiddles_ptr + ROUND * 2 * POINTS)
         turned = Complex(z.re[:1], z.im[:1])  # its factor is 1

@@ -185,6 +185,6 @@ def convolve_signals(x: Tensor, w: Tensor, out: Output, problem: Problem) -> Non
 
 
 def sample_strides(signals: torch.Tensor) -> tuple[int, ...]:
-    """The compiler learns only whether the samples are adjacent."""
+    """Return strides from which the compiler learns only whether the samples are adjacent."""
     *outer, last = signals.stride()
     return *varying(*outer), 1 if last == 1 else Varying(last)

@@ -27,7 +27,7 @@ def toeplitz_kernel(
     SHAPE: tl.constexpr, INNER: tl.constexpr, PHASES: tl.constexpr,  # the last is `PhaseBlocks`
     CHANNELS_LAST: tl.constexpr, FILLED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program writes a stretch of one inner filter."""
+    """Write a stretch of one inner filter."""
     row, stretch = divide(tl.program_id(0), tl.cdiv(INNER.reduction, BLOCK))
     column = stretch * BLOCK + tl.arange(0, BLOCK)
     if CHANNELS_LAST:
@@ -73,7 +73,7 @@ def diagonals_kernel(
     inner: TensorView, dw: TensorView, SHAPE: tl.constexpr, PHASES: tl.constexpr,
     ALL_PHASES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A weight stands once in each output phase's filter. Its gradient is the sum over those."""
+    """Sum each weight's gradient over the output phases, whose filters each hold it once."""
     k, stretch = divide(tl.program_id(0), tl.cdiv(SHAPE.reduction, BLOCK))
     crs, phase = stretch * BLOCK + tl.arange(0, BLOCK), tl.arange(0, ALL_PHASES)
     c, tap = unravel(crs, SHAPE.filter)  # [BLOCK]

@@ -59,7 +59,7 @@ class Windows(NamedTuple):
 def locate_tile(
     sizes: ConvSizes, SHAPE: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr
 ) -> tuple[OutputTile, Windows]:
-    """Pixels past the end repeat the last one, so the main loop need not mask them."""
+    """Find this program's tile. Pixels past the end repeat the last one, and so need no mask."""
     pixel_block, group, first_k = split_tile_index(tl.program_id(0), SHAPE, BLOCK.k)
     pixel = pixel_block * BLOCK.pixels + tl.arange(0, BLOCK.pixels)
     PIXELS = count_pixels(sizes.N, sizes.output).to(tl.int32)
@@ -148,7 +148,7 @@ def narrow_kernel(
     x: Split, w: Split, sizes: ConvSizes, epilogue: Epilogue,
     SHAPE: tl.constexpr, MMA: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The same for an fp32 input of at most 8 channels, where an iteration spans several pixels.
+    """Sum a tile of an fp32 layer of at most 8 channels, where an iteration spans several pixels.
 
     No stored scale could serve such a block. So the input stays in fp32, and is split in the loop.
     """

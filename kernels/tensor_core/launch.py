@@ -73,7 +73,10 @@ def launch_tensor_core(
 
 
 def fitted_blocks(problem: Problem, config: triton.Config) -> Blocks:
-    """With block scaling, an iteration is one scale block, and the tile must fit the registers."""
+    """Return the blocks.
+
+    If scaled, an iteration is one scale block and the tile fits the registers.
+    """
     blocks = blocks_of(config)
     if problem.format.scaled:
         most_pixels = max(MOST_PROMOTED * 32 * config.num_warps // blocks.k, 16)
@@ -82,7 +85,7 @@ def fitted_blocks(problem: Problem, config: triton.Config) -> Blocks:
 
 
 def main_loop_for(problem: Problem, config: triton.Config) -> MainLoop:
-    """This rung uses split-K only for accuracy, if one accumulator's roundings could add up."""
+    """Return the loop. It uses split-K only if one accumulator's roundings could add up."""
     terms = fitted_blocks(problem, config).terms
     iterations = cdiv(stored_channels(problem, config) * problem.filter_taps, terms)
     slices = cdiv(iterations, most_iterations(problem, terms))

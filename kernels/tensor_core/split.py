@@ -151,14 +151,14 @@ def split_layout(problem: Problem, config: triton.Config, parts: int) -> SplitLa
 
 
 def empty_split(like: Tensor, parts: int, scales: int, *shape: int) -> Split:
-    """With no scales, the values keep their dtype."""
+    """Allocate a split operand. With no scales, the values keep their dtype."""
     if not scales:
         return Split(like.new_empty(shape), None)
     return Split(like.new_empty((parts, *shape), dtype=torch.float16), like.new_empty(scales))
 
 
 def input_job(x: Tensor, problem: Problem, config: triton.Config) -> tuple[Split, Job]:
-    """An unscaled input that is NHWC already needs no job, and is read where it lies."""
+    """Return the split input and its job. An unscaled NHWC input is read where it lies."""
     scale_block = scale_block_size(problem, config)
     layout = split_layout(problem, config, problem.format.parts if scale_block else 1)
     if not scale_block and is_dense_nhwc(x, layout.groups * layout.padded_C):

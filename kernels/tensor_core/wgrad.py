@@ -218,7 +218,7 @@ def images_that_fit(problem: Problem, in_place: bool) -> int:
 
 
 def skipping_pixels(problem: Problem) -> Problem:
-    """A strided 1x1 layer reads few of its input's pixels. If it copies, it copies only those."""
+    """Return a strided 1x1 layer as one on just the pixels that it reads, if it copies them."""
     copies = problem.format.scaled or problem.layout != "channels_last"
     if problem.padded or problem.filter_taps > 1 or not copies:
         return problem

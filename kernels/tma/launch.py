@@ -111,7 +111,7 @@ def launch_tma(
 
 
 def aligned(parts: torch.Tensor) -> torch.Tensor:
-    """TMA reads only from a multiple of 16 bytes, and a slice of a 16-bit operand may miss that."""
+    """Copy the tensor unless it starts at a multiple of 16 bytes, which TMA needs."""
     if parts.data_ptr() % 16 == 0:
         return parts
     return parts.new_empty_strided(parts.shape, parts.stride()).copy_(parts)
@@ -129,7 +129,10 @@ def descriptor_of(
 def weight_descriptor(
     w: Tensor, shape: ConvShape, blocks: Blocks, flipped: bool
 ) -> TensorDescriptor:
-    """With the block's axis of length 1 first, the tensor cores can read it where TMA puts it."""
+    """Describe the weight.
+
+    With the taps' axis first, the MMA can read a block where TMA puts it.
+    """
     if flipped:  # it lies as [C, *filter, K]
         sizes, strides = [shape.taps, w.shape[1], shape.K], [shape.K, shape.taps * shape.K, 1]
         return TensorDescriptor(aligned(w), sizes, strides, [1, blocks.terms, blocks.k])
@@ -142,7 +145,10 @@ def weight_descriptor(
 
 
 def tma_blocks(problem: Problem, config: triton.Config) -> Blocks:
-    """An iteration's channels divide the layer's: a box that hangs over them is far slower."""
+    """Return the blocks.
+
+    An iteration's channels divide the layer's, as overhanging is far slower.
+    """
     channels, wanted = stored_channels(problem, config), blocks_of(config)
     dividing = min(channels & -channels, wanted.terms)  # the largest power of two that does
     return wanted._replace(terms=scale_block_size(problem, config) or dividing)
@@ -171,7 +177,7 @@ def tma_slices(problem: Problem, config: triton.Config) -> int:
 
 
 def zero_taps(problem: Problem, config: triton.Config) -> ZeroTaps | None:
-    """The main loop skips a phase's taps of zeros if each tile lies within one phase."""
+    """Return the taps of zeros that the loop skips, if each tile lies within one phase."""
     phases = problem.phases
     if not phases or phases.full in ((), phases.counts) or tma_slices(problem, config) > 1:
         return None

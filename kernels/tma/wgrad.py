@@ -68,7 +68,7 @@ def sum_lines(
     x: Descriptors, dy: Descriptors, tile: WeightTile, lines: Lines,
     SHAPE: tl.constexpr, MMA: tl.constexpr, BLOCK: tl.constexpr, MASKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The main loop. If MASKED, it clears the inputs of the pixels past the output's edge."""
+    """Run the main loop. If MASKED, clear the inputs of the pixels past the output's edge."""
     AXIS: tl.constexpr = lines.axis
     tap, first_c = divide(tile.first_rsc, SHAPE.C)
     k, c = tile.group * SHAPE.K + tile.first_k, tile.group * SHAPE.C + first_c

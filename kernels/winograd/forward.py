@@ -28,7 +28,9 @@ from triton_conv.kernels.winograd.transforms import (
 def store_frequencies(
     pointers: tl.tensor, step: tl.tensor, blocks: tl.tuple, mask: tl.tensor, shrink: tl.tensor
 ) -> None:
-    """`pointers` are to the first frequency's high parts, and the next one's lie a `step` on.
+    """Store a tile's 36 frequencies in two parts.
+
+    `pointers` are to the first frequency's high parts, and the next one's lie a `step` on.
 
     Threads exchange values before each store, so that it is coalesced. With four frequencies at a
     time, they wait for each other less often, and each has 16 bytes to store.

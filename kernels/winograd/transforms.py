@@ -73,7 +73,7 @@ def along_rows(TRANSFORM: tl.constexpr, matrix: tl.tuple, LENGTH: tl.constexpr) 
 
 @triton.jit
 def along_both_axes(TRANSFORM: tl.constexpr, square: tl.tuple, SIDE: tl.constexpr) -> tl.tuple:
-    """The second pass takes the columns, and transposes the result back."""
+    """Apply a transform to the rows and then to the columns, and transpose the result back."""
     return along_rows(TRANSFORM, along_rows(TRANSFORM, square, SIDE), SIDE)
 
 

@@ -46,7 +46,7 @@ track = bare_apply(TritonConv)
 
 
 def _has_changed(saved: Tensor | None, like: Tensor, device: torch.device) -> bool:
-    """A hook on saved tensors, or an assignment to `.data`, may give back a different tensor."""
+    """Return whether a saved tensor has changed, as a hook or an assignment to `.data` can do."""
     return saved is not None and (
         saved.stride() != like.stride()
         or saved.shape != like.shape

@@ -56,7 +56,7 @@ def run_plan(
     plan: Plan, x: Tensor, w: Tensor, bias: Tensor | None, further: Tensors,
     out: Tensor | None, tracked: bool,
 ) -> Tensor:  # fmt: skip
-    """`further` are the residual, or what a prepared layer holds."""
+    """Run a plan, under autograd if `tracked`. `further` is the residual, or what is held."""
     if out is not None:
         torch.autograd.graph.increment_version(plan.run(x, w, bias, *further, out=out))
         return out
@@ -102,7 +102,7 @@ def _through_operator(
 
 
 def _as_fx_node(tracer: Any, request: ConvRequest, *operands: Any, **keywords: Any) -> Any:
-    """torch.fx keeps the whole call as one node. It names the public function, as a user would."""
+    """Record the call as one node of torch.fx, which names the public function."""
     names = ["stride", "padding", "dilation", "groups", *["output_padding"] * request.transposed]
     names += ["kernel", "precision", "config", "activation"]
     keywords |= {name: getattr(request, name) for name in names}
@@ -151,12 +151,12 @@ def _autocast(tensor: Any, fp32: bool) -> Any:
 
 
 def _operator_under_autocast(name: str, x: Tensor, w: Tensor, *rest: Any) -> Tensor:
-    """A saved graph holds the operator without `call`, so the operator must cast as well."""
+    """Cast an operator's arguments. A saved graph holds the operator without `call`."""
     args = x, w, *rest
     if name == "prepared":  # what it holds cannot be cast
         args = x.to(w.dtype), w, *rest
-    elif (options := OperatorOptions(*rest[-len(OperatorOptions._fields) :])).insist:
-        # Only a gradient does not insist on its kernel, and torch casts no gradient.
+    elif (options := OperatorOptions(*rest[-len(OperatorOptions._fields) :])).strict:
+        # Only a gradient is not strict about its kernel, and torch casts no gradient.
         args = tuple(_autocast(it, options.kernel not in AUTOCAST_KERNELS) for it in args)
     with internals.no_autocast():
         return getattr(torch.ops.triton_conv, name).default(*args)

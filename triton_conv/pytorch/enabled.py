@@ -58,7 +58,7 @@ def disable() -> None:
 
 @contextlib.contextmanager
 def enabled(*, kernel: str = "auto", precision: str = "torch") -> Iterator[None]:
-    """`enable` for a block, or as a function's decorator. Call `backward` inside it too."""
+    """Do `enable` for a block, or as a function's decorator. Call `backward` inside it too."""
     settings = _push(kernel, precision)
     try:
         yield
@@ -206,7 +206,10 @@ def _backward(settings: _Settings | None, dy: Tensor, x: Tensor, w: Tensor, *res
 def _in_cudnns_layouts(
     dx: Tensor | None, dw: Tensor | None, dy: Tensor, x: Tensor, w: Tensor, transposed: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    """torch brings `dy` to the layout of `x`. Each gradient then follows its own two operands."""
+    """Return the gradients in the layouts that cuDNN would give them.
+
+    torch brings `dy` to the layout of `x`. Each gradient then follows its own two operands.
+    """
     if all(it is None or tensors.fits_both_layouts(it) for it in (dx, dw)):
         return dx, dw
     dy, x, w = map(tensors.meta_like, (dy, x, w))

@@ -158,7 +158,7 @@ def _row(layer: str, plan: Plan) -> Row:
 
 
 def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
-    """It runs the model once, with random values in place of what these kernels would compute."""
+    """Run the model once, with random values in place of what these kernels would compute."""
     owner, thread = getattr(model, "__self__", model), threading.get_ident()
     names = {it: name for name, it in owner.named_modules()} if isinstance(owner, Module) else {}
     rows, running, trains = Survey(), [""], torch.is_grad_enabled()

@@ -64,7 +64,7 @@ class Layer(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, w: Tensor, options: OperatorOptions) -> "Layer":
         # A gradient is another problem, so the config is not for it, and its rung may refuse it.
-        own = options._replace(config="", insist=False)
+        own = options._replace(config="", strict=False)
         return cls(x.shape, w.shape, tensors.is_channels_last(w), own)
 
     def gradients(
@@ -147,7 +147,9 @@ def _fake_gradients(dy: Tensor, x: Any, w: Any, needed: Any, *rest: Any) -> tupl
 
 
 def save_operands(ctx: Any, x: Tensor, w: Tensor) -> None:
-    """Each gradient needs only the other operand: a frozen layer lets go of its input.
+    """Save what the gradients need.
+
+    Each needs only the other operand, so a frozen layer keeps no input.
 
     Under a checkpoint both are saved, as by torch. A layer's two runs must save the same tensors,
     and a mode may send just one of them through torch's operator.
@@ -180,7 +182,7 @@ def _save_fused(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _fused_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    """Only a model that was traced without gradients gets here. It runs the convolution again."""
+    """Run the convolution again, for the gradients of a model that was traced without them."""
     x, w, bias, residual = ctx.saved_tensors
     with internals.no_autocast():  # the saved operands have the forward pass's dtype
         z = fused_convolution(x, w, bias, residual, None, *ctx.options)

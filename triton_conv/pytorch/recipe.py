@@ -43,7 +43,7 @@ class Recipe:
 
     @functools.cached_property
     def text(self) -> str:
-        """The recipe as pickles and exported programs store it. See docs/formats.md."""
+        """Return the recipe as pickles and exported programs store it. See docs/formats.md."""
         return json.dumps({
             "version": VERSION, "problem": self.problem.key,
             "workspace_bytes": self.problem.workspace_bytes, "kernel": self.kernel,
@@ -76,7 +76,7 @@ class Recipe:
     def plan(
         self, x: Tensor, w: Tensor, bias: Tensor | None, held: Held, out: Tensor | None
     ) -> Plan:
-        """The rung and the config stay at any size, since what is held belongs to them."""
+        """Plan a call. The rung and the config stay at any size, since what is held is theirs."""
         first = self.problem
         tensors.check_operands(input=x, weight=w, bias=bias, out=out)
         check_ranks(x.shape, w.shape, first.rank)
@@ -93,7 +93,7 @@ class Recipe:
         return make_plan(target, Choice(self.config, "prepare"), self.rung)
 
     def check_held(self, w: Tensor, held: Held) -> None:
-        """Anyone may call an operator, and the kernels trust what they are told."""
+        """Check what is held: anyone may call an operator, and the kernels trust their input."""
         made: list[Any] = []
         record(lambda w: made.extend(self.transform(w)), [tensors.meta_like(w)], w.device)
         if _kinds(made) != _kinds(held):
@@ -108,7 +108,7 @@ def _kinds(held: Held) -> list[Any]:
 def prepared(
     x: Tensor, w: Tensor, bias: Tensor | None, held: Sequence[Tensor | None], recipe: str
 ) -> Tensor:
-    """With nothing `held`, it transforms the weight in the call."""
+    """Run a prepared layer. With nothing `held`, it transforms the weight in the call."""
     x, w, bias = map(tensors.resolved, (x, w, bias))
     if (plan := plans.get(key := key_of(x, w, bias, None, (recipe, *_kinds(held))))) is None:
         read = Recipe.read(recipe)

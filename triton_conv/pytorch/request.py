@@ -71,7 +71,7 @@ class ConvRequest(NamedTuple):
 
 
 class OperatorOptions(NamedTuple):
-    """A request as the operators' last arguments. Exported programs store these names."""
+    """A request as the operators' last arguments."""
 
     transposed: bool
     config: str  # a label, or empty
@@ -82,7 +82,7 @@ class OperatorOptions(NamedTuple):
     groups: int
     kernel: str
     precision: str
-    insist: bool  # the request's `strict`
+    strict: bool  # the schema calls it `insist`, and exported programs store that name
 
     @property
     def geometry(self) -> Geometry:
@@ -90,7 +90,7 @@ class OperatorOptions(NamedTuple):
         return Geometry(tuple(self.stride), padding, tuple(self.dilation), self.groups)
 
     def request(self, activation: str | None = None) -> ConvRequest:
-        """Anyone may call an operator, and the kernels trust what they are told."""
+        """Check these options and make a request of them. Anyone may call an operator."""
         rank = len(self.stride)
         if rank not in (1, 2, 3) or {*map(len, (self.before, self.after, self.dilation))} != {rank}:
             raise ValueError(
@@ -98,7 +98,7 @@ class OperatorOptions(NamedTuple):
             )
         return ConvRequest(
             rank, *self.geometry, self.kernel, self.precision, activation=activation,
-            transposed=self.transposed, strict=self.insist, label=self.config,
+            transposed=self.transposed, strict=self.strict, label=self.config,
         )  # fmt: skip
 
 

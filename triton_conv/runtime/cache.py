@@ -28,7 +28,7 @@ def key_of(x: Any, w: Any, bias: Any, out: Any, spelling: Any, residual: Any = N
 
 
 def remember(key: Any, plan: Kept) -> Kept:
-    """The oldest plan makes room. Two threads may both make one plan, which does no harm."""
+    """Cache a plan, in place of the oldest. Two threads may both make one, which does no harm."""
     plans[key] = plan
     if len(plans) > MOST_PLANS:
         plans.popitem(last=False)

@@ -51,7 +51,7 @@ class Variant:
 
 
 def variant_of(launch: Launch, misalignments: Sequence[int] = ()) -> Variant:
-    """`misalignments` are the operands' addresses modulo 16, if any of them is not zero."""
+    """Return the compiled form that a launch needs, for operands at these addresses modulo 16."""
 
     def typical(value: Any, specialised: bool) -> Any:
         if isinstance(value, Descriptor):  # only its dtype and its block are compiled in

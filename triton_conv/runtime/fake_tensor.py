@@ -44,7 +44,7 @@ class FakeTensor:
         raise Unrecordable(f"a launcher cannot use Tensor.{name}")
 
     def data_ptr(self) -> int:
-        """It has no address. This one is as aligned, which is all that TMA's launchers ask."""
+        """Return a number that is as aligned as the real address. Launchers ask no more."""
         return self.pointer.offset
 
     def __len__(self) -> int:

@@ -110,7 +110,7 @@ def run_gradients(
     plans: GradientPlans, dy: Tensor, x: Tensor | None, w: Tensor | None,
     transposed: bool, with_bias: bool,
 ) -> Gradients:  # fmt: skip
-    """An operand that no needed gradient reads may be None."""
+    """Run the plans and return the gradients. An operand that none of them reads may be None."""
     db = dy.new_empty(dy.shape[1]) if with_bias else None
     if plans.copy_dy:
         dy = plans.copy_dy.run(dy, db)

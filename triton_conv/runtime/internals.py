@@ -65,7 +65,7 @@ spin = torch.cuda._sleep  # launches a kernel that waits for so many cycles
 
 
 def tf32_flags() -> tuple[str, bool]:
-    """All that `precision="torch"` depends on: cuDNN's precision, and whether cuDNN is enabled."""
+    """Return all that `precision="torch"` depends on: cuDNN's precision, and whether it is on."""
     return torch._C._get_fp32_precision_getter("cuda", "conv"), torch._C._get_cudnn_enabled()
 
 
@@ -74,12 +74,15 @@ def in_forward_mode() -> bool:
 
 
 def is_exporting() -> bool:
-    """In torch 2.11, the public function says yes under torch.compile too."""
+    """Return whether this is torch.export. In 2.11, torch's own test says yes to compile too."""
     return torch.compiler._is_exporting_flag
 
 
 def is_traced(x: Any, w: Any, bias: Any) -> bool:
-    """Whether something must see an operator. If not, a call can save the dispatcher's time."""
+    """Return whether something must see an operator.
+
+    If not, a call can save the dispatcher's time.
+    """
     return (
         torch.compiler.is_compiling()
         or type(x) not in PLAIN_TYPES
@@ -95,13 +98,13 @@ def is_traced(x: Any, w: Any, bias: Any) -> bool:
 
 
 def in_checkpoint() -> bool:
-    """In either run of a function under `torch.utils.checkpoint`, which hooks what is saved."""
+    """Return whether this is either run of a function under `torch.utils.checkpoint`."""
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[1], "__module__", "") == checkpoint.__name__
 
 
 def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
-    """`torch.empty_strided(shape, strides, dtype=dtype)` on the device, which must be current."""
+    """Return a quick `torch.empty_strided` for the device, which must be current when it runs."""
 
     def public(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -114,12 +117,12 @@ def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its checks for functorch, for a caller that has made them."""
+    """Return `function.apply` without its checks for functorch, which the caller has made."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def open_flop_counters() -> list[Any]:
-    """The `FlopCounterMode`s in use. Each has its own copy of the formulas, as `flop_registry`."""
+    """Return the `FlopCounterMode`s in use. Each has its own copy of the formulas."""
     return [it.counter for it in dispatch_modes() if hasattr(it, "counter")]
 
 
@@ -131,7 +134,7 @@ _function_modes = torch._C._len_torch_function_stack
 
 
 def set_dispatch_modes(modes: Sequence[Any]) -> None:
-    """For this thread. No mode is told that it is entered or left."""
+    """Replace this thread's modes. No mode is told that it is entered or left."""
     while _dispatch_modes():
         torch._C._pop_torch_dispatch_stack(None)
     for mode in modes:
@@ -139,7 +142,7 @@ def set_dispatch_modes(modes: Sequence[Any]) -> None:
 
 
 def is_recorded() -> bool:
-    """Whether a tracer is making a graph, or the tensors are fake."""
+    """Return whether a tracer is making a graph, or the tensors are fake."""
     return (
         torch.compiler.is_compiling()
         or _jit_is_tracing()
@@ -148,7 +151,7 @@ def is_recorded() -> bool:
 
 
 def may_be_redefined(*operands: Any) -> bool:
-    """Whether a subclass, a mode or a transform may have its own rule for torch's convolution."""
+    """Return whether a subclass, a mode or a transform may redefine torch's convolution."""
     for it in operands:
         if type(it) not in PLAIN_TYPES and isinstance(it, Tensor) and _has_rules(type(it)):
             return True
@@ -178,7 +181,7 @@ def _any_from_outside(modes: Sequence[Any], torch_is_inside: bool) -> bool:
 
 
 def nodes_since(number: int, results: Sequence[Any]) -> set[Any]:
-    """The nodes of autograd that lead to `results`, from that `next_node_number` on."""
+    """Return autograd's nodes that lead to `results`, from that `next_node_number` on."""
     waiting, found, end = [], set(), next_node_number()
     with torch._C.DisableTorchFunction():
         for it in results:
@@ -215,7 +218,7 @@ class PlainTensorMode(TorchDispatchMode):
 
 
 def checkpoint_also_as(operator: Any, other: Callable[..., tuple[Any, ...]]) -> None:
-    """Where a policy would recompute `operator`, ask it about the call that `other` returns."""
+    """Ask a policy that would recompute `operator` about the call that `other` returns too."""
 
     def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         policy: Any
@@ -249,7 +252,7 @@ def close_library(library: torch.library.Library) -> None:
 
 
 def torch_takes_channels_last(x: Tensor, w: Tensor, *options: Any) -> bool:
-    """For the output and the gradients. torch.compile's code counts on the same layout."""
+    """Return whether torch's output and gradients are channels-last, as compiled code expects."""
     backend = torch._C._select_conv_backend(x, w, None, *options)
     if w.dim() == 3:
         x, w = x.contiguous().unsqueeze(2), w.unsqueeze(2)
@@ -262,7 +265,7 @@ def would_use_cudnn(x: Tensor, w: Tensor, *options: Any) -> bool:
 
 
 def in_eager_backward() -> bool:
-    """Whether autograd is running the node of torch's convolution, and not a compiled graph."""
+    """Return whether autograd is running torch's convolution node, and not a compiled graph."""
     node = torch._C._current_autograd_node()
     return node is not None and node.name().startswith("ConvolutionBackward")
 
@@ -287,7 +290,7 @@ class ConvModule(TorchConvModule):
 
 
 def parameter_kinds(kernel: triton.JITFunction) -> Iterator[tuple[bool, bool]]:
-    """For each parameter: whether it is a constexpr, and whether its value is specialised on."""
+    """Yield for each parameter whether it is a constexpr, and whether it is specialised on."""
     return ((it.is_constexpr, not it.do_not_specialize) for it in kernel.params)
 
 
@@ -353,19 +356,19 @@ def compile_kernel(kernel: triton.JITFunction, *args: Any, **options: Any) -> An
 
 
 def _is_parser_race(error: BaseException | None) -> bool:
-    """In some releases of Python 3.11, `ast.parse` can fail if another thread is in it too."""
+    """Recognise how `ast.parse` fails in some Python 3.11s if another thread is in it too."""
     if isinstance(error, SystemError) and "AST constructor recursion depth" in str(error):
         return True
     return error is not None and _is_parser_race(error.__cause__)
 
 
 def never_interpret() -> None:
-    """For the rest of this process, even if a file goes on to set TRITON_INTERPRET."""
+    """Turn the interpreter off for this process, even if a file goes on to set TRITON_INTERPRET."""
     KNOBS.interpret = False
 
 
 def is_skippable(error: BaseException) -> bool:
-    """Whether `triton.autotune` passes over a config that raises this."""
+    """Return whether `triton.autotune` passes over a config that raises this."""
     if isinstance(error, OutOfResources | CompileTimeAssertionFailure | PTXASError):
         return True
     functions = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
@@ -387,7 +390,7 @@ def build_launcher(compiled: Any) -> None:
 
 
 def has_launch_hooks() -> bool:
-    """Triton's profiler sets them."""
+    """Return whether launches have hooks, as they do under Triton's profiler."""
     hook = KNOBS.launch_enter_hook
     return bool(getattr(hook, "calls", hook))
 
@@ -395,7 +398,7 @@ def has_launch_hooks() -> bool:
 def direct_launch(
     compiled: Any, grid: tuple[int, ...], stream: Any, args: tuple[Any, ...]
 ) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """A function and its arguments, for a launch with no hooks. Addresses may be integers."""
+    """Return a function and its arguments that launch with no hooks. Addresses may be integers."""
     launcher, no_hooks = compiled.run, (None, None, None)
     arguments = *grid, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args
     needs = "global_scratch_size", "profile_scratch_size", "instrumentation_mode"
@@ -410,7 +413,7 @@ def direct_launch(
 
 
 def encoder_and_launcher(launch: Any) -> tuple[Callable[..., Any], Callable[..., None]]:
-    """The two halves of what `direct_launch` gives for a kernel that takes tensor descriptors.
+    """Split what `direct_launch` gives in two, for a kernel that takes tensor descriptors.
 
     The first encodes each descriptor, and returns the arguments of the second. So they can be kept.
     """
@@ -425,12 +428,12 @@ class AbsentGpu:
     """As much of a driver as Triton needs to specialise and compile a kernel."""
 
     def __init__(self, arch: int | str) -> None:
-        """A number such as 90 is NVIDIA's, and a name such as "gfx942" is AMD's."""
+        """Target NVIDIA by a number such as 90, or AMD by a name such as "gfx942"."""
         nvidia = isinstance(arch, int)
         self.target = GPUTarget("cuda", arch, 32) if nvidia else GPUTarget("hip", arch, 64)
 
     def activate(self) -> None:
-        """For the rest of this process."""
+        """Make this Triton's driver for the rest of this process."""
         triton.runtime.driver.set_active(self)
 
     def get_current_target(self) -> GPUTarget:

@@ -87,7 +87,7 @@ class Plan:
 
     @property
     def core(self) -> Problem:
-        """The problem that the rung runs."""
+        """Return the problem that the rung runs."""
         return as_run_by(self.rung, core_of(self.problem))
 
     @property
@@ -112,11 +112,11 @@ class Plan:
         self._replay: Any = Replay(self.program, self.device)
 
     def _without_prepared(self, inputs: Tensors) -> Tensors:
-        """What `prepare` holds suits only the rung, the config and the chunks it was made for."""
+        """Drop what `prepare` holds, which suits only its own rung, config and chunks."""
         return inputs if self.problem.has_residual else inputs[:3]
 
     def run(self, *inputs: Tensor | None, out: Tensor | None = None) -> Tensor:
-        """The tensors must be like the target's, and none may be a lazily negated view."""
+        """Run the plan on tensors like its target's. None of them may be a lazily negated view."""
         if self._index is not None and self._index != current_device():
             with torch.cuda.device(self._index):  # kernels launch on the current device
                 return self.run(*inputs, out=out)
@@ -228,7 +228,7 @@ def heard_by(listener: Listener) -> Iterator[None]:
 
 
 def make_plan(target: PlanTarget, given: Choice | None = None, rung: Rung | None = None) -> Plan:
-    """`rung` settles what "auto" stands for. A `given` config is for it, or for the named rung."""
+    """Choose a rung and a config, and record them. `rung` settles what "auto" stands for."""
     core, gpu = core_of(target.problem), target.gpu
 
     @functools.cache

@@ -51,7 +51,7 @@ class Launch:
     options: dict[str, Any]  # Triton's own, such as num_warps
 
     def run(self, buffers: Sequence[Any]) -> None:
-        """The ordinary way, which is the only one in the interpreter."""
+        """Launch the kernel in the ordinary way, which is the only one in the interpreter."""
         self.kernel[self.grid](*replaced(self.args, lambda it: it.view(buffers)), **self.options)
 
 
@@ -85,7 +85,7 @@ class Program:
 
 
 def leaves(value: Any, kind: type = Pointer) -> Iterator[Any]:
-    """The values of this kind in nested tuples."""
+    """Yield the values of this kind in nested tuples."""
     if isinstance(value, kind):
         yield value
     elif isinstance(value, tuple):
@@ -94,7 +94,7 @@ def leaves(value: Any, kind: type = Pointer) -> Iterator[Any]:
 
 
 def replaced(value: Any, change: Callable[[Any], Any], kind: Any = Pointer) -> Any:
-    """The same nested tuples, with each value of this kind changed."""
+    """Return the same nested tuples, with each value of this kind changed."""
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, tuple):

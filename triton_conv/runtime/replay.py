@@ -30,7 +30,7 @@ Tensors = Sequence[torch.Tensor | None]  # a call's inputs, and last its result
 
 
 def misalignments_of(operands: Tensors) -> tuple[int, ...]:
-    """Their addresses modulo 16; empty in the usual case, where the widest loads suit them all."""
+    """Return their addresses modulo 16, or nothing in the usual case, where all are 0."""
     found = tuple(0 if it is None else it.data_ptr() % WIDEST_LOAD for it in operands)
     return found if any(found) else ()
 
@@ -40,7 +40,7 @@ def _descriptor_at(descriptor: Descriptor, address: int) -> Any:
 
 
 def _moved(tensor: torch.Tensor) -> torch.Tensor:
-    """The same strides over a copy of its memory. That works for an expanded tensor too."""
+    """Return the same strides over a copy of its memory. That works for an expanded tensor too."""
     shape, strides = tensor.shape, tensor.stride()
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return tensor.as_strided((span,), (1,)).clone().as_strided(shape, strides)
@@ -62,7 +62,7 @@ class Replay:
         self.run: Callable[..., None] = self._interpret if INTERPRETED else self._find_script
 
     def _aligned(self, operands: Tensors) -> Tensors:
-        """TMA reads only from an aligned address, so a tensor that starts elsewhere is copied."""
+        """Copy each tensor that TMA reads and whose address is not aligned."""
         steps = self._program.steps
         described = {it.buffer for step in steps for it in leaves(step.args, Descriptor)}
         return [
@@ -107,7 +107,7 @@ class Replay:
         }
 
         def source(value: Any) -> str:
-            """Only names and integers are written into the text."""
+            """Return the text for a value. Only names and integers are written into the script."""
             if isinstance(value, Descriptor):
                 describe = source(functools.partial(_descriptor_at, value))
                 return f"{describe}(b{value.buffer} + {value.offset})"

@@ -14,7 +14,7 @@ from triton_conv.runtime.internals import is_lazy_zeros, suggest_memory_format
 
 
 def check_operands(meta: bool = False, **operands: Any) -> None:
-    """All are dense tensors like the first, on a device that the kernels can run on."""
+    """Check that all are dense tensors like the first, on a device that the kernels can run on."""
     first, x = next(iter(operands.items()))
     for name, tensor in operands.items():
         if tensor is None and name in ("bias", "out", "residual"):
@@ -75,13 +75,13 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 def fits_both_layouts(tensor: torch.Tensor) -> bool:
-    """With one channel or one pixel, contiguous and channels-last are the same in memory."""
+    """Return whether contiguous and channels-last are the same: with one channel or one pixel."""
     shape = tensor.shape
     return shape[1] == 1 or tensor.numel() == shape[0] * shape[1]
 
 
 def result_format(x: torch.Tensor, w: torch.Tensor) -> torch.memory_format:
-    """As in torch: channels-last if the strides of either look so. 1-D results are contiguous."""
+    """Choose as torch does: channels-last if either's strides look so, but never in 1-D."""
     for tensor in (x, w):
         if (found := suggest_memory_format(tensor)) != torch.contiguous_format:
             return found
@@ -89,7 +89,7 @@ def result_format(x: torch.Tensor, w: torch.Tensor) -> torch.memory_format:
 
 
 def meta_like(tensor: torch.Tensor) -> torch.Tensor:
-    """A meta tensor: the shape, strides and dtype, with no memory behind them."""
+    """Return a meta tensor: the same shape, strides and dtype, with no memory behind them."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
@@ -104,7 +104,7 @@ def result_meta(x: torch.Tensor, w: torch.Tensor, shape: Sequence[int]) -> torch
 
 
 def is_channels_last(w: torch.Tensor) -> bool:
-    """Of a weight, whose gradient gets the same layout."""
+    """Return whether a weight is channels-last. Its gradient gets the same layout."""
     return w.stride(-1) != 1 and result_format(w, w) != torch.contiguous_format
 
 
@@ -145,7 +145,7 @@ def check_overlap(out: torch.Tensor, *read: torch.Tensor | None) -> None:
 
 
 def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Exact, so two channel slices of one buffer pass although their address ranges interleave."""
+    """Test for overlap exactly, so that two channel slices of one buffer pass."""
     first, second = a.untyped_storage(), b.untyped_storage()
     if not -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes():
         return False
@@ -156,7 +156,7 @@ def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _addresses(tensor: torch.Tensor) -> np.ndarray:
-    """An array at the tensor's addresses, for numpy to reason about. It must never be read."""
+    """Return an array at the tensor's addresses, for numpy to reason about. Never read it."""
     interface = {
         "version": 3,
         "data": (tensor.data_ptr(), True),
