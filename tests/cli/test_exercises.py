@@ -95,7 +95,7 @@ def test_a_readers_own_slips(old, new, feedback):
             "gemm_whole",
             "k * C * R * S + tap[:, None]",
             "tap[:, None] * K + k",
-            r"read as \[taps, K",
+            r"read as \[C \* R \* S, K",
         ),
         ("gemm_autotune", 'config["BLOCK_K"]', "64", '"BLOCK_K": 32}.*k = 96-130'),
         ("gemm_gather", "\n\n@triton.jit", "\n\f\n@triton.jit", "^$"),
@@ -176,5 +176,5 @@ def test_the_command(arguments, status, text, capsys, tmp_path, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", EXERCISES)
 def test_the_solution_is_right_on_the_gpu(name):
-    first, *faults = trial.race(EXERCISES[name], EXERCISES[name].solution)
+    first, *faults = trial.time_both(EXERCISES[name], EXERCISES[name].solution)
     assert "yours takes" in first and not faults, faults

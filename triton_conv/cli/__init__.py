@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
+import importlib
 import os
-import pkgutil
 import re
 import signal
 import sys
@@ -16,6 +16,8 @@ import triton_conv
 from triton_conv.core.files import UsageError
 
 MOST_SECONDS = 7 * 24 * 3600
+SUBMISSION = Path("submission.py")
+DEFAULT = "(default: %(default)s)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _check_links()
         _choose_interpreter(args.command)
         with _ending_tidily():
-            status = pkgutil.resolve_name(args.module)(args)  # only now is Triton imported
+            status = importlib.import_module(args.module).run(args)  # only now is Triton imported
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # the reader has left, as `head` does
@@ -54,7 +56,7 @@ def _check_links() -> None:
 
 @contextlib.contextmanager
 def _ending_tidily() -> Iterator[None]:
-    """SIGTERM unwinds the stack as Ctrl-C does, so that children end and results are saved."""
+    """Make SIGTERM unwind the stack as Ctrl-C does, so that children end and results are saved."""
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -63,7 +65,7 @@ def _ending_tidily() -> Iterator[None]:
 
 
 def _choose_interpreter(command: str) -> None:
-    """Exercises are always checked in it: there a stray store cannot bring the process down."""
+    """Interpret if there is no GPU, and for exercises, where a bad store must not crash us."""
     import torch
 
     if command == "exercise" or not torch.cuda.is_available():
@@ -75,19 +77,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=triton_conv.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module, add_flags, about in (
-        ("bench", "bench:run", _bench_flags, "check kernels, then time them against cuDNN"),
-        ("tune", "tune:run", _tune_flags, "search for the fastest configs, and keep them"),
-        (
-            "inspect",
-            "inspection:inspect",
-            _inspect_flags,
-            "show registers, spills and instructions",
-        ),
-        ("explain", "inspection:explain", _explain_flags, "show which rung and config a call runs"),
-        ("new", "submit.new:run", _new_flags, "write a short submission to start from"),
-        ("export", "submit.export:run", _export_flags, "write a rung as a leaderboard submission"),
-        ("check", "submit.check:run", _check_flags, "check a submission as the leaderboard would"),
-        ("exercise", "exercise.command:run", _exercise_flags, "start an exercise, or check yours"),
+        ("bench", "bench", _bench_flags, "check kernels, then time them against cuDNN"),
+        ("tune", "tune", _tune_flags, "search for the fastest configs, and keep them"),
+        ("inspect", "inspect", _inspect_flags, "show registers, spills and instructions"),
+        ("explain", "explain", _explain_flags, "show which rung and config a call runs"),
+        ("new", "submit.new", _new_flags, "write a short submission to start from"),
+        ("export", "submit.export", _export_flags, "write a rung as a leaderboard submission"),
+        ("check", "submit.check", _check_flags, "check a submission as the leaderboard would"),
+        ("exercise", "exercise.command", _exercise_flags, "start an exercise, or check yours"),
     ):
         description = f"{about[0].upper()}{about[1:]}."
         command = commands.add_parser(name, help=about, description=description, allow_abbrev=False)
@@ -136,7 +133,7 @@ def _inspect_flags(inspect: argparse.ArgumentParser) -> None:
 
 def _explain_flags(explain: argparse.ArgumentParser) -> None:
     add = explain.add_argument
-    add("--kernel", default="auto", metavar="NAME", help="a rung (default: %(default)s)")
+    add("--kernel", default="auto", metavar="NAME", help=f"a rung {DEFAULT}")
     add("--arch", help="as for inspect (default: this machine's GPU, or the H100 if it has none)")
     _problem_flags(explain, suites=False)
 
@@ -145,8 +142,10 @@ def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> None:
     add = command.add_argument
     if suites:
         add("--suite", metavar="NAME[,NAME]", help="board (the default), or see bench --list")
+    else:
+        command.set_defaults(suite=None)
     add("--dtype", choices=["fp32", "fp16", "bf16"], default="fp32", help="of all tensors")
-    add("--precision", choices=["fp32", "tf32", "torch"], default="fp32", help="of fp32 products")
+    add("--precision", choices=["fp32", "tf32", "torch"], default="fp32", help="of fp32 multiplies")
     add("--channels-last", action="store_true", help="store input and weight channels-last")
     add("--bias", action="store_true", help="add a bias")
     passes = "forward (the default), input_gradient or weight_gradient" + "; or all" * suites
@@ -165,21 +164,21 @@ def _problem_flags(command: argparse.ArgumentParser, suites: bool) -> None:
 
 
 def _new_flags(new: argparse.ArgumentParser) -> None:
-    add = new.add_argument
-    add("file", nargs="?", type=Path, default=Path("submission.py"), metavar="FILE",
-        help="where to write (default: %(default)s)")  # fmt: skip
-    add("--kernel", default="implicit_gemm", metavar="NAME",
-        help="the lesson's program to start from (default: %(default)s)")  # fmt: skip
-    add("--gpu", default="H100", type=str.upper, help="H100 (the default), A100, B200 or L4")
-    add("--force", action="store_true", help="overwrite the file if it exists")
+    where = f"where to write {DEFAULT}"
+    new.add_argument("file", nargs="?", type=Path, default=SUBMISSION, metavar="FILE", help=where)
+    _submission_flags(new, "the lesson's program to start from")
 
 
 def _export_flags(export: argparse.ArgumentParser) -> None:
-    add = export.add_argument
-    add("--kernel", default="implicit_gemm", metavar="NAME", help="a rung (default: %(default)s)")
+    where = f"where to write {DEFAULT}"
+    export.add_argument("-o", "--output", type=Path, default=SUBMISSION, metavar="FILE", help=where)
+    _submission_flags(export, "a rung")
+
+
+def _submission_flags(command: argparse.ArgumentParser, kernel: str) -> None:
+    add = command.add_argument
+    add("--kernel", default="implicit_gemm", metavar="NAME", help=f"{kernel} {DEFAULT}")
     add("--gpu", default="H100", type=str.upper, help="H100 (the default), A100, B200 or L4")
-    add("-o", "--output", type=Path, default=Path("submission.py"), metavar="FILE",
-        help="where to write (default: %(default)s)")  # fmt: skip
     add("--force", action="store_true", help="overwrite the file if it exists")
 
 
@@ -187,8 +186,8 @@ def _check_flags(check: argparse.ArgumentParser) -> None:
     add = check.add_argument
     add("file", type=Path, metavar="FILE", help="a Python file that defines custom_kernel")
     add("--seed", type=int, default=0, help="of the data (default: 0)")
-    add("--timeout", type=_seconds, metavar="SECONDS",
-        help="for each stage, in place of the leaderboard's limits")  # fmt: skip
+    limit = "for each stage, in place of the leaderboard's limits"
+    add("--timeout", type=_seconds, metavar="SECONDS", help=limit)
 
 
 def _exercise_flags(exercise: argparse.ArgumentParser) -> None:

@@ -1,12 +1,12 @@
 """Reading the flags that several commands share."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
-import itertools
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,8 +37,17 @@ class Workload(NamedTuple):
     """One pass of one layer."""
 
     problem: Problem
-    bias: bool  # whether it adds one, or for the weight's gradient also computes its gradient
+    bias: bool  # whether fprop adds a bias, or wgrad also computes the bias's gradient
     pass_: str
+
+
+@contextlib.contextmanager
+def as_usage_error(prefix: str = "") -> Iterator[None]:
+    """Report the library's ValueError as a wrong call. A prefix of "--" makes a name a flag."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(f"{prefix}{error}") from None
 
 
 def pick(flag: str, text: str, known: Mapping[str, T], aliases: Mapping[str, list[T]]) -> list[T]:
@@ -60,24 +69,18 @@ def one_gpu(text: str) -> Gpu:
     raise UsageError(f"--arch has no {text!r}; choose from {', '.join(sorted(choices))}")
 
 
-def one_rung(name: str, problem: Problem, gpu: Gpu) -> Rung:
-    try:
-        registry.check_name(name)
-    except ValueError as error:
-        raise UsageError(f"--{error}") from None
-    return rung_for(name, problem, gpu)
-
-
 def fitting_rung(name: str, problem: Problem, gpu: Gpu) -> Rung:
-    """`one_rung`, which must also take the problem."""
-    rung = one_rung(name, problem, gpu)
+    """Return the rung as `rung_for` does, but raise if it cannot implement the problem."""
+    rung = rung_for(name, problem, gpu)
     if reason := dispatch.refusal(rung, core_of(problem), gpu):
         raise UsageError(f"{rung.name} {reason}")
     return rung
 
 
 def rung_for(name: str, problem: Problem, gpu: Gpu | None) -> Rung:
-    """The named rung, or the one that `auto` stands for. It may still refuse the problem."""
+    """Return the named rung, or the one that `auto` chooses. It may still refuse the problem."""
+    with as_usage_error("--"):
+        registry.check_name(name)
     if name != "auto":
         return registry.rung_for_pass(name, problem)
     try:
@@ -91,7 +94,7 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
 
 
 def _layers(args: argparse.Namespace) -> list[Problem]:
-    """Those of --suite, or the one that the shape flags give."""
+    """Return the layers of --suite, or the one that the shape flags give."""
     shape = _shape(args)
     if shape and args.suite is not None:
         raise UsageError("--suite does not go with --input, --weight or their options")
@@ -99,9 +102,9 @@ def _layers(args: argparse.Namespace) -> list[Problem]:
 
 
 def _passes_of(layer: Problem, args: argparse.Namespace) -> list[Workload]:
-    """Some layers of the `zoo` suite have a bias of their own."""
-    bias = args.bias or (getattr(args, "suite", None) is not None and zoo.has_bias(layer))
-    # The weight's gradient of a transposed layer reads `dy` as its input, and does not sum it.
+    """Return the passes that --pass names. Some layers of the `zoo` suite always have a bias."""
+    bias = args.bias or (args.suite is not None and zoo.has_bias(layer))
+    # A transposed layer's wgrad reads `dy` as its input, so it does not give the bias's gradient.
     with_bias = {"forward": bias, "weight_gradient": bias and not layer.transposed}
     given = "forward" if args.passes is None else args.passes
     names = pick("--pass", given, {it: it for it in PASSES}, {})
@@ -109,7 +112,7 @@ def _passes_of(layer: Problem, args: argparse.Namespace) -> list[Workload]:
 
 
 def one_workload(args: argparse.Namespace) -> Workload:
-    """Of the ranked shape, unless the flags give another."""
+    """Return the one pass that the flags give, by default on the ranked shape."""
     first, *others = _passes_of(_with_format(_shape(args) or RANKED, args), args)
     if others:
         raise UsageError("--pass takes one name here")
@@ -117,10 +120,10 @@ def one_workload(args: argparse.Namespace) -> Workload:
 
 
 def problems_for_a_file(args: argparse.Namespace, *unused: str) -> list[Problem]:
-    """The ranked shape, unless the flags give others. `unused` are flags that only a rung takes."""
+    """Return the shapes to run a file on. `unused` names the flags that only a rung takes."""
     for name in (name for name in (*unused, "passes") if getattr(args, name)):
         raise UsageError(f"--{name.replace('passes', 'pass')} does not go with a file")
-    found = _layers(args) if getattr(args, "suite", None) else [one_workload(args).problem]
+    found = _layers(args) if args.suite else [one_workload(args).problem]
     plain = [it for it in found if it.rank == 2 and it.key.split()[3:] == ["fp32", "nchw"]]
     if args.bias or not plain:
         raise UsageError("a file takes fp32 NCHW images with no stride, padding, groups or bias")
@@ -159,12 +162,10 @@ def _with_format(problem: Problem, args: argparse.Namespace) -> Problem:
     if args.precision == "tf32" and args.dtype != "fp32":
         raise UsageError("--precision tf32 needs --dtype fp32")
     # torch has no channels-last format for signals, so a model's 1-D layers are contiguous.
-    stays = problem.rank == 1 and getattr(args, "suite", None) and zoo.name_of(problem)
+    stays = problem.rank == 1 and args.suite and zoo.name_of(problem)
     layout: Any = "channels_last" if args.channels_last and not stays else "nchw"
-    try:
+    with as_usage_error():
         workspace = workspace_limit()
-    except ValueError as error:
-        raise UsageError(error) from None
     precision = settled(args.precision, problem.weight_shape) if args.dtype == "fp32" else "fp32"
     return dataclasses.replace(
         problem, dtype=FORMATS[args.dtype].dtype, precision=precision, layout=layout,
@@ -185,41 +186,42 @@ def _padded_elements(problem: Problem) -> int:
     return problem.N * problem.C * math.prod(problem.padded_size) * (not problem.transposed)
 
 
-def check_room(problems: Sequence[Problem]) -> None:
-    """The operands and the output are held again in float64, and so is the padded input."""
+def check_size(problems: Sequence[Problem], kernels: Sequence[str], backward: bool = False) -> None:
+    """Refuse a problem that would not fit in memory, or would take the interpreter too long."""
+    for problem in problems:
+        _check_room(problem)
+        for name in kernels if INTERPRETED else []:
+            _check_steps(problem, name, backward)
+
+
+def _check_room(problem: Problem) -> None:
+    """Count the operands and the output, their float64 copies, and the padded float64 input."""
     room = MOST_INTERPRETER_BYTES
     if not INTERPRETED:
         room = torch.cuda.get_device_properties().total_memory
-    for problem in problems:
-        padded = _padded_elements(problem)
-        if (size := problem.least_bytes * (1 + 8 // problem.dtype.itemsize) + 8 * padded) > room:
-            where = "without a GPU" if INTERPRETED else "for this GPU"
-            raise UsageError(
-                f"{problem.key} is too large {where}: its data and reference would take "
-                f"{size / 1e9:,.1f} GB, and the limit is {room / 1e9:,.1f}"
-            )
-
-
-def check_small(
-    problems: Sequence[Problem], kernels: Sequence[str], backward: bool = False
-) -> None:
-    """The interpreter pays for each loop step of each program, almost whatever the block size."""
-    for problem, name in itertools.product(problems, kernels):
-        # With no limit on its workspace, a volume is one chunk, and so one 2-D problem.
-        whole = (
-            dataclasses.replace(problem, workspace_bytes=2**62) if problem.rank == 3 else problem
+    size = problem.least_bytes * (1 + 8 // problem.dtype.itemsize) + 8 * _padded_elements(problem)
+    if size > room:
+        where = "without a GPU" if INTERPRETED else "for this GPU"
+        raise UsageError(
+            f"{problem.key} is too large {where}: its data and reference would take "
+            f"{size / 1e9:,.1f} GB, and the limit is {room / 1e9:,.1f}"
         )
-        rung = rung_for(name, whole, None)
-        if dispatch.refusal(rung, core_of(whole), None):
-            continue
-        own = as_run_by(rung, core_of(whole))
-        steps = rung.steps(own, rung.space.default(own, None))
-        if (steps := steps * (3 if backward else 1)) > MOST_INTERPRETER_STEPS:
-            raise UsageError(
-                f"{problem.key} is too large without a GPU: {rung.name} would take "
-                f"{steps:,} interpreter steps, and the limit is {MOST_INTERPRETER_STEPS:,}"
-            )
-    check_room(problems)  # a large stride makes huge tensors in few steps
+
+
+def _check_steps(problem: Problem, name: str, backward: bool) -> None:
+    """Count all programs' main-loop iterations. Block sizes barely change the time of one."""
+    # With no limit on its workspace, a volume is one chunk, and so one 2-D problem.
+    whole = dataclasses.replace(problem, workspace_bytes=2**62) if problem.rank == 3 else problem
+    rung = rung_for(name, whole, None)
+    if dispatch.refusal(rung, core_of(whole), None):
+        return
+    own = as_run_by(rung, core_of(whole))
+    steps = rung.steps(own, rung.space.default(own, None)) * (3 if backward else 1)
+    if steps > MOST_INTERPRETER_STEPS:
+        raise UsageError(
+            f"{problem.key} is too large without a GPU: {rung.name} would take "
+            f"{steps:,} interpreter steps, and the limit is {MOST_INTERPRETER_STEPS:,}"
+        )
 
 
 def check_plot(path: Path) -> None:

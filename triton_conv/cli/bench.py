@@ -21,6 +21,7 @@ from triton_conv.core.activations import check_activation
 from triton_conv.core.files import UsageError, check_destination, write_atomically
 
 TIMED = not INTERPRETED
+DEVICE = "cuda" if TIMED else "cpu"
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,9 +48,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--file and --autotune are for plain 2-D forward passes")
     _check_data(args, bool(files))
     _check_destinations(args)
-    arguments.check_room(problems)
-    if not TIMED:
-        arguments.check_small(problems, rungs, args.backward)
+    arguments.check_size(problems, rungs, args.backward)
 
     about = provenance.machine(TIMED) | {"data": args.data, "flags": provenance.flags(args, files)}
     report = _resumed(args, about) or results.Results(about, args.cuda_graph and TIMED, None, [])
@@ -59,12 +58,12 @@ def run(args: argparse.Namespace) -> int:
         print(table.format_environment(report))
         for shape in report.shapes:
             print(f"\n{table.format_shape(shape)}")
-        for problem, bias, _ in workloads[len(report.shapes) :]:
-            case = Case.random(problem, "cuda" if TIMED else "cpu", bias, backward=args.backward)
+        for work in workloads[len(report.shapes) :]:
+            case = Case.random(work.problem, DEVICE, work.bias, backward=args.backward)
             case = case.with_epilogue(args.activation, args.residual)
             KINDS[args.data](case)
             runner = Runner(case, report.ceilings, args.autotune and TIMED, report.cuda_graph)
-            baselines = usual_baselines(problem) if usual else baselines
+            baselines = usual_baselines(work.problem) if usual else baselines
             report.shapes.append(runner.run(rungs, baselines, [file.row(runner) for file in files]))
             del case, runner  # before the next shape asks for its memory
             print(f"\n{table.format_shape(report.shapes[-1])}", flush=True)
@@ -77,19 +76,20 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if report.shapes:  # an interrupted run keeps the shapes that it finished
             _save(report, args)
+    return _sum_up(report, [it.pass_ for it in workloads])
 
-    for name in (passes := dict.fromkeys(it.pass_ for it in workloads)):
-        own = [
-            shape for shape, it in zip(report.shapes, workloads, strict=True) if it.pass_ == name
-        ]
+
+def _sum_up(report: results.Results, passes: list[str]) -> int:
+    """Print a summary of each pass, and return the exit status. `passes` has each shape's."""
+    for name in dict.fromkeys(passes):
+        own = [shape for shape, it in zip(report.shapes, passes, strict=True) if it == name]
         if summary := table.format_summary(own):
-            print(f"\n{name}:\n{summary}" if len(passes) > 1 else f"\n{summary}")
+            print(f"\n{name}:\n{summary}" if len({*passes}) > 1 else f"\n{summary}")
     rows = [row for shape in report.shapes for row in shape.rows]
     wrong = sorted({row.name for row in rows if row.status == "wrong"})
     crashed = {row.name: row.note for row in rows if (row.kind, row.status) == ("file", "failed")}
-    print(
-        f"\n{table.LEGEND if TIMED else 'No GPU in use: results were checked, nothing was timed.'}"
-    )
+    legend = table.LEGEND if TIMED else "No GPU in use: results were checked, nothing was timed."
+    print(f"\n{legend}")
     if wrong:
         print(f"triton-conv: wrong result from {', '.join(wrong)}", file=sys.stderr)
     for name, fate in crashed.items():
@@ -98,11 +98,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_epilogue(args: argparse.Namespace, gradients: bool) -> bool:
-    """Return whether there is one."""
-    try:
+    """Check the epilogue's flags, and return whether they ask for one."""
+    with arguments.as_usage_error("--"):
         check_activation(args.activation)
-    except ValueError as error:
-        raise UsageError(f"--{error}") from None
     if (fused := args.activation is not None or args.residual) and gradients:
         raise UsageError("--activation and --residual do not go with --backward or a gradient")
     return fused
@@ -163,10 +161,8 @@ def _save(report: results.Results, args: argparse.Namespace) -> None:
 def _listing() -> str:
     lines = ["Kernels"]
     lines += [f"  {rung.name:21}{rung.idea}" for rung in registry.RUNGS.values()]
-    lines += [
-        f"  {'auto':21}the fastest of {', '.join(rung.name for rung in registry.AUTO)}",
-        "Baselines",
-    ]
+    compared = ", ".join(rung.name for rung in registry.AUTO)
+    lines += [f"  {'auto':21}the fastest of {compared}", "Baselines"]
     lines += [f"  {baseline.name:21}{baseline.about}" for baseline in BASELINES.values()]
     for name, problems in SUITES.items():
         lines += [f"Suite {name}", *(f"  {problem.key}" for problem in problems)]

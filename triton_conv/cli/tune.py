@@ -1,4 +1,4 @@
-"""`triton-conv tune`."""
+"""`triton-conv tune`: search for the fastest configs of the rungs, and keep them."""
 
 import argparse
 import sys
@@ -28,16 +28,15 @@ def run(args: argparse.Namespace) -> int:
         rung = registry.rung_for_pass(rungs[0].name, problems[0])
         reason = refusal(rung, core_of(problems[0]), None) or "has nothing to compute"
         raise UsageError(f"{rung.name} {reason}")
-    if INTERPRETED:
-        arguments.check_small(problems, [rung.name for rung in rungs])
+    arguments.check_size(problems, [rung.name for rung in rungs])
 
     device = torch.device("cpu" if INTERPRETED else "cuda")
     rankings: list[Ranking] = []
     try:
         with Session(device, args.budget, args.force, progress=True).open() as session:
-            for problem, bias, _ in workloads:
-                for timed, suited in searches(problem, rungs, session.gpu).items():
-                    rankings.append(session.tune(timed, suited, bias))
+            for workload in workloads:
+                for timed, suited in searches(workload.problem, rungs, session.gpu).items():
+                    rankings.append(session.tune(timed, suited, workload.bias))
                     print(f"{rankings[-1]}\n", flush=True)
         if args.plot:
             _plot(rankings, args)
@@ -68,6 +67,5 @@ def _plot(rankings: list[Ranking], args: argparse.Namespace) -> None:
         print(f"nothing was timed, so {args.plot} was not drawn", file=sys.stderr)
         return
     from triton_conv.bench import plot
-    from triton_conv.bench.plot import landscape
 
-    write_atomically(args.plot, plot.encode(landscape(timed), args.plot.suffix))
+    write_atomically(args.plot, plot.encode(plot.landscape(timed), args.plot.suffix))

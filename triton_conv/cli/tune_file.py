@@ -15,14 +15,11 @@ from triton_conv.bench import leaderboard, timing
 from triton_conv.bench.case import Case
 from triton_conv.bench.runner import count_rejected
 from triton_conv.cli import arguments
-from triton_conv.cli.submit import check, rules
+from triton_conv.cli.submit import check, rules, sweep
 from triton_conv.cli.submit.diagnose import FP32_ERROR
 from triton_conv.core.problem import Problem
-from triton_conv.runtime.internals import is_skippable
-from triton_conv.testing import child, imitation, source
-from triton_conv.testing.launches import NO_PIN, Pin, dry_run, pinned, table_pins
-
-SECONDS = 300  # for one config
+from triton_conv.testing import child, source
+from triton_conv.testing.launches import NO_PIN, LoadedFile, Pin, pinned, table_pins
 
 
 class Entry(NamedTuple):
@@ -54,16 +51,18 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_only(folder: Path, gpus: list[str]) -> int:
-    failed = check.show(check.Check(folder, 0, None).configs_alone(gpus))
+    stages = check.Check(folder, seed=0, seconds=None)
+    shown = check.show(stages.with_no_gpu(sweep.in_the_interpreter))
+    shown |= check.show(stages.compiled(gpus, on_gpu=False))
     print(
         "No GPU in use: the configs were checked and compiled, but not ranked. `triton-conv "
         "inspect` compares their costs, and `popcorn submit --mode benchmark` times the file."
     )
-    return int(failed)
+    return int(any(it.level == "FAIL" for it in shown))
 
 
 def _rank(folder: Path, problem: Problem, name: Path) -> bool:
-    """Print the ranking. Returns whether a config was wrong, or none ran."""
+    """Print the ranking, and return whether a config was wrong or none ran."""
     print(f"{name} on {problem.key}, {torch.cuda.get_device_name()}", flush=True)
     entries = sorted(_entries(folder, problem), key=lambda it: (bool(it.fault), it.ms))
     rows = [it.cells() for it in entries]
@@ -81,12 +80,12 @@ def _rank(folder: Path, problem: Problem, name: Path) -> bool:
 
 
 def _entries(folder: Path, problem: Problem) -> list[Entry]:
-    """A config that faults the GPU takes its process along, so a new one goes on after it."""
+    """Measure every config. If one faults the GPU, a new process goes on with the next."""
     entries: list[Entry] = []
     while True:
         running = None
         try:
-            for message in child.results(child.run(folder, _measure, problem, len(entries))):
+            for message in child.run(folder, _measure, problem, len(entries)):
                 running = message if isinstance(message, Pin) else None
                 entries += [message] * isinstance(message, Entry)
             return entries
@@ -97,37 +96,27 @@ def _entries(folder: Path, problem: Problem) -> list[Entry]:
 
 
 def _measure(problem: Problem, first: int) -> Iterator[child.Step | Pin | Entry]:
-    """A child's job: each config from the `first` on, announced and then measured."""
+    """Announce and then measure each config from the `first` on. This is a child's job."""
     case = Case.random(problem, "cuda")
     exact, out = case.reference(), case.poisoned_output()
     with leaderboard.reference_flags():
         reference = case.in_torch()()
-    yield child.Step("the import", SECONDS)
-    dry, module = source.load(), source.load()
-    pins = dry_run(functools.partial(source.entry_point(dry), case.x, case.w, out)).pins
-    call = functools.partial(source.entry_point(module), case.x, case.w, out)
-    if pins == [NO_PIN]:
-        pins = [*table_pins(module)] or pins
+    yield child.Step("the import", sweep.SECONDS)
+    file = LoadedFile("cuda")
+    if (pins := file.dry_run(problem).pins) == [NO_PIN]:
+        pins = [*table_pins(file.module)] or pins
 
     for pin in pins[first:]:
-        yield child.Step(f"a call of {pin}", SECONDS)
+        yield child.Step(f"a call of {pin}", sweep.SECONDS)
         yield pin
-        with pinned(pin):
-            # What a new tensor holds must not be the last config's right answer.
-            out.fill_(torch.nan)
-            try:
-                with imitation.cuda_on("cuda"):
-                    y = call()
-            except Exception as error:
-                if not is_skippable(error):
-                    raise
-                yield Entry(pin, f"cannot run: {source.place(error, source.FILE)[1][:80]}")
-                continue
-            if not isinstance(y, torch.Tensor) or y.shape != out.shape:
-                yield Entry(pin, "WRONG: it returns no tensor like the output", is_wrong=True)
-                continue
-            entry = Entry(pin, error=exact.error(y), rejected=count_rejected(y.float(), reference))
-            if exact.error(y) < FP32_ERROR:
-                yield entry._replace(ms=timing.measure(call).ms)
-            else:
-                yield entry._replace(fault="WRONG", is_wrong=True)
+        if isinstance(y := sweep.run_config(file, pin, case), sweep.Outcome):
+            is_wrong, why = y.level == "wrong", y.lines[0].partition("\n")[0]
+            yield Entry(pin, f"WRONG: {why}" if is_wrong else f"cannot run: {why[:80]}", is_wrong)
+            continue
+        entry = Entry(pin, error=exact.error(y), rejected=count_rejected(y.float(), reference))
+        if exact.error(y) < FP32_ERROR:
+            with pinned(pin):
+                ms = timing.measure(functools.partial(file.convolve, case.x, case.w, out)).ms
+            yield entry._replace(ms=ms)
+        else:
+            yield entry._replace(fault="WRONG", is_wrong=True)

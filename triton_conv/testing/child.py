@@ -25,14 +25,14 @@ import torch
 
 import triton_conv
 from triton_conv.runtime.internals import AbsentGpu
-from triton_conv.testing.source import FILE, place
+from triton_conv.testing.source import FILE, locate
 
 START_SECONDS = 120  # for importing torch, before the job sets a limit of its own
 NEIGHBOURS = Path(__file__).with_name("neighbours")  # what a submission may import
 
 
 class Step(NamedTuple):
-    """Yielded before a piece of work, so that a crash or a hang can be placed."""
+    """A job yields one before each piece of work, so that a crash or a hang can be located."""
 
     name: str
     seconds: float | None = None  # starts a new time limit, for this step and those that follow
@@ -59,7 +59,7 @@ def scratch_folder(source: str) -> Iterator[Path]:
 def _python(
     folder: Path, *arguments: str, interpret: bool, fds: tuple[int, ...] = ()
 ) -> Iterator[subprocess.Popen]:
-    """Its output goes to a log, and its compile cache starts cold, as on the leaderboard."""
+    """Start Python with its output in a log, and a cold compile cache as on the leaderboard."""
     package_parent = str(Path(triton_conv.__file__).parents[1])
     paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), package_parent]
     variables = {
@@ -101,7 +101,7 @@ def run_as_script(folder: Path, seconds: float, interpret: bool) -> None:
 def run(
     folder: Path, job: Callable[..., Iterator[Any]], *arguments: Any, interpret: bool = False
 ) -> Iterator[Any]:
-    """What `job(*arguments)` yields in a child process, steps included.
+    """Run `job(*arguments)` in a child process, and yield all that it yields except its steps.
 
     A child that interprets sees no GPU, and one that does not interpret can compile.
     """
@@ -118,7 +118,8 @@ def run(
                 message = ours.recv()
             except (EOFError, ConnectionError):
                 fate = _describe_exit(process.wait())
-                raise Stopped(f"{fate} during {step}{_last_place(folder)}") from None
+                raise Stopped(f"{fate} during {step}{_last_line(folder)}") from None
+            _show_progress(message)
             if isinstance(message, _End):
                 if message.error:
                     raise Stopped(f"crashed during {step}{message.error}")
@@ -127,22 +128,20 @@ def run(
                 step = message.name
                 if message.seconds:
                     seconds, deadline = message.seconds, time.monotonic() + message.seconds
-            yield message
+            else:
+                yield message
 
         process.send_signal(signal.SIGUSR1)  # it writes its stack to the log, then dies
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(2)
-        raise Stopped(f"ran past the limit of {seconds:g} s during {step}{_last_place(folder)}")
+        raise Stopped(f"ran past the limit of {seconds:g} s during {step}{_last_line(folder)}")
 
 
-def results(messages: Iterator[Any]) -> Iterator[Any]:
-    """The messages of `run` without its steps, which a terminal shows while they last."""
-    for message in messages:
-        if sys.stderr.isatty():
-            progress = f"{message.name[:70]} ..." if isinstance(message, Step) else ""
-            print(f"{progress}\033[K", end="\r", file=sys.stderr, flush=True)
-        if not isinstance(message, Step):
-            yield message
+def _show_progress(message: object) -> None:
+    """On a terminal, show the name of a step until the next message comes."""
+    if sys.stderr.isatty():
+        progress = f"{message.name[:70]} ..." if isinstance(message, Step) else ""
+        print(f"{progress}\033[K", end="\r", file=sys.stderr, flush=True)
 
 
 def _describe_exit(status: int) -> str:
@@ -151,20 +150,20 @@ def _describe_exit(status: int) -> str:
     return f"exited with status {status}"
 
 
-def _last_place(folder: Path) -> str:
-    """From the stack that `faulthandler` wrote, which has the innermost call first."""
+def _last_line(folder: Path) -> str:
+    """Return the file's innermost line in the stack that `faulthandler` wrote to the log."""
     line = re.search(rf'{FILE}", line (\d+) in', _log_tail(folder))
     return f", on line {line[1]}" if line else ""
 
 
 def _die_with(parent: Connection) -> None:
-    """If the parent is killed, a hung submission must not keep the GPU."""
+    """End this process with its parent, so that a hung submission does not keep the GPU."""
     parent.poll(None)  # nothing more is sent, so this returns when the pipe closes
     os.killpg(0, signal.SIGKILL)
 
 
 def serve(fd: int) -> None:
-    """The child's side of `run`."""
+    """Receive a job, run it and send back what it yields. This is the child's side of `run`."""
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, chain=True)
     os.set_inheritable(fd, False)
@@ -177,7 +176,7 @@ def serve(fd: int) -> None:
         for message in job(*arguments):
             parent.send(message)
     except BaseException as error:  # sys.exit() in a submission is a crash too
-        line, words = place(error, FILE)
+        line, words = locate(error, FILE)
         parent.send(_End(f", on line {line}: {words}" if line else f": {words}"))
     else:
         parent.send(_End(None))

@@ -5,6 +5,7 @@ This replaces Triton's driver and cannot work in the interpreter, so it runs in 
 
 import collections
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from triton_conv.runtime import internals, machine_code
 from triton_conv.runtime.program import leaves
 from triton_conv.testing import imitation, source
 from triton_conv.testing.child import Step
-from triton_conv.testing.launches import NO_PIN, Launch, Pin, dry_run
+from triton_conv.testing.launches import NO_PIN, Launch, Pin, dry_run, ones_for
 
 SECONDS = 600
 LARGEST_GRID = (2**31 - 1, 65_535, 65_535)
@@ -43,6 +44,7 @@ class Compiled(NamedTuple):
     fault: str = ""  # why it cannot run on that GPU
     skippable: bool = False  # whether `triton.autotune` passes over a config with this fault
     failure: str = "cannot start"  # or "does not compile"
+    digest: str = ""  # Triton's hash of the compiled kernel
 
     @property
     def name(self) -> str:
@@ -50,11 +52,11 @@ class Compiled(NamedTuple):
 
 
 def _launch_fault(launch: Launch) -> str:
-    """Why CUDA would refuse a launch, whatever its kernel."""
+    """Return why CUDA would refuse this launch whatever its kernel, or an empty string."""
     if any(size > most for size, most in zip(launch.grid, LARGEST_GRID, strict=False)):
         return f"its grid is {launch.grid}, and CUDA allows at most {LARGEST_GRID}"
     tensors = [*leaves((*launch.args, *launch.options.values()), torch.Tensor)]
-    if any(it.is_meta for it in tensors):  # these stand for the GPU's
+    if any(it.is_meta for it in tensors):  # meta tensors take the place of the GPU's
         for it in (it for it in tensors if it.is_cpu and it.numel() and not it.is_pinned()):
             return f"its argument of shape {list(it.shape)} is on the CPU; give it device=x.device"
     return ""
@@ -63,7 +65,7 @@ def _launch_fault(launch: Launch) -> str:
 def compile_call(
     call: Callable[[], object], gpu: Gpu, count_instructions: bool = False
 ) -> list[Compiled]:
-    """Each kernel that the call launches, under each of its configs."""
+    """Compile each kernel that the call launches, under each of its configs."""
     internals.AbsentGpu(gpu.arch).activate()
     first = dry_run(call)
     tuned = {pin.kernel for pin in first.allowed}
@@ -73,49 +75,49 @@ def compile_call(
             (pin, it) for it in dry_run(call, pin).launches if it.kernel.__name__ == pin.kernel
         ]
 
-    def build(pin: Pin, launch: Launch) -> tuple[object, Compiled]:
+    # A launcher's loop may launch one kernel many times. It is disassembled and reported once.
+    resources_of = functools.cache(machine_code.resources)
+    instructions_of = functools.cache(machine_code.instructions)
+
+    def build(pin: Pin, launch: Launch) -> Compiled:
         result = Compiled(pin, launch.kernel.__name__, launch.programs)
         if fault := _launch_fault(launch):
-            return (pin, result.kernel), result._replace(fault=fault)
+            return result._replace(fault=fault)
         if (warps := launch.options.get("num_warps") or 0) > MOST_WARPS:
             fault = f"it has {warps} warps, and CUDA allows at most {MOST_WARPS}"
-            return (pin, fault), result._replace(fault=fault, skippable=True)
+            return result._replace(fault=fault, skippable=True)
         try:
             kernel = internals.compile_kernel(launch.kernel, *launch.args, **launch.options)
         except Exception as error:
             fault, skippable = source.in_words(error, source.FILE), internals.is_skippable(error)
-            result = result._replace(failure="does not compile")
-            return (pin, fault), result._replace(fault=fault, skippable=skippable)
-        if kernel.metadata.global_scratch_size and not launch.has_allocator:
-            result = result._replace(fault=NO_ALLOCATOR)
-        if (pin, kernel.hash) in built:  # a launcher's loop launches one kernel many times
-            return (pin, kernel.hash), built[pin, kernel.hash]
-        resources = machine_code.resources(kernel)
-        if shortage := resources.shortage(gpu.architecture):
+            return result._replace(fault=fault, skippable=skippable, failure="does not compile")
+        if shortage := resources_of(kernel).shortage(gpu.architecture):
             result = result._replace(fault=f"it {shortage}", skippable=True)
-        return (pin, kernel.hash), result._replace(
-            resources=resources,
-            instructions=machine_code.instructions(kernel) if count_instructions else None,
+        elif kernel.metadata.global_scratch_size and not launch.has_allocator:
+            result = result._replace(fault=NO_ALLOCATOR)
+        return result._replace(
+            resources=resources_of(kernel),
+            instructions=instructions_of(kernel) if count_instructions else None,
             tf32=bool(TF32_DOT.search(kernel.asm["ttir"])),
+            digest=kernel.hash,
         )
 
-    built: dict[object, Compiled] = {}
+    distinct: dict[object, Compiled] = {}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        for key, result in threads.map(lambda job: build(*job), jobs):
-            built.setdefault(key, result)
-    return [*built.values()]
+        for it in threads.map(lambda job: build(*job), jobs):
+            distinct.setdefault((it.name, it.pin, it.digest or it.fault), it)
+    return [*distinct.values()]
 
 
 def compile_file(
     problems: Sequence[Problem], gpu: Gpu, count_instructions: bool = False
 ) -> Iterator[Step | list[Compiled]]:
-    """A child's job: a list for each problem."""
+    """Yield a list of the file's compiled kernels for each problem. This is a child's job."""
     yield Step("the import", SECONDS)
     internals.never_interpret()
 
     def compile_on(device: str, problem: Problem) -> list[Compiled]:
-        shapes = problem.input_shape, problem.weight_shape, problem.output_shape
-        tensors = [torch.ones(shape, device=device) for shape in shapes]
+        tensors = ones_for(problem, device)
         with imitation.cuda_on(device):
             convolve = source.entry_point(source.load())
             return compile_call(lambda: convolve(*tensors), gpu, count_instructions)
@@ -123,7 +125,7 @@ def compile_file(
     for problem in problems:
         yield Step(f"compiling for {problem.key}")
         compiled = None
-        # Tensors with no data cost nothing, but will not do for host code that reads a value.
+        # Meta tensors take no memory, but will not do for host code that reads a value.
         with contextlib.suppress(Exception):
             compiled = compile_on("meta", problem)
         real = "cuda" if torch.cuda.is_available() else "cpu"

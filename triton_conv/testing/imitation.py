@@ -33,7 +33,7 @@ UNWRITTEN = 0x7FA5A5A5  # the bits of a signalling NaN: no arithmetic gives it, 
 
 
 def poison(tensor: torch.Tensor) -> torch.Tensor:
-    """Fill it with NaN: in fp32, with one that differs from any that a kernel may compute."""
+    """Fill a tensor with NaN. In fp32, it is a NaN that no kernel can compute."""
     if tensor.dtype == torch.float32:
         tensor.detach().view(torch.int32).fill_(UNWRITTEN)
     elif tensor.is_floating_point():
@@ -42,15 +42,15 @@ def poison(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def unwritten(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements that are as `poison` left them."""
-    return (
-        tensor.view(torch.int32) == UNWRITTEN if tensor.dtype == torch.float32 else tensor.isnan()
-    )
+    """Return a mask of the elements that are as `poison` left them."""
+    if tensor.dtype == torch.float32:
+        return tensor.view(torch.int32) == UNWRITTEN
+    return tensor.isnan()
 
 
 @contextlib.contextmanager
 def cuda_on(device: str) -> Iterator[None]:
-    """What a file allocates on "cuda" goes to this device, and a new tensor is filled with NaN."""
+    """Put what a file allocates on "cuda" on this device, and fill empty tensors with NaN."""
     answers = {name: lambda *_, it=it, **__: it for name, it in ANSWERS.items()}
     cuda = torch.cuda if torch.cuda.is_available() else _ForTheFile(answers)
     with mock.patch.object(torch, "cuda", cuda), _Relocated(device):

@@ -32,7 +32,8 @@ from triton_conv.testing.repairs import around
 MOST_ACCESSES = 8000  # loads and stores of one call, which take the interpreter about 10 seconds
 TF32_BITS = -0x2000  # the mask that leaves 11 significant bits of an fp32
 ROUNDING_ERROR = 1e-2  # a relative error above this is not explained by TF32
-Place = tuple[int | None, str]  # a line of the file, and "load" or "store" where that matters
+OUT_OF_BOUNDS = "A {} reaches outside its tensor, which a mask should prevent. "
+OrderedSet = dict[str, None]
 
 
 class TooSlow(BaseException):
@@ -40,79 +41,60 @@ class TooSlow(BaseException):
 
 
 @dataclasses.dataclass
-class Notes:
-    """What the interpreter saw, by line of the file. The dicts serve as ordered sets."""
+class Report:
+    """What the checked interpreter saw. Each entry quotes a line of the file."""
 
-    name: str
     gave_nan: bool  # where a load with no `other` was masked
-    strays: dict[Place, None] = dataclasses.field(default_factory=dict)
-    undefined: dict[Place, None] = dataclasses.field(default_factory=dict)  # loads with no `other`
-    tf32: dict[Place, None] = dataclasses.field(default_factory=dict)
-
-    def faults(self) -> list[str]:
-        """These are wrong even if the result is right."""
-        return [
-            f"A {kind} reaches outside its tensor, which a mask should prevent. {self._at(line)}"
-            for line, kind in self.strays
-        ]
+    out_of_bounds: OrderedSet = dataclasses.field(default_factory=dict)  # whole sentences
+    undefined: OrderedSet = dataclasses.field(default_factory=dict)  # masked loads with no `other`
+    tf32: OrderedSet = dataclasses.field(default_factory=dict)
 
     def suspects(self, error: float) -> list[str]:
-        """What may explain a wrong result with this relative error."""
+        """Return what may explain a wrong result with this relative error."""
         if math.isnan(error) and self.gave_nan:
             why = "A masked load has no `other`, so what it masks off is undefined (here: NaN)."
-            return [f"{why} {self._at(line)}" for line, _ in self.undefined]
+            return [f"{why} {line}" for line in self.undefined]
         why = 'A tl.dot of fp32 blocks compiles to TF32 unless it has input_precision="ieee".'
-        return [f"{why} {self._at(line)}" for line, _ in self.tf32 if error < ROUNDING_ERROR]
-
-    def reliance(self) -> list[str]:
-        """For a result that is right only if masked loads with no `other` give 0."""
-        why = (
-            "It is right only because NVIDIA's compiler gives 0 where a load with no `other` is "
-            "masked. Triton does not promise that, so add other=0.0."
-        )
-        return [why, *(self._at(line) for line, _ in self.undefined)]
-
-    def _at(self, line: int | None) -> str:
-        return source.quote(self.name, line)
+        return [f"{why} {line}" for line in self.tf32 if error < ROUNDING_ERROR]
 
 
 @contextlib.contextmanager
 def checked(
     name: str = source.FILE, most_accesses: float = math.inf, undefined: float = math.nan
-) -> Iterator[Notes]:
+) -> Iterator[Report]:
     """Run the kernels of the file with this name under every check, on the CPU.
 
     A load with no `other` gives `undefined` where it is masked. On NVIDIA's GPUs that is 0.
     """
-    notes = Notes(name, math.isnan(undefined))
+    report = Report(math.isnan(undefined))
 
-    def note_in(places: dict[Place, None]) -> Callable[..., None]:
-        return lambda kind="": places.setdefault((source.running_line(name), kind))
+    def add_line(lines: OrderedSet, prefix: str = "") -> None:
+        lines[prefix + source.running_line(name)] = None
 
     with (
-        checked_bounds(note_in(notes.strays)),
+        checked_bounds(lambda kind: add_line(report.out_of_bounds, OUT_OF_BOUNDS.format(kind))),
         repairs.for_any_file(name),
-        _undefined_as(undefined, note_in(notes.undefined)),
-        _real_tf32(note_in(notes.tf32)),
+        _undefined_as(undefined, lambda: add_line(report.undefined)),
+        _real_tf32(lambda: add_line(report.tf32)),
         _budget(most_accesses),
         imitation.cuda_on("cpu"),
         _Tf32InCudnn(),
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # numpy's, about NaN
     ):
-        yield notes
+        yield report
 
 
-def gap(error: BaseException, name: str = source.FILE) -> str | None:
-    """The place, in words, if this error may be the interpreter's and not the kernel's.
+def limitation(error: BaseException, name: str = source.FILE) -> str | None:
+    """Describe the error if it may be the interpreter's fault and not the kernel's.
 
-    It lacks libdevice, inline assembly and more, and fails on each in another way. So whatever
-    stops a kernel is left for the compiler to judge, but for an assertion or an unknown name.
+    The interpreter lacks libdevice, inline assembly and more, and fails on each in another way. So
+    the compiler decides about whatever stops a kernel, except an assertion or an unknown name.
     """
     *_, cause = source.causes(error)
     in_kernel = isinstance(error, interpreter_module.InterpreterError)
     if not in_kernel or isinstance(cause, AssertionError | NameError):
         return None
-    line, words = source.place(error, name)
+    line, words = source.locate(error, name)
     if "_semantic" in words:  # it asks for @triton.jit at any built-in that it has not replaced
         words = "it lacks this function"
     return f"The interpreter cannot run it ({words}). {source.quote(name, line)}".strip()
@@ -130,11 +112,11 @@ def _addresses(tensor: torch.Tensor) -> np.ndarray:
 def checked_bounds(report: Callable[[str], None]) -> Iterator[None]:
     """Allow only the elements of the running kernel's arguments: not even the gaps of a view.
 
-    A stray access is masked off, and `report` gets "load" or "store".
+    Any other access is masked off, and `report` gets "load" or "store".
     """
     allowed, to_host = np.empty(0), getattr(GridExecutor, ARGUMENTS_TO_HOST)
 
-    def note_arguments(self: Any, *arguments: Any) -> Any:
+    def record_arguments(self: Any, *arguments: Any) -> Any:
         nonlocal allowed
         args, kwargs = to_host(self, *arguments)
         given = *args, *kwargs.values()
@@ -157,7 +139,7 @@ def checked_bounds(report: Callable[[str], None]) -> Iterator[None]:
         return around(method, access)
 
     with (
-        mock.patch.object(GridExecutor, ARGUMENTS_TO_HOST, note_arguments),
+        mock.patch.object(GridExecutor, ARGUMENTS_TO_HOST, record_arguments),
         guarded("create_masked_load", "load", 0, 1),
         guarded("create_masked_store", "store", 0, 2),
         guarded("create_atomic_rmw", "store", 1, 3),
@@ -166,7 +148,7 @@ def checked_bounds(report: Callable[[str], None]) -> Iterator[None]:
 
 
 def _undefined_as(value: float, report: Callable[[], None]) -> Any:
-    """NaN shows in the result if, and only if, the kernel goes on to use what it masked off."""
+    """Give `value` where a load with no `other` is masked. NaN shows if the kernel uses it."""
 
     def load(original: Callable[..., Any], pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
         block = original(pointers, mask, other, *rest)
@@ -179,7 +161,7 @@ def _undefined_as(value: float, report: Callable[[], None]) -> Any:
 
 
 def _real_tf32(report: Callable[[], None]) -> Any:
-    """Cut the operands of a TF32 product to 11 significant bits, as a tensor core does."""
+    """Truncate the operands of a TF32 MMA to 11 significant bits, as a tensor core does."""
 
     def cut(operand: Any) -> Any:
         bits = np.ascontiguousarray(operand.data).view(np.int32) & TF32_BITS
@@ -195,7 +177,7 @@ def _real_tf32(report: Callable[[], None]) -> Any:
 
 
 class _Tf32InCudnn(TorchFunctionMode):
-    """torch's own convolution uses TF32 on a GPU too, unless its flags forbid that."""
+    """Makes torch's own convolution use TF32, as it does on a GPU unless its flags forbid that."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def cut(it: Any) -> Any:
@@ -210,7 +192,10 @@ class _Tf32InCudnn(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _budget(most_accesses: float) -> Iterator[None]:
-    """The time goes by loads and stores. A launch's first program predicts those of the rest."""
+    """Raise `TooSlow` once the loads and stores, which take most of the time, exceed the budget.
+
+    A launch's first program predicts the count of the others, so a hopeless call ends early.
+    """
     done = before_launch = programs = 0
 
     def access(original: Callable[..., Any], *args: Any) -> Any:

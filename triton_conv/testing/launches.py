@@ -11,17 +11,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
 import triton
 
+from triton_conv.core.problem import Problem
 from triton_conv.runtime.internals import Autotuner, is_skippable, launches_go_to
+from triton_conv.testing import imitation, source
 
-TABLE = (
-    "CONFIGS"  # an export has no autotuner, but a dict of this name with a config for each shape
-)
+TABLE = "CONFIGS"  # in place of an autotuner, an export has this dict, with a config for each shape
 
 
 class Pin(NamedTuple):
-    """One config of one autotuned kernel."""
+    """One config of one autotuned kernel. `pinned` makes the kernel use it."""
 
     kernel: str = ""
     position: int = 0  # in that kernel's list of configs
@@ -48,14 +49,14 @@ class Launch(NamedTuple):
 
 @functools.cache
 def as_code(config: triton.Config) -> str:
-    """Ready to paste."""
+    """Return the config as Python code that is ready to paste."""
     options = {name: it for name, it in config.all_kwargs().items() if name not in config.kwargs}
     words = [f"{name}={it!r}" for name, it in options.items() if (name, it) != ("num_ctas", 1)]
     return f"triton.Config({', '.join([repr(config.kwargs), *words])})".replace("'", '"')
 
 
 def table_of(module: types.ModuleType) -> dict[tuple[int, ...], triton.Config]:
-    """An export's configs, by (size, filter, channels, batch). Any other file has none."""
+    """Return an export's configs, by (size, filter, channels, batch). Other files have none."""
     table = getattr(module, TABLE, None)
     if "Exported from triton-conv" not in (module.__doc__ or "") or not isinstance(table, dict):
         return {}
@@ -63,7 +64,7 @@ def table_of(module: types.ModuleType) -> dict[tuple[int, ...], triton.Config]:
 
 
 def table_pins(module: types.ModuleType) -> dict[Pin, list[tuple[int, ...]]]:
-    """Each distinct config of an export's table, with the shapes that it is for."""
+    """Return each distinct config of an export's table, with the shapes that it is for."""
     codes = {shape: as_code(config) for shape, config in table_of(module).items()}
     return {
         Pin(TABLE, [*codes.values()].index(code), code): [it for it in codes if codes[it] == code]
@@ -73,7 +74,7 @@ def table_pins(module: types.ModuleType) -> dict[Pin, list[tuple[int, ...]]]:
 
 @contextlib.contextmanager
 def pinned(pin: Pin) -> Iterator[dict[Pin, bool]]:
-    """No search runs. The pin's kernel takes its config, and any other the first that can run.
+    """Turn autotuning off: the pin's kernel takes its config, and others the first that can run.
 
     Yields every config of the kernels that were launched, and whether the kernel's own pruning
     (`prune_configs_by`) allowed it. A config that is not allowed does not run. A pin of a table
@@ -90,7 +91,8 @@ def pinned(pin: Pin) -> Iterator[dict[Pin, bool]]:
         for position, config in enumerate(configs):
             this = Pin(self.base_fn.__name__, position, as_code(config))
             allowed[this] = allowed.get(this, False) or config in kept
-            candidates = [config] if this[:2] == pin[:2] and config in kept else candidates
+            if (this.kernel, position) == (pin.kernel, pin.position) and config in kept:
+                candidates = [config]
         for config in candidates:
             try:
                 self.configs = [config]
@@ -111,27 +113,51 @@ class DryRun(NamedTuple):
 
     @property
     def pins(self) -> list[Pin]:
-        """One for each run that it takes to try every config."""
+        """Return one pin for each run that it takes to try every config."""
         return [pin for pin, allowed in self.allowed.items() if allowed] or [NO_PIN]
 
 
 def _has_allocator() -> bool:
-    """Triton has no function that tells. It keeps the allocator in a context variable."""
+    """Return whether an allocator is set. Triton keeps it in a private context variable."""
     (probe := contextvars.Context()).run(triton.set_allocator, None)
     return any(variable.get(None) is not None for variable in probe)
 
 
 def dry_run(call: Callable[[], object], pin: Pin = NO_PIN) -> DryRun:
-    """Run the file's host code, and note its launches without making them."""
+    """Run the file's host code, and record its launches without making them."""
     launches = []
 
-    def note(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def record(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         parameters = inspect.signature(kernel.fn).parameters
         given = {name: it.default for name, it in parameters.items()}
         given |= dict(zip(parameters, args, strict=False)) | options
         grid = tuple(grid(given) if callable(grid) else grid)
         launches.append(Launch(kernel, grid, args, options, _has_allocator()))
 
-    with launches_go_to(note), pinned(pin) as allowed:
+    with launches_go_to(record), pinned(pin) as allowed:
         call()
     return DryRun(launches, allowed)
+
+
+def ones_for(problem: Problem, device: str) -> list[torch.Tensor]:
+    """Return an input, a weight and an output for a dry run."""
+    shapes = problem.input_shape, problem.weight_shape, problem.output_shape
+    return [torch.ones(shape, device=device) for shape in shapes]
+
+
+class LoadedFile:
+    """The file in a child's folder, loaded once for dry runs and once for real ones.
+
+    A dry run launches nothing, so a table that the file fills on its first call would stay empty.
+    """
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        with imitation.cuda_on(device):
+            self._dry = source.entry_point(source.load())
+            self.module = source.load()
+        self.convolve = source.entry_point(self.module)
+
+    def dry_run(self, problem: Problem, pin: Pin = NO_PIN) -> DryRun:
+        with imitation.cuda_on(self.device):
+            return dry_run(functools.partial(self._dry, *ones_for(problem, self.device)), pin)

@@ -1,4 +1,4 @@
-"""Where Triton's interpreter fails on a sound kernel, or is needlessly slow, these mend it."""
+"""Patches for where Triton's interpreter fails on a correct kernel, or is needlessly slow."""
 
 import ast
 import contextlib
@@ -48,9 +48,11 @@ def around(method: str, wrapper: Callable[..., Any]) -> Any:
 
 @contextlib.contextmanager
 def quickened() -> Iterator[None]:
-    """Skip three chores. The interpreter patches all of `tl` at every call of a helper, where once
-    a launch is enough. It tests every integer operation for overflow, and ignores the outcome. And
-    it builds its table of NumPy's types again for every operation.
+    """Make the interpreter skip three kinds of needless work.
+
+    It patches all of `tl` at every call of a helper, where once a launch is enough. It tests every
+    integer operation for overflow, and ignores the outcome. And it builds its table of NumPy's
+    types again for every operation.
     """
     builder = interpreter_module.interpreter_builder
     options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -83,23 +85,22 @@ def quickened() -> Iterator[None]:
 
 
 def _boolean_masks() -> Any:
-    """Keep a comparison of scalars boolean when it is spread over a block.
+    """Keep a comparison of scalars boolean when it is broadcast to a block.
 
     The interpreter makes integers of it; Triton 3.9's then refuses `(h < H) & (q < Q)` as a mask.
     """
-    splat = InterpreterBuilder.create_splat
 
-    def spreading(self: Any, block_type: Any, scalar: Any) -> Any:
-        if scalar.data.dtype == np.bool_:
-            scalar = TensorHandle(scalar.data, tl.int1)
-        return splat(self, block_type, scalar)
+    def splat(original: Callable[..., Any], block_type: Any, scalar: Any) -> Any:
+        is_boolean = scalar.data.dtype == np.bool_
+        return original(block_type, TensorHandle(scalar.data, tl.int1) if is_boolean else scalar)
 
-    return mock.patch.object(InterpreterBuilder, "create_splat", spreading)
+    return around("create_splat", splat)
 
 
 def _scalars(name: str) -> Any:
-    """A scalar may bound a loop, which Triton 3.6 forgets. A block may not stand for one truth
-    value: the interpreter would take it for True, and so drop half of a mask without a word.
+    """Let a scalar bound a loop, which Triton 3.6 does not, and refuse a block as a truth value.
+
+    The interpreter would take any block for True, and so silently drop half of a mask.
     """
     patch = getattr(interpreter_module, PATCH_TENSOR)
 
@@ -123,7 +124,7 @@ def _scalars(name: str) -> Any:
 
 @contextlib.contextmanager
 def _and_or() -> Iterator[None]:
-    """The compiler applies `and` and `or` to blocks element by element. Python would not."""
+    """Apply `and` and `or` to blocks element by element, as the compiler does."""
     rewriter = interpreter_module.FunctionRewriter
     usual = rewriter.ast_transformer
 
@@ -156,9 +157,9 @@ def _and_or() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _bfloat16() -> Iterator[None]:
-    """The interpreter keeps bf16 as integers, and would add and multiply those. Go through fp32.
+    """Compute bf16 through fp32. The interpreter would add and multiply its bits as integers.
 
-    It also refuses a `tl.dot` that splits fp32 into bf16 parts. That one runs as a plain fp32 one.
+    It also refuses a `tl.dot` that emulates fp32 with bf16 parts. That one runs in plain fp32.
     """
 
     def wide(it: Any) -> Any:
@@ -195,7 +196,7 @@ def _bfloat16() -> Iterator[None]:
 
 
 def _any_grid() -> Any:
-    """A GPU takes a list for a grid, and the interpreter only a tuple."""
+    """Accept a list for a grid, as a GPU does. The interpreter takes only a tuple."""
     start = GridExecutor.__init__
 
     def with_a_tuple(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -208,7 +209,7 @@ def _any_grid() -> Any:
 
 @contextlib.contextmanager
 def _loud_libdevice() -> Iterator[None]:
-    """libdevice's functions are empty until compiled. They would give None, to fail a later line.
+    """Make libdevice's functions raise. Uncompiled, they return None, and a later line fails.
 
     Their code is swapped, and not their names, because a file may have imported one by its name.
     """
@@ -224,9 +225,9 @@ def _loud_libdevice() -> Iterator[None]:
 
 
 def _untimed_autotuning() -> Any:
-    """`triton.autotune` asks the GPU for a timer. Run each config once, and call it a tie.
+    """Let `triton.autotune` work with no GPU: run each config once, and call it a tie.
 
-    Running them matters: a kernel that adds to its output is spoiled by the search itself.
+    Running them matters: the search itself corrupts the result of a kernel that adds to its output.
     """
 
     def run_once(call: Callable[[], None], quantiles: Any) -> list[float]:

@@ -21,7 +21,7 @@ Convolve = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Any]  # takes x,
 
 
 def read(path: Path) -> str:
-    """As Python would, so with any BOM, line ending or declared encoding."""
+    """Read a file as Python would, so with any BOM, line ending or declared encoding."""
     try:
         with tokenize.open(path) as file:
             return file.read()
@@ -30,7 +30,7 @@ def read(path: Path) -> str:
 
 
 def load(text: str | None = None, name: str = FILE) -> types.ModuleType:
-    """A new module on every call. With no text, it is the file of that name."""
+    """Execute the text as a new module. With no text, read the file of that name."""
     text = read(Path(name)) if text is None else text
     # Triton reads a kernel's text again, through `linecache`. `splitlines` would number the lines
     # wrongly, because it also breaks at a form feed.
@@ -42,14 +42,14 @@ def load(text: str | None = None, name: str = FILE) -> types.ModuleType:
 
 
 def custom_kernel(module: types.ModuleType) -> Convolve:
-    """The leaderboard's entry point."""
+    """Return the leaderboard's entry point, as a function of x, w and y."""
     if not callable(kernel := getattr(module, "custom_kernel", None)):
         raise ImportError("the file defines no function custom_kernel")
     return lambda x, w, y: kernel((x, w, y))
 
 
 def entry_point(module: types.ModuleType) -> Convolve:
-    """A submission's `custom_kernel`, a lesson's `conv2d`, or an exercise's `run`."""
+    """Return a submission's `custom_kernel`, a lesson's `conv2d`, or an exercise's `run`."""
     if hasattr(module, "custom_kernel"):
         return custom_kernel(module)
     if hasattr(module, "conv2d"):
@@ -66,25 +66,26 @@ def entry_point(module: types.ModuleType) -> Convolve:
 
 
 def quote(name: str, number: int | None) -> str:
-    """As 'Line 20: acc += x'."""
+    """Quote a line of the file, as in 'Line 20: acc += x'."""
     return f"Line {number}: {linecache.getline(name, number).strip()}" if number else ""
 
 
-def running_line(name: str) -> int | None:
-    """The line of this file that led to the current call."""
+def running_line(name: str) -> str:
+    """Quote the line of this file that led to the current call."""
     frames = traceback.walk_stack(inspect.currentframe())
-    return next((line for frame, line in frames if frame.f_code.co_filename == name), None)
+    lines = (line for frame, line in frames if frame.f_code.co_filename == name)
+    return quote(name, next(lines, None))
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
-    """The error and what it wraps. The interpreter and the compiler both wrap a kernel's errors."""
+    """Yield the error and its causes. The interpreter and the compiler wrap a kernel's errors."""
     yield error
     if error.__cause__:
         yield from causes(error.__cause__)
 
 
-def place(error: BaseException, name: str) -> tuple[int | None, str]:
-    """The innermost line of this file that an error passed through, and the error in words."""
+def locate(error: BaseException, name: str) -> tuple[int | None, str]:
+    """Return the file's innermost line that an error passed through, and the error in words."""
     line = None
     for cause in causes(error):
         frames = traceback.extract_tb(cause.__traceback__)
@@ -95,12 +96,12 @@ def place(error: BaseException, name: str) -> tuple[int | None, str]:
 
 
 def in_words(error: BaseException, name: str) -> str:
-    line, words = place(error, name)
+    line, words = locate(error, name)
     return f"{words.removesuffix('.')}. {quote(name, line)}".strip()
 
 
 def _compiled_line(error: Any, name: str) -> int | None:
-    """The compiler counts lines from the `def` of the function that it was reading."""
+    """Return the line of a compiler's error. The compiler counts from the function's `def`."""
     with contextlib.suppress(AttributeError, TypeError, StopIteration):
         header = re.match(r"def \w+\(", error.src)[0]  # type: ignore[index]
         lines = enumerate(linecache.getlines(name))

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,10 +22,15 @@ from triton_conv.runtime.plan import Listener, Plan, heard_by
 from triton_conv.runtime.replay import Tensors
 from triton_conv.tuning.session import Ranking, Session, searches
 
-# Each problem, with its device and whether it has a bias, and the rungs that are asked to run it.
-Found = dict[tuple[Problem, torch.device], tuple[bool, dict[str, Rung]]]
-
 COUNTERPARTS = {getattr(torch, n): getattr(api, n) for n in api.__all__ if n.startswith("conv")}
+
+
+class Wanted(NamedTuple):
+    bias: bool
+    rungs: dict[str, Rung]  # those that may run the problem, by name
+
+
+Found = dict[tuple[Problem, torch.device], Wanted]
 
 
 def tune(
@@ -54,9 +59,9 @@ def tune(
     rankings = []
     for device in sorted(devices, key=str):
         with Session(device, budget and budget / len(devices), force, progress).open() as session:
-            for (problem, where), (bias, rungs) in found.items():
+            for (problem, where), wanted in found.items():
                 if where == device:
-                    rankings.append(session.tune(problem, [*rungs.values()], bias))
+                    rankings.append(session.tune(problem, [*wanted.rungs.values()], wanted.bias))
     return rankings
 
 
@@ -66,13 +71,13 @@ def find_convolutions(
     found: Found = {}
 
     def add(plan: Plan) -> None:
-        wanted = [registry.RUNGS[plan.target.kernel]] if plan.named else registry.AUTO
+        rungs = [registry.RUNGS[plan.target.kernel]] if plan.named else registry.AUTO
         _, _, bias, *_ = plan.target.inputs
-        for problem, suited in searches(plan.problem, wanted, plan.gpu).items():
-            _, rungs = found.setdefault((problem, plan.device), (bias is not None, {}))
-            rungs |= {rung.name: rung for rung in suited}
+        for problem, suited in searches(plan.problem, rungs, plan.gpu).items():
+            wanted = found.setdefault((problem, plan.device), Wanted(bias is not None, {}))
+            wanted.rungs.update({rung.name: rung for rung in suited})
 
-    def note(plan: Plan, inputs: Tensors, result: Tensor, run: bool) -> bool:
+    def listen(plan: Plan, inputs: Tensors, result: Tensor, run: bool) -> bool:
         if plan.core.pass_ == "forward":
             add(plan)
             if backward:
@@ -81,7 +86,7 @@ def find_convolutions(
                     add(gradient)
         return run
 
-    ours, torchs = (functools.partial(note, run=run) for run in (True, False))
+    ours, torchs = (functools.partial(listen, run=run) for run in (True, False))
     mode = torch.set_grad_enabled(backward)
     with mode, unchanged(model), heard_by(ours), _TorchConvolutions(torchs):
         model(*args, **kwargs)
@@ -89,16 +94,16 @@ def find_convolutions(
 
 
 class _TorchConvolutions(TorchFunctionMode):
-    def __init__(self, note: Listener) -> None:
+    def __init__(self, listener: Listener) -> None:
         super().__init__()
-        self._note = note
+        self._listener = listener
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         y = func(*args, **(kwargs or {}))
         # Under `enabled`, that call has been heard already, with the settings that will run it.
         if (counterpart := COUNTERPARTS.get(func)) and not enabled.is_enabled():
             try:
-                with heard_by(self._note):
+                with heard_by(self._listener):
                     counterpart(*args, **(kwargs or {}))
             except TypeError as error:
                 warnings.warn(f"a convolution is left untuned: {error}", stacklevel=1)
@@ -113,7 +118,7 @@ def cudnn_convolution(
     padding: Sequence[int], stride: Sequence[int], dilation: Sequence[int], groups: int,
     benchmark: bool, deterministic: bool, allow_tf32: bool, *, out: torch.Tensor | None = None,
 ) -> torch.Tensor:  # fmt: skip
-    """A 1-D, 2-D or 3-D convolution. The padding comes before the stride.
+    """Compute a 1-D, 2-D or 3-D convolution. The padding comes before the stride.
 
     `benchmark` tunes a problem the first time that it is seen, and keeps the winners in the user's
     table. Every kernel here is `deterministic`, so that holds whether it is asked for or not.
@@ -135,7 +140,7 @@ def cudnn_convolution(
 
 
 def _may_tune(input: Any) -> bool:
-    """Tuning waits for the GPU, which a trace or a capture cannot."""
+    """Return whether to tune now. Tuning waits for the GPU, which a trace or a capture cannot."""
     if torch.compiler.is_compiling() or not isinstance(input, torch.Tensor) or input.is_meta:
         return False
     return input.numel() > 0 and not (input.is_cuda and torch.cuda.is_current_stream_capturing())

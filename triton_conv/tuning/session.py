@@ -109,7 +109,7 @@ class Session:
         return Ranking(problem, ranked, tried, time.monotonic() - start)
 
     def _trials(self, rung: Rung, problem: Problem, bias: bool) -> list[Trial]:
-        """The config that would run untuned comes first, so a short search can only improve."""
+        """List a rung's trials. The untuned choice comes first, so a short search cannot hurt."""
         if refusal(rung, core_of(problem), self.gpu):
             return []
         own = as_run_by(rung, core_of(problem))

@@ -22,15 +22,16 @@ from triton_conv.runtime import internals, machine_code
 from triton_conv.runtime.machine_code import Call, Resources
 
 MOST_WORKERS = 16
+MOST_SPILLED = 256  # bytes of a thread. A few spills outside the main loop cost nothing
 DIED = "the compiler's process died"
 
 
 class CompileError(Exception):
-    """The message is the compiler's own last word."""
+    """A kernel does not compile. The message is the last line of the compiler's own."""
 
 
 class Workers:
-    """Use it in a `with` block. Each kernel is compiled once, however many calls launch it."""
+    """A pool for a `with` block. It compiles each kernel once, however many calls launch it."""
 
     def __init__(self, arch: int, most: int = MOST_WORKERS) -> None:
         self._arch = arch
@@ -52,7 +53,7 @@ class Workers:
             process.wait()
 
     def list_kernels(self, call: Call) -> Future[dict[str, int]]:
-        """The key of each kernel that the call launches, and its number of programs."""
+        """Ask for the key and the number of programs of each kernel that the call launches."""
         return self._submit(_list_kernels, call)
 
     def compile(self, call: Call, key: str) -> Future[Resources]:
@@ -71,10 +72,8 @@ class Workers:
     def _start(self) -> Connection:
         ours, theirs = multiprocessing.Pipe()
         env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        env |= {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "OMP_NUM_THREADS": "1",
-        }
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        env["OMP_NUM_THREADS"] = "1"
         start = f"from {__name__} import serve; serve({theirs.fileno()}, {self._arch})"
         with theirs:
             self._processes.append(
@@ -114,7 +113,7 @@ def _count_instructions(call: Call, key: str) -> collections.Counter[str]:
 
 
 def serve(fd: int, arch: int) -> None:
-    """A worker's life: answer until the pipe closes."""
+    """Answer the parent's requests until the pipe closes. This is a worker's main function."""
     internals.AbsentGpu(arch).activate()
     parent = Connection(fd)
     while True:
@@ -128,11 +127,8 @@ def serve(fd: int, arch: int) -> None:
             parent.send(CompileError(f"{type(error).__name__}: {last_line}"))
 
 
-MOST_SPILLED = 256  # bytes of a thread. A few spills outside the loop cost nothing
-
-
 class Pruner:
-    """Drops configs by the compiler's report. It compiles while earlier ones are timed."""
+    """Drops configs that cannot load or that spill. It compiles while earlier ones are timed."""
 
     def __init__(self, workers: Workers, architecture: Architecture) -> None:
         self._workers, self._architecture = workers, architecture
@@ -151,9 +147,8 @@ class Pruner:
 
     def objection(self, trial: Trial, deadline: float) -> str | None:
         try:
-            kernels = {
-                key: job.result(_left(deadline)) for key, job in self._compile(trial).items()
-            }
+            jobs = self._compile(trial)
+            kernels = {key: job.result(_left(deadline)) for key, job in jobs.items()}
         except CompileError as error:
             return f"does not compile: {error}"
         if trial.is_default:

@@ -23,7 +23,7 @@ class Exercise:
     lesson: str
     layers: tuple[Problem, ...]  # the last is large, and is only for timing
     result: Literal["y", "dx", "dw"] = "y"
-    brightness: float = 1  # the input's scale
+    input_scale: float = 1
     same_bits_below: float = 0  # outputs this near zero must equal a sequential sum
     least_configs: int = 1  # of an autotuned kernel
 
@@ -74,6 +74,8 @@ POINTWISE = _layer(16, 9, 11, 11, 1, 1), _layer(32, 5, 5, 40, 1, 1), LARGE_1X1
 DEPTHWISE = _depthwise(3, 9, 20, 3, 3), _depthwise(2, 18, 40, 2, 5), _depthwise(64, 262, 262, 7, 7)
 BOXED = _layer(4, 9, 11, 3, 3, 3, 1, 1), _layer(32, 128, 128, 32, 3, 3, 1, 1)
 WITH_RELU = tuple(dataclasses.replace(it, activation="relu") for it in POINTWISE[1:])
+FOUR_CHANNELS = _layer(4, 9, 13, 3, 3, 3), LARGE
+ONE_ROW = _layer(1, 1, 150, 1, 1, 7), _layer(1, 1, 2**20, 1, 1, 9)
 LONG_ROW = _layer(1, 1, 1100, 1, 1, 50), _layer(1, 1, 70, 1, 1, 33), _layer(1, 1, 2**20, 1, 1, 257)
 PADDED_ROW = tuple(describe((1, 1, 1, it.W), (1, 1, 1, it.S), 1, (0, 21)) for it in LONG_ROW)
 THREE_TAPS = _layer(2, 3, 13, 3, 1, 3), _layer(3, 2, 140, 2, 1, 3), _layer(32, 128, 130, 64, 1, 3)
@@ -93,17 +95,11 @@ EXERCISES = {
         Exercise("gemm_whole", "04b_your_own_kernel", MANY_BLOCKS),
         Exercise("gemm_autotune", "04b_your_own_kernel", MANY_BLOCKS, least_configs=3),
         Exercise("split_products", "05_tensor_core", POINTWISE),
-        Exercise("split_range", "05_tensor_core", POINTWISE, brightness=4e4),
+        Exercise("split_range", "05_tensor_core", POINTWISE, input_scale=4e4),
         Exercise("fft_flip", "06_fft", (_layer(1, 20, 32, 1, 1, 5), _layer(1, 2**16, 32, 1, 1, 9))),
-        Exercise(
-            "fft_overlap", "06_fft", (_layer(1, 1, 150, 1, 1, 7), _layer(1, 1, 2**20, 1, 1, 9))
-        ),
-        Exercise(
-            "repair_list", "07_leaderboard", (_layer(4, 9, 13, 3, 3, 3), LARGE), same_bits_below=1
-        ),
-        Exercise(
-            "repair_order", "07_leaderboard", (_layer(4, 9, 13, 3, 3, 3), LARGE), same_bits_below=1
-        ),
+        Exercise("fft_overlap", "06_fft", ONE_ROW),
+        Exercise("repair_list", "07_leaderboard", FOUR_CHANNELS, same_bits_below=1),
+        Exercise("repair_order", "07_leaderboard", FOUR_CHANNELS, same_bits_below=1),
         Exercise("depthwise_window", "09_depthwise", DEPTHWISE),
         Exercise("depthwise_band", "09_depthwise", DEPTHWISE),
         Exercise("backward_input", "10_backward", PADDED, "dx"),

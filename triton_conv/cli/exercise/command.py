@@ -11,7 +11,7 @@ from tabulate import tabulate
 from triton_conv.autotune.gpus import KNOWN
 from triton_conv.cli.exercise import patterns
 from triton_conv.cli.exercise.catalogue import EXERCISES, Exercise
-from triton_conv.cli.exercise.trial import Run, Trial, race
+from triton_conv.cli.exercise.trial import Run, Trial, time_both
 from triton_conv.core.files import UsageError, check_destination, write_for_user
 from triton_conv.runtime import internals
 from triton_conv.testing import child, compiling, interpreter, source
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
         print("No GPU in use: nothing was timed.")
         return 0
-    *faults, last_line = _in_a_child(race, exercise, text)
+    *faults, last_line = _in_a_child(time_both, exercise, text)
     print(*faults, last_line, sep="\n  ")
     return 1 if faults else 0
 
@@ -53,16 +53,16 @@ def run(args: argparse.Namespace) -> int:
 def _in_a_child(
     job: Callable[[Exercise, str], Iterator[object]], exercise: Exercise, text: str
 ) -> list[str]:
-    """This process interprets kernels, so another must compile them."""
+    """Run a job that compiles kernels. It needs another process, because this one interprets."""
     with child.scratch_folder(text) as folder:
         try:
-            return [*child.results(child.run(folder, job, exercise, text))]
+            return [*child.run(folder, job, exercise, text)]
         except child.Stopped as error:
             return ["The interpreter let it pass, but:", f"it {error}"]
 
 
 def check(exercise: Exercise, text: str, name: str) -> list[str]:
-    """What is wrong with the first config and shape that fail in the interpreter, if any do."""
+    """Return what is wrong with the first config and shape that fail in the interpreter."""
     try:
         for layer in exercise.layers[:-1]:
             trial = Trial.of(exercise, layer, "cpu")
@@ -81,16 +81,18 @@ def check(exercise: Exercise, text: str, name: str) -> list[str]:
 def _faults(trial: Trial, run: Run, name: str, pin: Pin) -> list[str]:
     heading = f"On {trial.case.problem.key}{'' if pin == NO_PIN else f', {pin}'}:"
     call, result = trial.bound(run)
-    with interpreter.checked(name) as notes, pinned(pin):
+    with interpreter.checked(name) as report, pinned(pin):
         call()
     if not trial.passes(result):
-        suspects = notes.suspects(trial.error_check.error(result[None]))
-        return [heading, *patterns.diagnosis(trial, result), *suspects, *notes.faults()]
-    return [heading, "The result is right, by luck.", *notes.faults()] if notes.strays else []
+        suspects = report.suspects(trial.error_check.error(result[None]))
+        return [heading, *patterns.diagnosis(trial, result), *suspects, *report.out_of_bounds]
+    if report.out_of_bounds:
+        return [heading, "The result is right, by luck.", *report.out_of_bounds]
+    return []
 
 
 def compile_faults(exercise: Exercise, text: str) -> Iterator[str]:
-    """A child's job. The interpreter lets through much that the compiler refuses."""
+    """Yield the first compiler error, as a child's job. The interpreter lets many pass."""
     internals.never_interpret()
     call, _ = Trial.of(exercise, exercise.layers[0], "cpu").bound(source.load(text).run)
     for it in compiling.compile_call(call, KNOWN["H100"]):

@@ -12,7 +12,7 @@ GROSS = 1e-2  # of the result's typical size: an error that no rounding explains
 
 
 def diagnosis(trial: Trial, result: torch.Tensor) -> list[str]:
-    """For a result that does not pass."""
+    """Say where a result that does not pass is wrong, and what that suggests."""
     exact, name = trial.error_check.exact[0], trial.exercise.result
     errors = ((result - exact).abs() / exact.square().mean().sqrt()).nan_to_num(torch.inf)
     wrong = next(
@@ -22,39 +22,32 @@ def diagnosis(trial: Trial, result: torch.Tensor) -> list[str]:
     )
     first = tuple(wrong.nonzero()[0].tolist())
     got = "was never written" if result[first] == UNWRITTEN else f"is {result[first]:.9g}"
-    expected = (trial.error_check.sequential()[0] if trial.exercise.same_bits_below else exact)[
-        first
-    ]
+    expected = trial.error_check.sequential()[0] if trial.exercise.same_bits_below else exact
     spans = [
         f"{letter} = {_ranges(wrong.movedim(axis, 0).flatten(1).any(1))}"
         for axis, letter in enumerate(AXES[name])
     ]
     return [
         f"{int(wrong.sum())} of {wrong.numel()} elements are wrong, at {'; '.join(spans)}.",
-        f"{name}{list(first)} {got}, and should be {expected:.9g}.",
+        f"{name}{list(first)} {got}, and should be {expected[first]:.9g}.",
         next(_suggestions(trial, result, wrong, float(errors.max()))),
     ]
 
 
 def _ranges(marked: torch.Tensor) -> str:
-    """As '0, 4-7'."""
-    runs = [
-        [*run]
-        for hit, run in itertools.groupby(range(len(marked)), marked.tolist().__getitem__)
-        if hit
-    ]
+    """List the marked indices, as in '0, 4-7'."""
+    if marked.all() and len(marked) > 1:
+        return "any"
+    groups = itertools.groupby(range(len(marked)), marked.tolist().__getitem__)
+    runs = [[*run] for is_marked, run in groups if is_marked]
     words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return (
-        "any"
-        if marked.all() and len(marked) > 1
-        else ", ".join(words[:6] + ["..."] * (len(words) > 6))
-    )
+    return ", ".join(words[:6] + ["..."] * (len(words) > 6))
 
 
 def _suggestions(
     trial: Trial, result: torch.Tensor, wrong: torch.Tensor, worst: float
 ) -> Iterator[str]:
-    """The likeliest first."""
+    """Yield possible causes, the likeliest first."""
     exact, w = trial.error_check.exact[0], trial.case.w
     if (result == UNWRITTEN).all():
         yield "Nothing was stored."
@@ -63,24 +56,22 @@ def _suggestions(
     if not result.isfinite().all():
         yield "These are inf or NaN. Did a value leave fp16's range, or a masked load lack `other`?"
     if not result.any():
-        yield "Every element is zero: nothing was added to the sum."
+        yield "Every element is zero: nothing was added to the accumulator."
     if not trial.error_check.violation(result[None]):
         yield "The values are accurate but their last bits differ: the sum has another order."
     if worst < GROSS:
         yield "About 11 bits are right: the operands were rounded, to TF32 by tl.dot or to fp16."
 
+    misread = w.reshape(-1, len(w)).T.reshape(w.shape)
+    last = w * (torch.arange(w.shape[1]) == w.shape[1] - 1)[:, None, None]
     variants = {
         "reversed along its rows": w.flip(3),
         "reversed along its columns": w.flip(2),
         "turned by 180 degrees": w.flip(2, 3),
         "transposed: r and s have changed places": w.flatten(2).unflatten(2, w.shape[:1:-1]).mT,
-        "read as [taps, K], though it is stored as [K, taps]": w.reshape(-1, len(w)).T.reshape(
-            w.shape
-        ),
+        "read as [C * R * S, K], though it is stored as [K, C * R * S]": misread,
         "of channel 0 in every channel": w[:1].expand_as(w),
-        "of the last input channel alone: the sum is overwritten, not added to": (
-            w * (torch.arange(w.shape[1]) == w.shape[1] - 1)[:, None, None]
-        ),
+        "of the last input channel alone: the accumulator is overwritten, not added to": last,
     }
     for words, variant in variants.items():
         other = trial.check_with(variant).exact[0]
@@ -94,7 +85,7 @@ def _suggestions(
         yield f"Only the {edge} are wrong. Is every read in the padding masked, on both axes?"
     if not wrong.flatten(1)[:, : wrong[0].numel() // 2].any():
         yield "The first pixels are right. Check how a program finds its block, and the last mask."
-    share = float((result * exact).sum() / exact.square().sum())
-    if 0.1 < share < 0.9 and result.norm() < 0.95 * exact.norm():  # wrong terms do not shrink it
-        yield f"It holds about {share:.0%} of the sum. Are terms left out, or overwritten?"
+    part = float((result * exact).sum() / exact.square().sum())
+    if 0.1 < part < 0.9 and result.norm() < 0.95 * exact.norm():  # wrong terms do not shrink it
+        yield f"It holds about {part:.0%} of the sum. Are terms left out, or overwritten?"
     yield "No known pattern fits. Work out that first element's addresses by hand, and print yours."

@@ -14,7 +14,7 @@ from triton_conv.core.problem import Problem, adjoint
 from triton_conv.testing import source
 
 Run = Callable[..., None]
-UNWRITTEN = -7.7e37  # what the result holds beforehand: no sum comes to it, and it is not a NaN
+UNWRITTEN = -7.7e37  # what the result holds beforehand: no kernel computes it, and it is not NaN
 
 
 @dataclasses.dataclass
@@ -25,8 +25,8 @@ class Trial:
     @classmethod
     def of(cls, exercise: Exercise, layer: Problem, device: str) -> "Trial":
         case = Case.random(layer, device, backward=True)
-        x, w = case.x * exercise.brightness, case.w
-        if exercise.same_bits_below:  # so that products are exact, and only the order rounds
+        x, w = case.x * exercise.input_scale, case.w
+        if exercise.same_bits_below:  # then each multiplication is exact, and only additions round
             x, w = x.half().float(), w.half().float()
         return cls(exercise, dataclasses.replace(case, x=x, w=w))
 
@@ -48,7 +48,7 @@ class Trial:
         return Reference(case.x, w, None, case.problem)
 
     def bound(self, run: Run) -> tuple[Callable[[], None], torch.Tensor]:
-        """The call, on copies of the data, and the tensor that it writes."""
+        """Return a call of `run` on copies of the data, and the tensor that it writes."""
         x, w, dy, geometry = self.case.x[0], self.case.w, self.dy[0], self.case.problem.geometry
         operands = {"y": (x, w), "dx": (dy, w), "dw": (x, dy)}[self.exercise.result]
         result = x.new_full(self.error_check.exact.shape[1:], UNWRITTEN)
@@ -56,7 +56,7 @@ class Trial:
         return functools.partial(run, *map(torch.clone, operands), result, *options), result
 
     def other_bits(self, result: torch.Tensor) -> torch.Tensor:
-        """Where an output near zero is not the sequential sum."""
+        """Return a mask of the outputs near zero that differ from the sequential sum."""
         if not self.exercise.same_bits_below:
             return torch.zeros_like(result, dtype=torch.bool)
         near_zero = self.error_check.exact[0].abs() < self.exercise.same_bits_below
@@ -66,8 +66,8 @@ class Trial:
         return not (self.error_check.violation(result[None]) or self.other_bits(result).any())
 
 
-def race(exercise: Exercise, text: str) -> Iterator[str]:
-    """A child's job: one line with the two times, or two lines that say what is wrong."""
+def time_both(exercise: Exercise, text: str) -> Iterator[str]:
+    """Time the reader's file and the solution, as a child's job. A second line means a fault."""
     trial, times = Trial.of(exercise, exercise.layers[-1], "cuda"), []
     where = f"On {trial.case.problem.key}, {torch.cuda.get_device_name()}:"
     for version, name in ((text, source.FILE), (exercise.solution, "solution.py")):

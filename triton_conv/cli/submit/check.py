@@ -1,8 +1,7 @@
-"""`triton-conv check`: judge anyone's submission as the leaderboard would."""
+"""`triton-conv check`: check anyone's submission as the leaderboard would."""
 
 import argparse
 import codecs
-import itertools
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
@@ -23,34 +22,23 @@ UNTRIED_TF32 = (
 NO_DRIVER = "\nthat is for want of a GPU; lesson 4's program shows how a script can run without one"
 
 
-def read_file(path: Path) -> bytes:
-    """One byte past the limit is enough to tell that a file breaks it."""
-    try:
-        with path.open("rb") as file:
-            return file.read(leaderboard.MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-
-
 class Check:
     """The stages that run the file. Each yields its findings."""
 
     def __init__(self, folder: Path, seed: int, seconds: float | None) -> None:
-        self.folder, self.settings = folder, (seed, seconds)
+        self.folder, self.seed, self.seconds = folder, seed, seconds
         self.summary = sweep.Summary(has_kernels=True)  # until the interpreter knows better
 
     def as_a_script(self, interpret: bool) -> Iterator[Finding]:
         try:
-            seconds = self.settings[1] or leaderboard.SCRIPT_SECONDS
-            child.run_as_script(self.folder, seconds, interpret)
+            child.run_as_script(self.folder, self.seconds or leaderboard.SCRIPT_SECONDS, interpret)
         except child.Stopped as error:  # the leaderboard goes on, too
-            yield Finding(
-                "warning", f"run as a script, it {error}{NO_DRIVER * ('driver' in str(error))}"
-            )
+            advice = NO_DRIVER if "driver" in str(error) else ""
+            yield Finding("warning", f"run as a script, it {error}{advice}")
 
     def with_no_gpu(self, job: Job = procedure.in_the_interpreter) -> Iterator[Finding]:
         try:
-            yield from self._child(job, *self.settings, interpret=True)
+            yield from self._child(job, interpret=True)
         except child.Stopped as error:
             self.summary = sweep.Summary()  # it would only crash again
             needs_gpu = any(word in str(error) for word in ("CUDA", "cuda", "NVIDIA"))
@@ -60,45 +48,44 @@ class Check:
         try:
             for stage in procedure.SECONDS:
                 levels = set()
-                for finding in self._child(procedure.on_the_gpu, stage, *self.settings):
+                for finding in self._child(procedure.on_the_gpu, stage):
                     levels.add(finding.level)
                     yield finding
                 if "FAIL" in levels:
                     break
-            yield from self._child(sweep.on_the_gpu, *self.settings)
+            yield from self._child(sweep.on_the_gpu)
         except child.Stopped as error:
             yield Finding("FAIL", f"it {error}")
 
     def bounds(self) -> Iterator[Finding]:
-        """A GPU does not show a stray load. But not all that runs on one can be interpreted."""
+        """Check bounds in the interpreter, since a GPU hides a load that is out of bounds.
+
+        Not all that runs on a GPU can be interpreted, so a crash here is only a warning.
+        """
         try:
-            yield from self._child(sweep.in_the_interpreter, *self.settings, False, interpret=True)
+            yield from self._child(sweep.in_the_interpreter, False, interpret=True)
         except child.Stopped as error:
             self.summary = sweep.Summary()
             yield Finding("warning", f"its bounds were not checked: on the CPU, it {error}")
 
-    def configs_alone(self, gpus: list[str]) -> Iterator[Finding]:
-        """With no GPU, for a file that need not be a submission."""
-        yield from self.with_no_gpu(sweep.in_the_interpreter)
-        yield from self.compiled(gpus, on_gpu=False)
-
     def compiled(self, gpus: list[str], on_gpu: bool) -> Iterator[Finding]:
-        """An autotuner has the same configs on every shape, so the two extremes will do for it."""
+        """Compile every config. With an autotuner, the smallest and largest shapes suffice."""
         tests = leaderboard.TESTS[:1] if self.summary.is_autotuned else leaderboard.TESTS
         problems = *tests, leaderboard.RANKED
         for gpu in gpus if self.summary.has_kernels else []:
             job = child.run(self.folder, compiling.compile_file, problems, leaderboard.GPUS[gpu])
             try:
-                kernels = dict(zip(problems, child.results(job), strict=True))
+                kernels = dict(zip(problems, job, strict=True))
             except child.Stopped as error:
-                # A GPU has judged the launcher already, and the CPU may lack the memory for it.
+                # A GPU has run the launcher already, and the CPU may lack the memory for it.
                 is_fault = not on_gpu and "crashed" in str(error) and "alloc" not in str(error)
                 yield Finding("FAIL" if is_fault else "warning", f"for the {gpu}, it {error}")
             else:
                 yield from _compile_findings(kernels, gpu, on_gpu or self.summary.tried_tf32)
 
     def _child(self, job: Job, *arguments: object, interpret: bool = False) -> Iterator[Finding]:
-        for message in child.results(child.run(self.folder, job, *arguments, interpret=interpret)):
+        arguments = self.seed, self.seconds, *arguments
+        for message in child.run(self.folder, job, *arguments, interpret=interpret):
             if isinstance(message, sweep.Summary):
                 self.summary = message
             else:
@@ -106,21 +93,20 @@ class Check:
 
 
 def _compile_findings(
-    kernels: dict[Problem, list[compiling.Compiled]], gpu: str, tf32_is_judged: bool
+    kernels: dict[Problem, list[compiling.Compiled]], gpu: str, tf32_was_run: bool
 ) -> Iterator[Finding]:
-    """Each fault once, on the first shape that has it."""
+    """Report each fault once, on the first shape that has it."""
     faults: dict[str, Finding] = {}
     for problem, compiled in kernels.items():
         where = f"on the {gpu} ({leaderboard.in_words(problem)})"
         usable = {it.kernel for it in compiled if not it.fault}
         for it in compiled:
             if it.fault and it.skippable and it.pin.kernel in usable:
-                finding = Finding(
-                    "warning", f"the autotuner will skip {it.pin} {where}\n{it.fault}"
-                )
+                text = f"the autotuner will skip {it.pin} {where}\n{it.fault}"
+                finding = Finding("warning", text)
             elif it.fault:
                 finding = Finding("FAIL", f"{it.name} {it.failure} {where}\n{it.fault}")
-            elif it.tf32 and not tf32_is_judged:
+            elif it.tf32 and not tf32_was_run:
                 finding = Finding("warning", f"{it.name} compiles to TF32 {where}\n{UNTRIED_TF32}")
             else:
                 continue
@@ -131,7 +117,7 @@ def _compile_findings(
 
 
 def findings(content: bytes, on_gpu: bool, seed: int, seconds: float | None) -> Iterator[Finding]:
-    """A file that breaks a rule is still run, if it can be, so that one check shows every fault."""
+    """Run every stage, even on a file that breaks a rule, so that one check shows all faults."""
     try:
         source = rules.decode(content)
     except rules.Unreadable as error:
@@ -150,26 +136,25 @@ def findings(content: bytes, on_gpu: bool, seed: int, seconds: float | None) -> 
         yield from check.compiled(rules.target_gpus(source), on_gpu)
 
 
-def show(findings: Iterable[Finding]) -> bool:
-    """Print each finding once. Returns whether any failed."""
+def show(findings: Iterable[Finding]) -> set[Finding]:
+    """Print each finding once, as it comes, and return them all."""
     seen = set()
     for finding in (it for it in findings if it not in seen):
         seen.add(finding)
         print(f"{finding.level:8}{textwrap.indent(finding.text, ' ' * 8).lstrip()}", flush=True)
-    return any(finding.level == "FAIL" for finding in seen)
+    return seen
 
 
 def run(args: argparse.Namespace) -> int:
     if not 0 <= args.seed < 2**62:
         raise UsageError(f"--seed must be at least 0 and below 2**62, got {args.seed}")
     on_gpu = not INTERPRETED
-    shown, kept = itertools.tee(findings(read_file(args.file), on_gpu, args.seed, args.timeout))
-    failed = show(shown)
-    if failed:
+    shown = show(findings(rules.read_file(args.file), on_gpu, args.seed, args.timeout))
+    if failed := any(it.level == "FAIL" for it in shown):
         print(f"triton-conv: {args.file} fails the check", file=sys.stderr)
     elif on_gpu:
         print(f"{args.file} passes")
-    elif any(sweep.UNCHECKED in it.text for it in kept):
+    elif any(sweep.UNCHECKED in it.text for it in shown):
         print(f"{args.file} shows no fault, but its results {sweep.UNCHECKED}: that needs a GPU.")
     else:
         print(

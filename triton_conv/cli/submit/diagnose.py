@@ -10,19 +10,26 @@ from triton_conv.bench import leaderboard
 from triton_conv.bench.case import Case
 from triton_conv.testing.imitation import unwritten
 
-# Relative L2 errors. fp32 sums stay under the first; TF32 and fp16 give 3e-4, and bf16 3e-3.
+# Relative L2 errors. fp32 stays under the first; TF32 and fp16 give 3e-4, and bf16 3e-3.
 FP32_ERROR, TF32_ERROR, BF16_ERROR = 3e-5, 1e-3, 1e-2
 AXES = ("image", "channel", "row", "column")
 BLOCKS = ". Check the grid, and how a program finds its block"
 
 
-def diagnose(y: Any, reference: torch.Tensor, case: Case, earlier: Sequence[Case]) -> str | None:
-    """None if the leaderboard accepts `y`. `earlier` is data that the submission has seen."""
+def bad_return(y: Any, like: torch.Tensor) -> str | None:
+    """Return a complaint unless `y` is a tensor of the output's shape, on its device."""
     if not isinstance(y, torch.Tensor):
         return f"custom_kernel must return the output tensor, but returned {type(y).__name__}"
-    if (y.shape, y.device) != (reference.shape, reference.device):
-        got, wanted = (f"{list(t.shape)} on {t.device}" for t in (y, reference))
+    if (y.shape, y.device) != (like.shape, like.device):
+        got, wanted = (f"{list(t.shape)} on {t.device}" for t in (y, like))
         return f"the output is {got}, but must be {wanted}"
+    return None
+
+
+def diagnose(y: Any, reference: torch.Tensor, case: Case, earlier: Sequence[Case]) -> str | None:
+    """Return why the leaderboard rejects `y`, or None. The file has also seen `earlier` data."""
+    if fault := bad_return(y, reference):
+        return fault
     untouched = unwritten(y.detach())
     y = y.detach().to(torch.promote_types(y.dtype, reference.dtype))
     wrong = leaderboard.rejected(y, reference.to(y.dtype))
@@ -46,7 +53,7 @@ def diagnose(y: Any, reference: torch.Tensor, case: Case, earlier: Sequence[Case
 
 
 def _unfinished(y: torch.Tensor, wrong: torch.Tensor, untouched: torch.Tensor) -> str | None:
-    """For an output that holds something other than sums."""
+    """Explain an output that is unwritten, non-finite or all zeros."""
     if untouched.all():
         return "that nothing was written: an empty grid, or a CUDA graph that is never replayed"
     if (wrong & y.isnan() & ~untouched).any():
@@ -92,19 +99,19 @@ def _suggestion(
     if y[wrong].isnan().all():
         return "elements that were never written: the output starts as NaN"
     if error < TF32_ERROR and wrong.float().mean() > 1e-4:
-        return "TF32 or fp16 products: cuDNN uses TF32 unless told not to, and so does tl.dot"
+        return "TF32 or fp16 operands: cuDNN uses TF32 unless told not to, and so does tl.dot"
     if error < BF16_ERROR and wrong.float().mean() > 1e-2:
-        return "bf16 products, which keep 8 bits of each operand"
+        return "bf16 operands, which keep only 8 significant bits"
     return "wrong indexing or missing terms: the difference is too large for rounding"
 
 
 def _explains(y: torch.Tensor, error: float, other: Case) -> bool:
-    """Whether `y` is the answer to another convolution, and much rather than to its own."""
+    """Return whether `y` is much nearer to the result of `other` than to the right one."""
     return other.reference().error(y) < min(BF16_ERROR, error / 10)
 
 
 def _edge(wrong: torch.Tensor) -> str | None:
-    """The rows, columns, channels or images at one end that hold all the wrong elements."""
+    """Name the rows, columns, channels or images at one end that hold all the wrong elements."""
     ends, covered = [], torch.zeros_like(wrong)
     for axis, name in enumerate(AXES):
         slices = wrong.movedim(axis, 0).flatten(1)

@@ -57,7 +57,7 @@ def header(gpu: str) -> str:
 
 
 def submission(rung: Rung, gpu: str) -> str:
-    """The file's text, for one of `leaderboard.GPUS`."""
+    """Return the text of the exported file, for one of `leaderboard.GPUS`."""
     entries = []
     for problem in leaderboard.TESTS + leaderboard.BENCHMARKS:
         if reason := rung.refusal(problem):
@@ -83,7 +83,7 @@ def submission(rung: Rung, gpu: str) -> str:
 
 
 def cautions(rung: Rung, gpu: str) -> list[str]:
-    """Whether a rung passes depends on the order of cuDNN's sum, which may differ between GPUs."""
+    """Warn if the rung may fail the check. That depends on cuDNN's summation order on the GPU."""
     measured = leaderboard.MEASURED_ON
     if rung.refusal(leaderboard.RANKED):  # only its lesson's short program takes that shape
         return [
@@ -105,7 +105,7 @@ def cautions(rung: Rung, gpu: str) -> list[str]:
 
 
 def check_call(gpu: str, flag: str, path: Path, force: bool) -> None:
-    """Of a command that writes a submission."""
+    """Refuse a wrong GPU or destination, for a command that writes a submission."""
     if gpu not in leaderboard.GPUS:
         raise UsageError(f"--gpu must be one of {', '.join(leaderboard.GPUS)}; got {gpu!r}")
     check_destination(flag, path)
@@ -115,18 +115,18 @@ def check_call(gpu: str, flag: str, path: Path, force: bool) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_call(args.gpu, "-o", args.output, args.force)
-    rung = arguments.one_rung(args.kernel, leaderboard.RANKED, leaderboard.GPUS[args.gpu])
+    rung = arguments.rung_for(args.kernel, leaderboard.RANKED, leaderboard.GPUS[args.gpu])
     try:
         content = submission(rung, args.gpu).encode()
         findings = rules.review(rules.decode(content))
     except (join.Unjoinable, rules.Unreadable) as error:
         findings = [rules.Finding("FAIL", str(error))]
-    if faults := [text for level, text in findings if level == "FAIL"]:
+    if faults := [it.text for it in findings if it.level == "FAIL"]:
         print(f"triton-conv: {rung.name} was not exported: {'; '.join(faults)}", file=sys.stderr)
         return 1
 
     write_for_user(args.output, content)
-    for text in cautions(rung, args.gpu) + [text for level, text in findings if level != "ok"]:
+    for text in cautions(rung, args.gpu) + [it.text for it in findings if it.level != "ok"]:
         print(f"triton-conv: warning: {text}", file=sys.stderr)
     print(f"wrote {args.output}: {rung.name} for the {args.gpu}, {len(content.splitlines())} lines")
     return 0

@@ -74,7 +74,7 @@ def read_module(name: str) -> Module:
 
 
 def _defined(node: ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign) -> list[str]:
-    """An assignment's targets alone: a comprehension's variables are not the module's."""
+    """Return the names that a statement defines. A comprehension's variables do not count."""
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         return [node.name]
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
@@ -107,7 +107,7 @@ class Joined(NamedTuple):
 
 
 def join(roots: Sequence[Symbol]) -> Joined:
-    """In each part, a module's section comes after those of the modules that it uses."""
+    """Join the roots and all that they use. A module's section follows those that it imports."""
     owners: dict[str, str] = {}  # the module that defines each name that is needed
     foreign: set[tuple[str, str]] = {("", "torch"), ("", "triton")}
     replaced = {name for it in read_module(PLAIN).definitions for name in it.names}
@@ -144,7 +144,7 @@ def join(roots: Sequence[Symbol]) -> Joined:
         module = read_module(name)
         first = [it for it in definitions if it in on_gpu]
         second = [it for it in definitions if it not in on_gpu]
-        # A module that all rungs share gets no heading: most of what that says is left out here.
+        # A shared module gets no heading, since most of what its docstring describes is left out.
         is_shared = not module.path.startswith("kernels/") or "/common/" in module.path
         about = "" if is_shared else banner(module.path, "-", module.docstring)
         kernels += [_section(about, first)] * bool(first)

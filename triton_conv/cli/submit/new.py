@@ -25,7 +25,7 @@ def program_names() -> list[str]:
 
 
 def starter(name: str, gpu: str) -> str:
-    """The program without its notebook's cell marks. Its prose stays, as comments."""
+    """Return the program without its notebook's cell marks. Its prose stays, as comments."""
     text = (PROGRAMS / f"{name}.py").read_text(encoding="utf-8").replace("  # fmt: skip", "")
     text = re.sub(r"\A(#!POPCORN.*\n)+\n", "", text)
     text = re.sub(r"^(#.*\n)\n+# %%\n(?!import)", r"\1", text, flags=re.MULTILINE)

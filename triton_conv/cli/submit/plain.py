@@ -86,6 +86,6 @@ def images_per_chunk(problem: Problem, parts: int) -> int:
 
 
 def in_parts(problem: Problem, parts: int) -> Problem:
-    """The sums over each part of the input channels are themselves a convolution, in groups."""
+    """Return the grouped convolution that gives a partial sum for each slice of the channels."""
     N, C, H, W = problem.input_shape
     return Problem(N, C, H, W, problem.K * parts, problem.R, problem.S, groups=parts)

@@ -54,7 +54,7 @@ class Harness:
         return Case.random(problem, self.device, seed=next(self.seeds))
 
     def call(self, case: Case, timed: bool = False) -> float:
-        """Returns the call's milliseconds, or NaN if it is not timed."""
+        """Call the submission, check its answer, and return its milliseconds (NaN if untimed)."""
         kept = Case(case.x.clone(), case.w.clone(), None, case.problem)  # it may write its inputs
         data = case.x, case.w, imitation.poison(case.poisoned_output())
         answers, ms = [], math.nan
@@ -76,17 +76,17 @@ class Harness:
         return ""
 
     def benchmark(self, problem: Problem) -> str:
-        """One call to warm up, then the same data again and again."""
+        """Warm up with one call, then time the same data again and again."""
         self.call(case := self.draw(problem))
         return self._repeat(lambda: case, "mean", most_ms=10_000)
 
     def rank(self, problem: Problem) -> str:
-        """One call to warm up, then new data for every run."""
+        """Warm up with one call, then time new data in every run."""
         self.test(problem)
         return self._repeat(functools.partial(self.draw, problem), "score", most_ms=30_000)
 
     def _repeat(self, data: Callable[[], Case], figure: str, most_ms: float) -> str:
-        """Until the mean is steady or the time is up."""
+        """Repeat the call until the mean is steady or the time is up."""
         if self.device != "cuda":
             self.call(data())
             return ": not timed"
@@ -105,7 +105,7 @@ class Harness:
         return f": {figure} {mean:.3f} ms ({spread})"
 
     def change_one_value(self, problem: Problem) -> str:
-        """Not the leaderboard's: fresh data cannot expose a cache keyed by a few sampled values."""
+        """Expose a cache that is keyed by a few sampled values. The leaderboard does not."""
         case = self.draw(problem)
         self.call(case)
         for tensor in (case.w, case.x):
@@ -117,7 +117,7 @@ class Harness:
 def _stage(
     name: str, harness: Harness, tests: Sequence[Problem], ranked: Problem
 ) -> Generator[Step | Finding, None, bool]:
-    """Returns whether every shape passed."""
+    """Run one stage. The generator returns whether every shape passed."""
     work, problems = {
         "test": (harness.test, tests),
         "benchmark": (harness.benchmark, [ranked]),
@@ -142,8 +142,8 @@ def _changed_flags(before: dict[str, object]) -> Iterator[Finding]:
         yield Finding("warning", f"it changes torch's flags ({names}); {why}")
 
 
-def on_the_gpu(stage: str, seed: int, seconds: float | None) -> Iterator[Step | Finding]:
-    """One stage. As on the leaderboard, each has a new process, and they share compiled kernels."""
+def on_the_gpu(seed: int, seconds: float | None, stage: str) -> Iterator[Step | Finding]:
+    """Run one stage. As on the leaderboard, each has its own process, and they share a cache."""
     flags = _flags()
     yield Step("the import", seconds or SECONDS[stage])
     harness = Harness(source.custom_kernel(source.load()), "cuda", seed)
@@ -154,7 +154,7 @@ def on_the_gpu(stage: str, seed: int, seconds: float | None) -> Iterator[Step | 
 def in_the_interpreter(
     seed: int, seconds: float | None
 ) -> Iterator[Step | Finding | sweep.Summary]:
-    """Every config and then, if they pass, every stage on tiny images."""
+    """Check every config and then, if they pass, run every stage on tiny images."""
     flags = _flags()
     yield Step("the import", seconds or leaderboard.TEST_SECONDS)
     with imitation.cuda_on("cpu"):

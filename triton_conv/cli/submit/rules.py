@@ -8,9 +8,11 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from triton_conv.bench import leaderboard
+from triton_conv.core.files import UsageError
 
 GUARD_SECONDS = 300
 
@@ -24,8 +26,17 @@ class Unreadable(Exception):
     """The file is not a Python program that the leaderboard would take in."""
 
 
+def read_file(path: Path) -> bytes:
+    """Read up to one byte past the size limit, which is enough to tell that a file breaks it."""
+    try:
+        with path.open("rb") as file:
+            return file.read(leaderboard.MOST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
 def decode(content: bytes) -> str:
-    """The source, without a BOM and with plain line ends."""
+    """Return the source, without a BOM and with plain line ends."""
     if len(content) > leaderboard.MOST_BYTES:
         raise Unreadable(f"the file is over the limit of {leaderboard.MOST_BYTES:,} bytes")
     try:
@@ -43,7 +54,7 @@ def decode(content: bytes) -> str:
 
 
 def review(source: str) -> list[Finding]:
-    """Every rule that the source breaks, then KernelGuard's opinion."""
+    """Return every rule that the source breaks, and then KernelGuard's rating."""
     lines = source.split("\n")
     findings = [*_header(lines), *_forbidden_word(lines), *_imports(source), *_chains(source)]
     return [*(findings or [Finding("ok", "the file's rules")]), kernelguard(source)]
@@ -79,7 +90,7 @@ def _header(lines: list[str]) -> Iterator[Finding]:
 
 
 def target_gpus(source: str) -> list[str]:
-    """Those that the header names, or else the H100."""
+    """Return the GPUs that the header names, or else the H100."""
     header = re.search(r"^#!POPCORN +gpus? +(.*)", source, re.MULTILINE | re.IGNORECASE)
     return [gpu for gpu in leaderboard.GPUS if header and gpu in header[1].split()] or ["H100"]
 
@@ -93,16 +104,14 @@ def _forbidden_word(lines: list[str]) -> Iterator[Finding]:
 def _imports(source: str) -> Iterator[Finding]:
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            modules = (
-                [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
-            )
-            if any(module and module.split(".")[0] == "triton_conv" for module in modules):
+            modules = [getattr(node, "module", None) or alias.name for alias in node.names]
+            if any(module.split(".")[0] == "triton_conv" for module in modules):
                 why = "imports triton_conv, which the leaderboard lacks (see `triton-conv export`)"
                 yield _broken(node.lineno, ast.unparse(node), why)
 
 
 def _chains(source: str) -> Iterator[Finding]:
-    """Later releases of Triton compile these, so running the file here may not show the fault."""
+    """Find chained comparisons. Newer Tritons compile them, so a run here may show no fault."""
     functions = (it for it in ast.walk(ast.parse(source)) if isinstance(it, ast.FunctionDef))
     kernels = (it for it in functions if any("jit" in ast.unparse(d) for d in it.decorator_list))
     for node in (node for kernel in kernels for node in ast.walk(kernel)):
@@ -112,7 +121,7 @@ def _chains(source: str) -> Iterator[Finding]:
 
 
 def kernelguard(source: str) -> Finding:
-    """The leaderboard's screen for submissions that cheat the harness."""
+    """Run KernelGuard, the leaderboard's screen for submissions that cheat its harness."""
     if importlib.util.find_spec("kernelguard"):
         command = [sys.executable, "-P", "-m", "kernelguard"]  # -P: not one in the working folder
     elif program := shutil.which("kernelguard"):

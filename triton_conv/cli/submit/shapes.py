@@ -27,7 +27,7 @@ LONG_ROWS = describe((1, 16, 4, RANKED.W), SMALLEST.weight_shape)  # no grid sho
 
 
 def second_blocks(grids_of: Callable[[Problem], Sequence[int]]) -> list[Problem]:
-    """One shape for the pixels and the batch, one for the channels, and one for the filter.
+    """Return one shape for the pixels and the batch, one for the channels, one for the filter.
 
     `grids_of` gives the number of programs of each launch.
     """
@@ -51,7 +51,7 @@ def second_blocks(grids_of: Callable[[Problem], Sequence[int]]) -> list[Problem]
 
 
 def shrinking(problem: Problem, takes_few_channels: Callable[[], bool]) -> Iterator[Problem]:
-    """The problem and ever smaller ones: with fewer channels, then taps, then pixels."""
+    """Yield the problem and ever smaller ones: fewer channels, then filter taps, then pixels."""
     H, W, R, C = problem.H, problem.W, problem.R, problem.C
     yield problem
     while C > SMALLEST.C or (C > FEW_CHANNELS_PROBE.C and takes_few_channels()):

@@ -30,7 +30,7 @@ def verbose_allclose(
     received: torch.Tensor, expected: torch.Tensor,
     rtol: float = 1e-5, atol: float = 1e-8, max_print: int = 5,
 ) -> list[str]:  # fmt: skip
-    """Complaints, of which there are none if the tensors agree."""
+    """Describe how the tensors differ. The list is empty if they agree."""
     if received.shape != expected.shape:
         return [f"the shape is {list(received.shape)} in place of {list(expected.shape)}"]
     close = torch.isclose(received.double(), expected.double(), rtol, atol, equal_nan=True)

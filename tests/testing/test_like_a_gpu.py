@@ -84,9 +84,10 @@ def load(tmp_path, monkeypatch):
     ],
 )
 def test_what_the_interpreter_lacks_is_placed_and_is_no_fault(call, load):
-    level, lines = load("b = a", f"b = {call}").try_config(NO_PIN, TINY, math.inf)
-    assert level == "unchecked" and lines[0].endswith(f"Line 13: b = {call}"), lines
-    assert "triton.jit" not in lines[0]
+    outcome = load("b = a", f"b = {call}").try_config(NO_PIN, TINY, math.inf)
+    assert outcome.level == "unchecked", outcome
+    assert outcome.lines[0].endswith(f"Line 13: b = {call}")
+    assert "triton.jit" not in outcome.lines[0]
 
 
 @interpreted
@@ -99,7 +100,7 @@ def test_what_the_interpreter_lacks_is_placed_and_is_no_fault(call, load):
         (("b = a", "b = a + (eye.to(tl.bfloat16) * eye.to(tl.bfloat16) - eye)"), "ok", "^$"),
         (("b = a", "e = eye.to(tl.bfloat16); b = a + (tl.fma(e, e, e) - 2 * eye)"), "ok", "^$"),
         (("(triton.cdiv(y.numel(), 256),)", "[1]"), "ok", "^$"),
-        (("b = a", "b = a.to(tl.bfloat16).to(tl.float32)"), "wrong", "bf16 products"),
+        (("b = a", "b = a.to(tl.bfloat16).to(tl.float32)"), "wrong", "bf16 operands"),
         (("b = a", "b = c"), "wrong", "NameError.*Line 13"),
         (("b = a", 'b = a * float("nan")'), "wrong", "NaN was stored"),
         (("b = a", "b = a + tl.load(target + i, i < n, 0.0)"), "wrong", "has not zeroed"),
@@ -118,9 +119,9 @@ def test_what_the_interpreter_lacks_is_placed_and_is_no_fault(call, load):
         "no store",
     ],
 )
-def test_verdicts_in_the_interpreter(change, level, message, load):
-    verdict = load(*change).try_config(NO_PIN, TINY, math.inf)
-    assert verdict.level == level and re.search(message, " ".join(verdict.lines)), verdict
+def test_outcomes_in_the_interpreter(change, level, message, load):
+    outcome = load(*change).try_config(NO_PIN, TINY, math.inf)
+    assert outcome.level == level and re.search(message, " ".join(outcome.lines)), outcome
 
 
 @interpreted
@@ -134,10 +135,10 @@ def test_verdicts_in_the_interpreter(change, level, message, load):
     ],
     ids=["unused", "counts on 0", "wrong anyway"],
 )
-def test_a_masked_load_with_no_other_is_judged_by_a_gpus_zeros(value, level, warns, load):
+def test_a_masked_load_with_no_other_goes_by_a_gpus_zeros(value, level, warns, load):
     file = load(", other=0.0", "", "b = a", f"b = {value}")
-    verdict = file.try_config(NO_PIN, TINY, math.inf)
-    assert verdict.level == level and "NaN" not in " ".join(verdict.lines)
+    outcome = file.try_config(NO_PIN, TINY, math.inf)
+    assert outcome.level == level and "NaN" not in " ".join(outcome.lines)
     assert ("Line 12: a = " in " ".join(file.reliance)) == warns
 
 

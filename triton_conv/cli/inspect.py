@@ -1,10 +1,9 @@
-"""`triton-conv inspect` and `explain`: how a call is compiled, and which rung it gets."""
+"""`triton-conv inspect`: the registers, spills and instructions of a call's kernels."""
 
 import argparse
 import sys
 from collections import Counter
 
-import torch
 import triton
 from tabulate import tabulate
 
@@ -14,9 +13,7 @@ from triton_conv.cli import arguments
 from triton_conv.core.files import UsageError
 from triton_conv.core.problem import Problem
 from triton_conv.lowering.passes import as_run_by, core_of
-from triton_conv.pytorch.explain import explain_plan
 from triton_conv.runtime.machine_code import Call, Resources
-from triton_conv.runtime.plan import sketch
 from triton_conv.testing import child, source
 from triton_conv.testing.compiling import compile_file
 from triton_conv.tuning.workers import CompileError, Workers
@@ -35,7 +32,7 @@ KINDS = {
 }
 
 
-def inspect(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     gpu = arguments.one_gpu(args.arch)
     status = _inspect_file(args, gpu) if args.file else _inspect_rung(args, gpu)
     if not status:
@@ -48,10 +45,10 @@ def _target(gpu: gpus.Gpu) -> str:
 
 
 def _inspect_rung(args: argparse.Namespace, gpu: gpus.Gpu) -> int:
-    problem, bias, _ = arguments.one_workload(args)
-    rung = arguments.fitting_rung(
-        "implicit_gemm" if args.kernel is None else args.kernel, problem, gpu
-    )
+    workload = arguments.one_workload(args)
+    problem, bias = workload.problem, workload.bias
+    name = "implicit_gemm" if args.kernel is None else args.kernel
+    rung = arguments.fitting_rung(name, problem, gpu)
     own = as_run_by(rung, core_of(problem))
     config, origin = select.config_for(rung, own, gpu)
     if args.config:
@@ -60,7 +57,7 @@ def _inspect_rung(args: argparse.Namespace, gpu: gpus.Gpu) -> int:
     print(f"{rung.name} {configs.label(config)} ({origin})\n{problem.key}")
     print(f"{_target(gpu)}\n", flush=True)
     try:
-        print(describe_kernels(Call(rung.name, problem, config, bias, gpu), gpu))
+        print(_describe_kernels(Call(rung.name, problem, config, bias, gpu), gpu))
     except CompileError as error:
         print(f"triton-conv: it does not compile for sm{gpu.arch}: {error}", file=sys.stderr)
         return 1
@@ -72,7 +69,7 @@ def _inspect_file(args: argparse.Namespace, gpu: gpus.Gpu) -> int:
     with child.scratch_folder(source.read(args.file)) as folder:
         print(f"{args.file}\n{problem.key}\n{_target(gpu)}\n", flush=True)
         try:
-            (kernels,) = child.results(child.run(folder, compile_file, [problem], gpu, True))
+            (kernels,) = child.run(folder, compile_file, [problem], gpu, True)
         except child.Stopped as error:
             print(f"triton-conv: {args.file} {error}", file=sys.stderr)
             return 1
@@ -92,8 +89,8 @@ def _inspect_file(args: argparse.Namespace, gpu: gpus.Gpu) -> int:
     return 1 if broken else 0
 
 
-def describe_kernels(call: Call, gpu: gpus.Gpu) -> str:
-    """A table with a column for each kernel that the call launches."""
+def _describe_kernels(call: Call, gpu: gpus.Gpu) -> str:
+    """Compile the kernels that the call launches, and return a table with a column for each."""
     with Workers(gpu.arch, most=2) as workers:
         programs = workers.list_kernels(call).result()
         compiled = [workers.compile(call, key) for key in programs]
@@ -139,19 +136,8 @@ def _table(columns: list[dict[str, object]]) -> str:
 
 
 def _config(text: str, rung: Rung, problem: Problem) -> triton.Config:
-    try:
+    with arguments.as_usage_error("--config: "):
         config = configs.from_label(text, rung.space)
-    except ValueError as error:
-        raise UsageError(f"--config: {error}") from None
     if reason := rung.space.cannot_implement(config, problem):
         raise UsageError(f"--config does not fit this shape: {reason}")
     return config
-
-
-def explain(args: argparse.Namespace) -> int:
-    problem, bias, _ = arguments.one_workload(args)
-    own = gpus.gpu_of(torch.device("cuda"))  # None in the interpreter
-    gpu = own if own and args.arch is None else arguments.one_gpu(args.arch or "H100")
-    arguments.fitting_rung(args.kernel, problem, gpu)  # a refusal is a usage error
-    print(f"On the {gpu.name}:\n{explain_plan(sketch(problem, gpu, args.kernel, bias=bias))}")
-    return 0
