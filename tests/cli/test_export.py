@@ -80,7 +80,7 @@ def test_the_default_is_implicit_gemm_with_its_comments_and_tuned_configs(tmp_pa
     for unreachable in ("sum_directly", "OnlyIf", "Geometry", "raise ", "workspace"):
         assert unreachable not in source
     assert len(source.splitlines()) <= 220
-    parts = "\nCONFIGS = ", "def implicit_gemm_kernel", "def launch_", "def custom_kernel"
+    parts = "\nCONFIGS = ", "def implicit_gemm_kernel", "def conv2d_", "def custom_kernel"
     assert sorted(parts, key=source.index) == [*parts]
 
     rung = registry.RUNGS["implicit_gemm"]

@@ -1,4 +1,4 @@
-"""Stands in for the leaderboard's `reference.py`. With no GPU, its tensors are on the CPU."""
+"""A substitute for the leaderboard's `reference.py`. With no GPU, its tensors are on the CPU."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Stands in for the leaderboard's `task.py`, which a submission may import."""
+"""A substitute for the leaderboard's `task.py`, which a submission may import."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Stands in for the leaderboard's `utils.py`: the same names, for a submission to import."""
+"""A substitute for the leaderboard's `utils.py`: the same names, for a submission to import."""
 
 import functools
 import random
