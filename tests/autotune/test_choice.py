@@ -24,6 +24,7 @@ from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.cli.submit import export
 from triton_conv.core.problem import describe
 from triton_conv.lowering.passes import core_of
+from triton_conv.pytorch.explain import explain_plan
 from triton_conv.runtime.dispatch import gpu_times
 from triton_conv.runtime.plan import sketch
 from triton_conv.testing.launches import as_code
@@ -266,3 +267,8 @@ def test_the_explain_command_defaults_to_this_machines_gpu(some_gpu, capsys):
 )
 def test_wrong_calls_of_the_explain_command(flags, message, capsys):
     assert cli.main(["explain", *flags]) == 2 and message in capsys.readouterr().err
+
+
+def test_explain_has_a_reason_for_a_rung_that_can_run_but_was_not_compared():
+    reasons = explain_plan(sketch(RANKED, H100)).reasons
+    assert "  tma can run this, but does not suit it" in reasons

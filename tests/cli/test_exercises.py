@@ -93,8 +93,8 @@ def test_a_readers_own_slips(old, new, feedback):
         ("gemm_gather", ', input_precision="ieee"', "", "compiles to TF32.*: acc = tl.dot"),
         (
             "gemm_whole",
-            "k * C * R * S + tap[:, None]",
-            "tap[:, None] * K + k",
+            "k * C * R * S + crs[:, None]",
+            "crs[:, None] * K + k",
             r"read as \[C \* R \* S, K",
         ),
         ("gemm_autotune", 'config["BLOCK_K"]', "64", '"BLOCK_K": 32}.*k = 96-130'),

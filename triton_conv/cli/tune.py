@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     if not session.gpu:
         print("No GPU in use: results were checked, nothing was timed or kept.")
     else:
-        print(f"The winners are in {store.user_table(session.gpu)[0]}")
+        print(f"The winners are in {store.user_table(session.gpu).path}")
     if left := sum(not trial.done for trial in trials):
         print(f"The budget ran out with {left} configs to go; run it again to go on.")
     if wrong := sum((trial.dropped or "").startswith(WRONG) for trial in trials):

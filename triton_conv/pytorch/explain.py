@@ -118,7 +118,8 @@ def _why_this_rung(plan: Plan) -> list[str]:
     lines = [f"rung: the least time for a call, by the {source}"]
     for rung in registry.auto_for(core):
         if rung.name not in times:
-            lines.append(f"  {rung.name} {dispatch.refusal(rung, core, plan.gpu)}")
+            reason = dispatch.refusal(rung, core, plan.gpu) or "can run this, but does not suit it"
+            lines.append(f"  {rung.name} {reason}")
             continue
         lines.append(f"  {rung.name}: {times[rung.name]:.3f} ms on the GPU")
         target = plan.target._replace(device=torch.device("meta"), kernel="auto")

@@ -113,7 +113,7 @@ class Session:
         if refusal(rung, core_of(problem), self.gpu):
             return []
         own = as_run_by(rung, core_of(problem))
-        table = store.user_table(self.gpu)[1] if self.gpu and not self._force else None
+        table = store.user_table(self.gpu).table if self.gpu and not self._force else None
         entry = table.entries.get((rung.name, own.key)) if table else None
         known = entry.trials if entry and entry.triton == triton.__version__ else {}
 

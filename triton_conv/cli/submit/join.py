@@ -181,7 +181,8 @@ def _without_unused_members(text: str) -> str:
             names = "|".join(_defined(member))
             is_used = re.search(rf"(problem|out|self)\.({names})\b|\b({names})=", text)
             if not is_used and (is_method or getattr(member, "value", None)):
-                del lines[member.lineno - 1 - is_method : member.end_lineno]
+                above = len(getattr(member, "decorator_list", ())) + is_method  # and a blank line
+                del lines[member.lineno - 1 - above : member.end_lineno]
                 return _without_unused_members("\n".join(lines))
     return text
 
