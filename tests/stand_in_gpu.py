@@ -12,6 +12,8 @@ import weakref
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+import functools
+
 import pytest
 import torch
 import triton
@@ -28,7 +30,7 @@ from triton_conv.bench.case import Case
 from triton_conv.bench.suites import SUITES
 from triton_conv.core.problem import describe
 from triton_conv.kernels.common.epilogue import Output
-from triton_conv.runtime import compiling, internals, recorder, tensors
+from triton_conv.runtime import compiling, internals, tensors
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.plan import sketch
 from triton_conv.runtime.program import Launch, replaced
@@ -109,10 +111,21 @@ def a_replay_passes_what_the_launcher_does():
     usual, other = (
         launched(lambda x=x: tc.conv2d(x, case.w, kernel="tensor_core")) for x in (case.x, shifted)
     )
-    assert usual[0][0].src.attrs[0,] and not other[0][0].src.attrs.get((0,))
+    aligned = [sum(map(bool, it[0][0].src.attrs.values())) for it in (usual, other)]
+    assert aligned[1] == aligned[0] - 1
     triton.knobs.runtime.launch_enter_hook.add(print)
     hooked = launched(lambda: tc.conv2d(case.x, case.w, kernel="tensor_core"))
     assert [launch[3] for launch in hooked] == [triton.knobs.runtime.launch_enter_hook] * 3
+
+
+def a_launcher_compiles_with_sizes_of_one():
+    """Called directly, Triton makes a constant of every 1, also inside a record."""
+    for name in ("implicit_gemm", "tensor_core", "tma", "pointwise", "fft_repair", "winograd"):
+        R = 3 if name == "winograd" else 1
+        case = Case.random(describe((1, 16, R, 70), (16, 16, R, 3)), "cpu")
+        arguments = case.x, case.w, Output(case.poisoned_output()), case.problem
+        config = RUNGS[name].space.default(case.problem, H100)
+        assert launched(functools.partial(RUNGS[name].launch, *arguments, config))
 
 
 def a_script_keeps_its_kernels_alive():
@@ -258,7 +271,7 @@ def a_race_in_the_parser_is_survived():
 
 def cache_keys_do_not_depend_on_what_was_compiled_before():
     """Otherwise a process would not find on disk what an earlier one, or the tuner's, left."""
-    modules = [it for name, it in sys.modules.items() if name.startswith(recorder.KERNELS)]
+    modules = [it for name, it in sys.modules.items() if name.startswith("triton_conv.kernels")]
     functions = [f for it in modules for f in vars(it).values() if isinstance(f, JITCallable)]
     kernels = [it for it in functions if it.__name__.endswith("_kernel")]
 

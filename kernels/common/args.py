@@ -59,6 +59,7 @@ class ConvSizes(NamedTuple):
     N: int
     input: tuple[int, ...]  # (H, W)
     output: tuple[int, ...]  # (P, Q)
+    end: None = None  # Triton 3.6 can lose a nested size of 1, unless a constant ends the record
 
 
 def sizes_of(problem: Problem) -> ConvSizes:

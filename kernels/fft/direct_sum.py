@@ -19,6 +19,7 @@ class DirectSum(NamedTuple):
     w: TensorView
     input_size: tl.tuple
     C: tl.tensor  # of one group. Unlike SHAPE.C, it may change with no new kernel
+    end: None = None  # as in `ConvSizes`
 
 
 def direct_sum_of(x: Tensor, w: Tensor, problem: Problem) -> tuple[DirectSum, ConvShape]:

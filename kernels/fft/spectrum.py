@@ -56,6 +56,7 @@ class Planes(NamedTuple):
     count: tl.tensor
     channels: tl.tensor
     grid: tl.tuple  # tiles down and across one image
+    end: None = None  # as in `ConvSizes`
 
 
 class TileTable(NamedTuple):

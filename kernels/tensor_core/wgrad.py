@@ -97,6 +97,7 @@ class Boxes(NamedTuple):
     size: tl.tuple  # of one box: (images, rows, columns)
     counts: tl.tuple  # along each axis of an image
     iterations: tl.tensor  # boxes in each slice
+    end: None = None  # as in `ConvSizes`
 
 
 @triton.jit

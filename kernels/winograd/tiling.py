@@ -59,6 +59,7 @@ class TileChunk(NamedTuple):
     first: tl.tensor
     count: tl.tensor
     grid: tl.tuple  # the tiles down and across one image
+    end: None = None  # as in `ConvSizes`
 
 
 def chunk_of(tiles: range, problem: Problem) -> TileChunk:

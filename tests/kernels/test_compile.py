@@ -65,6 +65,7 @@ def test_other_gpus_get_a_rung_that_suits_them_or_a_reason(arch, refused):
         "sizes_are_run_time_values",
         "few_kernels_for_many_sizes",
         "warm_up_leaves_nothing_to_compile",
+        pytest.param("a_launcher_compiles_with_sizes_of_one", marks=pytest.mark.quick),
         "a_script_keeps_its_kernels_alive",
         # One process, since they share their kernels.
         "warm_up_falls_back the_first_backward_pass_falls_back a_prepared_layer_falls_back "

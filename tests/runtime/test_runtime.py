@@ -74,10 +74,10 @@ def test_a_replay_does_what_the_launcher_would_on_new_tensors():
         lambda a, out: out.copy_(a + 1),
         lambda a, out: out.copy_(torch.relu(a)),
         lambda a, out: out.copy_(a[[0, 2, 1, 3]]),
-        lambda a, out: a.data_ptr() + 4,
+        lambda a, out: a.item(),
         lambda a, out: add_kernel[(1,)](a, torch.ones(4, device=a.device), out, SIZE=4),
     ],
-    ids=["arithmetic", "a function", "a gather", "an address", "torch's memory"],
+    ids=["arithmetic", "a function", "a gather", "a value", "torch's memory"],
 )
 def test_what_cannot_be_recorded(launcher):
     with pytest.raises((Unrecordable, TypeError)):
@@ -87,9 +87,9 @@ def test_what_cannot_be_recorded(launcher):
 def test_a_launcher_runs_only_once(monkeypatch):
     rung, runs = registry.RUNGS["tiled"], []
 
-    def launch(x, *rest):
+    def launch(x, *rest, **keywords):
         runs.append(x)
-        rung.launch(x, *rest)
+        rung.launch(x, *rest, **keywords)
 
     monkeypatch.setitem(registry.RUNGS, "tiled", dataclasses.replace(rung, launch=launch))
     for seed in range(3):
@@ -179,7 +179,10 @@ def test_a_thread_that_outlives_the_script_can_make_a_plan():
 
 @pytest.mark.parametrize(
     ("change", "error"),
-    [(torch.Tensor.half, "dtype"), (lambda w: w[:1], "channels")],
+    [
+        (torch.Tensor.half, "dtype"),
+        (lambda w: w[:1], r"weight has shape \[1, 2, 2, 2\], but should have \[3"),
+    ],
     ids=["dtype", "shape"],
 )
 def test_a_weight_that_changes_before_the_backward_pass_is_refused(change, error):
@@ -230,9 +233,9 @@ def test_threads_on_their_own_streams_share_a_plan_and_nothing_else(kernel):
 
 @pytest.mark.gpu
 def test_torch_compiles_own_graphs_can_hold_the_first_call():
-    from triton_conv.kernels.fft.dft import wave_table
+    from triton_conv.kernels.fft.dft import dft_matrices
 
-    torch.compiler.reset(), wave_table.cache_clear()
+    torch.compiler.reset(), dft_matrices.cache_clear()
     case = random_case((1, 4, 20, 20), (4, 4, 5, 5))
     run = torch.compile(lambda x, w: tc.conv2d(x, w, kernel="fft"), mode="reduce-overhead")
     for _ in range(4):

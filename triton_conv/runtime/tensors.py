@@ -115,7 +115,8 @@ def check_bias(bias: torch.Tensor | None, channels: int) -> None:
 
 def check_shape(tensor: torch.Tensor, shape: tuple[int, ...], name: str = "out") -> None:
     if tensor.shape != shape:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}, but the result has {list(shape)}")
+        wanted = "the result has" if name == "out" else "should have"
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but {wanted} {list(shape)}")
 
 
 def check_broadcast(residual: torch.Tensor, shape: Sequence[int]) -> None:
