@@ -15,7 +15,10 @@ endif
 bench: $(SETUP)
 	$(PYTHON) run_bench.py $(ARGS)
 
+# Hundreds of tests start a Python of their own, and each would compile the package again if
+# PYTHONDONTWRITEBYTECODE is set.
 test: $(SETUP)
+	$(PYTHON) -m compileall -q triton_conv kernels autotune tools tests
 	$(PYTHON) -m pytest $(ARGS)
 
 lint: $(SETUP)

@@ -90,7 +90,7 @@ def speed_and_error(path: Path) -> Figure:
     board = results.load(path)
     figure, axes = _chart(4.4, "Lower left is better. The ranked shape", board.environment["gpu"])
     names = "naive", "implicit_gemm", "tensor_core", "fft", "fft_repair", *LADDER_BASELINES[1:]
-    shifts = {"implicit_gemm": (-72, -3), "tensor_core": (-62, -3), "cudnn_benchmark": (-4, 8)}
+    shifts = {"implicit_gemm": (-72, -3), "cudnn_benchmark": (-4, 8)}
     for row in map(board.shape(RANKED.key).row, names):
         assert row.ms and row.error
         axes.plot(row.ms, row.error, "o", color=COLOURS[row.kind], markeredgecolor="0.3")
