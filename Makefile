@@ -15,11 +15,9 @@ endif
 bench: $(SETUP)
 	$(PYTHON) run_bench.py $(ARGS)
 
-# Hundreds of tests start a Python of their own, and each would compile the package again if
-# PYTHONDONTWRITEBYTECODE is set.
+# On all cores. For a debugger, one process is better: make test ARGS=-n0
 test: $(SETUP)
-	$(PYTHON) -m compileall -q triton_conv kernels autotune tools tests
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

@@ -24,6 +24,11 @@ class NumberFormat(NamedTuple):
     longest_mma_sum: int  # terms that the tensor cores may accumulate by themselves
 
     @property
+    def precision(self) -> str:
+        """Return the `precision` argument that asks for it. Only fp32 tensors have a choice."""
+        return self.name if self.dtype == torch.float32 else "fp32"
+
+    @property
     def mmas(self) -> int:
         """Return the number of MMAs that make one product."""
         return 2 * self.parts - 1

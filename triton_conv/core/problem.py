@@ -235,7 +235,7 @@ def describe(
     With an `output_padding`, even of 0, the convolution is transposed.
     """
     check_ranks(input_shape, weight_shape, nearest_rank(input_shape))
-    precision = "tf32" if format_name(dtype, settled(precision, weight_shape)) == "tf32" else "fp32"
+    precision = FORMATS[format_name(dtype, settled(precision, weight_shape))].precision
     pass_ = pass_ if output_padding is None else "transposed"
     geometry = read_geometry(weight_shape[2:], stride, padding, dilation, groups, output_padding)
     N, K, *_ = result_shape(input_shape, weight_shape, geometry, pass_ == "transposed")
@@ -318,7 +318,7 @@ def from_key(key: str) -> Problem:
         options["padding"] = Padding(options.get("padding", (0,) * len(after)), after)
     options |= {"groups": options.get("groups", (1,))[0], "layout": layout}
     dtype = FORMATS[number_format].dtype
-    precision = "tf32" if number_format == "tf32" else "fp32"
+    precision = FORMATS[number_format].precision
     return describe(_split(x), _split(w), **options, dtype=dtype, precision=precision)
 
 
