@@ -66,7 +66,8 @@ def sizes_of(problem: Problem) -> ConvSizes:
     """Return the problem's sizes. A 1-D layer's one row stays a constant, to save a division."""
     shapes = problem.input_shape[2:], problem.output_shape[2:]
     row = int(problem.input_shape[2] == problem.output_shape[2] == problem.weight_shape[2] == 1)
-    return ConvSizes(Varying(problem.N), *((*it[:row], *varying(*it[row:])) for it in shapes))
+    input_size, output_size = ((*it[:row], *varying(*it[row:])) for it in shapes)
+    return ConvSizes(Varying(problem.N), input_size, output_size)
 
 
 class Blocks(NamedTuple):
