@@ -31,6 +31,16 @@ every_rung = pytest.mark.parametrize("kernel", DENSE)
 every_general_rung = pytest.mark.parametrize(
     "kernel", ["implicit_gemm", "tensor_core", "fft", "fft_repair"]
 )
+FORMATS = {
+    "fp32": {},
+    "tf32": {"precision": "tf32"},
+    "fp16": {"dtype": torch.float16, "layout": "channels_last"},
+    "bf16": {"dtype": torch.bfloat16},
+}
+every_format = pytest.mark.parametrize(
+    "number_format",
+    [pytest.param(it, id=n, marks=[pytest.mark.gpu] * (n == "bf16")) for n, it in FORMATS.items()],
+)
 
 
 def _sliced(tensor):

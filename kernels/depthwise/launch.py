@@ -57,7 +57,7 @@ def count_lanes(problem: Problem, rows: int) -> int:
 
 
 def in_3d(values: Sequence[Any], filler: Any) -> tuple[Any, ...]:
-    """View an image as a volume of one layer, which is what the window's kernels take."""
+    """Put `filler` before an image's two values, since the window's kernels take only volumes."""
     return *(filler,) * (3 - len(values)), *values
 
 

@@ -96,9 +96,8 @@ def pointwise_wgrad_kernel(
         dy_pixels = dy.ptr + (n * dy_strides[0] + offset_of(coords, dy_strides, pixel.dtype))
         x_mask = is_inside(exists & rsc_exists[None, :], starts, shifts, sizes.input, SHAPE)
 
-        gradients = gather(
-            dy_pixels, dy_channels, exists & k_exists[None, :], True
-        ).T  # [K, PIXELS]
+        dy_mask = exists & k_exists[None, :]
+        gradients = gather(dy_pixels, dy_channels, dy_mask, True).T  # [K, PIXELS]
         patches = gather(windows, in_window, x_mask, True)  # [PIXELS, TERMS]
         db, db_lost = add_compensated(db, db_lost, tl.sum(gradients.to(tl.float32), 1))
         acc = accumulate(acc, in_registers(gradients, MMA), in_registers(patches, MMA), MMA)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 from triton_conv.kernels.common.args import TensorView, varying, view_of
-from triton_conv.kernels.common.indexing import divide, offset_of, unravel, within
+from triton_conv.kernels.common.indexing import below, divide, offset_of, unravel, within
 from triton_conv.kernels.common.marks import size_from
 from triton_conv.kernels.common.scaling import AMAX_EXPONENT, Split, scales_for, store_parts
 from triton_conv.kernels.common.workarounds import constants, gather
@@ -57,7 +57,7 @@ def winograd_input_kernel(
     top, left = 4 * coords[0] - PADDING[0], 4 * coords[1] - PADDING[1]
     corners = x.ptr + n.to(tl.int64) * strides[0] + offset_of((top, left), strides)  # [TILES]
     channels = c.to(tl.int64) * strides[1]
-    exists = (tile < tiles)[:, None] & ((c < C) | (C % BLOCK_C == 0))[None, :]
+    exists = (tile < tiles)[:, None] & below(c, C)[None, :]
 
     inputs = ()  # 36 blocks of [TILES, BLOCK_C]
     for r in tl.static_range(6):

@@ -13,16 +13,16 @@ from tests.helpers import (
     random_case,
     with_data,
 )
-from triton_conv.bench import timing
+from triton_conv.bench import leaderboard, timing
 from triton_conv.bench.baselines import LEADERBOARD_REFERENCE
 from triton_conv.bench.case import Case
-from triton_conv.bench.suites import LEADERBOARD_TESTS, SUITES
+from triton_conv.bench.suites import SUITES
 
 pytestmark = pytest.mark.gpu
 ONE_CHANNEL = [*DENSE, "depthwise"]  # the rungs that take a 1x1 filter on one channel
 
 
-@pytest.mark.parametrize("problem", LEADERBOARD_TESTS + SUITES["board"], ids=lambda p: p.key)
+@pytest.mark.parametrize("problem", leaderboard.TESTS + SUITES["board"], ids=lambda p: p.key)
 def test_implicit_gemm_equals_deterministic_cudnn_bit_for_bit(problem):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("cuDNN's order of summation is known only on Hopper")

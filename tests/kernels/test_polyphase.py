@@ -10,6 +10,7 @@ import torch
 import triton_conv as tc
 from tests.helpers import (
     DEVICE,
+    FORMATS,
     VIEWS,
     assert_right,
     check,
@@ -33,12 +34,6 @@ from triton_conv.runtime.plan import given_config, heard_by, make_plan, sketch, 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
 
 H100 = gpus.KNOWN["H100"]
-FORMATS = {
-    "fp32": {},
-    "tf32": {"precision": "tf32"},
-    "fp16": {"dtype": torch.float16, "layout": "channels_last"},
-    "bf16": {"dtype": torch.bfloat16},
-}
 ROW, SQUARE, CUBE = (polyphase_config(*it) for it in ((1, 1, 16), (1, 4, 4), (2, 2, 4)))
 SQUARE_FFT, CUBE_FFT = (polyphase_config(*it, transform=True) for it in ((1, 2, 2), (2, 1, 1)))
 # One plain layer for each way of working: its config, its shapes and its options.

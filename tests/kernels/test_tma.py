@@ -5,11 +5,13 @@ import torch
 
 import triton_conv as tc
 from tests.helpers import (
+    FORMATS,
     VIEWS,
     assert_right,
     auto_takes,
     check,
     check_layer,
+    every_format,
     launch_directly,
     layer_case,
     random_case,
@@ -29,16 +31,6 @@ from triton_conv.lowering.forward import plain_of, plain_weight
 from triton_conv.runtime.plan import sketch
 from triton_conv.runtime.program import Descriptor, leaves
 
-FORMATS = {
-    "fp32": {},
-    "tf32": {"precision": "tf32"},
-    "fp16": {"dtype": torch.float16, "layout": "channels_last"},
-    "bf16": {"dtype": torch.bfloat16},
-}
-every_format = pytest.mark.parametrize(
-    "number_format",
-    [pytest.param(it, id=n, marks=[pytest.mark.gpu] * (n == "bf16")) for n, it in FORMATS.items()],
-)
 LAYERS = {
     "several images a box": (((5, 16, 3, 4), (40, 16, 2, 2)), {"padding": 1}),
     "groups and dilation": (((1, 64, 7, 9), (80, 32, 2, 2)), {"groups": 2, "dilation": (2, 3)}),

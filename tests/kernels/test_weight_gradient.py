@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import triton_conv as tc
-from tests.helpers import assert_right, check_layer, layer_case, random_case
+from tests.helpers import FORMATS, assert_right, check_layer, every_format, layer_case, random_case
 from triton_conv.autotune import configs, gpus
 from triton_conv.autotune.registry import AUTO_GRADIENTS, RUNGS
 from triton_conv.core.problem import describe
@@ -16,16 +16,6 @@ from triton_conv.kernels.tensor_core import wgrad as tensor_core_wgrad
 from triton_conv.lowering.passes import core_of
 from triton_conv.runtime.plan import sketch
 
-FORMATS = {
-    "fp32": {},
-    "tf32": {"precision": "tf32"},
-    "fp16": {"dtype": torch.float16, "layout": "channels_last"},
-    "bf16": {"dtype": torch.bfloat16},
-}
-every_format = pytest.mark.parametrize(
-    "number_format",
-    [pytest.param(it, id=n, marks=[pytest.mark.gpu] * (n == "bf16")) for n, it in FORMATS.items()],
-)
 ANY = "implicit_gemm", "tensor_core", "pointwise"
 LAYERS = {
     "ragged tiles": (ANY, (3, 9, 15, 14), (35, 9, 3, 2), {"padding": 1}),

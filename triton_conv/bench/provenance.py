@@ -66,8 +66,10 @@ def digests_of_this_process() -> Digests:
     """Return the digests of the plans in the cache, and of their gradients' plans."""
     found: list[Plan] = []
     for it in [*plans.values()]:
-        gradients = it.gradients.values() if isinstance(it, Plan) else [it]
-        found += [it] * isinstance(it, Plan) + [plan for own in gradients for plan in own.present]
+        if isinstance(it, Plan):
+            found += [it, *(plan for linked in it.gradients.values() for plan in linked.present)]
+        else:  # the backward operator's `GradientPlans`
+            found += it.present
     gpus_by_name = {name_of_plan(plan): plan.gpu for plan in found}
     return {name: digest_of_plan(name, gpu) for name, gpu in gpus_by_name.items()}
 

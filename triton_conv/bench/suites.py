@@ -8,7 +8,7 @@ from triton_conv.bench import leaderboard
 from triton_conv.bench.zoo import NETWORKS, ZOO
 from triton_conv.core.problem import Problem, describe
 
-LEADERBOARD_TESTS, RANKED = leaderboard.TESTS, leaderboard.RANKED
+RANKED = leaderboard.RANKED
 
 LONG = {
     "fir-4097": describe((4, 1, 2**20), (1, 1, 4097), padding=2048),  # an audio filter

@@ -22,6 +22,7 @@ from triton_conv.runtime.gradients import (
     Gradients,
     Needed,
     compile_gradients,
+    gradient_metas,
     gradient_plans,
     run_gradients,
 )
@@ -136,9 +137,7 @@ def _fake_fused(x: Tensor, w: Tensor, bias: Any, residual: Any, _: Any, *options
 @convolution_backward.register_fake
 def _fake_gradients(dy: Tensor, x: Any, w: Any, needed: Any, *rest: Any) -> tuple[Tensor, ...]:
     x, w = _operands_like(dy, x, w, _layer_from(*rest))
-    dx = tensors.result_meta(dy, w, x.shape)
-    dw = tensors.dense_meta(w.shape, w.dtype, tensors.is_channels_last(w))
-    like = (dy.new_empty_strided(it.shape, it.stride()) for it in (dx, dw))
+    like = (dy.new_empty_strided(it.shape, it.stride()) for it in gradient_metas(dy, x, w))
     results = zip((*like, dy.new_empty(dy.shape[1])), needed, strict=True)
     return tuple(it if wanted else dy.new_empty(0) for it, wanted in results)
 

@@ -42,13 +42,18 @@ class GradientPlans(NamedTuple):
         return [it for it in self if it]
 
 
+def gradient_metas(dy: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    """Return meta tensors in the layouts that the input's and the weight's gradients get."""
+    return result_meta(dy, w, x.shape), dense_meta(w.shape, w.dtype, is_channels_last(w))
+
+
 def gradient_plans(
     layer: PlanTarget, needed: Sequence[bool], channels_last: bool | None = None
 ) -> GradientPlans:
     """Plan the gradients of this forward pass. `channels_last` dictates their layout."""
     (x, w, *_), dy, problem, need = layer.inputs, layer.result, layer.problem, Needed(*needed)
     assert x is not None and w is not None
-    dx, dw = result_meta(dy, w, x.shape), dense_meta(w.shape, w.dtype, is_channels_last(w))
+    dx, dw = gradient_metas(dy, x, w)
     if channels_last is not None:
         dx, dw = (dense_meta(it.shape, it.dtype, channels_last) for it in (x, w))
     db = dense_meta((problem.K,), dy.dtype, False) if need.bias else None
