@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         prepare,
     )
     from triton_conv.nn import convert, revert
+    from triton_conv.pytorch.compiler.backend import compile
     from triton_conv.pytorch.enabled import disable, enable, enabled
     from triton_conv.pytorch.explain import explain
     from triton_conv.pytorch.warm_up import warm_up
@@ -25,13 +26,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
-    "add_activation", "convert", "cudnn_convolution", "disable", "enable", "enabled", "explain",
-    "nn", "prepare", "revert", "tune", "warm_up",
+    "add_activation", "compile", "convert", "cudnn_convolution", "disable", "enable", "enabled",
+    "explain", "nn", "prepare", "revert", "tune", "warm_up",
 ]  # fmt: skip
 __version__ = "0.1.0"
 
 _MODULES = {  # the rest are in api
     "nn": ("nn", "convert", "revert"),
+    "pytorch.compiler.backend": ("compile",),
     "pytorch.enabled": ("enable", "disable", "enabled"),
     "pytorch.explain": ("explain",),
     "pytorch.warm_up": ("warm_up",),

@@ -6,7 +6,7 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from triton_conv.core.activations import ACTIVATIONS, BUILT_IN, Activation
+from triton_conv.core.activations import ACTIVATIONS, BUILT_IN, Activation, Spelled
 from triton_conv.prepared import Prepared, prepare
 from triton_conv.pytorch.call import call
 from triton_conv.pytorch.request import ConvRequest
@@ -26,7 +26,7 @@ def conv2d(
     stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1, groups: int = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
-    activation: str | None = None, residual: Tensor | None = None,
+    activation: Spelled = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Compute `torch.nn.functional.conv2d` on Triton kernels.
 
@@ -46,7 +46,7 @@ def conv1d(
     stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1, groups: int = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
-    activation: str | None = None, residual: Tensor | None = None,
+    activation: Spelled = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Compute `torch.nn.functional.conv1d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, kernel, precision, config, activation
@@ -58,7 +58,7 @@ def conv3d(
     stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1, groups: int = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
-    activation: str | None = None, residual: Tensor | None = None,
+    activation: Spelled = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Compute `torch.nn.functional.conv3d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, kernel, precision, config, activation
@@ -71,7 +71,7 @@ def conv_transpose1d(
     groups: int = 1, dilation: Ints = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
-    activation: str | None = None, residual: Tensor | None = None,
+    activation: Spelled = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Compute `torch.nn.functional.conv_transpose1d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, kernel, precision, config, activation
@@ -85,7 +85,7 @@ def conv_transpose2d(
     groups: int = 1, dilation: Ints = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
-    activation: str | None = None, residual: Tensor | None = None,
+    activation: Spelled = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Compute `torch.nn.functional.conv_transpose2d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, kernel, precision, config, activation
@@ -99,7 +99,7 @@ def conv_transpose3d(
     groups: int = 1, dilation: Ints = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
-    activation: str | None = None, residual: Tensor | None = None,
+    activation: Spelled = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Compute `torch.nn.functional.conv_transpose3d`, with the keywords of `conv2d`."""
     options = stride, padding, dilation, groups, kernel, precision, config, activation

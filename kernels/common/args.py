@@ -42,14 +42,16 @@ class ConvShape(NamedTuple):
     padded: tuple[bool, ...]  # whether a window can reach past the input
     taps: int  # R * S
     reduction: int  # C * R * S
+    pitch: int  # between the pixels of an NHWC input: groups * C, or more if it is a slice
 
 
-def shape_of(problem: Problem, stored_channels: int = 0) -> ConvShape:
+def shape_of(problem: Problem, stored_channels: int = 0, pitch: int = 0) -> ConvShape:
     C, taps = stored_channels or problem.C // problem.groups, problem.filter_taps
     padded = tuple(map(any, zip(problem.padding, problem.padding_end, strict=True)))
     return ConvShape(
         problem.groups, problem.K // problem.groups, C, constants(problem.weight_shape[2:]),
         problem.stride, problem.padding, problem.dilation, padded, taps, C * taps,
+        pitch or problem.groups * C,
     )  # fmt: skip
 
 
@@ -137,6 +139,19 @@ def strides_in(view: AlignedView) -> tl.tuple:
 def is_dense_nhwc(tensor: torch.Tensor, channels: int) -> bool:
     """Return whether it is channels-last with no gaps, and has this many channels."""
     return tensor.shape[1] == channels and tensor.movedim(1, -1).is_contiguous()
+
+
+def pixel_pitch(tensor: torch.Tensor) -> int:
+    """Return the distance between pixels if the tensor is NHWC, or some channels of such a one.
+
+    Return 0 for any other layout, and unless the pixels lie whole 16-byte vectors apart.
+    """
+    N, C, *size = tensor.shape
+    lengths, strides = (N, *size), (tensor.stride(0), *tensor.stride()[2:])
+    axes = [axis for axis, length in enumerate(lengths) if length > 1]
+    pitch = strides[axes[-1]] if axes else C
+    is_even = all(strides[axis] == pitch * math.prod(lengths[axis + 1 :]) for axis in axes)
+    return pitch if is_even and tensor.stride(1) == 1 and pitch >= C and pitch % 8 == 0 else 0
 
 
 def vector_width(pixels: int, dtype: torch.dtype) -> int:

@@ -1,9 +1,9 @@
 """The epilogue: all that happens between the last MMA and the store.
 
-    y = activation(sum + bias + residual)
+    y = activation(norm(sum + bias) + residual)     or     activation(norm(sum + bias)) + residual
 
 A new step goes into `Output` and `Epilogue`, and into `load_per_channel` or `apply_epilogue`. Rungs
-pass those records along, and ask only `Output.is_read_per_output`.
+pass those records along, and look at no step but the residual.
 """
 
 from collections.abc import Callable
@@ -23,17 +23,32 @@ from triton_conv.kernels.common.workarounds import FIRST_AXIS_WINS, each_constan
 PIXEL_AXIS = tl.constexpr(0 if FIRST_AXIS_WINS.value else 1)
 
 
+class Norm(NamedTuple):
+    """(z - mean) / sqrt(variance + eps) * scale + shift. Each vector is [K], or None.
+
+    With all four, this is BatchNorm in eval mode. The kernel reads the layer's own tensors, so no
+    folded copy of the weight has to be made, rounded again, or kept up to date.
+    """
+
+    mean: Any
+    variance: Any
+    scale: Any
+    shift: Any
+    eps: tl.constexpr
+
+
 class Output(NamedTuple):
     """On the host: the tensor that a launcher writes, and those that its epilogue reads."""
 
     y: torch.Tensor
     bias: torch.Tensor | None = None
-    residual: torch.Tensor | None = None  # it lies in memory as y does, and shares its offsets
+    norm: Norm | None = None
+    residual: torch.Tensor | None = None  # of y's shape
+    residual_last: bool = False
 
     @property
-    def is_read_per_output(self) -> bool:
-        """Return whether the epilogue loads a value for each output, and so needs its offset."""
-        return self.residual is not None
+    def reads_more_than_bias(self) -> bool:
+        return self.norm is not None or self.residual is not None
 
     def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> "Output":
         """Take the same view of y and of all that has its shape. It must keep every channel."""
@@ -61,10 +76,21 @@ class Epilogue(NamedTuple):
 
     y: Any  # an `AlignedView`, or a `TensorView` for a kernel that stores its own way
     bias: tl.tensor
-    residual: tl.tensor
+    norm: Any
+    residual: tl.tensor  # it lies in memory as y does, and shares its offsets
     marks: tl.tensor  # for the outputs that need a recomputation: see marks.py
     phases: Any  # a `PhaseLayout`, if the layer is transposed
     activation: triton.JITFunction | None
+    slope: tl.constexpr  # the activation's second argument
+    residual_last: tl.constexpr
+
+
+def lies_like(tensor: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """Return the tensor with y's shape and strides. It is copied only if it must be."""
+    strides = zip(y.shape, tensor.stride(), y.stride(), strict=False)
+    if tensor.shape == y.shape and all(size == 1 or own == other for size, own, other in strides):
+        return tensor
+    return y.new_empty_strided(y.shape, y.stride()).copy_(tensor)
 
 
 def epilogue_of(
@@ -74,7 +100,7 @@ def epilogue_of(
 
     With no `problem`, there are no phases and no activation. `vector` is `aligned_view_of`'s.
     """
-    layout, activation = None, in_triton(problem.activation if problem else None)
+    layout, (activation, slope) = None, in_triton(problem.activation if problem else None)
     if problem and (phases := problem.phases):
         counts = *phases.counts[:-1], phases.counts[-1] // phases.together
         layout = PhaseLayout(
@@ -82,8 +108,11 @@ def epilogue_of(
             each_constant(counts), each_constant(phases.stride), each_constant(phases.dilation),
             tl.constexpr(phases.K), tl.constexpr(phases.together),
         )  # fmt: skip
-    y = aligned_view_of(out.y, vector)
-    return Epilogue(y, out.bias, out.residual, marks, layout, activation)
+    residual = None if out.residual is None else lies_like(out.residual, out.y)
+    return Epilogue(
+        aligned_view_of(out.y, vector), out.bias, out.norm, residual, marks, layout,
+        activation, slope, tl.constexpr(out.residual_last),
+    )  # fmt: skip
 
 
 class Pixels(NamedTuple):
@@ -102,27 +131,62 @@ def add_bias(acc: tl.tensor, bias_ptr: tl.tensor, channel: tl.tensor, mask: tl.t
     return acc
 
 
+class PerChannel(NamedTuple):
+    """The bias and the norm as one multiply-add."""
+
+    scale: tl.tensor
+    shift: tl.tensor
+
+
 @triton.jit
-def load_per_channel(epilogue: Epilogue, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_per_channel(epilogue: Epilogue, channel: tl.tensor, mask: tl.tensor) -> PerChannel:
     """Load what `apply_epilogue` needs of these output channels. That serves all their pixels."""
-    if epilogue.bias is None:
-        return tl.zeros(channel.shape, tl.float32)
-    else:
-        return tl.load(epilogue.bias + channel, mask=mask)
+    scale, shift = tl.full(channel.shape, 1, tl.float32), tl.zeros(channel.shape, tl.float32)
+    if epilogue.bias is not None:
+        shift = tl.load(epilogue.bias + channel, mask).to(tl.float32)
+    if epilogue.norm is not None:
+        if epilogue.norm.mean is not None:
+            shift -= tl.load(epilogue.norm.mean + channel, mask)
+        if epilogue.norm.variance is not None:
+            variance = tl.load(epilogue.norm.variance + channel, mask).to(tl.float32)
+            scale = tl.rsqrt(variance + epilogue.norm.eps)
+        if epilogue.norm.scale is not None:
+            scale *= tl.load(epilogue.norm.scale + channel, mask)
+        shift *= scale
+        if epilogue.norm.shift is not None:
+            shift += tl.load(epilogue.norm.shift + channel, mask)
+    return PerChannel(scale, shift)
 
 
 @triton.jit
 def apply_epilogue(
-    acc: tl.tensor, epilogue: Epilogue, per_channel: tl.tensor, offsets: tl.tensor, mask: tl.tensor
+    acc: tl.tensor, epilogue: Epilogue, per_channel: PerChannel, residual: tl.tensor
 ) -> tl.tensor:
-    """Return the outputs that belong at these offsets in y, in its dtype."""
-    if epilogue.bias is not None:
-        acc += per_channel
-    if epilogue.residual is not None:
-        acc += tl.load(epilogue.residual + offsets, mask=mask, other=0.0)
-    if epilogue.activation is not None:
+    """Return the outputs in y's dtype. `residual` is a block like `acc`, or None."""
+    if epilogue.norm is not None:
+        acc = acc * per_channel.scale + per_channel.shift
+    elif epilogue.bias is not None:
+        acc += per_channel.shift
+    if residual is not None and not epilogue.residual_last:
+        acc += residual
+    if epilogue.slope is not None:
+        acc = epilogue.activation(acc, epilogue.slope)
+    elif epilogue.activation is not None:
         acc = epilogue.activation(acc)
+    if residual is not None and epilogue.residual_last:
+        acc += residual
     return acc.to(epilogue.y.ptr.dtype.element_ty)
+
+
+@triton.jit
+def store_outputs(
+    acc: tl.tensor, epilogue: Epilogue, per_channel: PerChannel, offsets: tl.tensor, mask: tl.tensor
+) -> None:
+    """Apply the epilogue to the sums that belong at these offsets in y, and store them."""
+    residual = None
+    if epilogue.residual is not None:
+        residual = tl.load(epilogue.residual + offsets, mask=mask, other=0.0)
+    tl.store(epilogue.y.ptr + offsets, apply_epilogue(acc, epilogue, per_channel, residual), mask)
 
 
 @triton.jit
@@ -141,8 +205,7 @@ def store_block(
         channel, channel_exists = channel[:, None], channel_exists[:, None]
         acc, mask, offsets = acc.T, mask.T, pixel_offsets[None, :] + channel_offsets[:, None]
     per_channel = load_per_channel(epilogue, channel, channel_exists)
-    y = apply_epilogue(acc, epilogue, per_channel, offsets, mask)
-    tl.store(epilogue.y.ptr + offsets, y, mask=mask)
+    store_outputs(acc, epilogue, per_channel, offsets, mask)
 
 
 @triton.jit

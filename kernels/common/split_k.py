@@ -182,5 +182,5 @@ def with_separate_epilogue(
         recompute(x, w, out, problem, Suspects(marks, MARKED_CHANNELS, "plain"))
     else:
         launch(x, w, Output(out.y, out.bias), plain)
-        if (problem.activation or out.is_read_per_output) and out.y.numel():
+        if (problem.activation or out.reads_more_than_bias) and out.y.numel():
             reduce_slices(out.y, 1, epilogue_of(out._replace(bias=None), problem))

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from triton_conv.kernels.common.args import ConvSizes, TensorView
-from triton_conv.kernels.common.epilogue import Epilogue, apply_epilogue, load_per_channel
+from triton_conv.kernels.common.epilogue import Epilogue, load_per_channel, store_outputs
 from triton_conv.kernels.common.indexing import (
     divide,
     offset_of,
@@ -116,7 +116,7 @@ def window_kernel(
     offset = n * y.strides[0] + k * y.strides[1] + offset_of((z, p, q), y.strides, STRIPS.index)
     for i in tl.static_range(ROWS):
         mask = (n < sizes.N) & (p + i < P)
-        tl.store(y.ptr + offset, apply_epilogue(acc[i], epilogue, per_channel, offset, mask), mask)
+        store_outputs(acc[i], epilogue, per_channel, offset, mask)
         offset += y.strides[3]
 
 
@@ -179,5 +179,5 @@ def transposed_window_kernel(
     per_channel = load_per_channel(epilogue, k, None)
     for i in tl.static_range(ROWS):
         mask = exists & (strip * ROWS + i < P) & within(h + i * phases.stride[1], phases.size[1])
-        tl.store(y.ptr + offset, apply_epilogue(acc[i], epilogue, per_channel, offset, mask), mask)
+        store_outputs(acc[i], epilogue, per_channel, offset, mask)
         offset += phases.stride[1] * y.strides[3]

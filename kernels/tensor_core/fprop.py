@@ -69,7 +69,7 @@ def locate_tile(
 
     starts = window_starts(coords, SHAPE)
     corner = ravel(n, starts, sizes.input)[:, None]
-    return tile, Windows(starts, corner, (corner * SHAPE.groups + group) * SHAPE.C)
+    return tile, Windows(starts, corner, corner * SHAPE.pitch + group * SHAPE.C)
 
 
 @triton.jit
@@ -88,11 +88,10 @@ def load_patches(
     SHAPE: tl.constexpr, PARTS: tl.constexpr,
 ) -> Operand:  # fmt: skip
     """Gather [PIXELS, TERMS] of the input. The padding is masked, and loads as zeros."""
-    PIXEL_STRIDE: tl.constexpr = SHAPE.groups * SHAPE.C
     shifts = tap_shifts(rsc[None, :] // SHAPE.C, SHAPE)  # each [1, TERMS]
-    in_window = ravel(0, shifts, sizes.input) * PIXEL_STRIDE + rsc[None, :] % SHAPE.C
+    in_window = ravel(0, shifts, sizes.input) * SHAPE.pitch + rsc[None, :] % SHAPE.C
     mask = is_inside(exists[None, :], windows.starts, shifts, sizes.input, SHAPE)
-    low_offset = count_pixels(sizes.N, sizes.input) * PIXEL_STRIDE
+    low_offset = count_pixels(sizes.N, sizes.input) * SHAPE.pitch
     return load_parts(x.parts, low_offset, windows.offset + in_window, mask, PARTS)
 
 

@@ -30,6 +30,7 @@ from triton_conv.kernels.implicit_gemm import count_programs
 from triton_conv.kernels.tensor_core.fprop import narrow_kernel, tensor_core_kernel
 from triton_conv.kernels.tensor_core.split import (
     is_narrow,
+    pitch_in_place,
     scale_block_size,
     split_operands,
     split_weight,
@@ -58,8 +59,9 @@ def launch_tensor_core(
     prepared: Sequence[Any],
 ) -> None:  # fmt: skip
     x_split, w_split = split_operands(x, w, problem, config, prepared)
-    shape, number_format = shape_of(problem, stored_channels(problem, config)), problem.format
+    shape = shape_of(problem, stored_channels(problem, config), pitch_in_place(x, problem, config))
     blocks, loop = fitted_blocks(problem, config), main_loop_for(problem, config)
+    number_format = problem.format
     promotes = number_format.scaled or must_promote(problem)
     kernel = narrow_kernel if is_narrow(problem, config) else tensor_core_kernel
     gemm = functools.partial(

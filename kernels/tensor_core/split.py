@@ -17,7 +17,14 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_conv.core.problem import Problem, cdiv, next_power_of_2
-from triton_conv.kernels.common.args import TensorView, Varying, is_dense_nhwc, varying, view_of
+from triton_conv.kernels.common.args import (
+    TensorView,
+    Varying,
+    is_dense_nhwc,
+    pixel_pitch,
+    varying,
+    view_of,
+)
 from triton_conv.kernels.common.indexing import load_pixels
 from triton_conv.kernels.common.launching import Job, Jobs, launch_jobs, packed, run_jobs
 from triton_conv.kernels.common.scaling import (
@@ -157,11 +164,22 @@ def empty_split(like: Tensor, parts: int, scales: int, *shape: int) -> Split:
     return Split(like.new_empty((parts, *shape), dtype=torch.float16), like.new_empty(scales))
 
 
+def pitch_in_place(x: Tensor, problem: Problem, config: triton.Config) -> int:
+    """Return the distance between the pixels of an input that needs no copy, or else 0.
+
+    That is an unscaled NHWC input, or a slice of its channels.
+    """
+    is_padded = stored_channels(problem, config) * problem.groups > problem.C
+    if is_padded or scale_block_size(problem, config):
+        return 0
+    return problem.C if is_dense_nhwc(x, problem.C) else pixel_pitch(x)
+
+
 def input_job(x: Tensor, problem: Problem, config: triton.Config) -> tuple[Split, Job]:
-    """Return the split input and its job. An unscaled NHWC input is read where it lies."""
+    """Return the split input and its job. It has none if the input is read where it lies."""
     scale_block = scale_block_size(problem, config)
     layout = split_layout(problem, config, problem.format.parts if scale_block else 1)
-    if not scale_block and is_dense_nhwc(x, layout.groups * layout.padded_C):
+    if pitch_in_place(x, problem, config):
         return Split(x, None), Job()
     block_c = scale_block or min(next_power_of_2(layout.padded_C), 64)
     block_pixels, pixels = min(SPLIT_BLOCK // block_c, 256), x.numel() // problem.C

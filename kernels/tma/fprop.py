@@ -20,6 +20,7 @@ import triton.language as tl
 from triton_conv.kernels.common.args import ConvSizes
 from triton_conv.kernels.common.epilogue import Epilogue, Pixels, apply_epilogue, load_per_channel
 from triton_conv.kernels.common.indexing import (
+    below,
     count_pixels,
     divide,
     is_inside,
@@ -109,7 +110,7 @@ def load_box(
         corner += (starts[axis] + shifts[axis],)
     if STRIDE > 1:  # `divide` takes no negative number, so move past the padding and back again
         column, pixel = divide(column + SHAPE.padding[LAST] * STRIDE, STRIDE)
-        column, c = column - SHAPE.padding[LAST], c + pixel * (SHAPE.groups * SHAPE.C)
+        column, c = column - SHAPE.padding[LAST], c + pixel * SHAPE.pitch
     box = x_desc.load(corner + (column, c))
     return box.reshape(box.numel // box.shape[LAST + 2], box.shape[LAST + 2])
 
@@ -205,7 +206,8 @@ def tma_kernel(
 @triton.jit(do_not_specialize=["tiles"])
 def persistent_kernel(
     x_desc: tl.tensor_descriptor, w_desc: tl.tensor_descriptor,
-    y_desc: tl.tensor_descriptor,  # None, unless the output is dense NHWC with no residual
+    y_desc: tl.tensor_descriptor,  # None, unless the output is NHWC
+    residual_desc: tl.tensor_descriptor,  # the same for a residual
     sizes: ConvSizes, boxes: tl.tuple, tiles: tl.tensor, epilogue: Epilogue,
     SHAPE: tl.constexpr, MMA: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -222,6 +224,12 @@ def persistent_kernel(
             store_tile(acc, None, tile, sizes, epilogue, SHAPE, MMA, LOOP)
         else:  # TMA stores the box and clips it, while the threads go on to the next tile
             k = tile.group * SHAPE.K + tile.first_k
-            per_channel = load_per_channel(epilogue, k + tl.arange(0, BLOCK.k)[None, :], mask=None)
-            y = apply_epilogue(final_sum(acc, MMA), epilogue, per_channel, offsets=None, mask=None)
-            y_desc.store((corner.n,) + corner.coords + (k,), y.reshape(y_desc.block_shape))
+            channel = k + tl.arange(0, BLOCK.k)[None, :]
+            per_channel = load_per_channel(
+                epilogue, channel, below(channel, SHAPE.groups * SHAPE.K)
+            )
+            at, residual = (corner.n,) + corner.coords + (k,), None
+            if residual_desc is not None:
+                residual = residual_desc.load(at).reshape(BLOCK.pixels, BLOCK.k)
+            y = apply_epilogue(final_sum(acc, MMA), epilogue, per_channel, residual)
+            y_desc.store(at, y.reshape(y_desc.block_shape))

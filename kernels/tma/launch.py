@@ -22,7 +22,7 @@ from triton_conv.kernels.common.args import (
     Blocks,
     ConvShape,
     blocks_of,
-    is_dense_nhwc,
+    pixel_pitch,
     shape_of,
     sizes_of,
     varying,
@@ -36,7 +36,12 @@ from triton_conv.kernels.common.scaling import Split
 from triton_conv.kernels.common.split_k import count_slices, run_gemm
 from triton_conv.kernels.common.workarounds import constants
 from triton_conv.kernels.tensor_core.launch import chunk_by_chunk, row_bytes
-from triton_conv.kernels.tensor_core.split import scale_block_size, split_operands, stored_channels
+from triton_conv.kernels.tensor_core.split import (
+    pitch_in_place,
+    scale_block_size,
+    split_operands,
+    stored_channels,
+)
 from triton_conv.kernels.tma.fprop import TmaLoop, ZeroTaps, persistent_kernel, tma_kernel
 
 SM_REGISTERS = 64 * 1024
@@ -62,10 +67,11 @@ def launch_tma(
     prepared: Sequence[Any], room: int,
 ) -> None:  # fmt: skip
     x_split, w_split = split_operands(x, w, problem, config, prepared)
-    shape, number_format = shape_of(problem, stored_channels(problem, config)), problem.format
+    pitch, number_format = pitch_in_place(x, problem, config), problem.format
+    shape = shape_of(problem, stored_channels(problem, config), pitch)
     blocks, box = tma_blocks(problem, config), choose_box(problem, config)
     x_size = number_format.parts * problem.N, *x.shape[2:]
-    x_desc = descriptor_of(x_split.parts, x_size, (*box, blocks.terms), problem.stride[-1])
+    x_desc = descriptor_of(x_split.parts, x_size, (*box, blocks.terms), problem.stride[-1], pitch)
     w_desc = weight_descriptor(w_split.parts, shape, blocks, problem.flipped)
 
     slices, stages = tma_slices(problem, config), count_stages(problem, config, room)
@@ -90,19 +96,23 @@ def launch_tma(
         )  # fmt: skip
         return run_gemm(gemm, slices, blocks.k, x, w, out, problem, w_split.scales)
 
-    y, y_desc = out.y, None
-    is_dense = is_dense_nhwc(y, problem.K) and y.data_ptr() % 16 == 0
-    if is_dense and not out.is_read_per_output and stores_boxes(problem, config, room):
-        y_desc = descriptor_of(y, (problem.N, *y.shape[2:]), (*box, blocks.k))
+    y, y_desc, residual_desc = out.y, None, None
+    tensors = [it for it in (y, out.residual) if it is not None]
+    if all(map(has_boxes, tensors)) and not problem.phases and stores_boxes(problem, config, room):
+        describe = functools.partial(
+            descriptor_of, size=(problem.N, *y.shape[2:]), block=(*box, blocks.k)
+        )
+        y_desc, residual_desc, *_ = *(describe(it, pitch=pixel_pitch(it)) for it in tensors), None
+        out = out._replace(residual=None)
     elif y.stride(1) != 1 or shape.K % 8:
         # Unless a pixel's channels are whole 16-byte vectors, the store rearranges the whole tile
         # in shared memory, beside the stages. A tile that a residual is added to is still fp32.
-        left = room - blocks.pixels * blocks.k * (4 if out.is_read_per_output else 2)
+        left = room - blocks.pixels * blocks.k * (2 if out.residual is None else 4)
         stages = min(stages, max(left // stage_bytes(problem, config), 1))
     programs = min(tiles, count_sms(x.device) * programs_at_once(problem, config, room))
     # Its two loops become one, whose stages come from the launch and not from the inner loop.
     persistent_kernel[(programs,)](
-        x_desc, w_desc, y_desc, tiles=tiles, epilogue=epilogue_of(out, problem),
+        x_desc, w_desc, y_desc, residual_desc, tiles=tiles, epilogue=epilogue_of(out, problem),
         LOOP=loop._replace(stages=None), **arguments | {"num_stages": stages},
     )  # fmt: skip
 
@@ -117,12 +127,22 @@ def aligned(parts: torch.Tensor) -> torch.Tensor:
     return parts.new_empty_strided(parts.shape, parts.stride()).copy_(parts)
 
 
+def has_boxes(tensor: Tensor) -> bool:
+    """Return whether TMA can address this output, or this residual, where it lies."""
+    return pixel_pitch(tensor) > 0 and tensor.shape[1] % 8 == 0 and tensor.data_ptr() % 16 == 0
+
+
 def descriptor_of(
-    tensor: Tensor, size: Sizes, block: Sequence[int], stride: int = 1
+    tensor: Tensor, size: Sizes, block: Sequence[int], stride: int = 1, pitch: int = 0
 ) -> TensorDescriptor:
-    """Describe a dense NHWC tensor of this (N, *size). `load_box` explains a `stride` along W."""
-    shape = [*size[:-1], size[-1] // stride, tensor.numel() // math.prod(size) * stride]
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    """Describe an NHWC tensor of this (N, *size). `load_box` explains a `stride` along W.
+
+    A slice of a wider tensor's channels has a `pitch`, which is the distance between its pixels.
+    """
+    channels = tensor.numel() // math.prod(size)
+    whole = [*size[:-1], size[-1] // stride, (pitch or channels) * stride]
+    strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
+    shape = [*whole[:-1], (pitch or channels) * (stride - 1) + channels]
     return TensorDescriptor(aligned(tensor), shape, strides, [*block])
 
 
@@ -236,7 +256,9 @@ def programs_at_once(problem: Problem, config: triton.Config, room: int) -> int:
 def stores_boxes(problem: Problem, config: triton.Config, room: int) -> bool:
     """Return whether TMA could store an NHWC output. A whole tile must fit beside the stages."""
     blocks = blocks_of(config)
-    if problem.K // problem.groups % blocks.k or not is_persistent(problem, config):
+    overhangs = problem.groups > 1 and problem.K // problem.groups % blocks.k  # into the next group
+    if overhangs or not is_persistent(problem, config):
         return False
-    size = pipeline_bytes(problem, config, room) + 2 * blocks.pixels * blocks.k
+    tiles = 1 + problem.has_residual
+    size = pipeline_bytes(problem, config, room) + tiles * 2 * blocks.pixels * blocks.k
     return size * programs_at_once(problem, config, room) <= room - 1024  # for the barriers

@@ -17,7 +17,7 @@ from triton_conv.bench.runner import Runner
 from triton_conv.bench.suites import SUITES
 from triton_conv.cli import arguments
 from triton_conv.cli.submit.contender import Contender
-from triton_conv.core.activations import check_activation
+from triton_conv.core.activations import activation_name
 from triton_conv.core.files import UsageError, check_destination, write_atomically
 
 TIMED = not INTERPRETED
@@ -100,7 +100,7 @@ def _sum_up(report: results.Results, passes: list[str]) -> int:
 def _check_epilogue(args: argparse.Namespace, gradients: bool) -> bool:
     """Check the epilogue's flags, and return whether they ask for one."""
     with arguments.as_usage_error("--"):
-        check_activation(args.activation)
+        args.activation = activation_name(args.activation)
     if (fused := args.activation is not None or args.residual) and gradients:
         raise UsageError("--activation and --residual do not go with --backward or a gradient")
     return fused

@@ -5,6 +5,7 @@ torch function is used where autograd needs a derivative. `triton_conv.add_activ
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,8 +21,18 @@ def relu(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def leaky_relu(z: tl.tensor) -> tl.tensor:
-    return tl.where(z < 0, z * 0.01, z)
+def relu6(z: tl.tensor) -> tl.tensor:
+    return tl.where(z > 6, 6.0, relu(z))
+
+
+@triton.jit
+def leaky_relu(z: tl.tensor, SLOPE: tl.constexpr = 0.01) -> tl.tensor:
+    return tl.where(z < 0, z * SLOPE, z)
+
+
+@triton.jit
+def hardswish(z: tl.tensor) -> tl.tensor:
+    return z * (relu6(z + 3) * (1 / 6))
 
 
 @triton.jit
@@ -47,32 +58,69 @@ def gelu_tanh(z: tl.tensor) -> tl.tensor:
     return z * sigmoid(1.5957691216057308 * (z + 0.044715 * z * z * z))
 
 
+@triton.jit
+def mish(z: tl.tensor) -> tl.tensor:
+    """Compute z * tanh(log(1 + e)) with e = exp(z). That tanh is n / (n + 2), if n = e * (e + 2)."""
+    e = tl.exp(tl.minimum(z, 20.0))  # from there on the tanh rounds to 1, and n could overflow
+    n = e * (e + 2)
+    return z * (n / (n + 2))
+
+
 class Activation(NamedTuple):
     in_triton: Any
-    in_torch: Callable[[torch.Tensor], torch.Tensor]
+    in_torch: Callable[..., torch.Tensor]
 
 
 ACTIVATIONS = {
     "relu": Activation(relu, F.relu),
+    "relu6": Activation(relu6, F.relu6),
     "leaky_relu": Activation(leaky_relu, F.leaky_relu),
+    "hardswish": Activation(hardswish, F.hardswish),
     "silu": Activation(silu, F.silu),
     "gelu": Activation(gelu, F.gelu),
     "gelu_tanh": Activation(gelu_tanh, functools.partial(F.gelu, approximate="tanh")),
+    "mish": Activation(mish, F.mish),
 }
 BUILT_IN = frozenset(ACTIVATIONS)
+WITH_SLOPE = "leaky_relu:"  # and then the slope. Operators and command lines need a string
+Spelled = str | tuple[str, float] | None  # as the caller gives it
 
 
-def in_triton(name: str | None) -> Any:
-    """Return the function that a kernel's epilogue calls."""
-    return None if name is None else ACTIVATIONS[name].in_triton
+def activation_name(given: Any) -> str | None:
+    """Check an `activation` argument, and return it as a string."""
+    if given is None or (isinstance(given, str) and given in ACTIVATIONS):
+        return given
+    is_pair = isinstance(given, tuple | list) and len(given) == 2 and given[0] == "leaky_relu"
+    if is_pair or (isinstance(given, str) and given.startswith(WITH_SLOPE)):
+        try:
+            slope = float(given[1] if is_pair else given.removeprefix(WITH_SLOPE))
+        except (TypeError, ValueError):
+            slope = math.nan
+        if math.isfinite(slope):
+            return f"{WITH_SLOPE}{slope}"
+    names = ", ".join(ACTIVATIONS)
+    raise ValueError(
+        f'activation must be None or one of {names}, or ("leaky_relu", slope); got {given!r}'
+    )
+
+
+def _function_and_slope(name: str) -> tuple[Activation, tuple[float, ...]]:
+    if name in ACTIVATIONS:
+        return ACTIVATIONS[name], ()
+    return ACTIVATIONS["leaky_relu"], (float(name.removeprefix(WITH_SLOPE)),)
+
+
+def in_triton(name: str | None) -> tuple[Any, tl.constexpr]:
+    """Return the function that a kernel's epilogue calls, and the slope if it takes one."""
+    if name is None:
+        return None, None
+    activation, slope = _function_and_slope(name)
+    return activation.in_triton, tl.constexpr(*slope) if slope else None
 
 
 def activated(z: torch.Tensor, name: str | None) -> torch.Tensor:
     """Apply an activation in torch, as a step of its own, which autograd can differentiate."""
-    return z if name is None else ACTIVATIONS[name].in_torch(z)
-
-
-def check_activation(name: Any) -> None:
-    if name is not None and not (isinstance(name, str) and name in ACTIVATIONS):
-        names = ", ".join(ACTIVATIONS)
-        raise ValueError(f"activation must be None or one of {names}; got {name!r}")
+    if name is None:
+        return z
+    activation, slope = _function_and_slope(name)
+    return activation.in_torch(z, *slope)

@@ -119,6 +119,9 @@ class Problem:
     flipped: bool = False  # the filter's taps are in reverse, as a transposed layer has them
     activation: str | None = None  # the epilogue is not in the key: a tuned config serves with any
     has_residual: bool = False
+    residual_last: bool = False  # it is added after the activation
+    has_norm: bool = False
+    eps: float = 0.0  # of the norm
 
     @property
     def rank(self) -> int:
@@ -258,12 +261,12 @@ def derived(
     kept = "dtype", "precision", "layout", "workspace_bytes", "pass_"
     fields = {name: getattr(problem, name) for name in kept} | changes
     described = describe(input_shape, weight_shape, *geometry, **fields)
-    carried = {name: getattr(problem, name) for name in ("filled", "phases", "activation")}
-    return dataclasses.replace(described, **carried)
+    carried = "filled", "phases", "activation", "has_residual"
+    return dataclasses.replace(described, **{name: getattr(problem, name) for name in carried})
 
 
 def without_epilogue(problem: Problem) -> Problem:
-    return dataclasses.replace(problem, activation=None, has_residual=False)
+    return dataclasses.replace(problem, activation=None, has_residual=False, has_norm=False)
 
 
 def adjoint(problem: Problem) -> Problem:

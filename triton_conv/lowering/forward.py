@@ -43,7 +43,7 @@ def convolve(
     """Write the convolution into `out`. `launch` takes the same arguments, in rank 2 or 3."""
     plain, complete = plain_of(problem)
     if not complete:  # some outputs meet no input, so the rung does not write them
-        if problem.activation or out.is_read_per_output:
+        if problem.activation or out.reads_more_than_bias:
             return with_separate_epilogue(functools.partial(convolve, launch), x, w, out, problem)
         if out.bias is None:
             out.y.zero_()

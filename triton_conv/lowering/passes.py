@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from triton_conv.autotune.rung import Rung
 from triton_conv.core.problem import Problem
-from triton_conv.kernels.common.epilogue import Output
+from triton_conv.kernels.common.args import pixel_pitch
+from triton_conv.kernels.common.epilogue import Norm, Output, lies_like
 from triton_conv.kernels.common.split_k import with_separate_epilogue
 from triton_conv.kernels.tensor_core.wgrad_split import bias_gradient
 from triton_conv.lowering import depth, views
@@ -53,8 +55,9 @@ def from_core_weight(flat: Tensor, shape: Sequence[int]) -> Tensor:
 def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[..., None]:
     """Return a function of the pass's tensors, the result last.
 
-    A forward pass takes (x, w, bias, y). Before y comes the residual, if the problem has one, or
-    else whatever `Rung.prepare` made of the weight. The weight's gradient takes (x, dy, db, dw).
+    A forward pass takes (x, w, bias, y). Before y come the residual and then the norm's four
+    vectors, if the problem has them, or else whatever `Rung.prepare` made of the weight.
+    The weight's gradient takes (x, dy, db, dw).
     """
     if problem.pass_ == "bias_gradient":
         return rung.launch
@@ -63,10 +66,13 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
 
     def forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Tensor) -> None:
         *prepared, y = rest
-        residual = prepared.pop() if problem.has_residual else None
-        if residual is not None and not _lie_alike(residual, y):
-            residual = y.new_empty_strided(y.shape, y.stride()).copy_(residual)
-        out = Output(y, None if bias is None else bias.contiguous(), residual)
+        residual, norm = prepared.pop(0) if problem.has_residual else None, None
+        if residual is not None and not (residual.shape == y.shape and pixel_pitch(residual)):
+            residual = lies_like(residual, y)
+        if problem.has_norm:
+            (mean, variance, scale, shift), prepared = map(_dense, prepared), []
+            norm = Norm(mean, variance, scale, shift, tl.constexpr(problem.eps))
+        out = Output(y, _dense(bias), norm, residual, problem.residual_last)
 
         held = {"prepared": prepared} if prepared else {}
         launch = functools.partial(rung.launch, config=config, **held)
@@ -80,9 +86,8 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
     return forward
 
 
-def _lie_alike(a: Tensor, b: Tensor) -> bool:
-    strides = zip(a.shape, a.stride(), b.stride(), strict=False)
-    return a.shape == b.shape and all(size == 1 or own == other for size, own, other in strides)
+def _dense(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.contiguous()
 
 
 def _on_contiguous(launch: Launch, x: Tensor, w: Tensor, out: Output, problem: Problem) -> None:

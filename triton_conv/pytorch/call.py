@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 import triton_conv
 from triton_conv.autotune import configs
 from triton_conv.autotune.registry import RUNGS
-from triton_conv.core.activations import activated, check_activation
+from triton_conv.core.activations import activated, activation_name
 from triton_conv.core.formats import format_name
 from triton_conv.pytorch.autograd import track
 from triton_conv.pytorch.request import ConvRequest, OperatorOptions, find_plan, operator_options
@@ -41,9 +41,9 @@ def call(
         x, w, bias = map(tensors.resolved, (x, w, bias))
     tracked = needs_gradients(x, w, bias, residual)
     if tracked and request.activation is not None:  # autograd needs the value before it
-        check_activation(request.activation)
+        activation = activation_name(request.activation)
         z = call(request._replace(activation=None), x, w, bias, None, residual)
-        return activated(z, request.activation)
+        return activated(z, activation)
 
     plan = find_plan(request, x, w, bias, out, residual)
     if residual is None and out is None:  # the usual call, in which every microsecond shows
@@ -84,7 +84,8 @@ def _through_operator(
         refuse_gradients(x, w, bias, out, residual)
         tensors.check_shape(out, shape if batched else shape[1:])
 
-    given, activation = given_config(request.kernel, request.config), request.activation
+    given = given_config(request.kernel, request.config)
+    activation = activation_name(request.activation)
     label = "" if given is None else configs.label(given.config)
     options = operator_options(
         geometry, request.transposed, request.kernel, request.precision, label

@@ -15,6 +15,7 @@ from torch.nn import Module
 from torch.nn.modules import module as hooks
 
 from triton_conv.autotune import configs, registry, store
+from triton_conv.core.activations import Spelled
 from triton_conv.core.geometry import joined, nearest_rank
 from triton_conv.core.problem import Refusal, in_pass
 from triton_conv.lowering.passes import core_of
@@ -64,7 +65,7 @@ def explain_call(
     precision: str = "fp32",
     config: triton.Config | None = None,
     out: torch.Tensor | None = None,
-    activation: str | None = None,
+    activation: Spelled = None,
     residual: torch.Tensor | None = None,
     output_padding: int | Sequence[int] | None = None,
     pass_: str = "forward",

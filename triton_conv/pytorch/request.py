@@ -10,7 +10,7 @@ from torch import Tensor
 from triton_conv.autotune import configs, registry
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.select import Choice
-from triton_conv.core.activations import check_activation
+from triton_conv.core.activations import Spelled, activation_name
 from triton_conv.core.geometry import (
     Geometry,
     Padding,
@@ -39,7 +39,7 @@ class ConvRequest(NamedTuple):
     kernel: str = "auto"
     precision: str = "fp32"
     config: triton.Config | None = None
-    activation: str | None = None
+    activation: Spelled = None
     transposed: bool = False
     output_padding: Any = 0
     strict: bool = True  # if not, `auto` takes over where the named rung refuses
@@ -49,7 +49,6 @@ class ConvRequest(NamedTuple):
         """Return the geometry and the result's shape. torch.compile can trace this."""
         check_ranks(input_shape, weight_shape, self.rank)
         registry.check_settings(self.kernel, self.precision)
-        check_activation(self.activation)
         if self.transposed and self.output_padding is None:
             raise TypeError("output_padding takes integers, got None")
         # Under torch.jit.trace sizes are tensors, and the operator's padding must be integers.
@@ -67,7 +66,13 @@ class ConvRequest(NamedTuple):
             layout=tensors.layout_of(x), workspace_bytes=workspace_limit(),
             pass_="transposed" if self.transposed else "forward",
         )  # fmt: skip
-        return dataclasses.replace(problem, activation=self.activation)
+        return dataclasses.replace(problem, activation=activation_name(self.activation))
+
+    def choice(self) -> Choice | None:
+        """Return the config that the caller chose, if any."""
+        if self.label:
+            return Choice(configs.from_label(self.label, RUNGS[self.kernel].space), "argument")
+        return given_config(self.kernel, self.config)
 
 
 class OperatorOptions(NamedTuple):
@@ -131,10 +136,8 @@ def plan_request(
     if residual is not None:
         tensors.check_broadcast(residual, problem.output_shape)
         problem, inputs = dataclasses.replace(problem, has_residual=True), [*inputs, residual]
-    given = given_config(request.kernel, request.config)
-    if request.label:
-        given = Choice(configs.from_label(request.label, RUNGS[request.kernel].space), "argument")
-    return make_plan(target_of(problem, inputs, y, request.kernel, request.strict), given)
+    target = target_of(problem, inputs, y, request.kernel, request.strict)
+    return make_plan(target, request.choice())
 
 
 def find_plan(

@@ -48,12 +48,16 @@ def gradient_metas(dy: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def gradient_plans(
-    layer: PlanTarget, needed: Sequence[bool], channels_last: bool | None = None
-) -> GradientPlans:
-    """Plan the gradients of this forward pass. `channels_last` dictates their layout."""
+    layer: PlanTarget, needed: Sequence[bool], channels_last: bool | None = None,
+    results: tuple[Tensor, Tensor] | None = None,
+) -> GradientPlans:  # fmt: skip
+    """Plan the gradients of this forward pass.
+
+    `channels_last` dictates their layout, or else `results`, which are meta tensors for dx and dw.
+    """
     (x, w, *_), dy, problem, need = layer.inputs, layer.result, layer.problem, Needed(*needed)
     assert x is not None and w is not None
-    dx, dw = gradient_metas(dy, x, w)
+    dx, dw = results or gradient_metas(dy, x, w)
     if channels_last is not None:
         dx, dw = (dense_meta(it.shape, it.dtype, channels_last) for it in (x, w))
     db = dense_meta((problem.K,), dy.dtype, False) if need.bias else None

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import os
+import sys
 import threading
 import traceback
 import types
@@ -71,6 +72,11 @@ def tf32_flags() -> tuple[str, bool]:
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def has_inductor() -> bool:
+    """Return whether torch.compile's default back end has been imported."""
+    return "torch._inductor.compile_fx" in sys.modules
 
 
 def is_exporting() -> bool:

@@ -34,7 +34,7 @@ class PlanTarget(NamedTuple):
     """What a plan is made for. Its tensors are meta tensors."""
 
     problem: Problem
-    # fprop: x, w and the bias; then the residual, or else what `Rung.prepare` made of the weight.
+    # fprop: x, w, the bias, and then the further tensors that `whole_call` lists.
     # wgrad: x, dy and the bias's gradient. The bias's gradient alone: dy.
     inputs: Tensors
     result: Tensor
@@ -113,7 +113,7 @@ class Plan:
 
     def _without_prepared(self, inputs: Tensors) -> Tensors:
         """Drop what `prepare` holds, which suits only its own rung, config and chunks."""
-        return inputs if self.problem.has_residual else inputs[:3]
+        return inputs if self.problem.has_residual or self.problem.has_norm else inputs[:3]
 
     def run(self, *inputs: Tensor | None, out: Tensor | None = None) -> Tensor:
         """Run the plan on tensors like its target's. None of them may be a lazily negated view."""
@@ -227,6 +227,10 @@ def heard_by(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+def is_heard() -> bool:
+    return _listener.get() is not None
+
+
 def make_plan(target: PlanTarget, given: Choice | None = None, rung: Rung | None = None) -> Plan:
     """Choose a rung and a config, and record them. `rung` settles what "auto" stands for."""
     core, gpu = core_of(target.problem), target.gpu
@@ -264,6 +268,7 @@ def dense_target(problem: Problem, gpu: Gpu | None, bias: bool = False) -> PlanT
     biases = like((problem.K,), channels_last=False)
     y = like(problem.output_shape, channels_last=last and problem.rank > 1)  # as in torch
     inputs, result = [x, w, biases if bias else None, *[y] * problem.has_residual], y
+    inputs += [biases] * 4 * problem.has_norm
     if problem.pass_ == "weight_gradient":
         inputs, result = [x, y, biases if bias else None], w
     elif problem.pass_ == "bias_gradient":

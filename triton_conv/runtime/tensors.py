@@ -10,6 +10,7 @@ import torch
 from triton_conv.autotune.gpus import INTERPRETED
 from triton_conv.core.formats import DTYPE_NAMES
 from triton_conv.core.problem import Layout
+from triton_conv.kernels.common.args import pixel_pitch
 from triton_conv.runtime.internals import is_lazy_zeros, suggest_memory_format
 
 
@@ -71,7 +72,8 @@ def resolved(tensor: Any) -> Any:
 def layout_of(tensor: torch.Tensor) -> Layout:
     if tensor.is_contiguous():
         return "nchw"
-    return "channels_last" if tensor.movedim(1, -1).is_contiguous() else "strided"
+    is_nhwc = tensor.movedim(1, -1).is_contiguous() or pixel_pitch(tensor)
+    return "channels_last" if is_nhwc else "strided"
 
 
 def fits_both_layouts(tensor: torch.Tensor) -> bool:

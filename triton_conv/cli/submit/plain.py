@@ -73,8 +73,8 @@ def index_type(x: torch.Tensor, y: torch.Tensor, problem: Problem) -> tl.dtype:
     return tl.int32  # every offset of the leaderboard's shapes fits
 
 
-def in_triton(name: None) -> None:
-    return None  # the task has no activation
+def in_triton(name: None) -> tuple[None, None]:
+    return None, None  # the task has no activation
 
 
 def input_channels(count: int, problem: Problem) -> int:

@@ -1,0 +1,134 @@
+"""The first passes: each convolution becomes a node of our own, and so does its backward pass.
+
+Such a node's target is one of the functions below. They stand for their lowerings in inductor.py,
+and are never called. A node has keywords alone, so that a later pass can set one by its name.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from triton_conv.autotune import gpus
+from triton_conv.core.geometry import nearest_rank
+from triton_conv.core.problem import PASSES, in_pass
+from triton_conv.lowering.passes import core_of
+from triton_conv.pytorch.request import ConvRequest, OperatorOptions, operator_options
+from triton_conv.runtime import dispatch, tensors
+
+aten = torch.ops.aten
+UNKNOWN_SIZE = 1024  # stands for a size that depends on data
+
+
+def forward(**keywords: Any) -> Tensor:
+    """x, w, options, and the fields of the epilogue: see `STEPS` in fusion.py."""
+    raise NotImplementedError
+
+
+def backward(**keywords: Any) -> tuple[Tensor, ...]:
+    """dy, x, w, needed and options."""
+    raise NotImplementedError
+
+
+def cat_channels(**keywords: Any) -> Tensor:
+    """The `parts`, side by side."""
+    raise NotImplementedError
+
+
+def value_of(node: Any) -> Any:
+    """Return the fake tensor or the symbol that the node computes."""
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def hint(size: Any) -> int:
+    """Return what a size is in the call that is being compiled, without making it a constant."""
+    found = size if isinstance(size, int) else size.node.hint
+    return UNKNOWN_SIZE if found is None else int(found)
+
+
+def name_of(node: Node) -> str:
+    """Return the path of the innermost module that made this node, such as "layer1.0.conv1"."""
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path, _ = [("", None), *modules.values()][-1]
+    return ".".join(re.findall(r"\w+", re.sub(r"^\w\['\w+'\]|\b_modules\b", "", path)))
+
+
+def replace(node: Node, target: Any, **keywords: Any) -> None:
+    node.target, node.args, node.kwargs = target, (), keywords
+
+
+def constants(value: Any) -> Any:
+    """Return options with each symbol fixed at its value, since kernels are compiled for them."""
+    if isinstance(value, list | tuple):
+        return [constants(it) for it in value]
+    return int(value_of(value)) if isinstance(value, Node) else value
+
+
+def options_for(
+    operands: Sequence[Any], given: Sequence[Any], precision: str, passes: Sequence[str]
+) -> OperatorOptions | None:
+    """Return the options of a call of torch's operator, or None if it must stay with torch.
+
+    That is so if no kernel can run one of these passes. If the call is wrong, torch will say why.
+    """
+    x, w, bias = map(value_of, operands)
+    if tensors.why_not_here(x) or x.is_meta:
+        return None
+    stride, padding, dilation, transposed, output_padding, groups = constants(given)
+    request = ConvRequest(
+        nearest_rank(w.shape), stride, padding, dilation, groups, "auto", precision,
+        transposed=transposed, output_padding=output_padding,
+    )  # fmt: skip
+    try:
+        tensors.check_operands(input=x, weight=w, bias=bias)
+        like = tensors.dense_meta([*map(hint, x.shape)], x.dtype, True)
+        problem = request.problem(like, tuple(map(int, w.shape)))
+        tensors.check_bias(bias, problem.K)
+        for name in passes:
+            core = core_of(in_pass(problem, name))
+            dispatch.choose_rung(core, gpus.gpu_of(x.device), "auto", False, lambda _: 1)
+    except (TypeError, ValueError):
+        return None
+    return operator_options(problem.geometry, transposed, "auto", precision)
+
+
+def take_convolutions(graph: Graph, precision: str) -> None:
+    """Take torch's convolutions, and this package's own calls."""
+    ours = torch.ops.triton_conv
+    for node in graph.nodes:
+        if node.target is aten.convolution.default:
+            x, w, bias, *given = node.args
+            if options := options_for((x, w, bias), given, precision, PASSES[:1]):
+                replace(node, forward, x=x, w=w, bias=bias, options=[*options])
+        elif node.target is ours.convolution.default:
+            x, w, bias, *given = node.args
+            replace(node, forward, x=x, w=w, bias=bias, options=constants(given))
+        elif node.target is ours.fused_convolution.default:
+            x, w, bias, residual, activation, *given = node.args
+            epilogue = {"bias": bias, "residual": residual, "activation": activation}
+            replace(node, forward, x=x, w=w, **epilogue, options=constants(given))
+
+
+def take_gradients(graph: Graph, precision: str) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+        dy, x, w, _, *given, needed = node.args
+        passes = [name for name, wanted in zip(PASSES[1:], needed, strict=False) if wanted]
+        if options := options_for((x, w, None), given, precision, passes):
+            replace(node, backward, dy=dy, x=x, w=w, needed=needed, options=[*options])
+
+
+def write_into_cats(graph: Graph) -> None:
+    """Let a layer whose result is only joined to other channels write straight into its place."""
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        (parts, axis, *_), result = (*node.args, 0), value_of(node)
+        kinds = {(value_of(it).dim(), value_of(it).dtype) for it in parts}
+        if (
+            any(it.target is forward and len(it.users) == 1 for it in parts)
+            and axis % result.dim() == 1
+            and len(kinds) == 1
+            and len({*parts}) == len(parts)
+        ):
+            replace(node, cat_channels, parts=parts)
