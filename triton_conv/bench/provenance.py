@@ -43,6 +43,7 @@ def name_of_plan(plan: Plan) -> str:
         label = configs.label(plan.config)
     has_bias = any(it is not None for it in plan.target.inputs[2:3])
     epilogue = ["bias"] * has_bias + ["residual"] * problem.has_residual
+    epilogue += ["last"] * problem.residual_last + [f"norm={problem.eps}"] * problem.has_norm
     return "; ".join([problem.key, kernel, label, " ".join(epilogue), problem.activation or ""])
 
 
@@ -52,6 +53,8 @@ def digest_of_plan(name: str, gpu: Gpu | None) -> str | None:
     problem = dataclasses.replace(
         from_key(key), workspace_bytes=workspace_limit(),
         has_residual="residual" in epilogue, activation=activation or None,
+        residual_last="last" in epilogue, has_norm="norm" in epilogue,
+        eps=float(epilogue.partition("norm=")[2] or 0),
     )  # fmt: skip
     try:
         config = configs.from_label(label, rung_for_pass(kernel, problem).space) if label else None

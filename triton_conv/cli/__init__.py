@@ -27,7 +27,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        args = _parser().parse_args(argv)
+        args = make_parser().parse_args(argv)
         _check_links()
         _choose_interpreter(args.command)
         with _ending_tidily():
@@ -72,7 +72,7 @@ def _choose_interpreter(command: str) -> None:
         os.environ["TRITON_INTERPRET"] = "1"
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="triton-conv", description=triton_conv.__doc__)
     parser.add_argument("--version", action="version", version=triton_conv.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -98,6 +98,7 @@ def _bench_flags(bench: argparse.ArgumentParser) -> None:
     add("--kernel", default="all", metavar="NAME[,NAME]", help="rungs, auto, all (default) or none")
     add("--file", type=Path, action="append", default=[], help="your file, to time beside them")
     add("--baseline", metavar="NAME[,NAME]", help="baselines, all or none; see --list")
+    add("--model", metavar="NAME[:BATCH][:train]", help="whole models: timm's, or unet3d")
     add("--autotune", action="store_true", help="search configs with triton.autotune first")
     add("--cuda-graph", action="store_true", help="time replays of a CUDA graph")
     add("--json", type=Path, metavar="FILE", help="keep the figures, with GPU and versions")

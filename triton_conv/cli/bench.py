@@ -15,7 +15,7 @@ from triton_conv.bench.case import Case
 from triton_conv.bench.data import KINDS
 from triton_conv.bench.runner import Runner
 from triton_conv.bench.suites import SUITES
-from triton_conv.cli import arguments
+from triton_conv.cli import arguments, bench_model
 from triton_conv.cli.submit.contender import Contender
 from triton_conv.core.activations import activation_name
 from triton_conv.core.files import UsageError, check_destination, write_atomically
@@ -28,6 +28,8 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print(_listing())
         return 0
+    if args.model is not None:
+        return bench_model.run(args)
     workloads = arguments.workloads(args)
     problems = [it.problem for it in workloads]
     known = {name: name for name in registry.RUNGS}

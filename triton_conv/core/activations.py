@@ -60,7 +60,7 @@ def gelu_tanh(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mish(z: tl.tensor) -> tl.tensor:
-    """Compute z * tanh(log(1 + e)) with e = exp(z). That tanh is n / (n + 2), if n = e * (e + 2)."""
+    """Compute z * tanh(log(1 + exp(z))), with one `exp`: that tanh is n / (n + 2)."""
     e = tl.exp(tl.minimum(z, 20.0))  # from there on the tanh rounds to 1, and n could overflow
     n = e * (e + 2)
     return z * (n / (n + 2))

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import threading
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
@@ -12,14 +12,15 @@ import triton
 from tabulate import tabulate
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules import module as hooks
 
 from triton_conv.autotune import configs, registry, store
 from triton_conv.core.activations import Spelled
 from triton_conv.core.geometry import joined, nearest_rank
 from triton_conv.core.problem import Refusal, in_pass
+from triton_conv.kernels.common.epilogue import Norm
 from triton_conv.lowering.passes import core_of
 from triton_conv.pytorch import enabled
+from triton_conv.pytorch.compiler import sites
 from triton_conv.pytorch.request import ConvRequest, plan_request
 from triton_conv.pytorch.warm_up import unchanged
 from triton_conv.runtime import dispatch, internals, tensors
@@ -138,6 +139,8 @@ class Row(NamedTuple):
     kernel: str  # a rung's name, or "torch"
     config: str
     reason: str
+    fused: str = ""  # the steps of its epilogue
+    unfused: str = ""  # under `compile`: the next elementwise step, and why it is not among them
 
 
 class Survey(list[Row]):
@@ -148,8 +151,9 @@ class Survey(list[Row]):
     def __str__(self) -> str:
         ours = sum(row.kernel != "torch" for row in self)
         summary = f"{ours} of {len(self)} convolutions run on triton_conv's kernels."
-        table = f"{tabulate(self, Row._fields, disable_numparse=True)}\n\n" if self else ""
-        return table + summary
+        columns = {name: [getattr(row, name) for row in self] for name in Row._fields}
+        columns = {name: cells for name, cells in columns.items() if any(cells)}
+        return (f"{tabulate(columns, 'keys', disable_numparse=True)}\n\n" if self else "") + summary
 
 
 def _row(layer: str, plan: Plan) -> Row:
@@ -159,30 +163,50 @@ def _row(layer: str, plan: Plan) -> Row:
     return Row(layer, plan.problem.key, plan.rung.name, configs.label(plan.config), reason)
 
 
+def _steps_of(plan: Plan) -> str:
+    """Return the steps of a forward pass's epilogue, in order."""
+    problem, (_, _, bias, *further) = plan.problem, plan.target.inputs
+    norm = zip(Norm._fields, further[-4:] if problem.has_norm else (), strict=False)
+    steps = ["bias"] * (bias is not None) + [name for name, it in norm if it is not None]
+    last = [*["residual"] * problem.has_residual, *filter(None, [problem.activation])]
+    steps += reversed(last) if problem.residual_last else last
+    return ", ".join(steps).replace("mean, variance, scale, shift", "norm")
+
+
+def _callers() -> Iterator[Any]:
+    """Yield the objects whose methods are running, the innermost first.
+
+    Hooks would tell of the modules too, but torch.compile would compile the model again for them.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self")
+
+
 def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
     """Run the model once, with random values in place of what these kernels would compute."""
-    owner, thread = getattr(model, "__self__", model), threading.get_ident()
+    owner = getattr(model, "__self__", model)
     names = {it: name for name, it in owner.named_modules()} if isinstance(owner, Module) else {}
-    rows, running, trains = Survey(), [""], torch.is_grad_enabled()
+    rows, trains = Survey(), torch.is_grad_enabled()
     rows.gradients = Survey()
 
-    def enter(module: Module, *_: Any) -> None:
-        if threading.get_ident() == thread:
-            # A module with no name of its own, such as one made on the fly, takes its caller's.
-            running.append(
-                names.get(module) or (running[-1] if names else "") or type(module).__name__
-            )
-
-    def leave(*_: Any) -> None:
-        if threading.get_ident() == thread:
-            running.pop()
+    def layer_name(within: str = "") -> str:
+        # A module with no name of its own, such as one made on the fly, takes its caller's.
+        running = [it for it in _callers() if isinstance(it, Module)]
+        path = next((names[it] for it in running if it in names), "").split(".")
+        name = ".".join(it for it in (*path, within) if it and it != internals.COMPILED_MODULE)
+        return name or next((type(it).__name__ for it in running), "")
 
     def note_ours(plan: Plan, inputs: Tensors, result: Tensor) -> bool:
-        rows.append(_row(running[-1], plan))
-        if trains and plan.core.pass_ == "forward":
+        site = next((it for it in _callers() if isinstance(it, sites.Forward)), None)
+        row = _row(layer_name(site.layer if site else ""), plan)
+        is_forward = plan.core.pass_ == "forward"
+        fused, unfused = _steps_of(plan) if is_forward else "", site.unfused if site else ""
+        rows.append(row._replace(fused=fused, unfused=unfused))
+        if trains and is_forward:
             with contextlib.suppress(Refusal):  # a gradient may not fit the workspace
                 found = gradient_plans(plan.target, needed_by(inputs), plan.channels_last)
-                rows.gradients += [_row(running[-1], it) for it in (found.dgrad, found.wgrad) if it]
+                rows.gradients += [_row(row.layer, it) for it in (found.dgrad, found.wgrad) if it]
         result.normal_()
         return False
 
@@ -190,16 +214,12 @@ def survey(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Survey:
         found = enabled.plan_or_reason(enabled.settings_here(), x, w, bias, options[:6])
         if isinstance(found, str):
             shapes = f"{joined(x.shape)} * {joined(w.shape)}"
-            rows.append(Row(running[-1], shapes, "torch", "", found))
+            rows.append(Row(layer_name(), shapes, "torch", "", found))
 
-    with contextlib.ExitStack() as stack:
-        for context in (
-            torch.compiler.set_stance("force_eager"), unchanged(model),
-            hooks.register_module_forward_pre_hook(enter),
-            hooks.register_module_forward_hook(leave, always_call=True),
-            heard_by(note_ours), _TorchConvolutions(note_torchs),
-        ):  # fmt: skip
-            stack.enter_context(context)
+    with (
+        internals.without_cuda_graphs(), unchanged(model),
+        heard_by(note_ours), _TorchConvolutions(note_torchs),
+    ):  # fmt: skip
         model(*args, **kwargs)
     return rows
 
@@ -210,6 +230,11 @@ class _TorchConvolutions(internals.PlainTensorMode):
     def __init__(self, note: Callable[..., None]) -> None:
         super().__init__()
         self._note = note
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let compiled code run as it does with no mode. Otherwise torch would run it eagerly."""
+        return True
 
     def run(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         if func in internals.ATEN_CONVOLUTIONS:

@@ -45,6 +45,7 @@ __all__ = [
 Tensor = torch.Tensor
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 KERNEL_TYPES = (triton.JITFunction, InterpretedFunction)  # what `triton.jit` makes
+COMPILED_MODULE = "_orig_mod"  # the attribute under which torch.compile's wrapper holds a module
 KNOBS = triton.knobs.runtime
 ARGUMENTS_TO_HOST = "_init_args_hst"  # the method of `GridExecutor` that sees a launch's tensors
 # Functions of `interpreter_module`.
@@ -77,6 +78,18 @@ def in_forward_mode() -> bool:
 def has_inductor() -> bool:
     """Return whether torch.compile's default back end has been imported."""
     return "torch._inductor.compile_fx" in sys.modules
+
+
+@contextlib.contextmanager
+def without_cuda_graphs() -> Iterator[None]:
+    """Make mode="reduce-overhead" run its Python code, and neither record nor replay a graph."""
+
+    def run(manager: Any, inputs: Any, function: Any) -> Any:
+        return manager.ids_to_funcs[function].model(inputs)
+
+    target = "torch._inductor.cudagraph_trees.CUDAGraphTreeManager._run"
+    with mock.patch(target, run) if has_inductor() else contextlib.nullcontext():
+        yield
 
 
 def is_exporting() -> bool:

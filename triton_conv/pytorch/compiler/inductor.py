@@ -4,12 +4,11 @@ Every private name of Inductor that the package uses is here. Importing this fil
 lowerings. They apply only to this package's operators, so other models compile as before.
 """
 
-import contextlib
+import collections
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._inductor import config, cudagraph_trees, ir, lowering
@@ -20,6 +19,7 @@ from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from triton_conv.core.accuracy import LONG_FILTER
 from triton_conv.pytorch.compiler import layers, sites
@@ -61,17 +61,6 @@ def reset() -> None:
     cudagraph_trees.reset_cudagraph_trees()
 
 
-@contextlib.contextmanager
-def without_cuda_graphs() -> Iterator[None]:
-    """Make mode="reduce-overhead" run its Python code, and neither record nor replay a graph."""
-
-    def run(manager: Any, inputs: Any, function: Any) -> Any:
-        return manager.ids_to_funcs[function].model(inputs)
-
-    with mock.patch.object(cudagraph_trees.CUDAGraphTreeManager, "_run", run):
-        yield
-
-
 # Layouts.
 
 
@@ -105,9 +94,11 @@ def vector(tensor: Any) -> Any:
     return operand(lowering.view(tensor, [tensor.get_numel()]), last=False)
 
 
-def result_layout(node: Node, value: torch.Tensor, last: bool) -> ir.FixedLayout:
+def result_layout(node: Node, last: bool) -> ir.FixedLayout:
     """Return channels-last, or else torch's own strides. A result that leaves has those anyway."""
-    size, strides = map(ir.convert_shape_to_inductor, (value.shape, value.stride()))
+    value = value_of(node)
+    strides = V.graph.user_visible_output_strides.get(node) or value.stride()
+    size, strides = map(ir.convert_shape_to_inductor, (value.shape, strides))
     if last and not any(it.op == "output" for it in node.users):
         strides = channels_last(size)
     return ir.FixedLayout(value.device, value.dtype, size, strides)
@@ -120,37 +111,45 @@ def gains_from_channels_last(weight_size: Sequence[Any], x: Any = None) -> bool:
     return math.prod(filter_size) <= LONG_FILTER and not follows_input
 
 
-def save_channels_last(graph: Any) -> None:
-    """Keep what the backward pass gets channels-last too, where it is read or made by a layer.
+def may_choose_layouts(graph: Any) -> bool:
+    """Return whether tensors may lie otherwise than torch's do. The first call settles that.
+
+    Autograd compiles the backward pass for the strides that the forward pass's saved tensors had in
+    the first call, unless those are torch's own. So no stride of theirs may change with the size.
+    """
+    if not hasattr(graph, "chooses_layouts"):
+        outputs = graph.module.graph.output_node().all_input_nodes
+        tensors = [it for it in outputs if isinstance(value_of(it), torch.Tensor)]
+        trains = not (graph.is_inference or graph.is_backward)
+        strides = [it for node in tensors for it in value_of(node).stride()]
+        graph.chooses_layouts = not trains or all(map(is_concrete_int, strides))
+        if trains and graph.chooses_layouts:
+            save_channels_last(graph, tensors)
+    return graph.chooses_layouts
+
+
+def save_channels_last(graph: Any, outputs: Sequence[Node]) -> None:
+    """Keep what the backward pass gets channels-last too, where a layer reads it or leads to it.
 
     Inductor gives each such tensor the strides of its fake value, and would copy it to do so.
     """
-    if graph.is_inference or graph.is_backward or hasattr(graph, "saves_channels_last"):
-        return
-    graph.saves_channels_last = True
-    near, nodes = set[Node](), graph.module.graph.nodes
-    for node in nodes:
-        if node.target in LAYERS and math.prod(value_of(weight_of(node)).shape[2:]) <= LONG_FILTER:
-            near |= {node, node.kwargs.get("x") or node.args[0]}
+    near = set[Node]()
+    for node in graph.module.graph.nodes:
+        if node.target in LAYERS:
+            x, w, *_ = node.args or (node.kwargs["x"], node.kwargs["w"])
+            near |= {node, x} if math.prod(value_of(w).shape[2:]) <= LONG_FILTER else set()
         keeps_layout = node.target in (operator.getitem, aten.cat.default, layers.cat_channels)
         keeps_layout |= is_pointwise(node) or "pool" in str(node.target)
         if keeps_layout and near.intersection(node.all_input_nodes):
             near.add(node)
-    outputs = graph.module.graph.output_node().all_input_nodes
-    saved = {it: value_of(it) for it in outputs if isinstance(value_of(it), torch.Tensor)}
-    storages = [it.untyped_storage()._cdata for it in saved.values()]
-    for (node, value), storage in zip(saved.items(), storages, strict=True):
-        is_free = node not in graph.user_visible_output_strides and storages.count(storage) == 1
-        is_free &= not any("strided" in str(it.target) for it in node.users)
-        if node in near and is_free and value.dim() > 2 and not value._is_view():
+    memories = collections.Counter(value_of(it).untyped_storage()._cdata for it in outputs)
+    for node in near.intersection(outputs).difference(graph.user_visible_output_strides):
+        value = value_of(node)
+        is_alone = memories[value.untyped_storage()._cdata] == 1 and not value._is_view()
+        if is_alone and value.dim() > 2 and not any("strided" in it.name for it in node.users):
             with V.fake_mode:
-                moved = value.movedim(1, -1)
-                strides = moved.new_empty(moved.shape).movedim(-1, 1).stride()
-                node.meta["val"] = value.new_empty_strided(value.shape, strides)
-
-
-def weight_of(node: Node) -> Any:
-    return node.kwargs.get("w") or node.args[1]
+                moved = value.new_empty(value.movedim(1, -1).shape).movedim(-1, 1)
+                node.meta["val"] = value.new_empty_strided(value.shape, moved.stride())
 
 
 # The generated code.
@@ -159,7 +158,9 @@ def weight_of(node: Node) -> Any:
 class SiteCall:
     """A line of the generated code that calls a site, which the top of that code defines."""
 
-    def describe(self: Any, site: str, operands: Sequence[Any], *results: Any, **fields: Any) -> None:
+    def describe(
+        self: Any, site: str, operands: Sequence[Any], *results: Any, **fields: Any
+    ) -> None:
         self.site, self.operands, self.results, self.fields = site, operands, results, fields
         self.fields["layer"] = layers.name_of(V.graph.current_node)
         self.python_kernel_name = f"{self.get_name()}_site"
@@ -213,15 +214,13 @@ def lower_forward(
     activation: str | None = None, residual_last: bool = False, eps: float = 0.0,
     unfused: str = "", **norm: Any,
 ) -> ir.TensorBox:  # fmt: skip
-    save_channels_last(V.graph)
-    node, size = V.graph.current_node, w.get_size()
-    x = operand(x, gains_from_channels_last(size))
-    operands = [x, operand(w, gains_from_channels_last(size)), bias and vector(bias)]
-    if residual:
-        is_whole = len(residual.get_size()) == len(size)
-        operands += [operand(residual, is_whole and gains_from_channels_last(size, x))]
+    node, size, chooses = V.graph.current_node, w.get_size(), may_choose_layouts(V.graph)
+    last = gains_from_channels_last(size) if chooses else value_of(node).stride(1) == 1
+    operands = [x := operand(x, last), operand(w, last), bias and vector(bias)]
+    if residual:  # the operator's may broadcast
+        operands += [operand(residual, last and len(residual.get_size()) == len(size))]
     operands += [norm.get(name) and vector(norm[name]) for name in NORM if norm]
-    layout = result_layout(node, value_of(node), gains_from_channels_last(size, x))
+    layout = result_layout(node, chooses and gains_from_channels_last(size, x))
     call = ForwardCall(layout, [it for it in operands if it])
     epilogue = {"activation": activation, "has_residual": bool(residual), "has_norm": bool(norm)}
     epilogue |= {"residual_last": residual_last, "eps": eps}
@@ -247,7 +246,7 @@ def lower_backward(
     layouts = [ir.FixedLayout(device, dtype, [*it]) for it in sizes]
     for user in node.users:  # the weight's gradient lies as the optimizer expects it
         index, last = user.args[1], gains_from_channels_last(weight_size, dy)
-        layouts[index] = result_layout(user, value_of(user), last and index == 0)
+        layouts[index] = result_layout(user, last and index == 0)
 
     call = BackwardCall(ir.MultiOutputLayout(device=device), [it for it in operands if it])
     options = [*OperatorOptions(*plain_options(options))._replace(config="", strict=False)]
@@ -266,22 +265,20 @@ def lower_backward(
 def lower_cat(parts: Sequence[Any]) -> ir.TensorBox:
     """Allocate the whole, and make each part's memory a slice of it."""
     node = V.graph.current_node
-    layout = result_layout(node, value_of(node), parts_are_channels_last(parts))
+    layout = result_layout(node, any(is_placed(it) and it.get_stride()[1] == 1 for it in parts))
     whole = ir.StorageBox(cat := ir.ConcatKernel(name=None, layout=layout, inputs=[]))
     start, written = 0, []
     for part, made_by in zip(parts, node.kwargs["parts"], strict=True):
         if made_by.target is layers.forward and len(made_by.users) == 1:
             part.data.data.layout = ir.FlexibleLayout(layout.device, layout.dtype, part.get_size())
         end = start + part.get_size()[1]
-        written.append(cat.realize_into(part, ir.SliceView.create(whole, 1, start, end, clamp=False)))
+        written.append(
+            cat.realize_into(part, ir.SliceView.create(whole, 1, start, end, clamp=False))
+        )
         start = end
     cat.name, cat.inputs = V.graph.register_buffer(cat), cat.unwrap_storage(written)
     V.graph.register_operation(cat)
     return ir.TensorBox(whole)
-
-
-def parts_are_channels_last(parts: Sequence[Any]) -> bool:
-    return any(is_placed(it) and it.get_stride()[1] == 1 for it in parts)
 
 
 # This package's operators, as a converted model has them under plain torch.compile.

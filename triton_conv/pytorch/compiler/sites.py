@@ -86,7 +86,9 @@ class Site:
 
     def target(self, problem: Problem, inputs: Tensors, result: Tensor) -> PlanTarget:
         device, it = torch.device(self.device), self.given
-        return PlanTarget(problem, inputs, result, device, gpus.gpu_of(device), it.kernel, it.strict)
+        return PlanTarget(
+            problem, inputs, result, device, gpus.gpu_of(device), it.kernel, it.strict
+        )
 
 
 @dataclasses.dataclass(eq=False)
@@ -117,9 +119,7 @@ class Backward(Site):
 
     needed: Sequence[bool]
 
-    def __call__(
-        self, dy: Tensor, x: Tensor | None, w: Tensor | None, *layouts: Any
-    ) -> Gradients:
+    def __call__(self, dy: Tensor, x: Tensor | None, w: Tensor | None, *layouts: Any) -> Gradients:
         """`layouts` are the shape and the strides of the input's gradient, and of the weight's."""
         found = plans.get(self) or self.find((dy, x, w), *layouts)
         return run_gradients(found, dy, x, w, self.given.transposed, Needed(*self.needed).bias)

@@ -1,0 +1,141 @@
+"""One way of running one whole model. Each such trial has a process to itself."""
+
+import functools
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+import triton_conv
+from triton_conv.bench import networks, provenance, timing
+from triton_conv.bench.case import channels_last
+from triton_conv.bench.flags import Flags
+
+TIMED_CALLS = 15  # of one round
+MOST_SECONDS = 0.2  # of those calls
+FROZEN: Any = {"max_autotune": True, "coordinate_descent_tuning": True, "freezing": True}
+CONTENDERS: dict[str, Callable[[Module], Any]] = {
+    "eager": lambda model: model,
+    "torch_compile": torch.compile,
+    "max_autotune": functools.partial(torch.compile, options=FROZEN),
+    "convert": lambda model: torch.compile(triton_conv.convert(model, precision="torch")),
+    "triton_conv": lambda model: triton_conv.compile(model),
+}
+
+
+class Workload(NamedTuple):
+    name: str
+    batch: int  # 0 for the model's usual one
+    trains: bool
+    dtype: torch.dtype
+    channels_last: bool
+    tf32: bool
+
+    def step(self, model: Any, x: Tensor) -> Callable[[], list[Tensor]]:
+        """Return one call. In training, 16 bits mean autocast, and it gives the gradients."""
+        is_mixed, parameters = self.dtype != torch.float32, [*model.parameters()]
+
+        def infer() -> list[Tensor]:
+            with torch.no_grad():
+                return [model(x)]
+
+        def train() -> list[Tensor]:
+            with torch.autocast(x.device.type, self.dtype, is_mixed, cache_enabled=False):
+                y = model(x)
+            with torch.autograd.set_multithreading_enabled(False):
+                return [*torch.autograd.grad(y.float().square().mean(), parameters)]
+
+        return train if self.trains else infer
+
+
+def flattened(results: list[Tensor]) -> Tensor:
+    return torch.cat([it.float().flatten() for it in results]).cpu()
+
+
+def save_model(work: Workload, path: Path, device: str) -> tuple[int, ...]:
+    """Save the model, its input, and its result in full fp32. Return the input's shape."""
+    model, x = networks.build(work.name, work.batch, device)
+    if not work.trains:  # rounding the weights is no contender's error
+        model, x = model.to(work.dtype).float(), x.to(work.dtype).float()
+    step = work._replace(dtype=torch.float32).step(model.train(work.trains), x)
+    exact = flattened(Flags().run(step))
+    torch.save((model.cpu(), x.cpu(), exact), path)
+    return tuple(x.shape)
+
+
+class Trial:
+    def __init__(self, work: Workload, contender: str, path: Path, device: str) -> None:
+        model, x, self.exact = torch.load(path, weights_only=False)
+        dtype = torch.float32 if work.trains else work.dtype
+        model, x = model.to(device, dtype), x.to(device, dtype)
+        if work.channels_last:
+            x = channels_last(x)
+            model.to(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
+        self.step = work.step(CONTENDERS[contender](model), x)
+        self.flags = functools.partial(Flags, tf32=work.tf32, own_thread=False)
+
+    def first_call(self) -> float:
+        """Return its seconds.
+
+        Other trials share the GPU now, so cuDNN must not search yet. Nor may it keep the plans that
+        it picks instead. It keeps those of its deterministic mode apart.
+        """
+
+        def call() -> None:
+            torch.backends.cudnn.deterministic = True
+            flattened(self.step())
+
+        start = time.monotonic()
+        self.flags().run(call)
+        torch.cuda.empty_cache()
+        return time.monotonic() - start
+
+    def error(self, results: list[Tensor]) -> float:
+        return float((flattened(results) - self.exact).double().norm() / self.exact.double().norm())
+
+    def settle(self) -> dict[str, float]:
+        """Let cuDNN search, and record the CUDA graph. Return the error and the peak of memory."""
+        run = self.flags(benchmark=True).run
+        run(self.step)
+        torch.cuda.reset_peak_memory_stats()
+        results = run(self.step)
+        found = {"peak_bytes": torch.cuda.max_memory_allocated(), "error": self.error(results)}
+        self.replay = run(lambda: timing.as_graph_replay(self.step))
+        return found | {"graph_error": self.error(self.replay())}
+
+    def round(self) -> dict[str, float]:
+        def median_ms(call: Callable[[], object]) -> float:
+            calls = min(max(int(1e3 * MOST_SECONDS / timing.time_once(call)), 3), TIMED_CALLS)
+            return statistics.median(timing.time_once(call) for _ in range(calls))
+
+        run = self.flags(benchmark=True).run
+        return {"ms": run(lambda: median_ms(self.step)), "graph_ms": median_ms(self.replay)}
+
+    def free_memory(self) -> None:
+        del self.replay
+        torch.cuda.empty_cache()
+
+    def plans(self) -> provenance.Digests:
+        return provenance.digests_of_this_process()
+
+
+_trials: list[Trial] = []  # this process's
+
+
+def begin(work: Workload, contender: str, folder: Path, threads: int) -> float:
+    """Make this process's trial, and its first call. With empty caches, that compiles all."""
+    os.environ["TRITON_CACHE_DIR"] = str(folder / contender / "triton")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / contender / "inductor")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(threads)
+    _trials.append(Trial(work, contender, folder / "model.pt", "cuda"))
+    return _trials[0].first_call()
+
+
+def ask(method: str) -> Any:
+    return getattr(_trials[0], method)()
