@@ -39,13 +39,12 @@ def test_imports_run_one_way():
     assert count > 100 and upward == []
 
 
-def test_private_names_of_torch_and_triton_stand_in_one_file():
+def test_private_names_of_torch_and_triton_stand_in_one_file_and_the_compiler():
     private = re.compile(
         r"\b(torch|triton|tl|forward_ad)(\.\w+)*\._[A-Za-z]|triton\.(backends|runtime)\b|\.warmup\("
     )
-    assert [path.name for path, _ in SOURCES if private.search(path.read_text())] == [
-        "internals.py"
-    ]
+    found = [path for path, _ in SOURCES if private.search(path.read_text())]
+    assert [it.name for it in found if it.parent.name != "compiler"] == ["internals.py"]
 
 
 def test_the_package_holds_its_public_face_and_folders():

@@ -45,6 +45,7 @@ class Output(NamedTuple):
     norm: Norm | None = None
     residual: torch.Tensor | None = None  # of y's shape
     residual_last: bool = False
+    moments: Any = None  # the `Moments` of y, if they are wanted. A rung need not give them
 
     @property
     def reads_more_than_bias(self) -> bool:

@@ -38,6 +38,7 @@ from triton_conv.kernels.common.mma import (
     new_accumulator,
     unscaled,
 )
+from triton_conv.kernels.common.moments import store_moments
 from triton_conv.kernels.common.split_k import OutputTile, store_tile
 from triton_conv.kernels.common.workarounds import as_bound
 
@@ -208,6 +209,7 @@ def persistent_kernel(
     x_desc: tl.tensor_descriptor, w_desc: tl.tensor_descriptor,
     y_desc: tl.tensor_descriptor,  # None, unless the output is NHWC
     residual_desc: tl.tensor_descriptor,  # the same for a residual
+    moments_ptr: tl.tensor,  # None, unless a norm needs them
     sizes: ConvSizes, boxes: tl.tuple, tiles: tl.tensor, epilogue: Epilogue,
     SHAPE: tl.constexpr, MMA: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -216,20 +218,24 @@ def persistent_kernel(
     `flatten` makes this loop and the main loop into one, so that the next tile's first boxes are on
     their way while this tile is being stored.
     """
+    K: tl.constexpr = SHAPE.groups * SHAPE.K
     first, programs = tl.program_id(0), tl.num_programs(0)
     for index in tl.range(as_bound(first), as_bound(tiles), as_bound(programs), flatten=True):
         tile, corner = locate_box(index, boxes, sizes, SHAPE, BLOCK, LOOP)
         acc = main_loop(x_desc, None, w_desc, tile, corner, sizes, SHAPE, MMA, BLOCK, LOOP)
-        if y_desc is None:
-            store_tile(acc, None, tile, sizes, epilogue, SHAPE, MMA, LOOP)
-        else:  # TMA stores the box and clips it, while the threads go on to the next tile
-            k = tile.group * SHAPE.K + tile.first_k
-            channel = k + tl.arange(0, BLOCK.k)[None, :]
-            per_channel = load_per_channel(
-                epilogue, channel, below(channel, SHAPE.groups * SHAPE.K)
-            )
-            at, residual = (corner.n,) + corner.coords + (k,), None
-            if residual_desc is not None:
-                residual = residual_desc.load(at).reshape(BLOCK.pixels, BLOCK.k)
+        k = tile.group * SHAPE.K + tile.first_k
+        at, channel = (corner.n,) + corner.coords + (k,), k + tl.arange(0, BLOCK.k)
+        residual = None
+        if residual_desc is not None:
+            residual = residual_desc.load(at).reshape(BLOCK.pixels, BLOCK.k)
+        if y_desc is not None or moments_ptr is not None:
+            per_channel = load_per_channel(epilogue, channel[None, :], below(channel, K)[None, :])
             y = apply_epilogue(final_sum(acc, MMA), epilogue, per_channel, residual)
+
+        if y_desc is not None:  # TMA stores and clips the box, while the threads go on
             y_desc.store(at, y.reshape(y_desc.block_shape))
+        else:
+            store_tile(acc, None, tile, sizes, epilogue, SHAPE, MMA, LOOP)
+        if moments_ptr is not None:
+            box = tl.cast(index, tl.int64) // tl.cdiv(K, BLOCK.k)
+            store_moments(y, tile.pixels.exists, moments_ptr + box * (3 * K), channel, K)

@@ -112,9 +112,20 @@ def launch_tma(
     programs = min(tiles, count_sms(x.device) * programs_at_once(problem, config, room))
     # Its two loops become one, whose stages come from the launch and not from the inner loop.
     persistent_kernel[(programs,)](
-        x_desc, w_desc, y_desc, residual_desc, tiles=tiles, epilogue=epilogue_of(out, problem),
+        x_desc, w_desc, y_desc, residual_desc, moments_of_boxes(out, problem, config),
+        tiles=tiles, epilogue=epilogue_of(out, problem),
         LOOP=loop._replace(stages=None), **arguments | {"num_stages": stages},
     )  # fmt: skip
+
+
+def moments_of_boxes(out: Output, problem: Problem, config: triton.Config) -> Tensor | None:
+    """Return where the boxes' moments go. With None, a later launch reads the output for them."""
+    if not out.moments or out.residual is not None or problem.phases or overhangs(problem, config):
+        return None
+    box, is_whole = choose_box(problem, config), out.y.numel() == out.moments.y.numel()
+    if not is_whole or (len(out.moments.mean) > 1 and box[0] > 1):  # a box must lie within a row
+        return None
+    return out.moments.allocate(math.prod(count_boxes(problem, box)))
 
 
 # The descriptors.
@@ -182,6 +193,11 @@ def choose_box(problem: Problem, config: triton.Config) -> tuple[int, ...]:
 def count_box_tiles(problem: Problem, config: triton.Config) -> int:
     k_blocks = problem.groups * cdiv(problem.K // problem.groups, config.kwargs["BLOCK_K"])
     return math.prod(count_boxes(problem, choose_box(problem, config))) * k_blocks
+
+
+def overhangs(problem: Problem, config: triton.Config) -> bool:
+    """Return whether a tile's channels can reach into the next group."""
+    return problem.groups > 1 and problem.K // problem.groups % config.kwargs["BLOCK_K"] > 0
 
 
 def count_iterations(problem: Problem, config: triton.Config) -> int:
@@ -256,8 +272,7 @@ def programs_at_once(problem: Problem, config: triton.Config, room: int) -> int:
 def stores_boxes(problem: Problem, config: triton.Config, room: int) -> bool:
     """Return whether TMA could store an NHWC output. A whole tile must fit beside the stages."""
     blocks = blocks_of(config)
-    overhangs = problem.groups > 1 and problem.K // problem.groups % blocks.k  # into the next group
-    if overhangs or not is_persistent(problem, config):
+    if overhangs(problem, config) or not is_persistent(problem, config):
         return False
     tiles = 1 + problem.has_residual
     size = pipeline_bytes(problem, config, room) + tiles * 2 * blocks.pixels * blocks.k

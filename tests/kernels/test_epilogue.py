@@ -1,5 +1,6 @@
 """`activation=` and `residual=`: on every rung, in every rank, with gradients, under tracers."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -12,11 +13,18 @@ import triton_conv as tc
 from tests.helpers import DEVICE, VIEWS, auto_takes, check, random_case, with_data
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs.pointwise import pointwise_config
+from triton_conv.autotune.rungs.tma import tma_config
+from triton_conv.bench.case import channels_last
 from triton_conv.core.activations import ACTIVATIONS, BUILT_IN
+from triton_conv.pytorch.request import ConvRequest
+from triton_conv.runtime.plan import given_config, make_plan, target_of
 
 IN_TORCH = {
     "relu": torch.relu,
     "leaky_relu": lambda z: torch.where(z < 0, 0.01 * z, z),
+    "relu6": lambda z: z.clamp(0, 6),
+    "hardswish": lambda z: z * (z + 3).clamp(0, 6) / 6,
+    "mish": lambda z: z * z.exp().log1p().tanh(),
     "silu": lambda z: z * z.sigmoid(),
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
@@ -40,12 +48,15 @@ def theirs(x, w, bias, residual, activation="silu"):
     return (IN_TORCH[activation](z) if activation else z).float()
 
 
-@pytest.mark.parametrize("name", IN_TORCH)
+@pytest.mark.parametrize("name", [*IN_TORCH, ("leaky_relu", -0.3)], ids=str)
 def test_each_activation_from_tiny_values_to_inf(name):
     z = torch.tensor([0, 1e-20, 0.3, 1, 4, 20, 100, 1e20, torch.inf, torch.nan], device=DEVICE)
     z = torch.cat([z, -z[:-2]])[None, None]
     y = tc.conv1d(z, z.new_ones(1, 1, 1), activation=name, kernel="depthwise")
-    expected = IN_TORCH[name](z.double()).float().where(z != torch.inf, z)
+    function = IN_TORCH.get(name) or (lambda z: F.leaky_relu(z, -0.3))
+    expected = function(z.double()).float()
+    if name != "relu6":  # torch's GELU has a NaN there
+        expected = expected.where(z != torch.inf, z)
     torch.testing.assert_close(y, expected, equal_nan=True, rtol=2e-6, atol=1e-6)
 
 
@@ -143,6 +154,15 @@ def test_torch_compile_sees_one_graph(grad):
         close(torch.autograd.grad(y.sum(), leaves), torch.autograd.grad(expected.sum(), leaves))
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_slope_goes_through_autograd_and_tracers(grad):
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    for function, slope in ((ours, 0.2), (compiled, 0.2), (compiled, 0.5)):
+        y = function(*operands(grad), ("leaky_relu", slope))
+        close(y, F.leaky_relu(theirs(*operands(), None), slope))
+
+
 def test_a_model_that_was_traced_without_gradients_still_has_them():
     class Block(torch.nn.Module):
         def forward(self, x, w, bias, residual):
@@ -191,6 +211,8 @@ def test_bad_arguments_are_named():
         (ValueError, "activation must be None or one of relu", lambda: ours(x, w, bias, None, "x")),
         (ValueError, "activation must be", lambda: ours(x, w, bias, None, [F.relu])),
         (ValueError, "activation must be", lambda: ours(*operands(grad=True), F.relu)),
+        (ValueError, "slope", lambda: ours(x, w, bias, None, ("leaky_relu", torch.nan))),
+        (ValueError, "slope", lambda: ours(x, w, bias, None, ("relu", 0.1))),
         (ValueError, "does not broadcast", lambda: ours(x, w, bias, x)),
         (TypeError, "residual has dtype", lambda: ours(x, w, bias, residual.half())),
         (TypeError, "residual must be a torch.Tensor", lambda: ours(x, w, bias, 1.0)),
@@ -200,3 +222,63 @@ def test_bad_arguments_are_named():
     ):
         with pytest.raises(error, match=words):
             call()
+
+
+def run_fused(x, w, y, further, kernel, config=None, bias=None, **fields):
+    """Run a plan with the steps that only the compiler asks for."""
+    problem = ConvRequest(x.dim() - 2, 1, 0, 1, x.shape[1] // w.shape[1]).problem(x, w.shape)
+    inputs = x, w, bias, *further
+    target = target_of(dataclasses.replace(problem, **fields), inputs, y, kernel)
+    (plan := make_plan(target, given_config(kernel, config))).run(*inputs, out=y)
+    return plan
+
+
+def nhwc(*shape, dtype=torch.float16):
+    return channels_last(torch.randn(shape, device=DEVICE).to(dtype))
+
+
+SMALL_BOXES = tma_config(64, 64, 64, warps=4, stages=3)
+WHOLE_EPILOGUES = ["tensor_core", "tma", "pointwise", "depthwise", "implicit_gemm"]
+
+
+@pytest.mark.quick
+@pytest.mark.awkward
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("kernel", WHOLE_EPILOGUES)
+def test_a_norm_and_a_residual_on_slices_of_channels(kernel, last):
+    torch.manual_seed(0)
+    dtype = torch.float32 if kernel == "implicit_gemm" else torch.float16
+    x, whole = nhwc(2, 40, 5, 6, dtype=dtype)[:, 8:24], nhwc(2, 64, 4, 5, dtype=dtype)
+    w = nhwc(48, 1 if kernel == "depthwise" else 16, 2, 2, dtype=dtype)
+    residual, y, before = nhwc(2, 56, 4, 5, dtype=dtype)[:, 8:], whole[:, 8:56], whole.clone()
+    bias, *norm = torch.rand(5, 48, device=DEVICE).add(0.5).to(dtype)
+    steps = {"has_norm": True, "eps": 0.25, "has_residual": True, "residual_last": last}
+    config = SMALL_BOXES if kernel == "tma" else None
+    plan = run_fused(x, w, y, [residual, *norm], kernel, config, bias, activation="mish", **steps)
+
+    z = F.conv2d(x.double(), w.double(), bias.double(), groups=16 // w.shape[1])
+    z = F.batch_norm(z, *(it.double() for it in norm), eps=0.25)
+    close(y.double(), F.mish(z) + residual if last else F.mish(z + residual), rtol=1e-3, atol=1e-4)
+    assert whole[:, :8].equal(before[:, :8]) and whole[:, 56:].equal(before[:, 56:])
+    assert kernel != "tma" or plan.launches == 1  # so nothing was copied
+
+
+@pytest.mark.quick
+@pytest.mark.awkward
+@pytest.mark.parametrize(("rows", "groups"), [(1, 48), (3, 48), (3, 4), (3, 1)])
+@pytest.mark.parametrize("kernel", ["tma", "pointwise", "implicit_gemm"])
+def test_moments_survive_an_offset(kernel, rows, groups):
+    torch.manual_seed(0)
+    dtype = torch.float32 if kernel == "implicit_gemm" else torch.float16
+    x, w, y = (nhwc(*it, dtype=dtype) for it in ((3, 16, 8, 16), (48, 16, 2, 2), (3, 48, 7, 15)))
+    y = y.contiguous() if kernel == "implicit_gemm" else y
+    bias, found = (
+        torch.full_like(w[:, 0, 0, 0], 8000),
+        torch.empty(2, 2, rows, groups, device=DEVICE),
+    )
+    config = SMALL_BOXES if kernel == "tma" else None
+    for moments in found:
+        plan = run_fused(x, w, y, moments, kernel, config, bias, has_moments=True)
+    values = (y.transpose(0, 1) if rows == 1 else y).double().reshape(rows, groups, -1)
+    close(found[0].double(), torch.stack(torch.var_mean(values, 2, correction=0)), rtol=1e-4)
+    assert found[0].equal(found[1]) and (kernel != "tma" or plan.launches == 2)

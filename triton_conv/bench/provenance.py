@@ -44,21 +44,23 @@ def name_of_plan(plan: Plan) -> str:
     has_bias = any(it is not None for it in plan.target.inputs[2:3])
     epilogue = ["bias"] * has_bias + ["residual"] * problem.has_residual
     epilogue += ["last"] * problem.residual_last + [f"norm={problem.eps}"] * problem.has_norm
+    epilogue += ["moments"] * problem.has_moments
     return "; ".join([problem.key, kernel, label, " ".join(epilogue), problem.activation or ""])
 
 
 def digest_of_plan(name: str, gpu: Gpu | None) -> str | None:
     """Plan and compile that call with the present source. Return None if it can run no more."""
     key, kernel, label, epilogue, activation = name.split("; ")
+    words = dict(it.partition("=")[::2] for it in epilogue.split())
     problem = dataclasses.replace(
         from_key(key), workspace_bytes=workspace_limit(),
-        has_residual="residual" in epilogue, activation=activation or None,
-        residual_last="last" in epilogue, has_norm="norm" in epilogue,
-        eps=float(epilogue.partition("norm=")[2] or 0),
+        has_residual="residual" in words, activation=activation or None,
+        residual_last="last" in words, has_norm="norm" in words,
+        eps=float(words.get("norm") or 0), has_moments="moments" in words,
     )  # fmt: skip
     try:
         config = configs.from_label(label, rung_for_pass(kernel, problem).space) if label else None
-        plan = sketch(problem, gpu, kernel, config, bias="bias" in epilogue, strict=False)
+        plan = sketch(problem, gpu, kernel, config, bias="bias" in words, strict=False)
     except (ValueError, KeyError):
         return None
     code = [anonymous_ptx(it.compile()) for it in plan.variants()] if gpu else []

@@ -96,6 +96,8 @@ def activation_name(given: Any) -> str | None:
             slope = float(given[1] if is_pair else given.removeprefix(WITH_SLOPE))
         except (TypeError, ValueError):
             slope = math.nan
+        if torch.compiler.is_compiling():  # it may be a symbol, and a kernel is compiled for one
+            slope = torch.fx.experimental.symbolic_shapes.guard_scalar(slope)
         if math.isfinite(slope):
             return f"{WITH_SLOPE}{slope}"
     names = ", ".join(ACTIVATIONS)

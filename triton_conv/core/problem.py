@@ -122,6 +122,7 @@ class Problem:
     residual_last: bool = False  # it is added after the activation
     has_norm: bool = False
     eps: float = 0.0  # of the norm
+    has_moments: bool = False  # it also gives its output's variance and mean
 
     @property
     def rank(self) -> int:
@@ -266,7 +267,8 @@ def derived(
 
 
 def without_epilogue(problem: Problem) -> Problem:
-    return dataclasses.replace(problem, activation=None, has_residual=False, has_norm=False)
+    flags = dict.fromkeys(("has_residual", "has_norm", "has_moments"), False)
+    return dataclasses.replace(problem, activation=None, **flags)
 
 
 def adjoint(problem: Problem) -> Problem:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -13,6 +14,7 @@ from triton_conv.autotune.rung import Rung
 from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.args import pixel_pitch
 from triton_conv.kernels.common.epilogue import Norm, Output, lies_like
+from triton_conv.kernels.common.moments import Moments, finish_moments
 from triton_conv.kernels.common.split_k import with_separate_epilogue
 from triton_conv.kernels.tensor_core.wgrad_split import bias_gradient
 from triton_conv.lowering import depth, views
@@ -55,8 +57,8 @@ def from_core_weight(flat: Tensor, shape: Sequence[int]) -> Tensor:
 def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[..., None]:
     """Return a function of the pass's tensors, the result last.
 
-    A forward pass takes (x, w, bias, y). Before y come the residual and then the norm's four
-    vectors, if the problem has them, or else whatever `Rung.prepare` made of the weight.
+    A forward pass takes (x, w, bias, y). Before y come those that the problem has of the residual,
+    the norm's four vectors and the two moments, or else whatever `Rung.prepare` made of the weight.
     The weight's gradient takes (x, dy, db, dw).
     """
     if problem.pass_ == "bias_gradient":
@@ -65,15 +67,8 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
         return _wgrad_call(problem, rung, config)
 
     def forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Tensor) -> None:
-        *prepared, y = rest
-        residual, norm = prepared.pop(0) if problem.has_residual else None, None
-        if residual is not None and not (residual.shape == y.shape and pixel_pitch(residual)):
-            residual = lies_like(residual, y)
-        if problem.has_norm:
-            (mean, variance, scale, shift), prepared = map(_dense, prepared), []
-            norm = Norm(mean, variance, scale, shift, tl.constexpr(problem.eps))
-        out = Output(y, _dense(bias), norm, residual, problem.residual_last)
-
+        *further, y = rest
+        out, prepared = output_of(problem, y, bias, further)
         held = {"prepared": prepared} if prepared else {}
         launch = functools.partial(rung.launch, config=config, **held)
         if not rung.takes_strides:
@@ -82,8 +77,32 @@ def whole_call(problem: Problem, rung: Rung, config: triton.Config) -> Callable[
             launch = functools.partial(depth.fprop, launch) if problem.rank == 3 else launch
             launch = functools.partial(with_separate_epilogue, launch)
         convolve(launch, x, w, out, problem, rung.reads_flipped)
+        if out.moments:
+            finish_moments(out.moments)
 
     return forward
+
+
+def count_inputs(problem: Problem) -> int:
+    """Return how many tensors a pass takes before the result, if nothing was prepared."""
+    return 3 + problem.has_residual + 4 * problem.has_norm + 2 * problem.has_moments
+
+
+def output_of(
+    problem: Problem, y: Tensor, bias: Tensor | None, further: Sequence[Any]
+) -> tuple[Output, list[Tensor]]:
+    """Return the epilogue's record of a forward pass's tensors, and those that are left over."""
+    out, given = Output(y, _dense(bias), residual_last=problem.residual_last), iter(further)
+    if problem.has_residual:  # TMA can read one that is NHWC, whatever y's strides are
+        residual = next(given)
+        is_nhwc = residual.shape == y.shape and pixel_pitch(residual)
+        out = out._replace(residual=residual if is_nhwc else lies_like(residual, y))
+    if problem.has_norm:
+        mean, variance, scale, shift = (_dense(next(given)) for _ in range(4))
+        out = out._replace(norm=Norm(mean, variance, scale, shift, tl.constexpr(problem.eps)))
+    if problem.has_moments:
+        out = out._replace(moments=Moments(next(given), next(given), y))
+    return out, [*given]
 
 
 def _dense(vector: Tensor | None) -> Tensor | None:

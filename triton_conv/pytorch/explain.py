@@ -166,10 +166,11 @@ def _row(layer: str, plan: Plan) -> Row:
 def _steps_of(plan: Plan) -> str:
     """Return the steps of a forward pass's epilogue, in order."""
     problem, (_, _, bias, *further) = plan.problem, plan.target.inputs
-    norm = zip(Norm._fields, further[-4:] if problem.has_norm else (), strict=False)
+    norm = zip(Norm._fields[: 4 * problem.has_norm], further[problem.has_residual :], strict=False)
     steps = ["bias"] * (bias is not None) + [name for name, it in norm if it is not None]
     last = [*["residual"] * problem.has_residual, *filter(None, [problem.activation])]
     steps += reversed(last) if problem.residual_last else last
+    steps += ["statistics"] * problem.has_moments
     return ", ".join(steps).replace("mean, variance, scale, shift", "norm")
 
 

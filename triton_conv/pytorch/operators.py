@@ -124,8 +124,8 @@ def convolution_backward(
 
 @convolution.register_fake
 def _fake_result(x: Tensor, w: Tensor, bias: Any, *arguments: Any) -> Tensor:
-    if internals.has_inductor():  # importing it takes seconds, so its lowerings wait until now
-        importlib.import_module("triton_conv.pytorch.compiler.inductor")
+    if internals.has_inductor():  # importing it takes seconds, so the lowerings wait until now
+        importlib.import_module("triton_conv.pytorch.compiler.lowerings")
     options = OperatorOptions(*arguments)
     shape = result_shape(x.shape, w.shape, options.geometry, options.transposed)
     layout = tensors.result_format(x, w)

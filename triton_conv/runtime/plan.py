@@ -19,7 +19,7 @@ from triton_conv.autotune.registry import rung_for_pass
 from triton_conv.autotune.rung import Rung
 from triton_conv.autotune.select import Choice, config_for
 from triton_conv.core.problem import Problem, Refusal
-from triton_conv.lowering.passes import as_run_by, core_of, whole_call
+from triton_conv.lowering.passes import as_run_by, core_of, count_inputs, whole_call
 from triton_conv.runtime import dispatch, internals
 from triton_conv.runtime.compiling import Report, Variant, compile_all, variants_of
 from triton_conv.runtime.internals import current_device, is_profiling
@@ -113,7 +113,7 @@ class Plan:
 
     def _without_prepared(self, inputs: Tensors) -> Tensors:
         """Drop what `prepare` holds, which suits only its own rung, config and chunks."""
-        return inputs if self.problem.has_residual or self.problem.has_norm else inputs[:3]
+        return inputs[: count_inputs(self.problem)]
 
     def run(self, *inputs: Tensor | None, out: Tensor | None = None) -> Tensor:
         """Run the plan on tensors like its target's. None of them may be a lazily negated view."""
@@ -269,6 +269,7 @@ def dense_target(problem: Problem, gpu: Gpu | None, bias: bool = False) -> PlanT
     y = like(problem.output_shape, channels_last=last and problem.rank > 1)  # as in torch
     inputs, result = [x, w, biases if bias else None, *[y] * problem.has_residual], y
     inputs += [biases] * 4 * problem.has_norm
+    inputs += [biases.float()[None]] * 2 * problem.has_moments
     if problem.pass_ == "weight_gradient":
         inputs, result = [x, y, biases if bias else None], w
     elif problem.pass_ == "bias_gradient":

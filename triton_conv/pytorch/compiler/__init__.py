@@ -1,8 +1,12 @@
 """The back end of torch.compile. A graph goes through these files in this order.
 
-backend.py   has Inductor make a functional graph of ATen operators, and runs the passes on it
-layers.py    makes each convolution, and each convolution's backward pass, a node of our own
-fusion.py    moves the steps that follow a convolution into its epilogue
-inductor.py  chooses the layouts, and writes each node as one line of Inductor's Python code
-sites.py     is what that line calls: it finds the plan, and runs it
+backend.py     has Inductor make a functional graph of ATen operators, and runs the passes on it
+layers.py      makes each convolution, and each convolution's backward pass, a node of our own
+fusion.py      moves the steps that follow a convolution into its epilogue
+statistics.py  has a convolution give the mean and the variance that the next norm needs
+lowerings.py   writes each of those nodes as one line of Inductor's Python code
+sites.py       is what that line calls: it finds the plan, and runs it
+
+nodes.py and formulas.py serve the passes, and layouts.py serves the lowerings. Inductor has no
+public interface for any of this, so these files use its private names.
 """

@@ -5,18 +5,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 
 from triton_conv.autotune import gpus, registry
-from triton_conv.pytorch import operators  # noqa: F401
-from triton_conv.pytorch.compiler import fusion, inductor, layers
+from triton_conv.pytorch.compiler import fusion, layers, statistics
+from triton_conv.pytorch.compiler.nodes import name_of
 from triton_conv.runtime.cache import workspace_limit
 
 SOURCES = tuple(map(str, sorted(Path(__file__).parent.glob("*.py"))))
 
 
 @dataclasses.dataclass
-class Passes(inductor.CustomGraphPass):
+class Passes(CustomGraphPass):
     """Inductor runs this on the graph of the forward pass, and on that of the backward pass."""
 
     precision: str
@@ -28,17 +33,19 @@ class Passes(inductor.CustomGraphPass):
             it(graph)
         layers.take_convolutions(graph, self.precision)
         layers.take_gradients(graph, self.precision)
+        layers.detach_sizes(graph)
         fusion.fuse_epilogues(graph)
+        statistics.fuse_statistics(graph)
         layers.write_into_cats(graph)
 
     def uuid(self) -> Any:
         """Return all that the passes depend on, for Inductor's cache. None turns that cache off."""
         earlier = [getattr(it, "uuid", lambda: None)() for it in self.earlier]
         own = self.precision, self.names, workspace_limit(), gpus.INTERPRETED
-        return (inductor.get_hash_for_files(SOURCES), own, earlier) if all(earlier) else None
+        return (get_hash_for_files(SOURCES), own, earlier) if all(earlier) else None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(unsafe_hash=True)
 class Backend:
     """Two with the same precision are equal, so torch.compile reuses what either has compiled."""
 
@@ -49,20 +56,26 @@ class Backend:
         self, module: GraphModule, inputs: Any,
         mode: str | None = None, options: dict[str, Any] | None = None,
     ) -> Any:  # fmt: skip
-        settings = inductor.settings_of(mode, options)
+        settings = torch._TorchCompileInductorWrapper(mode, options, None).config
         for name in ("cpp_wrapper", "fx_wrapper"):
-            if settings.get(name, getattr(inductor.config, name)):
+            if settings.get(name, getattr(config, name)):
                 raise ValueError(f"triton_conv's back end needs Python code; turn {name} off")
         hook = "post_grad_custom_pre_pass"
-        earlier = settings.get(hook, getattr(inductor.config, hook)) or []
+        earlier = settings.get(hook, getattr(config, hook)) or []
         earlier = [*earlier] if isinstance(earlier, list | tuple) else [earlier]
-        names = [*dict.fromkeys(map(layers.name_of, module.graph.nodes))]
+        names = [*dict.fromkeys(map(name_of, module.graph.nodes))]
         passes = Passes(self.precision, names, earlier)
-        return inductor.compile_graph(module, inputs, settings | {hook: passes})
+        with config.patch(settings):
+            decompositions = dict(select_decomp_table())
+        # Inductor would sum the bias's gradient in a pass of its own, and so need two operators.
+        del decompositions[torch.ops.aten.convolution_backward.default]
+        # The patches hold only while this graph compiles, so other models see none of them.
+        patches = settings | {hook: passes}
+        return compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)
 
     def reset(self) -> None:
         """torch.compiler.reset calls this."""
-        inductor.reset()
+        reset_cudagraph_trees()
 
 
 DEFAULT = Backend()  # the entry point of backend="triton_conv"

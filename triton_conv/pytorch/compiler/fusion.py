@@ -8,22 +8,27 @@ activations apart. An eval-mode BatchNorm reads
 and so is four steps here. Other layers are some of the same four, such as a scale for each channel.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from triton_conv.core.activations import BUILT_IN, activated, activation_name
-from triton_conv.pytorch.compiler.inductor import CAST, is_pointwise, traced
-from triton_conv.pytorch.compiler.layers import aten, forward, value_of
-
-ADD, SUB, MUL, DIV = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor
-RESHAPES = aten.unsqueeze.default, aten.reshape.default, aten.view.default
-LONGEST_ACTIVATION = 24  # nodes
+from triton_conv.pytorch.compiler import lowerings
+from triton_conv.pytorch.compiler.formulas import formulas_of, name_of_formula
+from triton_conv.pytorch.compiler.nodes import (
+    ADD,
+    MUL,
+    SUB,
+    after_casts,
+    aten,
+    erase_unused,
+    is_pointwise,
+    is_same,
+    source,
+    value_of,
+)
 
 
 class Match(NamedTuple):
@@ -105,18 +110,21 @@ STEPS: tuple[tuple[str, Callable[[Node, torch.Tensor], Match | None]], ...] = (
 
 def fuse_epilogues(graph: Graph) -> None:
     # Backwards, so that where two layers are added up, the later one reads the earlier one.
-    for layer in reversed([it for it in graph.nodes if it.target is forward]):
-        last, fields = longest_epilogue(layer)
+    for layer in reversed([it for it in graph.nodes if it.target is lowerings.forward]):
+        (last, fields), widens = longest_epilogue(layer)
         if last is not layer:
             last.append(layer)  # by now the graph has computed all that the epilogue reads
             last.replace_all_uses_with(layer)
             layer.kwargs, layer.meta["val"] = fields, value_of(last)
             erase_unused(last)
-        layer.update_kwarg("unfused", why_no_more(layer))
+        layer.update_kwarg("unfused", why_no_more(layer, widens))
 
 
-def longest_epilogue(layer: Node) -> Match:
-    """Apply the passes in turn. The epilogue can end only where the dtype is the layer's again."""
+def longest_epilogue(layer: Node) -> tuple[Match, bool]:
+    """Apply the passes in turn. The epilogue can end only where the dtype is the layer's again.
+
+    Also return whether further steps matched, but ended in another dtype.
+    """
     y, best = value_of(layer), Match(layer, {**layer.kwargs})
     z, fields = after_casts(layer, y.dtype), best.fields
     filled = [[name for name, _ in STEPS].index(it) for it in dict(STEPS) if fields.get(it)]
@@ -125,7 +133,7 @@ def longest_epilogue(layer: Node) -> Match:
             z, fields = after_casts(match.last, y.dtype), fields | match.fields
             for end in (it for it in (match.last, z) if value_of(it).dtype == y.dtype):
                 best = Match(end, fields) if can_move(layer, end) else best
-    return best
+    return best, value_of(z).dtype != y.dtype and fields is not best.fields
 
 
 def can_move(layer: Node, last: Node) -> bool:
@@ -135,15 +143,7 @@ def can_move(layer: Node, last: Node) -> bool:
     return layer is last
 
 
-def erase_unused(node: Node) -> None:
-    if node.op == "call_function" and not node.users and not node.is_impure():
-        inputs = node.all_input_nodes
-        node.graph.erase_node(node)
-        for it in inputs:
-            erase_unused(it)
-
-
-def why_no_more(layer: Node) -> str:
+def why_no_more(layer: Node, widens: bool) -> str:
     """Say, for `explain`, why the epilogue ends before the next elementwise step."""
     z = after_casts(layer, value_of(layer).dtype)
     if not (steps := [it for it in z.users if is_pointwise(it)]):
@@ -151,37 +151,12 @@ def why_no_more(layer: Node) -> str:
     name = steps[0].name.rstrip("0123456789_")
     if len(z.users) > 1:
         return f"{name}, since more than one step needs the result before it"
-    if value_of(after_casts(steps[0], value_of(layer).dtype)).dtype != value_of(layer).dtype:
+    if widens:
         return f"{name}, since it gives another dtype"
     return f"{name}, since the epilogue has no such step at this place"
 
 
 # Operands.
-
-
-def changes_nothing(node: Node, dtype: torch.dtype) -> bool:
-    """Return whether this is a product with 1, or a cast to fp32 or to the layer's `dtype`.
-
-    The epilogue rounds once, at its end. Inductor leaves out the roundings between steps too.
-    """
-    if node.target is CAST:
-        return node.args[1] in (dtype, torch.float32)
-    return node.target in (MUL, DIV) and node.args[1] == 1
-
-
-def after_casts(z: Node, dtype: torch.dtype) -> Node:
-    while len(z.users) == 1 and changes_nothing(user := next(iter(z.users)), dtype):
-        z = user
-    return z
-
-
-def source(node: Any, through: Any = RESHAPES) -> Any:
-    """Return the tensor from which this one was made with no change to its values."""
-    while node.target in through or changes_nothing(node, torch.float32):
-        if value_of(node.args[0]).dtype not in (torch.float16, torch.bfloat16, torch.float32):
-            break
-        node = node.args[0]
-    return node
 
 
 def other_operand(z: Node, operator: Any, field: str) -> Match | None:
@@ -207,47 +182,3 @@ def per_channel(z: Node, operator: Any, field: str) -> Match | None:
     if is_vector and vector.dtype != torch.float64:
         return Match(match.last, {field: source(match.fields[field])})
     return None
-
-
-def is_same(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
-
-
-# Activations. Both the model's nodes and torch's function become a formula, such as "relu(z)".
-
-
-def formulas_of(z: Node, dtype: torch.dtype) -> Iterator[tuple[Node, str]]:
-    """Yield the nodes that are elementwise functions of `z` alone, in order, with formulas."""
-    known = {z: "z"}
-    while len(known) <= LONGEST_ACTIVATION:
-        users = (user for it in known for user in it.users if user not in known)
-        ready = [it for it in users if is_pointwise(it) and known.keys() >= {*it.all_input_nodes}]
-        if not ready:
-            return
-        node: Any = min(ready)
-        terms = [known[it] if isinstance(it, Node) else repr(it) for it in node.args]
-        terms = sorted(terms) if node.target in (ADD, MUL) else terms
-        formula = f"{node.target}({', '.join(terms)}, {node.kwargs})".replace(".0,", ",")
-        known[node] = known[node.args[0]] if changes_nothing(node, dtype) else formula
-        yield node, known[node]
-
-
-def name_of_formula(formula: str, node: Any) -> str | None:
-    names = [*sorted(BUILT_IN)]
-    if node.target is aten.where.self and (negative := node.args[2]).target is MUL:
-        slope = negative.args[1]
-        if isinstance(slope, int | float) and math.isfinite(slope):
-            names += [activation_name(("leaky_relu", slope))]
-    return next((it for it in names if formula in spellings(it)), None)
-
-
-@functools.cache
-def spellings(name: str) -> list[str]:
-    """Return the formulas of an activation, as this release of Inductor takes it apart."""
-    functions = [lambda z: activated(z, name), *[lambda z: z * z.sigmoid()] * (name == "silu")]
-    found = []
-    for function in functions:
-        z, *_ = traced(function).nodes
-        *_, (_, formula) = formulas_of(z, torch.float32)
-        found.append(formula)
-    return found

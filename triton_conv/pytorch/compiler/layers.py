@@ -1,63 +1,23 @@
 """The first passes: each convolution becomes a node of our own, and so does its backward pass.
 
-Such a node's target is one of the functions below. They stand for their lowerings in inductor.py,
-and are never called. A node has keywords alone, so that a later pass can set one by its name.
+Such a node's target is a function of lowerings.py. It has keywords alone, so that a later pass can
+set one by its name.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from triton_conv.autotune import gpus
 from triton_conv.core.geometry import nearest_rank
 from triton_conv.core.problem import PASSES, in_pass
 from triton_conv.lowering.passes import core_of
+from triton_conv.pytorch.compiler.lowerings import backward, cat_channels, forward, known_size
+from triton_conv.pytorch.compiler.nodes import aten, hint, replace, value_of
 from triton_conv.pytorch.request import ConvRequest, OperatorOptions, operator_options
 from triton_conv.runtime import dispatch, tensors
-
-aten = torch.ops.aten
-UNKNOWN_SIZE = 1024  # stands for a size that depends on data
-
-
-def forward(**keywords: Any) -> Tensor:
-    """x, w, options, and the fields of the epilogue: see `STEPS` in fusion.py."""
-    raise NotImplementedError
-
-
-def backward(**keywords: Any) -> tuple[Tensor, ...]:
-    """dy, x, w, needed and options."""
-    raise NotImplementedError
-
-
-def cat_channels(**keywords: Any) -> Tensor:
-    """The `parts`, side by side."""
-    raise NotImplementedError
-
-
-def value_of(node: Any) -> Any:
-    """Return the fake tensor or the symbol that the node computes."""
-    return node.meta.get("val") if isinstance(node, Node) else node
-
-
-def hint(size: Any) -> int:
-    """Return what a size is in the call that is being compiled, without making it a constant."""
-    found = size if isinstance(size, int) else size.node.hint
-    return UNKNOWN_SIZE if found is None else int(found)
-
-
-def name_of(node: Node) -> str:
-    """Return the path of the innermost module that made this node, such as "layer1.0.conv1"."""
-    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    path, _ = [("", None), *modules.values()][-1]
-    return ".".join(re.findall(r"\w+", re.sub(r"^\w\['\w+'\]|\b_modules\b", "", path)))
-
-
-def replace(node: Node, target: Any, **keywords: Any) -> None:
-    node.target, node.args, node.kwargs = target, (), keywords
 
 
 def constants(value: Any) -> Any:
@@ -118,6 +78,13 @@ def take_gradients(graph: Graph, precision: str) -> None:
         passes = [name for name, wanted in zip(PASSES[1:], needed, strict=False) if wanted]
         if options := options_for((x, w, None), given, precision, passes):
             replace(node, backward, dy=dy, x=x, w=w, needed=needed, options=[*options])
+
+
+def detach_sizes(graph: Graph) -> None:
+    """Make a dynamic size stand alone. Asking for a tensor's size must not count as reading it."""
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        if isinstance(size := value_of(node), torch.SymInt) and size.node.has_hint():
+            replace(node, known_size)
 
 
 def write_into_cats(graph: Graph) -> None:

@@ -1,0 +1,132 @@
+"""The mean and the variance of a layer's output, for a norm that takes them from the data.
+
+A tile that is still in registers gives its own *moments* for each channel: how many outputs it has,
+their mean, and the sum of their squared distances from that mean. A small kernel merges those. The
+norm then needs no pass over the output but the one that applies it.
+
+Each tile is centred on its own mean, since a plain sum of squares cancels if the data has an
+offset. Nothing is atomic, so the result is the same on every run.
+"""
+
+import dataclasses
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from triton_conv.core.problem import cdiv, next_power_of_2
+from triton_conv.kernels.common.args import AlignedView, aligned_view_of, strides_in, varying
+from triton_conv.kernels.common.indexing import count_pixels, divide, offset_of, unravel
+from triton_conv.kernels.common.workarounds import gather
+
+READ_TILE, MERGED_TILE = 8192, 4096  # values that a program holds at a time
+FEWEST_MERGED = 8  # channels of a program, which fill a sector of memory
+
+
+@dataclasses.dataclass
+class Moments:
+    """What a call is asked for. Both results are fp32, and [rows, groups of adjacent channels].
+
+    There is a row for each image, or else one for the whole batch.
+    """
+
+    variance: Tensor
+    mean: Tensor
+    y: Tensor
+    of_tiles: Tensor | None = None  # [tiles, 3, K], once a kernel has them. A row's are adjacent
+
+    def allocate(self, tiles: int) -> Tensor:
+        self.of_tiles = self.y.new_empty((tiles, 3, self.y.shape[1]), dtype=torch.float32)
+        return self.of_tiles
+
+
+@triton.jit
+def store_moments(
+    y: tl.tensor, exists: tl.tensor, tile_ptr: tl.tensor, k: tl.tensor, K: tl.constexpr
+) -> None:
+    """Store the moments of a [PIXELS, K] tile. `exists` is of its pixels, and `k` its channels."""
+    y, count = y.to(tl.float32), tl.sum(exists.to(tl.float32))
+    mean = tl.sum(tl.where(exists[:, None], y, 0.0), 0) / count  # [K]
+    distance = tl.where(exists[:, None], y - mean[None, :], 0.0)
+    tl.store(tile_ptr + k, count, k < K)
+    tl.store(tile_ptr + K + k, mean, k < K)
+    tl.store(tile_ptr + 2 * K + k, tl.sum(distance * distance, 0), k < K)
+
+
+@triton.jit(do_not_specialize=["images"])
+def moments_kernel(
+    y: AlignedView, images: tl.tensor, size: tl.tuple, tiles_ptr: tl.tensor,  # images of a row
+    K: tl.constexpr, INDEX: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """Read the output again, for a rung that does not give the moments itself."""
+    tile, k_block = divide(tl.program_id(0).to(INDEX), (K + BLOCK_K - 1) // BLOCK_K)
+    pixels = count_pixels(images, size).to(INDEX)
+    row, block = divide(tile, tl.cdiv(pixels, BLOCK_PIXELS))
+    pixel = block * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)  # [PIXELS]
+    k = k_block * BLOCK_K + tl.arange(0, BLOCK_K)  # [K]
+    n, coords = unravel(pixel, size)
+    strides, mask = strides_in(y), (pixel < pixels)[:, None] & (k < K)[None, :]
+    pointers = y.ptr + ((row + n).to(tl.int64) * strides[0] + offset_of(coords, strides))
+    values = gather(pointers, k.to(tl.int64) * strides[1], mask, True)
+    store_moments(values, pixel < pixels, tiles_ptr + tile.to(tl.int64) * (3 * K), k, K)
+
+
+@triton.jit
+def sum_of_group(block: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(block, 0, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def merge_kernel(
+    tiles_ptr: tl.tensor, tiles: tl.tensor, variance_ptr: tl.tensor, mean_ptr: tl.tensor,
+    GROUPS: tl.constexpr, WIDTH: tl.constexpr,  # the channels of a group
+    BLOCK_TILES: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Merge the `tiles` of one row, for a few groups. Each block is [TILES, GROUPS, WIDTH]."""
+    K: tl.constexpr = GROUPS * WIDTH
+    row, block = divide(tl.program_id(0), (GROUPS + BLOCK_GROUPS - 1) // BLOCK_GROUPS)
+    group = block * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[None, :, None]
+    within = tl.arange(0, BLOCK_WIDTH)[None, None, :]
+    tiles_ptr += row.to(tl.int64) * tiles * (3 * K) + group * WIDTH + within
+
+    count = tl.zeros((BLOCK_TILES, BLOCK_GROUPS, BLOCK_WIDTH), tl.float32)
+    mean, squares, first = count, count, 0
+    while first < tiles:
+        tile = first + tl.arange(0, BLOCK_TILES)[:, None, None]
+        pointers = tiles_ptr + tile.to(tl.int64) * (3 * K)
+        mask = (tile < tiles) & (group < GROUPS) & (within < WIDTH)
+        more = tl.load(pointers, mask, 0.0)
+        # Chan's formula: two sets of values also have the distance between their means.
+        distance = tl.where(mask, tl.load(pointers + K, mask, 0.0) - mean, 0.0)
+        step = distance * (more / tl.maximum(count + more, 1.0))
+        squares += tl.load(pointers + 2 * K, mask, 0.0) + distance * count * step
+        count, mean, first = count + more, mean + step, first + BLOCK_TILES
+
+    total = sum_of_group(count)
+    whole_mean = sum_of_group(mean * (count / total))
+    squares += count * (mean - whole_mean) * (mean - whole_mean)
+    tl.store(variance_ptr + row * GROUPS + group, sum_of_group(squares) / total, group < GROUPS)
+    tl.store(mean_ptr + row * GROUPS + group, whole_mean, group < GROUPS)
+
+
+def finish_moments(moments: Moments) -> None:
+    """Write the variance and the mean, after the last launch that writes the output."""
+    (N, K, *size), (rows, groups) = moments.y.shape, moments.mean.shape
+    if not rows:
+        return
+    if (of_tiles := moments.of_tiles) is None:
+        block_k = min(next_power_of_2(K), 64 if moments.y.stride(1) == 1 else 8)
+        pixels, block_pixels = N // rows * math.prod(size), READ_TILE // block_k
+        of_tiles = moments.allocate(rows * cdiv(pixels, block_pixels))
+        moments_kernel[(len(of_tiles) * cdiv(K, block_k),)](
+            aligned_view_of(moments.y), N // rows, varying(*size), of_tiles, K,
+            tl.int32 if rows * pixels < 2**30 else tl.int64, block_pixels, block_k,
+        )  # fmt: skip
+    block_width = next_power_of_2(K // groups)
+    block_groups = max(FEWEST_MERGED // block_width, 1)
+    merge_kernel[(rows * cdiv(groups, block_groups),)](
+        of_tiles, len(of_tiles) // rows, moments.variance, moments.mean, groups, K // groups,
+        MERGED_TILE // (block_groups * block_width), block_groups, block_width, num_warps=8,
+    )  # fmt: skip

@@ -1,0 +1,78 @@
+"""Reading and editing the nodes of a graph of ATen operators."""
+
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+aten = torch.ops.aten
+ADD, SUB, MUL, DIV = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor
+CAST = torch.ops.prims.convert_element_type.default
+RESHAPES = aten.unsqueeze.default, aten.reshape.default, aten.view.default
+UNKNOWN_SIZE = 1024  # stands for a size that depends on data
+
+
+def value_of(node: Any) -> Any:
+    """Return the fake tensor or the symbol that the node computes."""
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def hint(size: Any) -> int:
+    """Return what a size is in the call that is being compiled, without making it a constant."""
+    found = size if isinstance(size, int) else size.node.hint
+    return UNKNOWN_SIZE if found is None else int(found)
+
+
+def name_of(node: Node) -> str:
+    """Return the path of the innermost module that made this node, such as "layer1.0.conv1"."""
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path, _ = [("", None), *modules.values()][-1]
+    return ".".join(re.findall(r"\w+", re.sub(r"^\w\['\w+'\]|\b_modules\b", "", path)))
+
+
+def is_pointwise(node: Node) -> bool:
+    return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Compare two shapes. If the answer could change with the sizes, torch compiles again then."""
+    return len(a) == len(b) and all(guard_or_false(own == b[i]) for i, own in enumerate(a))
+
+
+def changes_nothing(node: Node, dtype: torch.dtype) -> bool:
+    """Return whether this is a product with 1, or a cast to fp32 or to the layer's `dtype`.
+
+    The epilogue rounds once, at its end. Inductor leaves out the roundings between steps too.
+    """
+    if node.target is CAST:
+        return node.args[1] in (dtype, torch.float32)
+    return node.target in (MUL, DIV) and node.args[1] == 1
+
+
+def after_casts(z: Node, dtype: torch.dtype) -> Node:
+    while len(z.users) == 1 and changes_nothing(user := next(iter(z.users)), dtype):
+        z = user
+    return z
+
+
+def source(node: Any, through: Any = RESHAPES) -> Any:
+    """Return the tensor from which this one was made with no change to its values."""
+    while node.target in through or changes_nothing(node, torch.float32):
+        if value_of(node.args[0]).dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            break
+        node = node.args[0]
+    return node
+
+
+def replace(node: Node, target: Any, **keywords: Any) -> None:
+    node.target, node.args, node.kwargs = target, (), keywords
+
+
+def erase_unused(node: Node) -> None:
+    if node.op == "call_function" and not node.users and not node.is_impure():
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        for it in inputs:
+            erase_unused(it)
