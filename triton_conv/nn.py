@@ -1,6 +1,12 @@
 """torch's convolution modules on these kernels, and `convert` and `revert`, which swap them."""
 
+import dis
+import functools
+import inspect
+import re
 import warnings
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +26,7 @@ Tensor = torch.Tensor
 Model = TypeVar("Model", bound=torch.nn.Module)
 PLAIN = {1: "conv1d", 2: "conv2d", 3: "conv3d"}
 TRANSPOSED = {1: "conv_transpose1d", 2: "conv_transpose2d", 3: "conv_transpose3d"}
+_class_of = parametrize.type_before_parametrizations
 
 
 class _Default(str):
@@ -77,7 +84,7 @@ def _mark_as_leaf(layer: torch.nn.Module) -> None:
     A user's subclass gets none, so it is traced through, like a subclass of torch's layer.
     """
     vars(layer).pop("__module__", None)
-    if parametrize.type_before_parametrizations(layer) in ORIGINALS:
+    if _class_of(layer) in ORIGINALS:
         layer.__module__ = "torch.nn"
 
 
@@ -109,59 +116,92 @@ def _run(
 
 
 class _Plain(_OnTriton):
-    def pad_widths(self) -> list[int]:
+    def triton_pad_widths(self) -> list[int]:
         """Return the padding as `F.pad` takes it: the two ends of the last axis come first."""
         if not _is_causal(self.padding):
-            return super().pad_widths()
+            return super().triton_pad_widths()
         axes = zip(self.kernel_size[::-1], self.dilation[::-1], strict=True)
         return [zeros for size, step in axes for zeros in ((size - 1) * step, 0)]
 
-    def convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def triton_convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding: Any = self.padding
         if self.padding_mode != "zeros":
-            input, padding = F.pad(input, self.pad_widths(), mode=self.padding_mode), 0
+            input, padding = F.pad(input, self.triton_pad_widths(), mode=self.padding_mode), 0
         elif _is_causal(padding) and _needs_torch(input, weight, bias):
-            input, padding = F.pad(input, self.pad_widths()), 0  # torch does not know the word
+            input, padding = F.pad(input, self.triton_pad_widths()), 0  # torch lacks the word
         options = self.stride, padding, self.dilation, self.groups
-        return _run(self, PLAIN[len(self.kernel_size)], input, weight, bias, *options)
+        return _run(self, PLAIN[self.triton_rank], input, weight, bias, *options)
 
 
 class _Transposed(_OnTriton):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         padding = tuple(map(int, self.padding))
-        output_padding = self.output_padding_for(input, output_size)
+        output_padding = self.triton_output_padding(input, output_size)
         return _run(
-            self, TRANSPOSED[len(self.kernel_size)], input, self.weight, self.bias,
+            self, TRANSPOSED[self.triton_rank], input, self.weight, self.bias,
             self.stride, padding, output_padding, self.groups, self.dilation,
         )  # fmt: skip
 
 
 class Conv1d(_Plain, torch.nn.Conv1d):
-    pass
+    triton_rank = 1
 
 
 class Conv2d(_Plain, torch.nn.Conv2d):
-    pass
+    triton_rank = 2
 
 
 class Conv3d(_Plain, torch.nn.Conv3d):
-    pass
+    triton_rank = 3
 
 
 class ConvTranspose1d(_Transposed, torch.nn.ConvTranspose1d):
-    pass
+    triton_rank = 1
 
 
 class ConvTranspose2d(_Transposed, torch.nn.ConvTranspose2d):
-    pass
+    triton_rank = 2
 
 
 class ConvTranspose3d(_Transposed, torch.nn.ConvTranspose3d):
-    pass
+    triton_rank = 3
 
 
 COUNTERPARTS: dict[type, type] = {getattr(torch.nn, name): globals()[name] for name in __all__}
 ORIGINALS = {ours: theirs for theirs, ours in COUNTERPARTS.items()}
+
+
+class _Converted:
+    """The first base of a converted subclass. The user's class follows, and then one of ours.
+
+    That puts ours just before torch's in the order of methods, where the user's `super()` finds it.
+    """
+
+    triton_original: type
+
+    def __init_subclass__(cls) -> None:
+        """Skip the user's hook, which may want arguments or register the class by its name."""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        """Make `type(layer)(...)` a layer of the user's class, whose constructor expects that."""
+        self.__class__ = self.triton_original
+        type(self).__init__(self, *args, **keywords)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # pickle finds a class by its name, and this one's name leads to the user's.
+        return empty_converted, (self.triton_original,), *super().__reduce_ex__(2)[2:]
+
+
+def empty_converted(subclass: type) -> Any:
+    """Return a converted layer for pickle to fill in. Saved models call this by its name."""
+    return object.__new__(_converted_class(subclass))
+
+
+@functools.cache
+def _converted_class(subclass: type) -> type:
+    ours = next(COUNTERPARTS[it] for it in subclass.__mro__ if it in COUNTERPARTS)
+    attributes = {"triton_original": subclass, "__module__": subclass.__module__}
+    return type(subclass.__name__, (_Converted, subclass, ours), attributes)
 
 
 def convert(model: Model, *, kernel: str = AUTO, precision: str = FP32) -> Model:
@@ -169,22 +209,26 @@ def convert(model: Model, *, kernel: str = AUTO, precision: str = FP32) -> Model
 
     Only each module's class changes, so parameters, hooks and optimizers carry on as they were.
     A module that is already one of these keeps each setting that is not passed.
-    A subclass of torch's modules may compute something else, and is left alone with a warning.
+    A subclass keeps its own code. If that convolves by itself, it is left alone with a warning.
     """
     _check_model(model)
     registry.check_settings(kernel, precision)
     layers = {name: it for name, it in model.named_modules() if isinstance(it, TorchConvModule)}
-    for layer in layers.values():
-        is_new = _swap_class(layer, COUNTERPARTS)
+    left = {name: it for name, it in layers.items() if _why_left(_class_of(it))}
+    for path, layer in layers.items():
+        kind = _class_of(layer)
+        if is_new := path not in left and not isinstance(layer, _OnTriton):
+            _swap_class(layer, COUNTERPARTS.get(kind) or _converted_class(kind))
         for name, value in (("kernel", kernel), ("precision", precision)):
             if is_new or (isinstance(layer, _OnTriton) and not isinstance(value, _Default)):
-                is_taken = hasattr(layer, name) if is_new else f"triton_{name}" in vars(layer)
+                is_taken = _uses(layer, kind, name) if is_new else f"triton_{name}" in vars(layer)
                 setattr(layer, f"triton_{name}" if is_taken else name, str(value))
 
     advice = "Under `with triton_conv.enabled():` every convolution runs on its kernels"
-    if left := {name: it for name, it in layers.items() if not isinstance(it, _OnTriton)}:
+    if left:
         count = f"{len(left)} of {len(layers)} convolution layers"
-        warnings.warn(f"convert left {count} alone: {_listed(left)}. {advice}", stacklevel=2)
+        listed = _listed(left, _why_left)
+        warnings.warn(f"convert left {count} alone: {listed}. {advice}", stacklevel=2)
     elif not layers:
         warnings.warn(f"convert found no convolution layer. {advice}", stacklevel=2)
     return model
@@ -197,12 +241,14 @@ def revert(model: Model) -> Model:
     """
     _check_model(model)
     for layer in model.modules():
-        causal = isinstance(layer, _Plain) and _is_causal(layer.padding)
-        if not causal and _swap_class(layer, ORIGINALS):
+        kind = _class_of(layer)
+        causal = kind in ORIGINALS and _is_causal(layer.padding)
+        if not causal and (original := ORIGINALS.get(kind) or vars(kind).get("triton_original")):
+            _swap_class(layer, original)
             for name in ("kernel", "precision"):
                 delattr(layer, f"triton_{name}" if f"triton_{name}" in vars(layer) else name)
     if left := {name: it for name, it in model.named_modules() if isinstance(it, _OnTriton)}:
-        warnings.warn(f"revert left these layers alone: {_listed(left)}", stacklevel=2)
+        warnings.warn(f"revert left these layers alone: {_listed(left, _why_kept)}", stacklevel=2)
     return model
 
 
@@ -211,29 +257,85 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def _swap_class(layer: torch.nn.Module, classes: dict[type, type]) -> bool:
-    """Give the module the class that `classes` has for it, and return whether there was one."""
-    if new := classes.get(parametrize.type_before_parametrizations(layer)):
-        if parametrize.is_parametrized(layer):  # torch made it a subclass of its own
-            new = type(type(layer).__name__, (new,), dict(vars(type(layer))))
-        layer.__class__ = new
-        _mark_as_leaf(layer)
-    return new is not None
+def _swap_class(layer: torch.nn.Module, new: type) -> None:
+    if parametrize.is_parametrized(layer):  # torch made it a subclass of its own
+        new = type(type(layer).__name__, (new,), dict(vars(type(layer))))
+    layer.__class__ = new
+    _mark_as_leaf(layer)
 
 
-def _listed(layers: dict[str, Any]) -> str:
+def _listed(layers: dict[str, Any], why: Callable[[type], str]) -> str:
     """Describe each class once: how many there are, the first one's name, and why."""
     names: dict[type, list[str]] = {}
     for name, layer in layers.items():
-        names.setdefault(parametrize.type_before_parametrizations(layer), []).append(name)
+        names.setdefault(_class_of(layer), []).append(name)
     return "; ".join(
         f"{len(found)} of {kind.__name__} (such as {found[0] or 'the model itself'}), which "
-        + _why_left(kind)
+        + why(kind)
         for kind, found in names.items()
     )
 
 
+def _why_kept(kind: type) -> str:
+    return "has causal padding" if kind in ORIGINALS else "is a subclass"
+
+
 def _why_left(kind: type) -> str:
-    if kind in ORIGINALS:
-        return "has causal padding"
-    return "is lazy and has not run" if issubclass(kind, LazyModuleMixin) else "is a subclass"
+    """Return why this package would not run the convolution of such a layer, or "" if it would."""
+    if kind in COUNTERPARTS or kind in ORIGINALS:
+        return ""
+    if issubclass(kind, LazyModuleMixin):
+        return "is lazy and has not run"
+    order = list(kind.__mro__)
+    if not issubclass(kind, _OnTriton):
+        # torch's quantisation finds its layers by their exact class. `super(type(self), self)`
+        # would recurse for ever, and a class's own `__reduce__` would clash with ours.
+        needs_class = r"super (type|self __class__)\b|def __reduce"
+        if kind.__module__.startswith("torch.") or re.search(needs_class, _own_words(kind)):
+            return "depends on its exact class"
+        if base := next((it for it in order if it in COUNTERPARTS), None):
+            order[order.index(base) :] = COUNTERPARTS[base].__mro__
+    return "" if _reaches_us(order) else "does not leave its convolution to torch's class"
+
+
+def _reaches_us(order: list[type]) -> bool:
+    """Return whether `forward` can lead to our convolution, given this order of classes.
+
+    It follows calls on `self`, on `super()` and on a base class by name. A mistake here costs only
+    speed, since the layer's own code decides what runs.
+    """
+    starts = {it.__name__: index for index, it in enumerate(order)} | {"self": 0}
+    calls = [("forward", 0)]
+    for name, start in calls:  # the list grows as calls are found
+        if owner := next((it for it in order[start:] if name in vars(it)), None):
+            if owner in (ConvModule, _Transposed):
+                return True
+            words = _words(vars(owner)[name]).split()
+            after = order.index(owner) + 1 if "super" in words else len(order)
+            found = {(word, starts.get(before, after)) for before, word in pairwise(words)}
+            calls += found.difference(calls)
+    return False
+
+
+def _uses(layer: torch.nn.Module, kind: type, name: str) -> bool:
+    """Return whether the layer has this attribute, or its own code may set it later."""
+    return hasattr(layer, name) or f" self {name} " in _own_words(kind)
+
+
+def _own_words(kind: type) -> str:
+    """Return `_words` for all that the class and its bases outside torch define."""
+    bases = [it for it in kind.__mro__[:-1] if not it.__module__.startswith("torch.")]
+    return "".join(f"def {name} {_words(it)} " for base in bases for name, it in vars(base).items())
+
+
+def _words(method: Any) -> str:
+    """Return the names in a method's bytecode, in order: `self.f(x)` gives "self f x".
+
+    The source would be easier to read, but a class from a prompt or a frozen program has none.
+    """
+    code = getattr(inspect.unwrap(method), "__code__", method)
+    if not inspect.iscode(code):
+        return ""
+    values = (it.argval for it in dis.get_instructions(code))
+    text = " ".join(_words(it) or str(it) for it in values)  # a lambda has code of its own
+    return " ".join(re.findall(r"\w+", text))

@@ -271,18 +271,22 @@ def in_eager_backward() -> bool:
 
 
 class ConvModule(TorchConvModule):
-    """The base of torch's convolution modules, with public names for what a subclass needs."""
+    """The base of torch's convolution modules, with public names for what a subclass needs.
 
-    convolve: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    Each name has a prefix, since a user's class may share the layer and have names of its own.
+    """
+
+    triton_rank: int
+    triton_convolve: Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.convolve(input, weight, bias)
+        return self.triton_convolve(input, weight, bias)
 
-    def pad_widths(self) -> list[int]:
+    def triton_pad_widths(self) -> list[int]:
         return self._reversed_padding_repeated_twice
 
-    def output_padding_for(self, input: Tensor, output_size: list[int] | None) -> list[int]:
-        options = self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation
+    def triton_output_padding(self, input: Tensor, output_size: list[int] | None) -> list[int]:
+        options = self.stride, self.padding, self.kernel_size, self.triton_rank, self.dilation
         return self._output_padding(input, output_size, *options)  # type: ignore[operator]
 
 
