@@ -186,5 +186,15 @@ def test_a_layer_writes_into_a_cat_only_if_nothing_else_reads_it(after, count):
     assert len(nodes(graph_of(after), lowerings.cat_channels)) == count
 
 
+def test_the_biass_gradient_joins_the_other_two():
+    def backward(dy, r, v):
+        total, x, w = dy.sum([0, 2, 3]), r[:, :3].relu(), r[0, :, :3, :1, None].relu()
+        options = None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, True, False]
+        return *torch.ops.aten.convolution_backward(dy, x, w, *options)[:2], total
+
+    (node,) = nodes(graph := graph_of(backward), lowerings.backward)
+    assert node.kwargs["needed"] == [True] * 3 and "sum" not in rest(graph)
+
+
 def test_what_no_kernel_takes_stays_with_torch():
     assert rest(graph_of(lambda y, r, v: y, torch.float64)) == ["convolution"]

@@ -9,7 +9,6 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 
 from triton_conv.autotune import gpus, registry
@@ -65,13 +64,8 @@ class Backend:
         earlier = [*earlier] if isinstance(earlier, list | tuple) else [earlier]
         names = [*dict.fromkeys(map(name_of, module.graph.nodes))]
         passes = Passes(self.precision, names, earlier)
-        with config.patch(settings):
-            decompositions = dict(select_decomp_table())
-        # Inductor would sum the bias's gradient in a pass of its own, and so need two operators.
-        del decompositions[torch.ops.aten.convolution_backward.default]
         # The patches hold only while this graph compiles, so other models see none of them.
-        patches = settings | {hook: passes}
-        return compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)
+        return compile_fx(module, inputs, config_patches=settings | {hook: passes})
 
     def reset(self) -> None:
         """torch.compiler.reset calls this."""

@@ -4,6 +4,7 @@ Such a node's target is a function of lowerings.py. It has keywords alone, so th
 set one by its name.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,6 +79,20 @@ def take_gradients(graph: Graph, precision: str) -> None:
         passes = [name for name, wanted in zip(PASSES[1:], needed, strict=False) if wanted]
         if options := options_for((x, w, None), given, precision, passes):
             replace(node, backward, dy=dy, x=x, w=w, needed=needed, options=[*options])
+            take_bias_gradient(node)
+
+
+def take_bias_gradient(node: Any) -> None:
+    """Inductor sums `dy` for the bias in a step of its own. Make that the node's third result."""
+    dy, (of_input, of_weight, of_bias) = node.kwargs["dy"], node.kwargs["needed"]
+    axes = [0, *range(2, value_of(dy).dim())]
+    for total in [] if of_bias else dy.users:
+        is_sum = total.target is aten.sum.dim_IntList and total.args[1:] == (axes,)
+        if is_sum and not total.kwargs and all(user > node for user in total.users):
+            node.update_kwarg("needed", [of_input, of_weight, True])
+            total.target, total.args = operator.getitem, (node, 2)
+            node.meta["val"] = (*value_of(node)[:2], value_of(total))
+            return node.append(total)
 
 
 def detach_sizes(graph: Graph) -> None:
