@@ -10,7 +10,7 @@ SETUP := .venv/installed
 endif
 
 .PHONY: bench test lint sanitize test-triton docs tables shipped-table cost-model
-.PHONY: results board layers studies programs guard zoo training transforms
+.PHONY: results board layers studies programs guard zoo training transforms compiled
 
 bench: $(SETUP)
 	$(PYTHON) run_bench.py $(ARGS)
@@ -36,9 +36,9 @@ test-triton: $(SETUP)
 	$(PYTHON) -m pip install -q --no-deps --target $(OTHER_TRITON) triton$(if $(TRITON),==$(TRITON))
 	PYTHONPATH=$(CURDIR)/$(OTHER_TRITON) $(PYTHON) -m pytest -m quick $(ARGS)
 
-# Measure again everything that the docs quote. Needs ncu, torchvision and the cudnn extra.
+# Measure again everything that the docs quote. Needs ncu, and the extras cudnn and models.
 # With RESUME=1, a result is kept if the kernels that it measured have not changed.
-results: board layers studies programs guard zoo training transforms
+results: board layers studies programs guard zoo training transforms compiled
 
 GO_ON = $(if $(RESUME),--resume)
 MEASURE = $(PYTHON) run_bench.py $(GO_ON) --json docs/results/$(1).json
@@ -86,7 +86,7 @@ zoo: $(SETUP)
 	$(call MEASURE,zoo_bf16) $(ZOO) $(BF16) --baseline cudnn_benchmark
 	$(call MEASURE,zoo_tf32) $(ZOO) --precision tf32 --baseline cudnn_tf32
 	$(call MEASURE,zoo_fp32) $(ZOO) --baseline cudnn_benchmark
-	$(call MEASURE,fused) --suite vae $(BF16) --residual --activation silu --kernel auto --baseline cudnn_benchmark,torch_compile --cuda-graph
+	$(call MEASURE,fused) --suite vae $(BF16) --bias --residual --activation silu --kernel auto --baseline cudnn_benchmark,torch_compile --cuda-graph
 	$(call MEASURE,boxes) --input 2x128x512x512 --weight 128x128x3x3 $(LESSON_12)
 	$(call MEASURE,split_k) --input 1x512x7x7 --weight 512x512x3x3 $(LESSON_12)
 	$(call MEASURE,one_by_one) --input 64x256x56x56 --weight 64x256x1x1 --kernel implicit_gemm,tensor_core,pointwise --baseline cudnn_benchmark,cudnn_tf32 --cuda-graph
@@ -101,6 +101,11 @@ training: $(SETUP)
 	$(call MEASURE,passes_bf16) $(PASSES) $(BF16) --baseline cudnn_benchmark
 	$(call MEASURE,passes_tf32) $(PASSES) --precision tf32 --baseline cudnn_tf32
 	$(call STUDY,networks,tools.measure.training_step)
+
+# Whole models under each compiler. They compile side by side, which takes about 60 GB of the GPU.
+MODELS = resnet50:64,resnet50:1,efficientnet_b0:64,convnext_tiny:64,cs3darknet_m:64,resnet50:64:train,unet3d:2:train
+compiled: $(SETUP)
+	$(PYTHON) run_bench.py --json docs/results/compiled.json --model $(MODELS) $(BF16) --baseline all
 
 # Long filters beside torch.fft, and Winograd's method beside the direct sums.
 transforms: $(SETUP)

@@ -18,7 +18,7 @@ import torch
 
 from triton_conv.autotune import configs
 from triton_conv.bench.suites import RANKED
-from triton_conv.bench.zoo import ZOO, has_bias
+from triton_conv.bench.zoo import ZOO
 from triton_conv.cli.arguments import one_gpu
 from triton_conv.runtime import internals, machine_code
 from triton_conv.runtime.gradients import gradient_plans
@@ -39,9 +39,8 @@ resources_of = functools.cache(machine_code.resources)
 
 def plans_of(problem, gpu, number_format):
     """What `auto` runs for the layer and for each of its gradients."""
-    bias = has_bias(problem)
-    plan = sketch(dataclasses.replace(problem, **FORMATS[number_format]), gpu, bias=bias)
-    return [it for it in (plan, *gradient_plans(plan.target, (True, True, bias))) if it]
+    plan = sketch(dataclasses.replace(problem, **FORMATS[number_format]), gpu, bias=True)
+    return [it for it in (plan, *gradient_plans(plan.target, (True, True, True))) if it]
 
 
 def compile_program(arch, name):

@@ -81,7 +81,7 @@ class Epilogue(NamedTuple):
     residual: tl.tensor  # it lies in memory as y does, and shares its offsets
     marks: tl.tensor  # for the outputs that need a recomputation: see marks.py
     phases: Any  # a `PhaseLayout`, if the layer is transposed
-    activation: triton.JITFunction | None
+    activation: Any  # a `triton.jit` function
     slope: tl.constexpr  # the activation's second argument
     residual_last: tl.constexpr
 

@@ -15,7 +15,7 @@ from triton_conv.bench.baselines import BASELINES, BEST_FFT, usual_baselines
 from triton_conv.bench.case import Unavailable
 from triton_conv.bench.runner import Runner, add_speedups, count_rejected
 from triton_conv.bench.suites import LONG, RANKED
-from triton_conv.cli import main
+from triton_conv.cli import arguments, main, make_parser
 from triton_conv.core.problem import Cost
 from triton_conv.kernels.common.epilogue import Output
 
@@ -209,10 +209,11 @@ def test_an_epilogue_is_checked_and_named(tmp_path, capsys):
         assert main(["bench", *SMALL, *wrong]) == 2 and "--activation" in capsys.readouterr().err
 
 
-def test_the_zoo_keeps_each_layers_own_bias_and_a_suite_ends_with_its_mean():
+def test_the_zoo_has_a_bias_only_if_asked_and_a_suite_ends_with_its_mean():
     assert len(set(zoo.ZOO.values())) == 51
-    half = dataclasses.replace(zoo.ZOO["mamba"], dtype=torch.float16)
-    assert zoo.has_bias(half) and not zoo.has_bias(zoo.ZOO["kb1-55"])
+    for flags in ([], ["--bias"]):
+        workloads = arguments.workloads(make_parser().parse_args(["bench", "--suite=zoo", *flags]))
+        assert {it.bias for it in workloads} == {bool(flags)}
     shapes = [
         results.ShapeResult(
             "", False, 1, [results.Row("auto", "rung", None, speedups={"best": it})]

@@ -27,7 +27,6 @@ from triton_conv.autotune.gpus import KNOWN, Gpu, gpu_named
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.bench.provenance import digest, digest_of_plan, name_of_plan
 from triton_conv.bench.suites import FORMATS_OF_LAYERS, SUITES
-from triton_conv.bench.zoo import has_bias
 from triton_conv.core.files import write_json
 from triton_conv.runtime.gradients import gradient_plans
 from triton_conv.runtime.internals import AbsentGpu
@@ -68,8 +67,8 @@ def snapshot(gpu: Gpu) -> dict[str, Any]:
     for layer, number_format in itertools.product(
         SUITES["zoo"] + SUITES["board"], FORMATS_OF_LAYERS
     ):
-        plan = sketch(dataclasses.replace(layer, **number_format), gpu, bias=has_bias(layer))
-        found += [plan, *gradient_plans(plan.target, (True, True, has_bias(layer))).present]
+        plan = sketch(dataclasses.replace(layer, **number_format), gpu, bias=True)
+        found += [plan, *gradient_plans(plan.target, (True, True, True)).present]
     digests = digests_now(gpu, [*dict.fromkeys(map(name_of_plan, found))])
     return {"gpu": gpu.name, "triton": triton.__version__, "plans": digests}
 

@@ -40,7 +40,7 @@ def build(name: str, batch: int, device: str) -> tuple[nn.Module, Tensor]:
     torch.manual_seed(0)
     if name == UNET:
         model: Any = UNet3d()
-        shape = batch or 2, 4, 128, 128, 128
+        shape: tuple[int, ...] = batch or 2, 4, 128, 128, 128
     else:
         import timm
 
@@ -57,7 +57,7 @@ def as_if_trained(model: nn.Module, shape: tuple[int, ...]) -> nn.Module:
     """
     for parameter in model.parameters():
         if parameter.dim() == 1:
-            parameter += 0.2 * torch.rand_like(parameter)
+            parameter.add_(0.2 * torch.rand_like(parameter))
     if norms := [it for it in model.modules() if isinstance(it, nn.BatchNorm2d)]:
         momentum = norms[0].momentum
         for it in norms:

@@ -3,6 +3,8 @@
 `kb1-N` has the shapes of problem N in level 1 of KernelBench (Ouyang et al., 2025, MIT licence,
 github.com/ScalingIntelligence/KernelBench), with the batch cut to about 0.6 GB. The others are
 layers of well-known networks. A layer with an `output_padding`, even of 0, is transposed.
+
+No layer has a bias. Eager torch adds one in a pass of its own, which would flatter a fused kernel.
 """
 
 from triton_conv.core.problem import Problem, describe
@@ -84,17 +86,9 @@ ZOO = {
     "hifigan-up": describe((16, 512, 256), (512, 256, 16), stride=8, padding=4, output_padding=0),
 }
 NETWORKS = tuple(name for name in ZOO if not name.startswith("kb1-"))
-WITH_BIAS = (
-    "kb1-50", "vit-patch", "vae-512", "vae-128", "unet-1280", "wan-3d", "nnunet-3d", "mednext-dw3d",
-    "whisper", "mamba", "hifigan-up",
-)  # fmt: skip
 
 
 def name_of(problem: Problem) -> str | None:
     """Return the name of the layer with these shapes and options, in any format and layout."""
     words = problem.key.split()[:-2]
     return next((name for name, it in ZOO.items() if it.key.split()[:-2] == words), None)
-
-
-def has_bias(problem: Problem) -> bool:
-    return name_of(problem) in WITH_BIAS

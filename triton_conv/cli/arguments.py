@@ -102,10 +102,9 @@ def _layers(args: argparse.Namespace) -> list[Problem]:
 
 
 def _passes_of(layer: Problem, args: argparse.Namespace) -> list[Workload]:
-    """Return the passes that --pass names. Some layers of the `zoo` suite always have a bias."""
-    bias = args.bias or (args.suite is not None and zoo.has_bias(layer))
+    """Return the passes that --pass names."""
     # A transposed layer's wgrad reads `dy` as its input, so it does not give the bias's gradient.
-    with_bias = {"forward": bias, "weight_gradient": bias and not layer.transposed}
+    with_bias = {"forward": args.bias, "weight_gradient": args.bias and not layer.transposed}
     given = "forward" if args.passes is None else args.passes
     names = pick("--pass", given, {it: it for it in PASSES}, {})
     return [Workload(in_pass(layer, it), with_bias.get(it, False), it) for it in names]

@@ -267,8 +267,9 @@ def derived(
 
 
 def without_epilogue(problem: Problem) -> Problem:
-    flags = dict.fromkeys(("has_residual", "has_norm", "has_moments"), False)
-    return dataclasses.replace(problem, activation=None, **flags)
+    return dataclasses.replace(
+        problem, activation=None, has_residual=False, has_norm=False, has_moments=False
+    )
 
 
 def adjoint(problem: Problem) -> Problem:

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from triton_conv.core.activations import BUILT_IN, activated, activation_name
+from triton_conv.core.activations import BUILT_IN, WITH_SLOPE, activated
 from triton_conv.pytorch.compiler.nodes import ADD, MUL, aten, changes_nothing, is_pointwise
 
 LONGEST_ACTIVATION = 24  # nodes
@@ -42,7 +42,7 @@ def name_of_formula(formula: str, node: Any) -> str | None:
     if node.target is aten.where.self and (negative := node.args[2]).target is MUL:
         slope = negative.args[1]
         if isinstance(slope, int | float) and math.isfinite(slope):
-            names += [activation_name(("leaky_relu", slope))]
+            names += [f"{WITH_SLOPE}{float(slope)}"]
     return next((it for it in names if formula in spellings(it)), None)
 
 

@@ -105,7 +105,7 @@ def detach_sizes(graph: Graph) -> None:
 def write_into_cats(graph: Graph) -> None:
     """Let a layer whose result is only joined to other channels write straight into its place."""
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
-        (parts, axis, *_), result = (*node.args, 0), value_of(node)
+        parts, axis, result = node.args[0], node.args[1] if node.args[1:] else 0, value_of(node)
         kinds = {(value_of(it).dim(), value_of(it).dtype) for it in parts}
         if (
             any(it.target is forward and len(it.users) == 1 for it in parts)

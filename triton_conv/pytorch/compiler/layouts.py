@@ -65,7 +65,7 @@ def result_layout(node: Node, last: bool) -> ir.FixedLayout:
 def gains_from_channels_last(weight_size: Sequence[Any], x: Any = None) -> bool:
     """A long filter is read along its rows, and a depthwise layer runs as well in either layout."""
     _, channels, *filter_size = V.graph.sizevars.guard_int_seq(weight_size)
-    follows_input = channels == 1 and x is not None and x.get_stride()[1] != 1
+    follows_input = channels == 1 and x and 1 not in (x.get_size()[1], x.get_stride()[1])
     return math.prod(filter_size) <= LONG_FILTER and not follows_input
 
 

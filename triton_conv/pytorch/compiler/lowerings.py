@@ -110,8 +110,10 @@ def forward(
     call = ForwardCall(layout, [it for it in (*operands, *written) if it])
     nowhere = ir.NoneLayout(device=layout.device)
     call.mutation_outputs += [ir.MutationOutput(nowhere, it, call) for it in written]
-    epilogue = {"activation": activation, "has_residual": bool(residual), "has_norm": bool(norm)}
-    epilogue |= {"residual_last": residual_last, "eps": eps, "has_moments": bool(moments)}
+    epilogue = {
+        "has_norm": bool(norm), "eps": eps, "has_residual": bool(residual),
+        "residual_last": residual_last, "activation": activation, "has_moments": bool(moments),
+    }  # fmt: skip
     call.describe(
         "Forward", [bool(it) or None for it in (*operands, *written)], call,
         options=plain_options(options), epilogue=epilogue, unfused=unfused,

@@ -76,7 +76,8 @@ class Site:
 
     def _load_module(self) -> None:
         """Compile the kernels of all the graph's sites side by side."""
-        sites, found = [it for it in self.module.values() if isinstance(it, Site)], []
+        sites = [it for it in self.module.values() if isinstance(it, Site)]
+        found: list[Plan] = []
         for site in sites:
             made = site._planned([it and it[:2] for it in site.examples])
             found += [made] if isinstance(made, Plan) else made.present
