@@ -71,8 +71,10 @@ def replace(node: Node, target: Any, **keywords: Any) -> None:
 
 
 def erase_unused(node: Node) -> None:
-    if node.op == "call_function" and not node.users and not node.is_impure():
-        inputs = node.all_input_nodes
-        node.graph.erase_node(node)
-        for it in inputs:
-            erase_unused(it)
+    """Erase the node if nothing uses it, and then whatever only it used."""
+    waiting = {node}
+    while waiting:
+        waiting.remove(node := max(waiting))  # the last in the graph, whose users are settled
+        if node.op == "call_function" and not node.users and not node.is_impure():
+            waiting.update(node.all_input_nodes)
+            node.graph.erase_node(node)
