@@ -37,6 +37,8 @@ FEEDBACK = {
     "pointwise_halves": "11 bits",
     "pointwise_epilogue": "should be 0",
     "winograd_tiles": r"y\[0, 0, 2\] is",  # the first tile is right
+    "fusion_norm": "Nothing was stored",
+    "fusion_order": "outputs are negative",
 }
 
 

@@ -74,6 +74,9 @@ POINTWISE = _layer(16, 9, 11, 11, 1, 1), _layer(32, 5, 5, 40, 1, 1), LARGE_1X1
 DEPTHWISE = _depthwise(3, 9, 20, 3, 3), _depthwise(2, 18, 40, 2, 5), _depthwise(64, 262, 262, 7, 7)
 BOXED = _layer(4, 9, 11, 3, 3, 3, 1, 1), _layer(32, 128, 128, 32, 3, 3, 1, 1)
 WITH_RELU = tuple(dataclasses.replace(it, activation="relu") for it in POINTWISE[1:])
+WITH_RESIDUAL = tuple(dataclasses.replace(it, has_residual=True) for it in WITH_RELU)
+# This eps is large, so that a kernel which leaves it out is plainly wrong.
+WITH_NORM = tuple(dataclasses.replace(it, has_norm=True, eps=0.1) for it in POINTWISE)
 FOUR_CHANNELS = _layer(4, 9, 13, 3, 3, 3), LARGE
 ONE_ROW = _layer(1, 1, 150, 1, 1, 7), _layer(1, 1, 2**20, 1, 1, 9)
 LONG_ROW = _layer(1, 1, 1100, 1, 1, 50), _layer(1, 1, 70, 1, 1, 33), _layer(1, 1, 2**20, 1, 1, 257)
@@ -112,5 +115,7 @@ EXERCISES = {
         Exercise("polyphase_weights", "14_polyphase", LONG_ROW),
         Exercise("winograd_products", "15_winograd", THREE_TAPS),
         Exercise("winograd_tiles", "15_winograd", (PLAIN[0], _layer(3, 26, 28, 2, 3, 3), LARGE)),
+        Exercise("fusion_norm", "16_fusion", WITH_NORM),
+        Exercise("fusion_order", "16_fusion", WITH_RESIDUAL),
     )
 }

@@ -62,6 +62,11 @@ def _suggestions(
     if worst < GROSS:
         yield "About 11 bits are right: the operands were rounded, to TF32 by tl.dot or to fp16."
 
+    if trial.case.problem.activation == "relu" and (result < 0).any():
+        yield "Some outputs are negative, which no ReLU gives. Is it the epilogue's last step?"
+    if trial.case.problem.has_norm:
+        yield "Work out the norm of that first element by hand, with all four vectors and eps."
+
     misread = w.reshape(-1, len(w)).T.reshape(w.shape)
     last = w * (torch.arange(w.shape[1]) == w.shape[1] - 1)[:, None, None]
     variants = {

@@ -25,6 +25,7 @@ class Trial:
     @classmethod
     def of(cls, exercise: Exercise, layer: Problem, device: str) -> "Trial":
         case = Case.random(layer, device, backward=True)
+        case = case.with_epilogue(layer.activation, layer.has_residual)
         x, w = case.x * exercise.input_scale, case.w
         if exercise.same_bits_below:  # then each multiplication is exact, and only additions round
             x, w = x.half().float(), w.half().float()
@@ -36,6 +37,12 @@ class Trial:
         return self.case.dy
 
     @functools.cached_property
+    def norm(self) -> torch.Tensor:
+        """[4, K]: a BatchNorm's mean, variance, scale and shift."""
+        values = torch.rand(4, self.case.problem.K, generator=torch.Generator().manual_seed(0))
+        return (values + 0.5).to(self.case.x.device)
+
+    @functools.cached_property
     def error_check(self) -> ErrorCheck:
         return self.check_with(self.case.w)
 
@@ -45,14 +52,23 @@ class Trial:
             return WeightGradient(case.x, self.dy, case.problem)
         if result == "dx":
             return Reference(self.dy, w, None, adjoint(case.problem))
-        return Reference(case.x, w, None, case.problem)
+        bias = None
+        if case.problem.has_norm:  # in float64, folding it into the weight loses nothing
+            mean, variance, scale, shift = self.norm.double()
+            factor = scale / (variance + case.problem.eps).sqrt()
+            w, bias = w * factor[:, None, None, None], shift - mean * factor
+        return Reference(case.x, w, bias, case.problem, case.residual)
 
     def bound(self, run: Run) -> tuple[Callable[[], None], torch.Tensor]:
         """Return a call of `run` on copies of the data, and the tensor that it writes."""
         x, w, dy, geometry = self.case.x[0], self.case.w, self.dy[0], self.case.problem.geometry
         operands = {"y": (x, w), "dx": (dy, w), "dw": (x, dy)}[self.exercise.result]
         result = x.new_full(self.error_check.exact.shape[1:], UNWRITTEN)
-        options = geometry.stride[0], geometry.padding.before[0]
+        options: list[object] = [geometry.stride[0], geometry.padding.before[0]]
+        if self.case.problem.has_norm:
+            options += [[*map(torch.clone, self.norm)], self.case.problem.eps]
+        if self.case.residual is not None:
+            options += [self.case.residual[0].clone()]
         return functools.partial(run, *map(torch.clone, operands), result, *options), result
 
     def other_bits(self, result: torch.Tensor) -> torch.Tensor:
