@@ -1,12 +1,8 @@
 """torch's convolution modules on these kernels, and `convert` and `revert`, which swap them."""
 
-import dis
 import functools
-import inspect
-import re
 import warnings
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from triton_conv import api
 from triton_conv.autotune import registry
-from triton_conv.pytorch import enabled
+from triton_conv.pytorch import enabled, subclasses
 from triton_conv.runtime.internals import ConvModule, TorchConvModule, may_be_redefined
 from triton_conv.runtime.tensors import why_not_here
 
@@ -221,7 +217,8 @@ def convert(model: Model, *, kernel: str = AUTO, precision: str = FP32) -> Model
             _swap_class(layer, COUNTERPARTS.get(kind) or _converted_class(kind))
         for name, value in (("kernel", kernel), ("precision", precision)):
             if is_new or (isinstance(layer, _OnTriton) and not isinstance(value, _Default)):
-                is_taken = _uses(layer, kind, name) if is_new else f"triton_{name}" in vars(layer)
+                is_taken = f"triton_{name}" in vars(layer)
+                is_taken |= is_new and subclasses.uses(layer, kind, name)
                 setattr(layer, f"triton_{name}" if is_taken else name, str(value))
 
     advice = "Under `with triton_conv.enabled():` every convolution runs on its kernels"
@@ -288,54 +285,9 @@ def _why_left(kind: type) -> str:
         return "is lazy and has not run"
     order = list(kind.__mro__)
     if not issubclass(kind, _OnTriton):
-        # torch's quantisation finds its layers by their exact class. `super(type(self), self)`
-        # would recurse for ever, and a class's own `__reduce__` would clash with ours.
-        needs_class = r"super (type|self __class__)\b|def __reduce"
-        if kind.__module__.startswith("torch.") or re.search(needs_class, _own_words(kind)):
+        if subclasses.depends_on_its_class(kind):
             return "depends on its exact class"
         if base := next((it for it in order if it in COUNTERPARTS), None):
             order[order.index(base) :] = COUNTERPARTS[base].__mro__
-    return "" if _reaches_us(order) else "does not leave its convolution to torch's class"
-
-
-def _reaches_us(order: list[type]) -> bool:
-    """Return whether `forward` can lead to our convolution, given this order of classes.
-
-    It follows calls on `self`, on `super()` and on a base class by name. A mistake here costs only
-    speed, since the layer's own code decides what runs.
-    """
-    starts = {it.__name__: index for index, it in enumerate(order)} | {"self": 0}
-    calls = [("forward", 0)]
-    for name, start in calls:  # the list grows as calls are found
-        if owner := next((it for it in order[start:] if name in vars(it)), None):
-            if owner in (ConvModule, _Transposed):
-                return True
-            words = _words(vars(owner)[name]).split()
-            after = order.index(owner) + 1 if "super" in words else len(order)
-            found = {(word, starts.get(before, after)) for before, word in pairwise(words)}
-            calls += found.difference(calls)
-    return False
-
-
-def _uses(layer: torch.nn.Module, kind: type, name: str) -> bool:
-    """Return whether the layer has this attribute, or its own code may set it later."""
-    return hasattr(layer, name) or f" self {name} " in _own_words(kind)
-
-
-def _own_words(kind: type) -> str:
-    """Return `_words` for all that the class and its bases outside torch define."""
-    bases = [it for it in kind.__mro__[:-1] if not it.__module__.startswith("torch.")]
-    return "".join(f"def {name} {_words(it)} " for base in bases for name, it in vars(base).items())
-
-
-def _words(method: Any) -> str:
-    """Return the names in a method's bytecode, in order: `self.f(x)` gives "self f x".
-
-    The source would be easier to read, but a class from a prompt or a frozen program has none.
-    """
-    code = getattr(inspect.unwrap(method), "__code__", method)
-    if not inspect.iscode(code):
-        return ""
-    values = (it.argval for it in dis.get_instructions(code))
-    text = " ".join(_words(it) or str(it) for it in values)  # a lambda has code of its own
-    return " ".join(re.findall(r"\w+", text))
+    reaches_us = subclasses.forward_reaches((ConvModule, _Transposed), order)
+    return "" if reaches_us else "does not leave its convolution to torch's class"

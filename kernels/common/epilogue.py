@@ -3,7 +3,7 @@
     y = activation(norm(sum + bias) + residual)     or     activation(norm(sum + bias)) + residual
 
 A new step goes into `Output` and `Epilogue`, and into `load_per_channel` or `apply_epilogue`. Rungs
-pass those records along, and look at no step but the residual.
+pass those records along. Only `tma` looks inside, to fetch a residual and to give moments.
 """
 
 from collections.abc import Callable
@@ -135,28 +135,28 @@ def add_bias(acc: tl.tensor, bias_ptr: tl.tensor, channel: tl.tensor, mask: tl.t
 class PerChannel(NamedTuple):
     """The bias and the norm as one multiply-add."""
 
-    scale: tl.tensor
-    shift: tl.tensor
+    factor: tl.tensor
+    offset: tl.tensor
 
 
 @triton.jit
 def load_per_channel(epilogue: Epilogue, channel: tl.tensor, mask: tl.tensor) -> PerChannel:
     """Load what `apply_epilogue` needs of these output channels. That serves all their pixels."""
-    scale, shift = tl.full(channel.shape, 1, tl.float32), tl.zeros(channel.shape, tl.float32)
+    factor, offset = tl.full(channel.shape, 1, tl.float32), tl.zeros(channel.shape, tl.float32)
     if epilogue.bias is not None:
-        shift = tl.load(epilogue.bias + channel, mask).to(tl.float32)
+        offset = tl.load(epilogue.bias + channel, mask).to(tl.float32)
     if epilogue.norm is not None:
         if epilogue.norm.mean is not None:
-            shift -= tl.load(epilogue.norm.mean + channel, mask)
+            offset -= tl.load(epilogue.norm.mean + channel, mask)
         if epilogue.norm.variance is not None:
             variance = tl.load(epilogue.norm.variance + channel, mask).to(tl.float32)
-            scale = tl.rsqrt(variance + epilogue.norm.eps)
+            factor = tl.rsqrt(variance + epilogue.norm.eps)
         if epilogue.norm.scale is not None:
-            scale *= tl.load(epilogue.norm.scale + channel, mask)
-        shift *= scale
+            factor *= tl.load(epilogue.norm.scale + channel, mask)
+        offset *= factor
         if epilogue.norm.shift is not None:
-            shift += tl.load(epilogue.norm.shift + channel, mask)
-    return PerChannel(scale, shift)
+            offset += tl.load(epilogue.norm.shift + channel, mask)
+    return PerChannel(factor, offset)
 
 
 @triton.jit
@@ -165,9 +165,9 @@ def apply_epilogue(
 ) -> tl.tensor:
     """Return the outputs in y's dtype. `residual` is a block like `acc`, or None."""
     if epilogue.norm is not None:
-        acc = acc * per_channel.scale + per_channel.shift
+        acc = acc * per_channel.factor + per_channel.offset
     elif epilogue.bias is not None:
-        acc += per_channel.shift
+        acc += per_channel.offset
     if residual is not None and not epilogue.residual_last:
         acc += residual
     if epilogue.slope is not None:

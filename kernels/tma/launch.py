@@ -99,11 +99,13 @@ def launch_tma(
     y, y_desc, residual_desc = out.y, None, None
     tensors = [it for it in (y, out.residual) if it is not None]
     if all(map(has_boxes, tensors)) and not problem.phases and stores_boxes(problem, config, room):
-        describe = functools.partial(
-            descriptor_of, size=(problem.N, *y.shape[2:]), block=(*box, blocks.k)
-        )
-        y_desc, residual_desc, *_ = *(describe(it, pitch=pixel_pitch(it)) for it in tensors), None
-        out = out._replace(residual=None)
+        size, block = (problem.N, *y.shape[2:]), (*box, blocks.k)
+        y_desc = descriptor_of(y, size, block, pitch=pixel_pitch(y))
+        if out.residual is not None:
+            residual_desc = descriptor_of(
+                out.residual, size, block, pitch=pixel_pitch(out.residual)
+            )
+            out = out._replace(residual=None)
     elif y.stride(1) != 1 or shape.K % 8:
         # Unless a pixel's channels are whole 16-byte vectors, the store rearranges the whole tile
         # in shared memory, beside the stages. A tile that a residual is added to is still fp32.

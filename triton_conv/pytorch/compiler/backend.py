@@ -11,12 +11,14 @@ from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, GraphModule
 
+import triton_conv
 from triton_conv.autotune import gpus, registry
+from triton_conv.core import activations
 from triton_conv.pytorch.compiler import fusion, layers, statistics
 from triton_conv.pytorch.compiler.nodes import name_of
 from triton_conv.runtime.cache import workspace_limit
 
-SOURCES = tuple(map(str, sorted(Path(__file__).parent.glob("*.py"))))
+SOURCES = *map(str, sorted(Path(__file__).parent.glob("*.py"))), activations.__file__
 
 
 @dataclasses.dataclass
@@ -40,7 +42,13 @@ class Passes(CustomGraphPass):
     def uuid(self) -> Any:
         """Return all that the passes depend on, for Inductor's cache. None turns that cache off."""
         earlier = [getattr(it, "uuid", lambda: None)() for it in self.earlier]
-        own = self.precision, self.names, workspace_limit(), gpus.INTERPRETED
+        own = (
+            triton_conv.__version__,
+            self.precision,
+            self.names,
+            workspace_limit(),
+            gpus.INTERPRETED,
+        )
         return (get_hash_for_files(SOURCES), own, earlier) if all(earlier) else None
 
 

@@ -30,11 +30,15 @@ def formulas_of(z: Node, dtype: torch.dtype) -> Iterator[tuple[Node, str]]:
         if not ready:
             return
         node: Any = min(ready)
-        terms = [known[it] if isinstance(it, Node) else repr(it) for it in node.args]
+        terms = [known[it] if isinstance(it, Node) else _constant(it) for it in node.args]
         terms = sorted(terms) if node.target in (ADD, MUL) else terms
-        formula = f"{node.target}({', '.join(terms)}, {node.kwargs})".replace(".0,", ",")
+        formula = f"{node.target}({', '.join(terms)}, {node.kwargs})"
         known[node] = known[node.args[0]] if changes_nothing(node, dtype) else formula
         yield node, known[node]
+
+
+def _constant(value: Any) -> str:
+    return repr(float(value) if isinstance(value, int) else value)  # so that 6 is the same as 6.0
 
 
 def name_of_formula(formula: str, node: Any) -> str | None:
@@ -49,7 +53,9 @@ def name_of_formula(formula: str, node: Any) -> str | None:
 @functools.cache
 def spellings(name: str) -> list[str]:
     """Return the formulas of an activation, as this release of Inductor takes it apart."""
-    functions = [lambda z: activated(z, name), *[lambda z: z * z.sigmoid()] * (name == "silu")]
+    functions = [lambda z: activated(z, name)]
+    if name == "silu":  # older models write it by hand
+        functions.append(lambda z: z * z.sigmoid())
     found = []
     for function in functions:
         with unset_fake_temporarily():

@@ -9,7 +9,7 @@ and so is four steps here. Other layers are some of the same four, such as a sca
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ from triton_conv.pytorch.compiler.nodes import (
     erase_unused,
     is_pointwise,
     is_same,
+    name_of,
     source,
     value_of,
 )
@@ -95,45 +96,44 @@ def fuse_last_residual(z: Node, y: torch.Tensor) -> Match | None:
     return match and Match(match.last, match.fields | {"residual_last": True})
 
 
-# In the order of the epilogue, each with the keyword that it fills. Any of them may be missing.
-STEPS: tuple[tuple[str, Callable[[Node, torch.Tensor], Match | None]], ...] = (
-    ("bias", fuse_bias),
-    ("mean", fuse_mean),
-    ("variance", fuse_variance),
-    ("scale", fuse_scale),
-    ("shift", fuse_shift),
-    ("residual", fuse_residual),
-    ("activation", fuse_activation),
-    ("residual", fuse_last_residual),
-)
+# In the order of the epilogue, by the keyword that each fills. A model may leave out any of them.
+STEPS: dict[str, Callable[[Node, torch.Tensor], Match | None]] = {
+    "bias": fuse_bias,
+    "mean": fuse_mean,
+    "variance": fuse_variance,
+    "scale": fuse_scale,
+    "shift": fuse_shift,
+    "residual": fuse_residual,
+    "activation": fuse_activation,
+    "residual_last": fuse_last_residual,
+}
 
 
 def fuse_epilogues(graph: Graph) -> None:
     # Backwards, so that where two layers are added up, the later one reads the earlier one.
     for layer in reversed([it for it in graph.nodes if it.target is lowerings.forward]):
-        (last, fields), widens = longest_epilogue(layer)
-        if last is not layer:
-            last.append(layer)  # by now the graph has computed all that the epilogue reads
-            last.replace_all_uses_with(layer)
-            layer.kwargs, layer.meta["val"] = fields, value_of(last)
-            erase_unused(last)
+        matches = [Match(layer, {**layer.kwargs}), *matches_after(layer)]
+        # Steps may go through fp32, but the kernel stores the layer's own dtype.
+        *_, best = (it for it in matches if value_of(it.last).dtype == value_of(layer).dtype)
+        if best.last is not layer:
+            best.last.append(layer)  # by now the graph has computed all that the epilogue reads
+            best.last.replace_all_uses_with(layer)
+            layer.kwargs, layer.meta["val"] = best.fields, value_of(best.last)
+            erase_unused(best.last)
+        widens = best.fields.keys() != matches[-1].fields.keys()
         layer.update_kwarg("unfused", why_no_more(layer, widens))
 
 
-def longest_epilogue(layer: Node) -> tuple[Match, bool]:
-    """Apply the passes in turn. The epilogue can end only where the dtype is the layer's again.
-
-    Also return whether further steps matched, but ended in another dtype.
-    """
-    y, best = value_of(layer), Match(layer, {**layer.kwargs})
-    z, fields = after_casts(layer, y.dtype), best.fields
-    filled = [[name for name, _ in STEPS].index(it) for it in dict(STEPS) if fields.get(it)]
-    for name, step in STEPS[max(filled, default=-1) + 1 :]:
-        if fields.get(name) is None and (match := step(z, y)):
+def matches_after(layer: Node) -> Iterator[Match]:
+    """Apply the passes in turn, and yield each place at which the epilogue could end."""
+    y, fields = value_of(layer), {**layer.kwargs}
+    # The node may have some steps already, and no earlier one can follow those.
+    first = max((index + 1 for index, name in enumerate(STEPS) if fields.get(name)), default=0)
+    z = after_casts(layer, y.dtype)
+    for step in [*STEPS.values()][first:]:
+        if (match := step(z, y)) and not any(map(fields.get, match.fields)):
             z, fields = after_casts(match.last, y.dtype), fields | match.fields
-            for end in (it for it in (match.last, z) if value_of(it).dtype == y.dtype):
-                best = Match(end, fields) if can_move(layer, end) else best
-    return best, value_of(z).dtype != y.dtype and fields is not best.fields
+            yield from (Match(end, fields) for end in (match.last, z) if can_move(layer, end))
 
 
 def can_move(layer: Node, last: Node) -> bool:
@@ -148,7 +148,8 @@ def why_no_more(layer: Node, widens: bool) -> str:
     z = after_casts(layer, value_of(layer).dtype)
     if not (steps := [it for it in z.users if is_pointwise(it)]):
         return ""
-    name = steps[0].name.rstrip("0123456789_")
+    name, module = steps[0].name.rstrip("0123456789_"), name_of(steps[0])
+    name += f" in {module}" if module else ""
     if len(z.users) > 1:
         return f"{name}, since more than one step needs the result before it"
     if widens:

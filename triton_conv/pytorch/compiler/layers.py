@@ -66,11 +66,11 @@ def take_convolutions(graph: Graph, precision: str) -> None:
                 replace(node, forward, x=x, w=w, bias=bias, options=[*options])
         elif node.target is ours.convolution.default:
             x, w, bias, *given = node.args
-            replace(node, forward, x=x, w=w, bias=bias, options=constants(given))
+            replace(node, forward, x=x, w=w, bias=bias, options=given)
         elif node.target is ours.fused_convolution.default:
             x, w, bias, residual, activation, *given = node.args
             epilogue = {"bias": bias, "residual": residual, "activation": activation}
-            replace(node, forward, x=x, w=w, **epilogue, options=constants(given))
+            replace(node, forward, x=x, w=w, **epilogue, options=given)
 
 
 def take_gradients(graph: Graph, precision: str) -> None:
@@ -86,9 +86,10 @@ def take_bias_gradient(node: Any) -> None:
     """Inductor sums `dy` for the bias in a step of its own. Make that the node's third result."""
     dy, (of_input, of_weight, of_bias) = node.kwargs["dy"], node.kwargs["needed"]
     axes = [0, *range(2, value_of(dy).dim())]
-    for total in [] if of_bias else dy.users:
+    for total in dy.users:
         is_sum = total.target is aten.sum.dim_IntList and total.args[1:] == (axes,)
-        if is_sum and not total.kwargs and all(user > node for user in total.users):
+        is_used_later = all(user > node for user in total.users)
+        if is_sum and is_used_later and not (total.kwargs or of_bias):
             node.update_kwarg("needed", [of_input, of_weight, True])
             total.target, total.args = operator.getitem, (node, 2)
             node.meta["val"] = (*value_of(node)[:2], value_of(total))

@@ -6,7 +6,6 @@ that it wants, and the kernel that produces its input then writes that at no cos
 
 import collections
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,13 +16,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from triton_conv.core.accuracy import LONG_FILTER
-from triton_conv.pytorch import operators  # noqa: F401
 from triton_conv.pytorch.compiler.nodes import aten, is_pointwise, value_of
 
-OPERATORS = (
-    torch.ops.triton_conv.convolution.default,
-    torch.ops.triton_conv.fused_convolution.default,
-)
+# By the names of their targets, since lowerings.py defines some of those and imports this file.
+LAYERS = "forward", "convolution", "fused_convolution"
+KEEP_LAYOUT = "getitem", "cat", "cat_channels"
 
 
 def nhwc_strides(size: Sequence[Any]) -> list[Any]:
@@ -86,25 +83,33 @@ def may_choose_layouts(graph: Any) -> bool:
     return graph.chooses_layouts
 
 
-def save_channels_last(graph: Any, outputs: Sequence[Node]) -> None:
-    """Keep what the backward pass gets channels-last too, where a layer reads it or leads to it.
-
-    Inductor gives each such tensor the strides of its fake value, and would copy it to do so.
-    """
+def near_layers(nodes: Sequence[Node]) -> set[Node]:
+    """Return the layers, their inputs, and what follows from those by steps that keep a layout."""
     near = set[Node]()
-    for node in graph.module.graph.nodes:
-        if node.target in OPERATORS or "w" in node.kwargs:
+    for node in nodes:
+        name = getattr(node.target, "__name__", "").removesuffix(".default")
+        if name in LAYERS and node.target is not aten.convolution.default:
             x, w, *_ = node.args or (node.kwargs["x"], node.kwargs["w"])
             near |= {node, x} if math.prod(value_of(w).shape[2:]) <= LONG_FILTER else set()
-        keeps_layout = node.target in (operator.getitem, aten.cat.default) or "parts" in node.kwargs
-        keeps_layout |= is_pointwise(node) or "pool" in str(node.target)
+        keeps_layout = is_pointwise(node) or name in KEEP_LAYOUT or "pool" in name
         if keeps_layout and near.intersection(node.all_input_nodes):
             near.add(node)
+    return near
+
+
+def save_channels_last(graph: Any, outputs: Sequence[Node]) -> None:
+    """Keep the tensors near layers channels-last, even where they are saved for the backward pass.
+
+    Inductor gives each saved tensor the strides of its fake value, and would copy it to do so.
+    """
     memories = collections.Counter(value_of(it).untyped_storage()._cdata for it in outputs)
-    for node in near.intersection(outputs).difference(graph.user_visible_output_strides):
+    for node in near_layers(graph.module.graph.nodes).intersection(outputs):
         value = value_of(node)
-        is_alone = memories[value.untyped_storage()._cdata] == 1 and not value._is_view()
-        if is_alone and value.dim() > 2 and not any("strided" in it.name for it in node.users):
+        is_shared = memories[value.untyped_storage()._cdata] > 1 or value._is_view()
+        # The user sees an output's strides, and `as_strided` reads by them.
+        is_seen = node in graph.user_visible_output_strides
+        is_seen |= any("as_strided" in it.name for it in node.users)
+        if value.dim() > 2 and not (is_shared or is_seen):
             with V.fake_mode:
                 moved = value.new_empty(value.movedim(1, -1).shape).movedim(-1, 1)
                 node.meta["val"] = value.new_empty_strided(value.shape, moved.stride())

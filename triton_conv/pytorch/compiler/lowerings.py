@@ -10,6 +10,7 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
+from triton_conv.pytorch import operators  # noqa: F401
 from triton_conv.pytorch.compiler import sites
 from triton_conv.pytorch.compiler.layouts import (
     gains_from_channels_last,
@@ -84,13 +85,11 @@ class BackwardCall(SiteCall, ir.ExternKernelAlloc):
         return [*super().codegen_args(), *layouts]
 
 
-def plain_options(options: Sequence[Any]) -> list[Any]:
-    def plain(it: Any) -> Any:
-        if isinstance(it, list | tuple):
-            return [*map(plain, it)]
-        return it if isinstance(it, int | str) else V.graph.sizevars.guard_int(it)
-
-    return plain(options)
+def constants(options: Any) -> Any:
+    """Return an operator's options with each symbol fixed, since kernels are compiled for them."""
+    if isinstance(options, list | tuple):
+        return [*map(constants, options)]
+    return options if isinstance(options, int | str) else V.graph.sizevars.guard_int(options)
 
 
 @as_target
@@ -116,7 +115,7 @@ def forward(
     }  # fmt: skip
     call.describe(
         "Forward", [bool(it) or None for it in (*operands, *written)], call,
-        options=plain_options(options), epilogue=epilogue, unfused=unfused,
+        options=constants(options), epilogue=epilogue, unfused=unfused,
     )  # fmt: skip
     return ir.TensorBox.create(call)
 
@@ -152,7 +151,7 @@ def backward(
         layouts[index] = result_layout(user, last and index == 0)
 
     call = BackwardCall(ir.MultiOutputLayout(device=device), [it for it in operands if it])
-    options = [*OperatorOptions(*plain_options(options))._replace(config="", strict=False)]
+    options = [*OperatorOptions(*constants(options))._replace(config="", strict=False)]
     call.describe(
         "Backward", [bool(it) or None for it in operands], *layouts[:2],
         options=options, needed=[*need],

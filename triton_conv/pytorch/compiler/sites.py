@@ -1,6 +1,6 @@
 """A layer's place in the Python code that Inductor writes. A call goes straight to its plan.
 
-    buf0_site = sites.Forward(globals(), "conv1", ...)
+    buf0_site = sites.Forward(globals(), layer="conv1", ...)
     ...
     buf0_site(x, w, None, out=buf0)
 
@@ -94,7 +94,7 @@ class Site:
 
 @dataclasses.dataclass(eq=False)
 class Forward(Site):
-    """It takes the tensors that `whole_call` lists, and writes into one that Inductor allocated."""
+    """It takes a plan's inputs (see lowering/passes.py), and a result that Inductor allocated."""
 
     epilogue: dict[str, Any]  # fields of the `Problem`
     unfused: str  # why the next step of the model is not in the epilogue
