@@ -13,6 +13,7 @@ from tabulate import tabulate
 from tools.measure.repair_risk import failure_rate
 from triton_conv.autotune import configs, gpus, select, store
 from triton_conv.autotune.registry import RUNGS
+from triton_conv.bench.table import format_model
 from triton_conv.core.problem import from_key
 from tutorials import counters
 
@@ -155,6 +156,35 @@ def networks(folder: Path) -> SimpleNamespace:
     )
 
 
+def compiled(folder: Path) -> SimpleNamespace:
+    found = read_json(folder / "compiled.json")
+    models = {spec: it["contenders"] for spec, it in found["models"].items()}
+
+    def title(spec: str) -> str:
+        name, batch, *trains = spec.split(":")
+        return f"`{name}`{' training' * len(trains)}, batch {batch}"
+
+    def speeds(spec: str, name: str) -> str:
+        if name not in (own := models[spec]):
+            return ""
+        rival = own["torch_compile"]
+        return " / ".join(f"{rival[ms] / own[name][ms]:.2f}x" for ms in ("ms", "graph_ms"))
+
+    def table(spec: str) -> str:
+        return format_model(models[spec], "pipe")
+
+    columns = {"triton_conv": "`tc.compile`", "convert": "`convert`, then `torch.compile`"}
+    columns |= {"max_autotune": "`max-autotune` with freezing"}
+    rows = [[title(spec), *(speeds(spec, name) for name in columns)] for spec in models]
+    return SimpleNamespace(
+        **found["environment"],
+        summary=markdown(rows, "model", *columns.values()),
+        table=table,
+        tables="\n\n".join(f"{title(spec)}:\n\n{table(spec)}" for spec in models),
+        trials=sum(map(len, models.values())),
+    )
+
+
 def host(folder: Path) -> str:
     def table(calls: dict[str, dict[str, float]]) -> str:
         rows = [
@@ -213,7 +243,7 @@ def names(folder: Path) -> dict[str, Any]:
         time = 100 * kernels[kernel]["ns"] / sum(other["ns"] for other in kernels.values())
         return SimpleNamespace(**kernels[kernel], time=time)
 
-    studies = repair, hard_data, tuning, networks, host, models
+    studies = repair, hard_data, tuning, networks, compiled, host, models
     return {study.__name__: study(folder) for study in studies} | {
         "failure": functools.partial(failure, folder),
         "evidence": evidence,

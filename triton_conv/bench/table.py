@@ -117,3 +117,22 @@ def format_environment(results: Results) -> str:
         f"{env['gpu']}, {versions}, cuDNN {env['cudnn']}{mode}{data}\n"
         f"Measured peaks: {peaks.bytes_per_second / 1e12:.2f} TB/s; {rates} TFLOP/s"
     )
+
+
+def format_model(figures: dict[str, dict[str, float]], style: str = "simple") -> str:
+    """Tabulate the contenders on one whole model. Speeds are against torch.compile."""
+    rival = figures["torch_compile"]
+    rows = [
+        {
+            "contender": name,
+            "plain ms": f"{it['ms']:.3f}",
+            "speed": f"{rival['ms'] / it['ms']:.2f}x",
+            "graph ms": f"{it['graph_ms']:.3f}",
+            "graph speed": f"{rival['graph_ms'] / it['graph_ms']:.2f}x",
+            "error": f"{it['error']:.2e}",
+            "peak MiB": round(it["peak_bytes"] / 2**20),
+            "first call s": round(it["first_call_seconds"]),
+        }
+        for name, it in figures.items()
+    ]
+    return tabulate(rows, "keys", style, disable_numparse=True)

@@ -18,10 +18,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tabulate import tabulate
 
 from triton_conv.autotune.gpus import INTERPRETED
-from triton_conv.bench import networks, provenance, trial
+from triton_conv.bench import networks, provenance, table, trial
 from triton_conv.bench.trial import CONTENDERS, Workload
 from triton_conv.cli import arguments, make_parser
 from triton_conv.core.files import UsageError, check_destination, write_json
@@ -62,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
             it.result()
         for spec, model in started.items():
             models[spec] = {"input": model.shape, "contenders": (figures := _take_turns(model))}
-            print(f"\n{spec}, on {joined(model.shape)}\n{_table(figures)}", flush=True)
+            print(f"\n{spec}, on {joined(model.shape)}\n{table.format_model(figures)}", flush=True)
             if args.json:
                 write_json(args.json, report)
         if args.json:
@@ -126,21 +125,3 @@ def _take_turns(model: Started) -> Figures:
 def _is_wrong(figures: Figures) -> bool:
     most = max(WRONG_FACTOR * figures[RIVAL]["error"], WRONG_ERROR)
     return not all(it["error"] <= most and it["graph_error"] <= most for it in figures.values())
-
-
-def _table(figures: Figures) -> str:
-    rival = figures[RIVAL]
-    rows = [
-        {
-            "": name,
-            "plain ms": f"{it['ms']:.3f}",
-            "speed": f"{rival['ms'] / it['ms']:.2f}x",
-            "graph ms": f"{it['graph_ms']:.3f}",
-            "graph speed": f"{rival['graph_ms'] / it['graph_ms']:.2f}x",
-            "error": f"{it['error']:.2e}",
-            "peak MiB": round(it["peak_bytes"] / 2**20),
-            "first call s": round(it["first_call_seconds"]),
-        }
-        for name, it in figures.items()
-    ]
-    return tabulate(rows, "keys", disable_numparse=True)
