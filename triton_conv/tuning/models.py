@@ -18,6 +18,7 @@ from triton_conv.pytorch.call import call
 from triton_conv.pytorch.request import ConvRequest
 from triton_conv.pytorch.warm_up import check_model, unchanged
 from triton_conv.runtime.gradients import gradient_plans, needed_by
+from triton_conv.runtime.internals import without_cuda_graphs
 from triton_conv.runtime.plan import Listener, Plan, heard_by
 from triton_conv.runtime.replay import Tensors
 from triton_conv.tuning.session import Ranking, Session, searches
@@ -88,7 +89,7 @@ def find_convolutions(
 
     ours, torchs = (functools.partial(listen, run=run) for run in (True, False))
     mode = torch.set_grad_enabled(backward)
-    with mode, unchanged(model), heard_by(ours), _TorchConvolutions(torchs):
+    with mode, without_cuda_graphs(), unchanged(model), heard_by(ours), _TorchConvolutions(torchs):
         model(*args, **kwargs)
     return found
 
@@ -100,8 +101,9 @@ class _TorchConvolutions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         y = func(*args, **(kwargs or {}))
-        # Under `enabled`, that call has been heard already, with the settings that will run it.
-        if (counterpart := COUNTERPARTS.get(func)) and not enabled.is_enabled():
+        # Under `enabled` or a compiler, the call is heard as it really runs, if it runs on ours.
+        is_heard = torch.compiler.is_compiling() or enabled.is_enabled()
+        if (counterpart := COUNTERPARTS.get(func)) and not is_heard:
             try:
                 with heard_by(self._listener):
                     counterpart(*args, **(kwargs or {}))

@@ -15,6 +15,8 @@ import triton_conv as tc
 from tests.helpers import DEVICE, run_python
 from triton_conv.bench.networks import UNet3d, as_if_trained
 from triton_conv.runtime import plan
+from triton_conv.runtime.internals import tree_leaves
+from triton_conv.tuning.models import find_convolutions
 
 pytestmark = pytest.mark.skipif(
     DEVICE == "cpu" and not shutil.which("g++"), reason="on a CPU, Inductor needs a C++ compiler"
@@ -135,6 +137,7 @@ def test_training_has_one_backward_call_for_each_layer(how, plans_run):
     with torch.autograd.set_multithreading_enabled(False):
         found, (_, backward) = run_and_get_code(gradients, compiled, x)
     close(found, gradients(model, x))
+    assert all(it.is_contiguous() for it in found[1:])  # as the parameters are
     close(ours.state_dict(), model.state_dict())  # the running statistics
     assert backward.count("sites.Backward(") == (4 if how == "compile" else 3)
     assert "= torch.ops.triton_conv" not in backward
@@ -154,6 +157,41 @@ def test_training_on_sizes_that_change(axes):
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
             found = torch.autograd.grad(compiled(x).square().mean(), [x, *model.parameters()])
         close(found, gradients(model, x))
+
+
+AWKWARD = {
+    "a pool's indices": lambda y, w: F.adaptive_max_pool3d(y, 2),
+    "as_strided of a view": lambda y, w: (y[1].as_strided((2, 5), (7, 1)).sin(), F.conv3d(y, w)),
+    "views as outputs": lambda y, w: y.chunk(2, 1),
+    "statistics alone": lambda y, w: (
+        torch.var_mean(y.detach(), (0, 2, 3, 4), correction=0)[0] * w.sum()
+    ),
+    "a branch": lambda y, w: torch.cond(
+        y.sum() > 0, F.conv3d, lambda y, w: -F.conv3d(y, w), (y, w)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_what_counts_on_torchs_strides_gets_them(name):
+    def model(x, w):
+        return tree_leaves(AWKWARD[name](F.conv3d(x, w), w))
+
+    x, w = (torch.randn(it, device=DEVICE) for it in ((2, 4, 4, 4, 5), (4, 4, 2, 2, 2)))
+    w.requires_grad_(name != "a branch")
+    results = [function(x, w) for function in (tc.compile(model), model)]
+    for outputs in results * w.requires_grad:
+        outputs += torch.autograd.grad(sum(it.square().mean() for it in outputs), w)
+    close(*results, 1e-3)
+    assert [it.stride() for it in results[0]] == [it.stride() for it in results[1]]
+
+
+@torch.no_grad()
+def test_tune_finds_the_problems_that_a_compiled_model_runs():
+    model, x = block()
+    compiled = tc.compile(model, fullgraph=True)
+    tuned = {problem.key for problem, _ in find_convolutions(compiled, x)}
+    assert tuned == {row.problem for row in tc.explain(compiled, x)}
 
 
 def test_a_unet_trains_under_autocast(plans_run):

@@ -24,7 +24,7 @@ def graph_of(after, dtype=torch.float16, dynamic=False):
     """The graph of `after(y, other, v)`: a convolution's result, a tensor like it, and a vector."""
 
     def capture(module, _):
-        Passes("fp32", [], [])(module.graph)
+        Passes("fp32", [], []).rewrite(module.graph)
         module.graph.lint()
         raise Captured(module.graph)
 

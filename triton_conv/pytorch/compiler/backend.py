@@ -32,6 +32,12 @@ class Passes(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for it in self.earlier:
             it(graph)
+        # torch may run a branch of `torch.cond` again on fake tensors, which our nodes cannot do.
+        # Only such an inner graph lacks this note.
+        if "user_visible_output_idxs" in graph.output_node().meta:
+            self.rewrite(graph)
+
+    def rewrite(self, graph: Graph) -> None:
         layers.take_convolutions(graph, self.precision)
         layers.take_gradients(graph, self.precision)
         layers.detach_sizes(graph)

@@ -15,6 +15,7 @@ from triton_conv.pytorch.compiler import sites
 from triton_conv.pytorch.compiler.layouts import (
     gains_from_channels_last,
     is_placed,
+    lie_like_the_weight,
     may_choose_layouts,
     operand,
     result_layout,
@@ -34,40 +35,44 @@ def as_target(function: Lowering) -> Lowering:
 
 
 def vector(tensor: Any) -> Any:
-    return operand(lowering.view(tensor, [tensor.get_numel()]), last=False)
+    return None if tensor is None else operand(lowering.view(tensor, [tensor.get_numel()]))
 
 
 # The generated code.
 
 
 class SiteCall:
-    """A line of the generated code that calls a site, which the top of that code defines."""
+    """A line of the generated code that calls a site, which the top of that code defines.
 
-    def describe(
-        self: Any, site: str, operands: Sequence[Any], *results: Any, **fields: Any
-    ) -> None:
-        self.site, self.operands, self.results, self.fields = site, operands, results, fields
-        self.fields["layer"] = name_of(V.graph.current_node)
+    An operand may be None. `fields` are the site's own.
+    """
+
+    def __init__(self: Any, layout: Any, operands: Sequence[Any], **fields: Any) -> None:
+        super().__init__(layout, [it for it in operands if it is not None])  # type: ignore[call-arg]
+        self.absent = [index for index, it in enumerate(operands) if it is None]
+        self.fields = fields | {
+            "layer": name_of(V.graph.current_node),
+            "device": str(layout.device),
+        }
         self.python_kernel_name = f"{self.get_name()}_site"
 
-    def codegen(self: Any, wrapper: Any) -> None:
-        inputs = iter(self.inputs)
-        tensors = [it and next(inputs) for it in self.operands] + [*self.results]
-        layouts = [it and (it.get_layout() if isinstance(it, ir.IRNode) else it) for it in tensors]
-        numbers = [n for it in layouts if it for n in (*it.size, *it.stride)]
-        examples = [it and (hints(it.size), hints(it.stride), it.dtype) for it in layouts]
-        fields = self.fields | {"examples": examples, "device": str(self.get_device())}
+    def with_gaps(self: Any, values: list[Any], gap: Any) -> list[Any]:
+        for index in self.absent:
+            values.insert(index, gap)
+        return values
+
+    def codegen_args(self: Any) -> list[str]:
+        return self.with_gaps(super().codegen_args(), "None")  # type: ignore[misc]
+
+    def define(self: Any, wrapper: Any, site: str, results: Sequence[Any]) -> None:
+        layouts = [*(it.get_layout() for it in self.inputs), *results]
+        numbers = [number for it in layouts for number in (*it.size, *it.stride)]
+        examples = [(hints(it.size), hints(it.stride), it.dtype) for it in layouts]
+        fields = self.fields | {"examples": self.with_gaps(examples, None)}
         fields["is_static"] = not any(getattr(it, "free_symbols", ()) for it in numbers)
         keywords = ", ".join(f"{name}={value!r}" for name, value in fields.items())
         wrapper.header.writeline(f"import {sites.__name__} as sites")
-        wrapper.header.writeline(
-            f"{self.python_kernel_name} = sites.{self.site}(globals(), {keywords})"
-        )
-        super().codegen(wrapper)  # type: ignore[misc]
-
-    def codegen_args(self: Any) -> list[str]:
-        given = iter(super().codegen_args())  # type: ignore[misc]
-        return [next(given) if it else "None" for it in self.operands]
+        wrapper.header.writeline(f"{self.python_kernel_name} = sites.{site}(globals(), {keywords})")
 
 
 def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
@@ -75,14 +80,31 @@ def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
 
 
 class ForwardCall(SiteCall, ir.ExternKernelOut):
-    pass
+    def codegen(self, wrapper: Any) -> None:
+        if self.get_name() in V.graph.removed_buffers:  # only its moments are read
+            V.graph.removed_buffers.remove(self.get_name())
+            wrapper.codegen_allocation(self)
+        self.define(wrapper, "Forward", [self.get_layout()])
+        super().codegen(wrapper)
 
 
 class BackwardCall(SiteCall, ir.ExternKernelAlloc):
+    gradients: Sequence[Any]  # the layouts of the input's and the weight's
+
+    def codegen(self, wrapper: Any) -> None:
+        self.define(wrapper, "Backward", self.gradients)
+        super().codegen(wrapper)
+
     def codegen_args(self) -> list[str]:
         as_text = V.graph.wrapper_code.codegen_shape_tuple
-        layouts = [f"({as_text(it.size)}, {as_text(it.stride)})" for it in self.results]
+        layouts = [f"({as_text(it.size)}, {as_text(it.stride)})" for it in self.gradients]
         return [*super().codegen_args(), *layouts]
+
+
+def nodes_of(*names: str) -> list[Any]:
+    """Return the nodes of the first operands: ours have them by name, and an operator in order."""
+    node = V.graph.current_node
+    return [*node.args[: len(names)]] or [node.kwargs[name] for name in names]
 
 
 def constants(options: Any) -> Any:
@@ -98,25 +120,30 @@ def forward(
     activation: str | None = None, residual_last: bool = False, eps: float = 0.0,
     unfused: str = "", moments: dict[str, Any] | None = None, **norm: Any,
 ) -> ir.TensorBox:  # fmt: skip
-    node, size, chooses = V.graph.current_node, w.get_size(), may_choose_layouts(V.graph)
-    last = gains_from_channels_last(size) if chooses else value_of(node).stride(1) == 1
-    operands = [x := operand(x, last), operand(w, last), bias and vector(bias)]
-    if residual:  # the operator's may broadcast
-        operands += [operand(residual, last and len(residual.get_size()) == len(size))]
-    operands += [norm.get(name) and vector(norm[name]) for name in NORM if norm]
-    layout = result_layout(node, chooses and gains_from_channels_last(size, x))
+    node, (x_node, w_node) = V.graph.current_node, nodes_of("x", "w")
+    last = may_choose_layouts(V.graph) and gains_from_channels_last(w.get_size())
+    x = operand(x, x_node, last)
+    operands = [x, operand(w, w_node, last), vector(bias)]
+    last = last and gains_from_channels_last(w.get_size(), x)
+    if residual is not None:  # the operator's may broadcast
+        is_whole = len(residual.get_size()) == len(x.get_size())
+        operands.append(
+            operand(residual, node.kwargs.get("residual") or node.args[3], last and is_whole)
+        )
+    if norm:
+        operands += [vector(norm.get(name)) for name in NORM]
+
+    layout = result_layout(node, last)
     written = node.meta["moments"] = [empty_moment(layout, **moments) for _ in range(2) if moments]
-    call = ForwardCall(layout, [it for it in (*operands, *written) if it])
-    nowhere = ir.NoneLayout(device=layout.device)
-    call.mutation_outputs += [ir.MutationOutput(nowhere, it, call) for it in written]
     epilogue = {
-        "has_norm": bool(norm), "eps": eps, "has_residual": bool(residual),
+        "has_norm": bool(norm), "eps": eps, "has_residual": residual is not None,
         "residual_last": residual_last, "activation": activation, "has_moments": bool(moments),
     }  # fmt: skip
-    call.describe(
-        "Forward", [bool(it) or None for it in (*operands, *written)], call,
-        options=constants(options), epilogue=epilogue, unfused=unfused,
-    )  # fmt: skip
+    call = ForwardCall(
+        layout, operands + written, options=constants(options), epilogue=epilogue, unfused=unfused
+    )
+    nowhere = ir.NoneLayout(device=layout.device)
+    call.mutation_outputs += [ir.MutationOutput(nowhere, it, call) for it in written]
     return ir.TensorBox.create(call)
 
 
@@ -137,38 +164,37 @@ def backward(
     dy: Any, x: Any, w: Any, needed: Sequence[bool], options: Sequence[Any],
     shapes: Sequence[Any] = (),
 ) -> list[Any]:  # fmt: skip
-    node, need = V.graph.current_node, Needed(*needed)
+    (dy_node, x_node, w_node), need = nodes_of("dy", "x", "w"), Needed(*needed)
     input_size, weight_size = shapes or (x.get_size(), w.get_size())
-    last = gains_from_channels_last(weight_size)
-    dy = operand(dy, last)
-    operands = [dy, need.weight and operand(x, last), need.input and operand(w, last)]
+    last = may_choose_layouts(V.graph) and gains_from_channels_last(weight_size)
+    dy = operand(dy, dy_node, last)
+    x = operand(x, x_node, last) if need.weight else None
+    w = operand(w, w_node, last) if need.input else None
+    last = last and gains_from_channels_last(weight_size, dy)
 
-    device, dtype = dy.get_device(), dy.get_dtype()
-    sizes = input_size, weight_size, dy.get_size()[1:2]
-    layouts = [ir.FixedLayout(device, dtype, [*it]) for it in sizes]
-    for user in node.users:  # the weight's gradient lies as the optimizer expects it
-        index, last = user.args[1], gains_from_channels_last(weight_size, dy)
+    device, sizes = dy.get_device(), (input_size, weight_size, dy.get_size()[1:2])
+    layouts = [ir.FixedLayout(device, dy.get_dtype(), [*it]) for it in sizes]
+    for user in V.graph.current_node.users:  # each takes one of the three gradients
+        index = user.args[1]
+        if index == 1 and not shapes and may_choose_layouts(V.graph):
+            lie_like_the_weight(user, w_node)
         layouts[index] = result_layout(user, last and index == 0)
 
-    call = BackwardCall(ir.MultiOutputLayout(device=device), [it for it in operands if it])
     options = [*OperatorOptions(*constants(options))._replace(config="", strict=False)]
-    call.describe(
-        "Backward", [bool(it) or None for it in operands], *layouts[:2],
-        options=options, needed=[*need],
-    )  # fmt: skip
-    outputs = [
-        ir.MultiOutput(layout, call, [(tuple, index)]) if need[index] else None
-        for index, layout in enumerate(layouts)
-    ]
-    call.outputs = [it for it in outputs if it]
-    return [it and ir.TensorBox.create(it) for it in outputs]
+    call = BackwardCall(
+        ir.MultiOutputLayout(device=device), [dy, x, w], options=options, needed=[*need]
+    )
+    outputs = {i: ir.MultiOutput(it, call, [(tuple, i)]) for i, it in enumerate(layouts) if need[i]}
+    call.gradients, call.outputs = layouts[:2], [*outputs.values()]
+    return [ir.TensorBox.create(outputs[i]) if need[i] else None for i in range(3)]
 
 
 @as_target
 def cat_channels(parts: Sequence[Any]) -> ir.TensorBox:
     """Allocate the whole, and make each part's memory a slice of it."""
     node = V.graph.current_node
-    layout = result_layout(node, any(is_placed(it) and it.get_stride()[1] == 1 for it in parts))
+    last = any(is_placed(it) and it.get_stride()[1] == 1 for it in parts)
+    layout = result_layout(node, last and may_choose_layouts(V.graph))
     whole = ir.StorageBox(cat := ir.ConcatKernel(name=None, layout=layout, inputs=[]))
     start, written = 0, []
     for part, made_by in zip(parts, node.kwargs["parts"], strict=True):

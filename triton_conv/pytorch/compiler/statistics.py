@@ -31,7 +31,7 @@ def fuse_statistics(graph: Graph) -> None:
         if layer.target is not lowerings.forward or "moments" in layer.kwargs:
             continue
         if node.kwargs.get("correction") == 0 and (moments := moments_for(node, value_of(layer))):
-            layer.update_kwarg("moments", moments)
+            layer.kwargs = {**layer.kwargs, "moments": moments, "unfused": ""}
             for user in [*node.users]:  # each takes one of the two results
                 replace(user, lowerings.moment, layer=layer, index=user.args[1])
             erase_unused(node)
