@@ -24,7 +24,7 @@ from triton_conv.runtime import internals, machine_code
 from triton_conv.runtime.compiling import variants_of
 from triton_conv.runtime.dispatch import refusal
 from triton_conv.runtime.gradients import gradient_plans
-from triton_conv.runtime.plan import sketch
+from triton_conv.runtime.plan import dense_target, make_plan, sketch
 from triton_conv.testing import source
 from triton_conv.testing.launches import dry_run
 
@@ -45,6 +45,7 @@ PROBLEMS = {
         layout="channels_last",
         activation="gelu",
         has_residual=True,
+        has_norm=True,
     ),
     "large depthwise": SUITES["cnn"][-1],
     "fp16 depthwise": dataclasses.replace(SUITES["cnn"][-1], dtype=torch.float16),
@@ -227,6 +228,15 @@ def main(arch, scope):
     for name, problem in OTHER_GRADIENTS if arch >= 90 else OTHER_GRADIENTS[1:]:
         for kernel in compile_plan(sketch(problem, gpu, name, bias=True)):
             report("gradients", name, kernel)
+
+    # What only the compiler asks for: a part of a norm, and moments from either kernel.
+    layer = dataclasses.replace(PROBLEMS["fused"], has_residual=False, has_moments=True)
+    target = dense_target(layer, gpu)
+    x, w, bias, _, _, scale, _, *moments = target.inputs
+    target = target._replace(inputs=[x, w, bias, None, None, scale, None, *moments])
+    for name in ("tma", "pointwise") if arch >= 90 else ("pointwise",):
+        for kernel in compile_plan(make_plan(target._replace(kernel=name))):
+            report(name, "fused", kernel)
 
     rung = RUNGS["implicit_gemm"]
     for along in (True, False):

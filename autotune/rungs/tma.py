@@ -34,10 +34,11 @@ from triton_conv.kernels.tma.launch import (
     conv_tma,
     count_box_tiles,
     count_iterations,
+    count_stages,
     is_persistent,
     programs_at_once,
     stage_bytes,
-    stores_boxes,
+    stages_beside_a_tile,
     tma_blocks,
     tma_slices,
     zero_taps,
@@ -50,7 +51,8 @@ tma_config = functools.partial(gemm_config, SHARES=1)
 SMALL = variants(tma_config(64, 64, 64, warps=4, stages=4), "SHARES", 1, 3, 9)
 TWO_AT_ONCE = variants(tma_config(128, 128, 64, warps=4, stages=3), "SHARES", 1, 3)
 FOR_16_BITS = (
-    *SMALL,
+    tma_config(64, 64, 64, warps=4, stages=6),  # two programs still fit an SM
+    *SMALL[1:],
     *TWO_AT_ONCE,
     *variants(tma_config(256, 128, 64, warps=8, stages=4), "SHARES", 1, 2, 3, 4),
     tma_config(256, 64, 64, warps=4, stages=2),
@@ -140,7 +142,11 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     channels, room = tma_blocks(problem, config).terms, gpu.architecture.shared_bytes
     load = cdiv(count_box_tiles(problem, config) * slices, gpu.sms)
     waves = cdiv(load, programs_at_once(problem, config, room))
-    by_threads = cost_model.is_stored_in_rows(problem) or not stores_boxes(problem, config, room)
+    # A store by TMA that costs the pipeline a stage is little faster than one by the threads.
+    costs_a_stage = stages_beside_a_tile(problem, config, room) < count_stages(
+        problem, config, room
+    )
+    by_threads = cost_model.is_stored_in_rows(problem) or costs_a_stage
     found = {
         **tensor_core.split_features(config, layer, gpu),
         **cost_model.split_k_features(problem, gpu, slices),

@@ -30,11 +30,11 @@ class Norm(NamedTuple):
     folded copy of the weight has to be made, rounded again, or kept up to date.
     """
 
-    mean: Any
-    variance: Any
-    scale: Any
-    shift: Any
-    eps: tl.constexpr
+    mean: Any = None
+    variance: Any = None
+    scale: Any = None
+    shift: Any = None
+    eps: tl.constexpr = None  # None if there is no norm at all
 
 
 class Output(NamedTuple):
@@ -77,7 +77,7 @@ class Epilogue(NamedTuple):
 
     y: Any  # an `AlignedView`, or a `TensorView` for a kernel that stores its own way
     bias: tl.tensor
-    norm: Any
+    norm: Norm  # Triton cannot compare a record with None if it holds a None
     residual: tl.tensor  # it lies in memory as y does, and shares its offsets
     marks: tl.tensor  # for the outputs that need a recomputation: see marks.py
     phases: Any  # a `PhaseLayout`, if the layer is transposed
@@ -111,7 +111,7 @@ def epilogue_of(
         )  # fmt: skip
     residual = None if out.residual is None else lies_like(out.residual, out.y)
     return Epilogue(
-        aligned_view_of(out.y, vector), out.bias, out.norm, residual, marks, layout,
+        aligned_view_of(out.y, vector), out.bias, out.norm or Norm(), residual, marks, layout,
         activation, slope, tl.constexpr(out.residual_last),
     )  # fmt: skip
 
@@ -145,7 +145,7 @@ def load_per_channel(epilogue: Epilogue, channel: tl.tensor, mask: tl.tensor) ->
     factor, offset = tl.full(channel.shape, 1, tl.float32), tl.zeros(channel.shape, tl.float32)
     if epilogue.bias is not None:
         offset = tl.load(epilogue.bias + channel, mask).to(tl.float32)
-    if epilogue.norm is not None:
+    if epilogue.norm.eps is not None:
         if epilogue.norm.mean is not None:
             offset -= tl.load(epilogue.norm.mean + channel, mask)
         if epilogue.norm.variance is not None:
@@ -164,7 +164,7 @@ def apply_epilogue(
     acc: tl.tensor, epilogue: Epilogue, per_channel: PerChannel, residual: tl.tensor
 ) -> tl.tensor:
     """Return the outputs in y's dtype. `residual` is a block like `acc`, or None."""
-    if epilogue.norm is not None:
+    if epilogue.norm.eps is not None:
         acc = acc * per_channel.factor + per_channel.offset
     elif epilogue.bias is not None:
         acc += per_channel.offset

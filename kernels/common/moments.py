@@ -46,10 +46,17 @@ class Moments:
 def store_moments(
     y: tl.tensor, exists: tl.tensor, tile_ptr: tl.tensor, k: tl.tensor, K: tl.constexpr
 ) -> None:
-    """Store the moments of a [PIXELS, K] tile. `exists` is of its pixels, and `k` its channels."""
-    y, count = y.to(tl.float32), tl.sum(exists.to(tl.float32))
-    mean = tl.sum(tl.where(exists[:, None], y, 0.0), 0) / count  # [K]
-    distance = tl.where(exists[:, None], y - mean[None, :], 0.0)
+    """Store the moments of a [PIXELS, K] tile of channels `k`.
+
+    `exists` is of its pixels. It may be None if all do, which saves a third of the work.
+    """
+    y, count = y.to(tl.float32), 1.0 * y.shape[0]
+    if exists is not None:
+        y, count = tl.where(exists[:, None], y, 0.0), tl.sum(exists.to(tl.float32))
+    mean = tl.sum(y, 0) / count  # [K]
+    distance = y - mean[None, :]
+    if exists is not None:
+        distance = tl.where(exists[:, None], distance, 0.0)
     tl.store(tile_ptr + k, count, k < K)
     tl.store(tile_ptr + K + k, mean, k < K)
     tl.store(tile_ptr + 2 * K + k, tl.sum(distance * distance, 0), k < K)

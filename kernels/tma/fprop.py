@@ -61,6 +61,7 @@ class TmaLoop(NamedTuple):
     box: tuple[int, ...]  # and its rows and columns in each of them
     flipped: bool  # the weight is a transposed layer's own, so the loop reads its taps in reverse
     zero_taps: ZeroTaps | None  # if the loop skips those
+    whole_boxes: bool = False  # none hangs over the output's edge. Only the moments ask
 
 
 class Corner(NamedTuple):
@@ -238,4 +239,5 @@ def persistent_kernel(
             store_tile(acc, None, tile, sizes, epilogue, SHAPE, MMA, LOOP)
         if moments_ptr is not None:
             box = tl.cast(index, tl.int64) // tl.cdiv(K, BLOCK.k)
-            store_moments(y, tile.pixels.exists, moments_ptr + box * (3 * K), channel, K)
+            exists = None if LOOP.whole_boxes else tile.pixels.exists
+            store_moments(y, exists, moments_ptr + box * (3 * K), channel, K)

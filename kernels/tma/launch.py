@@ -96,27 +96,22 @@ def launch_tma(
         )  # fmt: skip
         return run_gemm(gemm, slices, blocks.k, x, w, out, problem, w_split.scales)
 
-    y, y_desc, residual_desc = out.y, None, None
-    tensors = [it for it in (y, out.residual) if it is not None]
-    if all(map(has_boxes, tensors)) and not problem.phases and stores_boxes(problem, config, room):
-        size, block = (problem.N, *y.shape[2:]), (*box, blocks.k)
-        y_desc = descriptor_of(y, size, block, pitch=pixel_pitch(y))
-        if out.residual is not None:
-            residual_desc = descriptor_of(
-                out.residual, size, block, pitch=pixel_pitch(out.residual)
-            )
-            out = out._replace(residual=None)
-    elif y.stride(1) != 1 or shape.K % 8:
+    y_desc, residual_desc = output_descriptors(out, problem, config, room)
+    if y_desc is not None:
+        out, stages = out._replace(residual=None), stages_beside_a_tile(problem, config, room)
+    elif out.y.stride(1) != 1 or shape.K % 8:
         # Unless a pixel's channels are whole 16-byte vectors, the store rearranges the whole tile
         # in shared memory, beside the stages. A tile that a residual is added to is still fp32.
         left = room - blocks.pixels * blocks.k * (2 if out.residual is None else 4)
         stages = min(stages, max(left // stage_bytes(problem, config), 1))
     programs = min(tiles, count_sms(x.device) * programs_at_once(problem, config, room))
+    moments = moments_of_boxes(out, problem, config)
+    is_whole = math.prod(count_boxes(problem, box)) * blocks.pixels == problem.pixels
     # Its two loops become one, whose stages come from the launch and not from the inner loop.
+    loop = loop._replace(stages=None, whole_boxes=is_whole and moments is not None)
     persistent_kernel[(programs,)](
-        x_desc, w_desc, y_desc, residual_desc, moments_of_boxes(out, problem, config),
-        tiles=tiles, epilogue=epilogue_of(out, problem),
-        LOOP=loop._replace(stages=None), **arguments | {"num_stages": stages},
+        x_desc, w_desc, y_desc, residual_desc, moments, tiles=tiles,
+        epilogue=epilogue_of(out, problem), LOOP=loop, **arguments | {"num_stages": stages},
     )  # fmt: skip
 
 
@@ -140,9 +135,23 @@ def aligned(parts: torch.Tensor) -> torch.Tensor:
     return parts.new_empty_strided(parts.shape, parts.stride()).copy_(parts)
 
 
-def has_boxes(tensor: Tensor) -> bool:
-    """Return whether TMA can address this output, or this residual, where it lies."""
-    return pixel_pitch(tensor) > 0 and tensor.shape[1] % 8 == 0 and tensor.data_ptr() % 16 == 0
+def output_descriptors(
+    out: Output, problem: Problem, config: triton.Config, room: int
+) -> list[TensorDescriptor | None]:
+    """Describe the output and its residual, if TMA can move both where they lie."""
+
+    def has_boxes(tensor: Tensor | None) -> bool:
+        return tensor is None or (pixel_pitch(tensor) > 0 and tensor.data_ptr() % 16 == 0)
+
+    tensors, fits = (out.y, out.residual), stages_beside_a_tile(problem, config, room)
+    if problem.phases or problem.K % 8 or not (fits and all(map(has_boxes, tensors))):
+        return [None, None]
+    size = problem.N, *out.y.shape[2:]
+    block = *choose_box(problem, config), config.kwargs["BLOCK_K"]
+    return [
+        None if it is None else descriptor_of(it, size, block, pitch=pixel_pitch(it))
+        for it in tensors
+    ]
 
 
 def descriptor_of(
@@ -271,11 +280,15 @@ def programs_at_once(problem: Problem, config: triton.Config, room: int) -> int:
     return max(min(room // shared, SM_REGISTERS // registers), 1)
 
 
-def stores_boxes(problem: Problem, config: triton.Config, room: int) -> bool:
-    """Return whether TMA could store an NHWC output. A whole tile must fit beside the stages."""
-    blocks = blocks_of(config)
+def stages_beside_a_tile(problem: Problem, config: triton.Config, room: int) -> int:
+    """Return the stages with which TMA can store an NHWC output, or 0 if it cannot.
+
+    The tile needs shared memory beside them, and so does a residual's. That is worth one stage.
+    """
     if overhangs(problem, config) or not is_persistent(problem, config):
-        return False
-    tiles = 1 + problem.has_residual
-    size = pipeline_bytes(problem, config, room) + tiles * 2 * blocks.pixels * blocks.k
-    return size * programs_at_once(problem, config, room) <= room - 1024  # for the barriers
+        return 0
+    blocks, stages = blocks_of(config), count_stages(problem, config, room)
+    own = (room - 1024) // programs_at_once(problem, config, room)  # less the barriers' bytes
+    left = own - (1 + problem.has_residual) * 2 * blocks.pixels * blocks.k
+    fitting = min(left // stage_bytes(problem, config), stages)
+    return fitting if fitting == stages or fitting >= max(stages - 1, 3) else 0

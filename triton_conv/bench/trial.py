@@ -19,11 +19,10 @@ from triton_conv.bench.flags import Flags
 
 TIMED_CALLS = 15  # of one round
 MOST_SECONDS = 0.2  # of those calls
-FROZEN: Any = {"max_autotune": True, "coordinate_descent_tuning": True, "freezing": True}
 CONTENDERS: dict[str, Callable[[Module], Any]] = {
     "eager": lambda model: model,
     "torch_compile": torch.compile,
-    "max_autotune": functools.partial(torch.compile, options=FROZEN),
+    "max_autotune": functools.partial(torch.compile, mode="max-autotune-no-cudagraphs"),
     "convert": lambda model: torch.compile(triton_conv.convert(model, precision="torch")),
     "triton_conv": lambda model: triton_conv.compile(model),
 }
@@ -133,6 +132,7 @@ def begin(work: Workload, contender: str, folder: Path, threads: int) -> float:
     os.environ["TRITON_CACHE_DIR"] = str(folder / contender / "triton")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / contender / "inductor")
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(threads)
+    os.environ["TORCHINDUCTOR_FREEZING"] = str(int(contender == "max_autotune"))
     _trials.append(Trial(work, contender, folder / "model.pt", "cuda"))
     return _trials[0].first_call()
 

@@ -300,9 +300,10 @@ def test_training_in_cuda_graphs():
 
 @pytest.mark.gpu
 @torch.no_grad()
+@config.patch(freezing=True)
 def test_freezing_folds_the_norm_into_the_weight():
     (model, x), (other, _) = block(), block()
     for it in (model, other):  # the second must not get the first one's weights from a cache
         torch.compiler.reset()
-        close((compiled := tc.compile(it, options={"freezing": True}))(x), it(x))
+        close((compiled := tc.compile(it))(x), it(x))
     assert tc.explain(compiled, x)[0].fused == "bias, silu"
