@@ -42,7 +42,7 @@ class Output(NamedTuple):
 
     y: torch.Tensor
     bias: torch.Tensor | None = None
-    norm: Norm | None = None
+    norm: Any = None  # a `Norm`
     residual: torch.Tensor | None = None  # of y's shape
     residual_last: bool = False
     moments: Any = None  # the `Moments` of y, if they are wanted. A rung need not give them

@@ -55,11 +55,13 @@ def run(args: argparse.Namespace) -> int:
     report = {"format": FORMAT, "version": VERSION, "environment": environment, "models": models}
     with contextlib.ExitStack() as stack:
         started = {spec: _start(work, names, stack) for spec, work in workloads.items()}
-        first_calls = [it for model in started.values() for it in model.first_calls.values()]
-        print(f"compiling {len(first_calls)} trials on {environment['gpu']}", file=sys.stderr)
-        for it in first_calls:
-            it.result()
+        count = sum(len(it.processes) for it in started.values())
+        print(f"compiling {count} trials on {environment['gpu']}", file=sys.stderr)
+        failed = [it for spec, model in started.items() for it in _drop_failed(spec, model)]
+        print("timing", file=sys.stderr)
         for spec, model in started.items():
+            if RIVAL not in model.processes:
+                continue
             models[spec] = {"input": model.shape, "contenders": (figures := _take_turns(model))}
             print(f"\n{spec}, on {joined(model.shape)}\n{table.format_model(figures)}", flush=True)
             if args.json:
@@ -70,9 +72,9 @@ def run(args: argparse.Namespace) -> int:
             environment["plans"] = dict(collections.ChainMap(*(it.result() for it in digests)))
             write_json(args.json, report)
 
-    if wrong := [spec for spec, it in models.items() if _is_wrong(it["contenders"])]:
+    if wrong := [spec for spec, it in models.items() if is_wrong(it["contenders"])]:
         print(f"triton-conv: wrong result on {', '.join(wrong)}", file=sys.stderr)
-    return 1 if wrong else 0
+    return 1 if wrong or failed else 0
 
 
 def _workload(spec: str, args: argparse.Namespace) -> Workload:
@@ -108,6 +110,15 @@ def _start(work: Workload, names: list[str], stack: contextlib.ExitStack) -> Sta
     return started
 
 
+def _drop_failed(spec: str, model: Started) -> list[str]:
+    """Wait for the first calls. A trial that fails is reported, and the others go on without it."""
+    errors = {name: error for name, it in model.first_calls.items() if (error := it.exception())}
+    for name, error in errors.items():
+        print(f"triton-conv: {name} failed on {spec}: {error!r}", file=sys.stderr)
+        del model.processes[name]
+    return [*errors]
+
+
 def _take_turns(model: Started) -> Figures:
     """Measure in rounds, since the speed of a host and of a GPU drifts."""
 
@@ -122,6 +133,6 @@ def _take_turns(model: Started) -> Figures:
     return figures
 
 
-def _is_wrong(figures: Figures) -> bool:
+def is_wrong(figures: Figures) -> bool:
     most = max(WRONG_FACTOR * figures[RIVAL]["error"], WRONG_ERROR)
     return not all(it["error"] <= most and it["graph_error"] <= most for it in figures.values())
