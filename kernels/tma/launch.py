@@ -283,7 +283,8 @@ def programs_at_once(problem: Problem, config: triton.Config, room: int) -> int:
 def stages_beside_a_tile(problem: Problem, config: triton.Config, room: int) -> int:
     """Return the stages with which TMA can store an NHWC output, or 0 if it cannot.
 
-    The tile needs shared memory beside them, and so does a residual's. That is worth one stage.
+    The tile needs shared memory beside them, and so does a residual's. That is worth one stage if
+    the epilogue is much of the work: after a short loop, or with moments. Otherwise it is not.
     """
     if overhangs(problem, config) or not is_persistent(problem, config):
         return 0
@@ -291,4 +292,7 @@ def stages_beside_a_tile(problem: Problem, config: triton.Config, room: int) -> 
     own = (room - 1024) // programs_at_once(problem, config, room)  # less the barriers' bytes
     left = own - (1 + problem.has_residual) * 2 * blocks.pixels * blocks.k
     fitting = min(left // stage_bytes(problem, config), stages)
-    return fitting if fitting == stages or fitting >= max(stages - 1, 3) else 0
+    can_spare_one = stages > 3 and (
+        count_iterations(problem, config) <= stages or problem.has_moments
+    )
+    return fitting if fitting >= stages - can_spare_one else 0

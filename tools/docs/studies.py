@@ -166,7 +166,7 @@ def compiled(folder: Path) -> SimpleNamespace:
 
     def speeds(spec: str, name: str) -> str:
         if name not in (own := models[spec]):
-            return ""
+            return "" if spec.endswith(":train") else "not measured"  # freezing is for inference
         rival = own["torch_compile"]
         return " / ".join(f"{rival[ms] / own[name][ms]:.2f}x" for ms in ("ms", "graph_ms"))
 

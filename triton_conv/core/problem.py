@@ -262,7 +262,7 @@ def derived(
     kept = "dtype", "precision", "layout", "workspace_bytes", "pass_"
     fields = {name: getattr(problem, name) for name in kept} | changes
     described = describe(input_shape, weight_shape, *geometry, **fields)
-    carried = "filled", "phases", "activation", "has_residual"
+    carried = "filled", "phases", "activation", "has_residual", "has_moments"
     return dataclasses.replace(described, **{name: getattr(problem, name) for name in carried})
 
 
