@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from triton_conv.core.activations import ACTIVATIONS, BUILT_IN, Activation, Spelled
+from triton_conv.core.geometry import Paddings
 from triton_conv.prepared import Prepared, prepare
 from triton_conv.pytorch.call import call
 from triton_conv.pytorch.request import ConvRequest
@@ -23,7 +24,7 @@ Ints = int | Sequence[int]
 
 def conv2d(
     input: Tensor, weight: Tensor, bias: Tensor | None = None,
-    stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1, groups: int = 1,
+    stride: Ints = 1, padding: Paddings = 0, dilation: Ints = 1, groups: int = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
     activation: Spelled = None, residual: Tensor | None = None,
@@ -31,6 +32,7 @@ def conv2d(
     """Compute `torch.nn.functional.conv2d` on Triton kernels.
 
     `padding` may also be "causal": `dilation * (size - 1)` zeros before each axis, and none after.
+    Or it has an entry for each axis: a number, a (before, after) pair, or "causal".
     `kernel` names a rung, and `config` is a `triton.Config` for it. `precision="tf32"` permits
     TF32 products; it does not demand them. `"torch"` permits them where torch's own flags do.
     `out` receives the result, and is returned.
@@ -43,7 +45,7 @@ def conv2d(
 
 def conv1d(
     input: Tensor, weight: Tensor, bias: Tensor | None = None,
-    stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1, groups: int = 1,
+    stride: Ints = 1, padding: Paddings = 0, dilation: Ints = 1, groups: int = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
     activation: Spelled = None, residual: Tensor | None = None,
@@ -55,7 +57,7 @@ def conv1d(
 
 def conv3d(
     input: Tensor, weight: Tensor, bias: Tensor | None = None,
-    stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1, groups: int = 1,
+    stride: Ints = 1, padding: Paddings = 0, dilation: Ints = 1, groups: int = 1,
     *, kernel: str = "auto", precision: str = "fp32",
     config: triton.Config | None = None, out: Tensor | None = None,
     activation: Spelled = None, residual: Tensor | None = None,

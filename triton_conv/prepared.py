@@ -9,7 +9,7 @@ import triton
 
 from triton_conv.autotune import gpus
 from triton_conv.autotune.rung import stride_divides_row
-from triton_conv.core.geometry import nearest_rank
+from triton_conv.core.geometry import Paddings, nearest_rank
 from triton_conv.core.problem import describe
 from triton_conv.kernels.common.weights import pack_weight
 from triton_conv.lowering.passes import core_weight, from_core_weight
@@ -112,7 +112,7 @@ def prepare(
     input_shape: Sequence[int],
     bias: torch.Tensor | None = None,
     stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
+    padding: Paddings = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     *,

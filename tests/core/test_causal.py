@@ -1,6 +1,7 @@
 """`padding="causal"`: all of the filter's reach before each axis, and nothing after it."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -98,3 +99,25 @@ def test_the_benchmark_takes_it(tmp_path):
     (shape,) = results.load(tmp_path / "run.json").shapes
     rows = [row for row in shape.rows if row.note != "needs a GPU"]
     assert len(rows) >= 3 and all(row.error < 2e-6 for row in rows)
+
+
+@pytest.mark.parametrize("how", ["call", "prepare", "compile"])
+def test_padding_for_each_axis(how):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    x, w = torch.randn(1, 2, 4, 3, 5, device=DEVICE), torch.randn(3, 2, 2, 3, 2, device=DEVICE)
+    options = {"padding": ("causal", 1, (0, 2)), "dilation": (2, 1, 1)}
+    layer = functools.partial(tc.conv3d, weight=w, **options)
+    layer = tc.prepare(w, x.shape, **options) if how == "prepare" else layer
+    layer = torch.compile(layer, fullgraph=True, backend="aot_eager") if how == "compile" else layer
+    padded = F.pad(x.requires_grad_().double(), (0, 2, 1, 1, 2, 0))
+    y, expected = layer(x), F.conv3d(padded, w.double(), dilation=(2, 1, 1)).float()
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(it.sum(), x) for it in (y, expected)))
+
+
+@pytest.mark.parametrize("padding", [(1, (1, 2, 3)), ("same", 1), (1, (0, -1)), ((0, 1.5), 1)])
+def test_a_wrong_entry_of_the_padding_is_named(padding):
+    x = torch.ones(1, 1, 3, 3, device=DEVICE)
+    with pytest.raises((TypeError, ValueError), match="padding"):
+        tc.conv2d(x, x, padding=padding)

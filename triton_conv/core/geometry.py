@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 Sizes = tuple[int, ...]
+Paddings = int | str | Sequence[int | Sequence[int] | str]  # as a caller may spell it
 AXES = {1: ("W", "S"), 2: ("H, W", "R, S"), 3: ("D, H, W", "L, R, S")}  # the input's, the filter's
 
 
@@ -78,13 +79,26 @@ def read_geometry(
         if any(extra[i] >= max(stride[i], dilation[i]) for i in range(rank)):
             raise ValueError(f"output_padding {extra} must be below the stride or the dilation")
         padding = Padding(before, tuple(after[i] - extra[i] for i in range(rank)))
-    elif isinstance(padding, str):
-        spans = [(filter_size[i] - 1) * dilation[i] for i in range(rank)]
-        padding = _padding_named(padding, spans, stride)
     elif not isinstance(padding, Padding):
-        before = _sizes("padding", padding, rank, 0)
-        padding = Padding(before, before)
+        spans = [(filter_size[i] - 1) * dilation[i] for i in range(rank)]
+        named = isinstance(padding, str)
+        padding = (
+            _padding_named(padding, spans, stride) if named else _padding_by_axis(padding, spans)
+        )
     return Geometry(stride, padding, dilation, groups)
+
+
+def _padding_by_axis(given: Any, spans: list[int]) -> Padding:
+    """Read one entry for all axes or one for each: a number, a (before, after) pair or "causal"."""
+    ends = []
+    for entry, span in zip(_for_each_axis("padding", given, len(spans)), spans, strict=True):
+        if isinstance(entry, str) and entry == "causal":
+            entry = span, 0
+        pair = entry if isinstance(entry, (tuple, list)) else (entry, entry)
+        if len(pair) != 2:
+            raise ValueError(f"padding takes a (before, after) pair for an axis, got {entry!r}")
+        ends.append([_integer("padding", zeros, least=0) for zeros in pair])
+    return Padding(tuple(it[0] for it in ends), tuple(it[1] for it in ends))
 
 
 def _padding_named(name: str, spans: list[int], stride: Sizes) -> Padding:
@@ -155,6 +169,10 @@ def _check_size(name: str, size: Sequence[int]) -> None:
 
 
 def _sizes(name: str, value: Any, rank: int, least: int) -> Sizes:
+    return tuple(_integer(name, item, least) for item in _for_each_axis(name, value, rank))
+
+
+def _for_each_axis(name: str, value: Any, rank: int) -> list[Any]:
     is_one = isinstance(value, (int, torch.SymInt))  # a tracer cannot ask a symbol for `ndim`
     is_sequence = not is_one and (
         isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) == 1
@@ -163,7 +181,7 @@ def _sizes(name: str, value: Any, rank: int, least: int) -> Sizes:
     if len(values) not in (1, rank):
         counts = ("one integer", "one or two integers", "one or three integers")
         raise ValueError(f"{name} must be {counts[rank - 1]}, got {value!r}")
-    return tuple(_integer(name, item, least) for item in values) * (rank // len(values))
+    return values * (rank // len(values))
 
 
 def _integer(name: str, value: Any, least: int) -> int:

@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from triton_conv.autotune import configs, registry, store
 from triton_conv.core.activations import Spelled
-from triton_conv.core.geometry import joined, nearest_rank
+from triton_conv.core.geometry import Paddings, joined, nearest_rank
 from triton_conv.core.problem import Refusal, in_pass
 from triton_conv.kernels.common.epilogue import Norm
 from triton_conv.lowering.passes import core_of
@@ -58,7 +58,7 @@ def explain_call(
     weight: torch.Tensor,
     bias: torch.Tensor | None = None,
     stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
+    padding: Paddings = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     *,

@@ -106,6 +106,8 @@ def unchanged(model: Callable[..., Any]) -> Iterator[None]:
             save_buffers(owner)
         if not isinstance(model, Module):  # a function's modules show only as it calls them
             hooks.enter_context(register_module_forward_pre_hook(save_buffers))
+            hooks.enter_context(warnings.catch_warnings())  # this hook does not mind a second call
+            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
         try:
             yield
         finally:

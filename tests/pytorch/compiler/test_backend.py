@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from torch._inductor.utils import run_and_get_code
 
 import triton_conv as tc
 from tests.helpers import DEVICE, run_python
+from triton_conv.autotune import gpus
 from triton_conv.bench.networks import UNet3d, as_if_trained
-from triton_conv.runtime import plan
+from triton_conv.core.geometry import joined
+from triton_conv.pytorch.compiler import sites
 from triton_conv.runtime.internals import tree_leaves
 from triton_conv.tuning.models import find_convolutions
 
@@ -159,6 +162,31 @@ def test_training_on_sizes_that_change(axes):
         close(found, gradients(model, x))
 
 
+@pytest.mark.parametrize(
+    ("factors", "mode", "filter_size", "widths"),
+    [
+        ((3,), "nearest", (4,), (2, 0)),
+        ((2, 2), "nearest-exact", (3, 3), (1, 1, 1, 1)),
+        ((1, 2, 4), "nearest", (3, 2, 1), (0, 0, 0, 1, 2, 0)),
+    ],
+)
+@torch.no_grad()
+def test_upsampling_and_padding_are_folded_at_any_size(factors, mode, filter_size, widths):
+    layer = getattr(nn, f"Conv{len(factors)}d")(3, 4, filter_size).to(DEVICE)
+
+    def model(x):
+        return F.silu(layer(F.pad(F.interpolate(x, scale_factor=factors, mode=mode), widths)))
+
+    compiled = tc.compile(model)
+    for size in ((5, 6, 7), (7, 4, 5)):  # the second compiles again, for any size
+        x = torch.randn(2, 3, *size[: len(factors)], device=DEVICE)
+        x[0, 1].view(-1)[2] = torch.nan
+        layer.weight.neg_()
+        torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4, equal_nan=True)
+    (row,) = tc.explain(compiled, x)
+    assert row.problem.startswith(joined(x.shape)) and "transposed" in row.problem
+
+
 AWKWARD = {
     "a pool's indices": lambda y, w: F.adaptive_max_pool3d(y, 2),
     "as_strided of a view": lambda y, w: (y[0].as_strided((2, 5), (7, 1)).sin(), F.conv3d(y, w)),
@@ -273,19 +301,35 @@ def test_bad_arguments_are_named():
         tc.compile(lambda x: F.conv1d(x, x, x[0, 0, :1].repeat(3)))(x)
 
 
-@pytest.mark.gpu
+@pytest.fixture
+def loads(monkeypatch):
+    """The plans that sites ask to compile together, as they do on a GPU."""
+    batches = []
+    monkeypatch.setattr(sites, "gpus", SimpleNamespace(INTERPRETED=False, gpu_of=gpus.gpu_of))
+    monkeypatch.setattr(sites, "load_all", lambda plans: batches.append([it for it, _ in plans]))
+    with config.patch(force_disable_caches=True):  # so that the sites are made anew
+        yield batches
+
+
 @torch.no_grad()
-def test_a_graphs_kernels_compile_side_by_side(monkeypatch):
-    batches, compile_all = [], plan.compile_all
+def test_a_graphs_kernels_compile_side_by_side(loads):
+    model, x = block()
+    compiled = tc.compile(model)
+    tc.explain(compiled, x)
+    assert loads == []
+    close([compiled(x), compiled(x)], [model(x)] * 2)
+    assert [len(it) for it in loads] == [4]
 
-    def spy(variants, *rest):
-        batches.append(variants := [*variants])
-        return compile_all(variants, *rest)
 
-    monkeypatch.setattr(plan, "compile_all", spy)
-    model, x = block(torch.bfloat16)
-    tc.compile(model)(x)
-    assert len(batches) == 1 and len(batches[0]) >= 4
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_batch_that_depends_on_data(loads):
+    def model(x, w):
+        return F.conv1d(F.conv1d(x[x[:, 0, 0] > 0], w).relu(), w).square().sum()
+
+    compiled, w = tc.compile(model, fullgraph=True), torch.randn(3, 3, 2, device=DEVICE)
+    for x in torch.randn(2, 9, 3, 7, device=DEVICE):
+        close(*(torch.autograd.grad(it(x, w.requires_grad_()), w) for it in (compiled, model)))
+    assert len(loads) == 2
 
 
 @pytest.mark.gpu

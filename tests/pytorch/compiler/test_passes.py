@@ -10,6 +10,7 @@ import triton_conv as tc
 from tests.helpers import DEVICE
 from triton_conv.pytorch.compiler import lowerings
 from triton_conv.pytorch.compiler.backend import Passes
+from triton_conv.pytorch.request import OperatorOptions
 
 K = 4
 NORM = ["mean", "variance", "eps", "scale", "shift"]
@@ -184,6 +185,45 @@ def test_a_norm_gets_its_statistics_from_the_layer(after, moments, dynamic):
 )
 def test_a_layer_writes_into_a_cat_only_if_nothing_else_reads_it(after, count):
     assert len(nodes(graph_of(after), lowerings.cat_channels)) == count
+
+
+def after_step(step, **options):
+    """The last layer's options, and what is left, in a graph with `step` before that layer."""
+    graph = graph_of(
+        lambda y, r, v: F.conv2d(step(r), y[0, :, :K, None, :3].expand(K, K, 3, 3), **options)
+    )
+    return OperatorOptions(*nodes(graph)[-1].kwargs["options"]), rest(graph)
+
+
+def test_a_zero_pad_joins_the_layers_own():
+    options, left = after_step(lambda x: F.pad(x, (0, 1, 2, 0)), padding=1)
+    assert (options.before, options.after) == ([3, 1], [1, 2]) and "constant_pad_nd" not in left
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: F.pad(x, (1, 1), value=2.0),
+        lambda x: F.pad(x, (-1, 1)),
+        lambda x: F.pad(x[:, 1:], (0, 0, 0, 0, 0, 1)),
+        lambda x: F.pad(x, (1, 1, 1, 1), mode="replicate"),
+        lambda x: F.interpolate(x, scale_factor=2.05),  # twice the size, but not each value twice
+        lambda x: F.interpolate(x, scale_factor=1.5),
+        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    ],
+)
+def test_other_steps_before_a_layer_stay(step):
+    options, _ = after_step(step)
+    assert not options.transposed and not any([*options.before, *options.after])
+
+
+def test_nearest_upsampling_makes_a_transposed_layer():
+    def upsample(x):
+        return F.interpolate(x, scale_factor=(2, 1)).contiguous(memory_format=torch.channels_last)
+
+    options, left = after_step(upsample, padding=1)
+    assert options.transposed and options.stride == [2, 1] and "_unsafe_index" not in left
+    assert not after_step(lambda x: F.interpolate(x, scale_factor=2), stride=2)[0].transposed
 
 
 def test_the_biass_gradient_joins_the_other_two():

@@ -2,6 +2,7 @@
 
 backend.py     has Inductor make a functional graph of ATen operators, and runs the passes on it
 layers.py      makes each convolution, and each convolution's backward pass, a node of our own
+folding.py     removes the zero padding and the nearest upsampling before a convolution
 fusion.py      moves the steps that follow a convolution into its epilogue
 statistics.py  has a convolution give the mean and the variance that the next norm needs
 lowerings.py   writes each of those nodes as one line of Inductor's Python code

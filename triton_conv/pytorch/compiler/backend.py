@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule
 import triton_conv
 from triton_conv.autotune import gpus, registry
 from triton_conv.core import activations
-from triton_conv.pytorch.compiler import fusion, layers, statistics
+from triton_conv.pytorch.compiler import folding, fusion, layers, statistics
 from triton_conv.pytorch.compiler.nodes import name_of
 from triton_conv.runtime.cache import workspace_limit
 
@@ -41,6 +41,7 @@ class Passes(CustomGraphPass):
         layers.take_convolutions(graph, self.precision)
         layers.take_gradients(graph, self.precision)
         layers.detach_sizes(graph)
+        folding.fold_inputs(graph)
         fusion.fuse_epilogues(graph)
         statistics.fuse_statistics(graph)
         layers.write_into_cats(graph)

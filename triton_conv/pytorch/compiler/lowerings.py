@@ -3,6 +3,7 @@
 Importing this file registers the operators' lowerings, which no other model meets.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -208,6 +209,19 @@ def cat_channels(parts: Sequence[Any]) -> ir.TensorBox:
     cat.name, cat.inputs = V.graph.register_buffer(cat), cat.unwrap_storage(written)
     V.graph.register_operation(cat)
     return ir.TensorBox(whole)
+
+
+@as_target
+def folded_weight(w: Any, factors: Sequence[int]) -> ir.TensorBox:
+    """Return the transposed layer's weight: reversed, and summed over each axis's shifts."""
+    axes = [*range(2, len(w.get_size()))]
+    total = lowering.rev(lowering.permute(lowering.to_dtype(w, torch.float32), [1, 0, *axes]), axes)
+    for later_axes, factor in enumerate(reversed(factors)):
+        widths = ([0, 0] * later_axes + [shift, factor - 1 - shift] for shift in range(factor))
+        total = functools.reduce(
+            lowering.add, [lowering.constant_pad_nd(total, it) for it in widths]
+        )
+    return lowering.to_dtype(total, w.get_dtype())
 
 
 @as_target

@@ -8,6 +8,7 @@ Inductor keeps that code on disk for later processes. So a site is made from pla
 and its arguments are a stored format (see docs/formats.md).
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -48,8 +49,8 @@ class Site:
         self.given = OperatorOptions(*self.options)
         self.is_loaded = gpus.INTERPRETED
         # TF32 follows torch's flag as it is in each call, just as cuDNN does in a compiled graph.
-        is_fp32 = any(it and it[2] == torch.float32 for it in self.examples[:1])
-        self.follows_flag = is_fp32 and self.given.precision == "torch"
+        first: Any = self.examples[0]
+        self.follows_flag = first[2] == torch.float32 and self.given.precision == "torch"
 
     def plan(self, *metas: Any) -> Any:
         raise NotImplementedError
@@ -79,8 +80,10 @@ class Site:
         sites = [it for it in self.module.values() if isinstance(it, Site)]
         found: list[Plan] = []
         for site in sites:
-            made = site._planned([it and it[:2] for it in site.examples])
-            found += [made] if isinstance(made, Plan) else made.present
+            # An example has only a guess for a size that depends on data. It may not be valid.
+            with contextlib.suppress(ValueError):
+                made = site._planned([it and it[:2] for it in site.examples])
+                found += [made] if isinstance(made, Plan) else made.present
         load_all([(plan, ()) for plan in found])
         for site in sites:
             site.is_loaded = True
@@ -109,6 +112,7 @@ class Forward(Site):
         residual = further[0] if problem.has_residual else None
         tensors.check_operands(meta=True, input=x, weight=w, bias=bias, residual=residual)
         tensors.check_bias(bias, problem.K)
+        tensors.check_shape(y, problem.output_shape)
         if residual is not None:
             tensors.check_broadcast(residual, y.shape)
         return make_plan(self.target(problem, inputs, y), request.choice())
