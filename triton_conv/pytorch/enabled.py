@@ -20,9 +20,8 @@ import torch
 from triton_conv.autotune import registry
 from triton_conv.autotune.gpus import INTERPRETED
 from triton_conv.core.formats import settled
-from triton_conv.core.geometry import nearest_rank
 from triton_conv.core.problem import Refusal
-from triton_conv.pytorch.request import ConvRequest, plan_request
+from triton_conv.pytorch.request import aten_request, plan_request
 from triton_conv.runtime import internals, tensors
 from triton_conv.runtime.cache import key_of, plans, remember
 from triton_conv.runtime.gradients import gradients_of, linked_plans
@@ -246,11 +245,7 @@ def plan_or_reason(
         return plan
     if reason := tensors.why_not_here(x):
         return reason
-    stride, padding, dilation, transposed, output_padding, groups = options
-    request = ConvRequest(
-        nearest_rank(w.shape), stride, padding, dilation, groups, kernel, precision,
-        transposed=transposed, output_padding=output_padding, strict=False,
-    )  # fmt: skip
+    request = aten_request(w.shape, options, kernel, precision)
     try:
         tensors.check_operands(input=x, weight=w, bias=bias)
         _, shape = request.read(x.shape, w.shape)

@@ -16,6 +16,7 @@ from triton_conv.core.geometry import (
     Padding,
     Sizes,
     check_ranks,
+    nearest_rank,
     read_geometry,
     result_shape,
 )
@@ -73,6 +74,17 @@ class ConvRequest(NamedTuple):
         if self.label:
             return Choice(configs.from_label(self.label, RUNGS[self.kernel].space), "argument")
         return given_config(self.kernel, self.config)
+
+
+def aten_request(
+    weight_shape: Sizes, options: Sequence[Any], kernel: str, precision: str
+) -> ConvRequest:
+    """Return the request for a call of torch's own operator. Its options follow its tensors."""
+    stride, padding, dilation, transposed, output_padding, groups = options
+    return ConvRequest(
+        nearest_rank(weight_shape), stride, padding, dilation, groups, kernel, precision,
+        transposed=transposed, output_padding=output_padding, strict=False,
+    )  # fmt: skip
 
 
 class OperatorOptions(NamedTuple):

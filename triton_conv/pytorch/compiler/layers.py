@@ -12,12 +12,11 @@ import torch
 from torch.fx import Graph, Node
 
 from triton_conv.autotune import gpus
-from triton_conv.core.geometry import nearest_rank
 from triton_conv.core.problem import PASSES, in_pass
 from triton_conv.lowering.passes import core_of
 from triton_conv.pytorch.compiler.lowerings import backward, cat_channels, forward, known_size
 from triton_conv.pytorch.compiler.nodes import aten, hint, replace, value_of
-from triton_conv.pytorch.request import ConvRequest, OperatorOptions, operator_options
+from triton_conv.pytorch.request import OperatorOptions, aten_request, operator_options
 from triton_conv.runtime import dispatch, tensors
 
 
@@ -38,11 +37,7 @@ def options_for(
     x, w, bias = map(value_of, operands)
     if tensors.why_not_here(x) or x.is_meta:
         return None
-    stride, padding, dilation, transposed, output_padding, groups = constants(given)
-    request = ConvRequest(
-        nearest_rank(w.shape), stride, padding, dilation, groups, "auto", precision,
-        transposed=transposed, output_padding=output_padding,
-    )  # fmt: skip
+    request = aten_request(w.shape, constants(given), "auto", precision)
     try:
         tensors.check_operands(input=x, weight=w, bias=bias)
         like = tensors.dense_meta([*map(hint, x.shape)], x.dtype, True)
@@ -53,7 +48,7 @@ def options_for(
             dispatch.choose_rung(core, gpus.gpu_of(x.device), "auto", False, lambda _: 1)
     except (TypeError, ValueError):
         return None
-    return operator_options(problem.geometry, transposed, "auto", precision)
+    return operator_options(problem.geometry, request.transposed, "auto", precision)
 
 
 def take_convolutions(graph: Graph, precision: str) -> None:

@@ -7,6 +7,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from triton_conv.core.formats import DTYPE_NAMES
+
 aten = torch.ops.aten
 ADD, SUB, MUL, DIV = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor
 CAST = torch.ops.prims.convert_element_type.default
@@ -60,7 +62,7 @@ def after_casts(z: Node, dtype: torch.dtype) -> Node:
 def source(node: Any, through: Any = RESHAPES) -> Any:
     """Return the tensor from which this one was made with no change to its values."""
     while node.target in through or changes_nothing(node, torch.float32):
-        if value_of(node.args[0]).dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        if value_of(node.args[0]).dtype not in DTYPE_NAMES:
             break
         node = node.args[0]
     return node
