@@ -96,6 +96,8 @@ def lanes_of_a_thread(config: triton.Config) -> int:
 def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
     last = problem.layout == "channels_last"
+    if last and is_short_depthwise(problem):  # its kernel is the same under every config
+        return {"call": 1, "byte of a sequence": problem.least_bytes / gpu.sms}
     if takes_bands(problem, config):
         load = cdiv(count_banded_programs(problem, rows, lanes), gpu.sms)
         stage = shared(config, problem) // config.num_stages

@@ -74,6 +74,7 @@ class PhaseLayout(NamedTuple):
     dilation: tl.tuple
     K: tl.constexpr
     together: tl.constexpr
+    along_channels: tl.constexpr  # for `store_block`
 
 
 class Epilogue(NamedTuple):
@@ -113,6 +114,7 @@ def epilogue_of(
             varying(*phases.offsets), varying(*out.y.shape[2:]),
             each_constant(counts), each_constant(phases.stride), each_constant(phases.dilation),
             tl.constexpr(phases.K), tl.constexpr(phases.together),
+            along_channels=tl.constexpr(out.y.stride(1) == 1 and phases.K % 2 == 1),
         )  # fmt: skip
     residual = None if out.residual is None else lies_like(out.residual, out.y)
     inverse_slope = tl.constexpr(1 / out.residual_slope) if out.residual_slope else None
@@ -208,12 +210,15 @@ def store_outputs(
 def store_block(
     acc: tl.tensor, epilogue: Epilogue, channel: tl.tensor, channel_exists: tl.tensor,
     pixel_offsets: tl.tensor, channel_offsets: tl.tensor, mask: tl.tensor,
+    ALONG_CHANNELS: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """Apply the epilogue to a block, and store it.
 
     `acc` and `mask` are [PIXELS, K]. An element's offset is its pixel's plus its channel's.
+    ALONG_CHANNELS is for columns that are adjacent in memory, though Triton cannot prove it, as
+    with the phases of an RGB image. Adjacent threads then take adjacent columns.
     """
-    if PIXEL_AXIS == 0:
+    if (PIXEL_AXIS == 0) != ALONG_CHANNELS:
         channel, channel_exists = channel[None, :], channel_exists[None, :]
         offsets = pixel_offsets[:, None] + channel_offsets[None, :]
     else:
@@ -258,7 +263,9 @@ def store_phases(
     strides = strides_in(epilogue.y)
     pixel_offsets = repeated(pixels.n, F).to(tl.int64) * strides[0] + offset_of(starts, strides)
     channel_offsets = k.to(tl.int64) * strides[1] + offset_of(shifts, strides)
-    store_block(acc, epilogue, k, k_exists, pixel_offsets, channel_offsets, mask)
+    store_block(
+        acc, epilogue, k, k_exists, pixel_offsets, channel_offsets, mask, layout.along_channels
+    )
 
 
 @triton.jit

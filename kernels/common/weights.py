@@ -51,6 +51,7 @@ class Spreading(NamedTuple):
     rows: int
     merged: int  # groups that become one
     transposed: bool
+    flipped: bool  # the old weight's taps are in reverse
     phases: tuple[int, ...]
     all_phases: int
     together: int
@@ -80,7 +81,8 @@ def spread_kernel(
             old_tap += (tap // NEW.spacing[axis],)
             real &= tap % NEW.spacing[axis] == 0
         else:  # a folded row has all of them, further down
-            old_tap += (new_tap[axis] - phase[axis],)
+            tap = new_tap[axis] - phase[axis]
+            old_tap += (OLD.filter[axis] - 1 - tap if NEW.flipped else tap,)
         real &= within(old_tap[axis], OLD.filter[axis])
     if NEW.transposed:  # the weight is [groups * C, K, ...]
         filters, inputs = group * OLD.C * OLD.strides[0] + k * OLD.strides[1], c * OLD.strides[0]
@@ -102,7 +104,8 @@ def spread(w: Tensor, problem: Problem, plain: Problem) -> Tensor:
     counts = phases.counts if phases else (1,) * problem.rank
     new = Spreading(
         constants(filter_size), K * plain.filter_taps, problem.groups // plain.groups,
-        problem.transposed, constants(counts), math.prod(counts), phases.together if phases else 1,
+        problem.transposed, problem.flipped,
+        constants(counts), math.prod(counts), phases.together if phases else 1,
         spacing=tuple(map(int.__floordiv__, problem.dilation, (phases or problem).dilation)),
     )  # fmt: skip
     result, block_c = w.new_empty((K, *filter_size, columns)), min(next_power_of_2(columns), 32)
@@ -128,7 +131,7 @@ def folded(problem: Problem, config: triton.Config) -> Problem:
     axis = max(axes, key=lambda it: size[2 + it], default=None)
     if (
         axis is None or min(rows, size[2 + axis]) < 2 or block_k < NARROWEST_FOLDED_TILE
-        or size[1] < FEWEST_FOLDED_INPUTS or problem.filled or problem.phases or problem.flipped
+        or size[1] < FEWEST_FOLDED_INPUTS or problem.filled or problem.phases
         or problem.precision == "fp8"
     ):  # fmt: skip
         return problem
@@ -143,7 +146,7 @@ def folded(problem: Problem, config: triton.Config) -> Problem:
         padding_end=along_axis(problem.padding_end, problem.padding_end[axis] + extra),
         R=taller if axis == problem.rank - 2 else problem.R,
         L=taller if axis == problem.rank - 3 else problem.L,
-        filled=True, phases=Phases(counts, counts, ones, (0,) * problem.rank, K, 1),
+        filled=True, flipped=False, phases=Phases(counts, counts, ones, (0,) * problem.rank, K, 1),
     )  # fmt: skip
 
 

@@ -122,9 +122,9 @@ def conv_depthwise(
     x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config
 ) -> None:
     """Write the convolution into `out`. Each group has one input channel."""
-    if takes_bands(problem, config) and index_type(x, out.y, problem) == tl.int32:
-        with_separate_epilogue(functools.partial(multiply_bands, config=config), x, w, out, problem)
-    elif is_short_depthwise(problem) and x.stride(1) == 1:
+    if is_short_depthwise(problem) and x.stride(1) == 1:
         convolve_sequence(x, w, out, problem)
+    elif takes_bands(problem, config) and index_type(x, out.y, problem) == tl.int32:
+        with_separate_epilogue(functools.partial(multiply_bands, config=config), x, w, out, problem)
     else:
         slide_window(x, w, out, problem, config)

@@ -25,7 +25,7 @@ from triton_conv.kernels.common.indexing import index_type, unravel, within
 
 MOST_SEQUENCE_TAPS = tl.constexpr(4)
 FEWEST_SEQUENCE_CHANNELS = 32  # fewer would leave threads of a warp idle
-TILE_OUTPUTS, WIDEST_TILE = 4096, 512  # each thread of two warps has 8 positions of 8 channels
+THREAD_OUTPUTS, WIDEST_TILE = 32, 512  # a thread has 4 positions of 8 channels
 
 
 class SequenceShape(NamedTuple):
@@ -107,14 +107,16 @@ def sequence_kernel(
 def convolve_sequence(x: Tensor, w: Tensor, out: Output, problem: Problem) -> None:
     """Write the convolution into `out`. All tensors are images of one row, with any strides."""
     in_rows = out.y.stride(1) != 1  # then a square tile has whole cache lines along both axes
-    channels = min(64 if in_rows else WIDEST_TILE, next_power_of_2(problem.C))
+    widest, warps = (64, 4) if in_rows else (WIDEST_TILE, 2)
+    channels = min(widest, next_power_of_2(problem.C))
+    positions = 32 * warps * THREAD_OUTPUTS // channels
     vector = vector_width(problem.Q, problem.dtype) if in_rows else 1
     shape = SequenceShape(
-        problem.C, problem.S, problem.padding[-1], TILE_OUTPUTS // channels, channels, vector,
+        problem.C, problem.S, problem.padding[-1], positions, channels, vector,
         index_type(x, out.y, problem),
     )  # fmt: skip
-    programs = problem.N * cdiv(problem.Q, shape.positions) * cdiv(problem.C, channels)
+    programs = problem.N * cdiv(problem.Q, positions) * cdiv(problem.C, channels)
     sequence_kernel[(programs,)](
         aligned_view_of(x), aligned_view_of(w, 4), problem.W, problem.Q // vector,
-        epilogue_of(out, problem, vector=vector), SHAPE=shape, num_warps=4 if in_rows else 2,
+        epilogue_of(out, problem, vector=vector), SHAPE=shape, num_warps=warps,
     )  # fmt: skip

@@ -21,6 +21,7 @@ from triton_conv.kernels.common.launching import count_sms, options_of
 from triton_conv.kernels.common.mma import mma_of_split
 from triton_conv.kernels.common.scaling import Split
 from triton_conv.kernels.common.split_k import run_gemm
+from triton_conv.kernels.common.weights import folded
 from triton_conv.kernels.common.workarounds import constants
 from triton_conv.kernels.tensor_core.launch import chunk_by_chunk, prepare_split_weight
 from triton_conv.kernels.tensor_core.split import pitch_in_place, split_operands
@@ -62,7 +63,8 @@ def conv_tma(
 
     `room` is the most shared memory that a program may take. Pass it to plan for another GPU.
     """
-    prepared = Split(w, None) if problem.flipped else prepared  # then it is read where it lies
+    if folded(problem, config).flipped:  # then the weight is read where it lies
+        prepared = Split(w, None)
     launch = functools.partial(launch_tma, room=room or shared_memory_of(x.device))
     chunk_by_chunk(launch, x, w, out, problem, config, prepared, prepare_weight)
 

@@ -5,7 +5,16 @@ import torch
 import torch.nn.functional as F
 
 import triton_conv as tc
-from tests.helpers import DEVICE, VIEWS, assert_right, check, layer_case, random_case, with_data
+from tests.helpers import (
+    DEVICE,
+    VIEWS,
+    assert_right,
+    auto_takes,
+    check,
+    layer_case,
+    random_case,
+    with_data,
+)
 from triton_conv.kernels.depthwise.sequence_backward import SLICE_POSITIONS
 
 BOTH = ["sequence_kernel", "sequence_backward_kernel", "add_kernel"]
@@ -94,7 +103,8 @@ def test_views_in_the_other_arguments(view):
 def test_the_backward_pass_goes_through_silu_and_saves_only_the_operands(layout, plans_run):
     given, dy = operands(), torch.randn(2, 10, 32, device=DEVICE).mT
     dy = dy if layout == "channels-last" else dy.contiguous()
-    results = step(ours, given, dy)
+    with auto_takes("depthwise"):
+        results = step(ours, given, dy)
     torch.testing.assert_close(results, [it.float() for it in exact_step(given, dy)])
     assert launched(plans_run) == BOTH and plans_run[1].target.inputs[1].stride() == dy.stride()
     assert results[0].is_contiguous() and results[1].is_contiguous()

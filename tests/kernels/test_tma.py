@@ -204,6 +204,14 @@ def test_a_narrow_layer_fills_a_wide_tile_with_more_rows(name, kernel, number_fo
 
 
 @pytest.mark.awkward
+def test_a_weight_that_could_be_read_flipped_is_folded_too(plans_run):
+    case = random_case((1, 16, 4, 3), (16, 64, 3, 2), output_padding=0, **FORMATS["fp16"])
+    check(case, "tma", config=tma_config(64, 128, 32, warps=4, stages=3))
+    launched = [it.kernel.__name__ for it in plans_run[0].program.launches]
+    assert launched == ["spread_kernel", "tma_kernel", "recompute_kernel"]
+
+
+@pytest.mark.awkward
 def test_folded_rows_in_bands():
     case = random_case((1, 16, 23, 6), (16, 16, 2, 1), padding=(2, 0), workspace_bytes=4000)
     assert chunk_size(folded(case.problem, WIDE["tma"]), WIDE["tma"]) == (0, 2)
