@@ -1,7 +1,7 @@
 """Planning and running a convolution's gradients. Every way of asking for them ends here."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -36,6 +36,12 @@ class Needed(NamedTuple):
     input: bool
     weight: bool
     bias: bool
+
+    def spread(self, gradients: Iterable[Any]) -> tuple[Any, Any, Any]:
+        """Give each of the needed gradients its place among the three."""
+        given = iter(gradients)
+        dx, dw, db = (next(given) if it else None for it in self)
+        return dx, dw, db
 
 
 def needed_by(inputs: Tensors) -> Needed:
@@ -156,21 +162,28 @@ def linked_plans(plan: Plan, needed: Sequence[bool], dy: Tensor) -> GradientPlan
 def run_gradients(
     plans: GradientPlans, dy: Tensor, x: Tensor | None, w: Tensor | None,
     transposed: bool, with_bias: bool, bias: Tensor | None = None,
+    out: Gradients = (None, None, None),
 ) -> Gradients:  # fmt: skip
-    """Run the plans and return the gradients. An operand that none of them reads may be None."""
-    db = dy.new_empty(dy.shape[1]) if with_bias else None
+    """Run the plans, and return the gradients. Each is allocated unless `out` has a tensor for it.
+
+    An operand that no plan reads may be None.
+    """
+    dx, dw, db = out
+    if with_bias and db is None:
+        db = dy.new_empty(dy.shape[1])
     if plans.fused:
         like: Any = plans.fused.target.inputs[-1]
-        of_weight = dy.new_empty_strided(like.shape, like.stride())
-        return plans.fused.run(x, dy, db, bias, w, of_weight), of_weight, db
+        dw = dy.new_empty_strided(like.shape, like.stride()) if dw is None else dw
+        return plans.fused.run(x, dy, db, bias, w, dw, out=dx), dw, db
     if plans.copy_dy:
         dy = plans.copy_dy.run(dy, db)
     elif plans.sum_dy:
         plans.sum_dy.run(dy, out=db)
-    dx, dw = plans.dgrad.run(dy, w, None) if plans.dgrad else None, None
+    if plans.dgrad:
+        dx = plans.dgrad.run(dy, w, None, out=dx)
     if plans.wgrad:
         large, small = (dy, x) if transposed else (x, dy)
-        dw = plans.wgrad.run(large, small, None if plans.copy_dy or plans.sum_dy else db)
+        dw = plans.wgrad.run(large, small, None if plans.copy_dy or plans.sum_dy else db, out=dw)
     return dx, dw, db
 
 

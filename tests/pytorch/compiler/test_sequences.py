@@ -183,6 +183,18 @@ def test_the_caller_may_overwrite_a_result_that_the_layer_padded():
     close(step(with_residual(tc.compile(model)), given), step(with_residual(model), given))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("half", [0, 1])
+def test_the_inputs_gradient_is_written_into_the_projections(half, dynamic, plans_run):
+    def block(projection, w, bias):
+        halves = projection.chunk(2, -1)
+        return SPELLINGS["slice"](halves[half].mT, w, bias).mT * F.silu(halves[1 - half])
+
+    given = operands()
+    close(step(tc.compile(block, dynamic=dynamic), given), step(block, given))
+    assert plans_run[1].target.result.stride() == (11 * 2 * C, 1, 2 * C)
+
+
 def test_autograd_notices_an_input_that_the_caller_overwrites():
     x, w, bias = operands()
     compiled = tc.compile(lambda x, *rest: SPELLINGS["pad"](x.chunk(2, -1)[0].mT, *rest))

@@ -1,5 +1,6 @@
 """The passes on `torch.cat`, and their lowerings. A part is written straight into its place."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,24 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
 from triton_conv.pytorch.compiler.layouts import (
+    GRADIENTS,
     is_placed,
     may_choose_layouts,
     result_layout,
+    target_name,
     views_of,
 )
 from triton_conv.pytorch.compiler.lowerings import forward
-from triton_conv.pytorch.compiler.nodes import as_target, aten, is_pointwise, replace, value_of
+from triton_conv.pytorch.compiler.nodes import (
+    as_target,
+    aten,
+    erase_unused,
+    is_pointwise,
+    is_transpose,
+    replace,
+    transposed,
+    value_of,
+)
 
 
 def write_into_cats(graph: Graph) -> None:
@@ -23,16 +35,48 @@ def write_into_cats(graph: Graph) -> None:
 
     Either a layer's result is joined to other channels, or a layer reads frames that follow others.
     """
-    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
-        parts, rank = node.args[0], value_of(node).dim()
-        axis = (node.args[1] if node.args[1:] else 0) % rank
+    for node in map(along_channels, graph.find_nodes(op="call_function", target=aten.cat.default)):
+        parts, axis, rank = node.args[0], axis_of(node), value_of(node).dim()
         kinds = {(value_of(it).dim(), value_of(it).dtype) for it in parts}
         if len(kinds) > 1 or len({*parts}) < len(parts):
             continue
-        is_written = axis == 1 and any(it.target is forward and len(it.users) == 1 for it in parts)
+        is_written = axis == 1 and any(map(is_written_by_a_layer, parts))
         is_read = (axis, rank) == (2, 5) and any(it.kwargs.get("x") is node for it in node.users)
         if is_written or is_read:
             replace(node, cat, parts=parts, axis=axis)
+
+
+def axis_of(cat: Any) -> int:
+    return (cat.args[1] if cat.args[1:] else 0) % value_of(cat).dim()
+
+
+def is_written_by_a_layer(part: Any) -> bool:
+    """Return whether this is an output or an input's gradient, and has no other reader."""
+    is_first = part.target is operator.getitem and part.args[1] == 0
+    is_dx = is_first and target_name(part.args[0]) in GRADIENTS
+    return (part.target is forward or is_dx) and len(part.users) == 1
+
+
+def along_channels(node: Any) -> Any:
+    """Return the `cat`, transposed if it joins a layer's signal as (batch, length, channels).
+
+    That is how autograd joins the gradients of a projection's two halves in Mamba.
+    """
+
+    def is_signal(part: Any) -> bool:
+        return is_transpose(part) and len(part.users) == 1 and is_written_by_a_layer(part.args[0])
+
+    given = node.args[0]
+    if axis_of(node) != 2 or not any(map(is_signal, given)) or len({*given}) < len(given):
+        return node
+    with node.graph.inserting_before(node):
+        parts = [it.args[0] if is_signal(it) else transposed(it) for it in given]
+        joined = node.graph.call_function(aten.cat.default, (parts, 1))
+    joined.meta["val"] = value_of(node).mT
+    node.target, node.args = aten.permute.default, (joined, [0, 2, 1])
+    for part in given:
+        erase_unused(part)
+    return joined
 
 
 def carry_frames(graph: Graph) -> None:
@@ -69,7 +113,7 @@ def cat(parts: Sequence[Any], axis: int) -> ir.TensorBox:
     whole = ir.StorageBox(kernel := ir.ConcatKernel(name=None, layout=layout, inputs=[]))
     start, written = 0, []
     for part, made_by in zip(parts, node.kwargs["parts"], strict=True):
-        if made_by.target is forward and len(made_by.users) == 1:
+        if is_written_by_a_layer(made_by):
             part.data.data.layout = ir.FlexibleLayout(layout.device, layout.dtype, part.get_size())
         end = start + part.get_size()[axis]
         written.append(

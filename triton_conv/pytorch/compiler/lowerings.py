@@ -4,7 +4,8 @@ Importing this file registers the operators' lowerings, which no other model mee
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -34,64 +35,53 @@ def vector(tensor: Any) -> Any:
 # The generated code.
 
 
-class SiteCall:
+class SiteCall(ir.ExternKernelOut):
     """A line of the generated code that calls a site, which the top of that code defines.
 
-    An operand may be None. `fields` are the site's own.
+    An operand may be None. Those in `written` are further results. `fields` are the site's own.
     """
 
-    def __init__(self: Any, layout: Any, operands: Sequence[Any], **fields: Any) -> None:
-        super().__init__(layout, [it for it in operands if it is not None])  # type: ignore[call-arg]
+    def __init__(
+        self, site: type[sites.Site], layout: Any, operands: Sequence[Any], written: Iterable[Any],
+        **fields: Any,
+    ) -> None:  # fmt: skip
+        super().__init__(layout, [it for it in operands if it is not None])
+        nowhere = ir.NoneLayout(device=layout.device)
+        self.mutation_outputs += [ir.MutationOutput(nowhere, it, self) for it in written]
         self.absent = [index for index, it in enumerate(operands) if it is None]
+        self.site, self.python_kernel_name = site.__name__, f"{self.get_name()}_site"
         self.fields = fields | {
             "layer": name_of(V.graph.current_node),
             "device": str(layout.device),
         }
-        self.python_kernel_name = f"{self.get_name()}_site"
 
-    def with_gaps(self: Any, values: list[Any], gap: Any) -> list[Any]:
+    def with_gaps(self, values: list[Any], gap: Any) -> list[Any]:
         for index in self.absent:
             values.insert(index, gap)
         return values
 
-    def codegen_args(self: Any) -> list[str]:
-        return self.with_gaps(super().codegen_args(), "None")  # type: ignore[misc]
+    def codegen_args(self) -> list[str]:
+        return self.with_gaps(super().codegen_args(), "None")
 
-    def define(self: Any, wrapper: Any, site: str, results: Sequence[Any]) -> None:
-        layouts = [*(it.get_layout() for it in self.inputs), *results]
+    def codegen(self, wrapper: Any) -> None:
+        if self.get_name() in V.graph.removed_buffers:  # only its further results are read
+            V.graph.removed_buffers.remove(self.get_name())
+            wrapper.codegen_allocation(self)
+        layouts = [it.get_layout() for it in (*self.inputs, self)]
         numbers = [number for it in layouts for number in (*it.size, *it.stride)]
         examples = [(hints(it.size), hints(it.stride), it.dtype) for it in layouts]
         fields = self.fields | {"examples": self.with_gaps(examples, None)}
         fields["is_static"] = not any(getattr(it, "free_symbols", ()) for it in numbers)
         keywords = ", ".join(f"{name}={value!r}" for name, value in fields.items())
         wrapper.header.writeline(f"import {sites.__name__} as sites")
-        wrapper.header.writeline(f"{self.python_kernel_name} = sites.{site}(globals(), {keywords})")
+        wrapper.header.writeline(
+            f"{self.python_kernel_name} = sites.{self.site}(globals(), {keywords})"
+        )
+        super().codegen(wrapper)
 
 
 def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
     return tuple(int(V.graph.sizevars.optimization_hint(it, UNKNOWN_SIZE)) for it in sizes)
-
-
-class ForwardCall(SiteCall, ir.ExternKernelOut):
-    def codegen(self, wrapper: Any) -> None:
-        if self.get_name() in V.graph.removed_buffers:  # only its side results are read
-            V.graph.removed_buffers.remove(self.get_name())
-            wrapper.codegen_allocation(self)
-        self.define(wrapper, "Forward", [self.get_layout()])
-        super().codegen(wrapper)
-
-
-class BackwardCall(SiteCall, ir.ExternKernelAlloc):
-    gradients: Sequence[Any]  # the layouts of the input's and the weight's
-
-    def codegen(self, wrapper: Any) -> None:
-        self.define(wrapper, "Backward", self.gradients)
-        super().codegen(wrapper)
-
-    def codegen_args(self) -> list[str]:
-        as_text = V.graph.wrapper_code.codegen_shape_tuple
-        layouts = [f"({as_text(it.size)}, {as_text(it.stride)})" for it in self.gradients]
-        return [*super().codegen_args(), *layouts]
 
 
 def nodes_of(*names: str) -> list[Any]:
@@ -142,12 +132,10 @@ def forward(
         "upsamples": upsamples, "is_quantized": x_scales is not None,
         "next_norm": next_norm and tuple(next_norm), "residual_slope": residual_slope,
     }  # fmt: skip
-    call = ForwardCall(
-        layout, operands, options=constants(options), epilogue=epilogue, unfused=unfused
+    fields = {"options": constants(options), "epilogue": epilogue, "unfused": unfused}
+    return ir.TensorBox.create(
+        SiteCall(sites.Forward, layout, operands, written.values(), **fields)
     )
-    nowhere = ir.NoneLayout(device=layout.device)
-    call.mutation_outputs += [ir.MutationOutput(nowhere, it, call) for it in written.values()]
-    return ir.TensorBox.create(call)
 
 
 @as_target
@@ -156,6 +144,8 @@ def backward(
     shapes: Sequence[Any] = (), bias: Any = None, activation: str | None = None,
 ) -> list[Any]:  # fmt: skip
     (dy_node, x_node, w_node), need = nodes_of("dy", "x", "w"), Needed(*needed)
+    if not (need.input or need.weight or activation):
+        return [None, None, lowering.sum_(dy, [0, *range(2, len(dy.get_size()))])]
     input_size, weight_size = shapes or (x.get_size(), w.get_size())
     last = may_choose_layouts(V.graph) and gains_from_channels_last(weight_size)
     dy = operand(dy, dy_node, last)
@@ -172,12 +162,14 @@ def backward(
         layouts[index] = result_layout(user, last and index == 0)
 
     options = [*OperatorOptions(*constants(options)).for_gradients()]
-    operands = [dy, x, w, vector(bias)] if activation else [dy, x, w]
     fields = {"options": options, "needed": [*need], "activation": activation}
-    call = BackwardCall(ir.MultiOutputLayout(device=device), operands, **fields)
-    outputs = {i: ir.MultiOutput(it, call, [(tuple, i)]) for i, it in enumerate(layouts) if need[i]}
-    call.gradients, call.outputs = layouts[:2], [*outputs.values()]
-    return [ir.TensorBox.create(outputs[i]) if need[i] else None for i in range(3)]
+    first, *others = itertools.compress(layouts, need)
+    written = [
+        lowering.empty_strided(it.size, it.stride, dtype=it.dtype, device=device) for it in others
+    ]
+    operands = [dy, x, w, vector(bias) if activation else None, *written]
+    call = SiteCall(sites.Backward, first, operands, written, **fields)
+    return [*need.spread([ir.TensorBox.create(call), *written])]
 
 
 @as_target

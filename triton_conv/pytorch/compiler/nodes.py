@@ -82,6 +82,15 @@ def call(operator: Any, *args: Any) -> Node:
     return node
 
 
+def is_transpose(node: Any) -> bool:
+    """Return whether this swaps a signal's channels and positions."""
+    return node.target is aten.permute.default and [it % 3 for it in node.args[1]] == [0, 2, 1]
+
+
+def transposed(signal: Node) -> Node:
+    return call(aten.permute.default, signal, [0, 2, 1])
+
+
 def constant(number: float, like: Node) -> Node:
     """Add an fp32 tensor of one value, with as many axes as `like` has."""
     value = value_of(like)

@@ -25,12 +25,13 @@ from triton_conv.pytorch.compiler.fusion import fuse_activation
 from triton_conv.pytorch.compiler.layouts import counts_on_strides
 from triton_conv.pytorch.compiler.nodes import (
     aten,
-    call,
     erase_unused,
     hint,
     is_same,
+    is_transpose,
     replace,
     source,
+    transposed,
     value_of,
 )
 from triton_conv.pytorch.request import OperatorOptions
@@ -214,10 +215,6 @@ def fold_slice_of_gradient(gradient: Any) -> None:
 # SiLU. A model may transpose the layer's result back first.
 
 
-def is_transpose(node: Any) -> bool:
-    return node.target is aten.permute.default and [it % 3 for it in node.args[1]] == [0, 2, 1]
-
-
 def fuse_silu(layer: Any) -> None:
     user, y = only_user(layer), value_of(layer)
     z = user if user and is_transpose(user) else layer
@@ -239,7 +236,7 @@ def fuse_silu_gradient(gradient: Any, layer: Any) -> None:
     for z in [*filter(is_transpose, layer.users)] if transposes else [layer]:
         if dy := before_silu_gradient(dz.args[0] if transposes else dz, z):
             with gradient.graph.inserting_before(gradient):
-                dy = call(aten.permute.default, dy, [0, 2, 1]) if transposes else dy
+                dy = transposed(dy) if transposes else dy
             return update(gradient, dz, dy=dy, bias=bias, activation="silu")
 
 
@@ -265,11 +262,11 @@ def before_silu_gradient(dz: Node, z: Node) -> Node | None:
 def store_transposed(graph: Graph) -> None:
     """Have a layer on a channels-last signal write `y.transpose(1, 2).contiguous()` itself."""
     for layer in graph.find_nodes(op="call_function", target=lowerings.forward):
-        transposed = only_user(layer)
-        copy = transposed and is_transpose(transposed) and only_user(transposed)
+        view = only_user(layer)
+        copy = view and is_transpose(view) and only_user(view)
         if not copy or copy.target is not aten.clone.default:
             continue
         if all(map(has_adjacent_channels, (value_of(layer.kwargs["x"]), value_of(copy).mT))):
-            layer.meta["val"], transposed.meta["val"] = value_of(copy).mT, value_of(copy)
-            copy.replace_all_uses_with(transposed)
+            layer.meta["val"], view.meta["val"] = value_of(copy).mT, value_of(copy)
+            copy.replace_all_uses_with(view)
             graph.erase_node(copy)

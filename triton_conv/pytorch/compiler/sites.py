@@ -26,7 +26,6 @@ from triton_conv.runtime import tensors
 from triton_conv.runtime.cache import plans, remember
 from triton_conv.runtime.gradients import (
     GradientPlans,
-    Gradients,
     Needed,
     gradient_plans,
     run_gradients,
@@ -57,12 +56,12 @@ class Site:
     def plan(self, *metas: Any) -> Any:
         raise NotImplementedError
 
-    def find(self, operands: Tensors, *further: Any) -> Any:
+    def find(self, operands: Tensors) -> Any:
         """Return what `plan` makes of these tensors. A static site then needs no key but itself."""
         if not (self.is_loaded or is_heard()):
             self._load_module()
         layouts = [it if it is None else (it.shape, it.stride()) for it in operands]
-        found = self._planned([*layouts, *further])
+        found = self._planned(layouts)
         if self.is_static and self.is_loaded and not self.follows_flag:
             remember(self, found)
         return found
@@ -127,28 +126,37 @@ class Forward(Site):
 
 @dataclasses.dataclass(eq=False)
 class Backward(Site):
-    """It takes `dy`, `x` and `w`, of which it may not need one, and returns three gradients.
+    """It takes `dy`, `x` and `w`, of which it may not need one, and writes the needed gradients.
 
-    To go back through an activation, it takes the bias too.
+    The first of those is `out`. The bias is given only for going back through an activation.
     """
 
     needed: Sequence[bool]
     activation: str | None = None
 
-    def __call__(self, dy: Tensor, x: Tensor | None, w: Tensor | None, *rest: Any) -> Gradients:
-        """`rest` ends with the shape and the strides of the input's gradient, and the weight's."""
-        bias, layouts, with_bias = rest[:-2], rest[-2:], Needed(*self.needed).bias
-        found = plans.get(self) or self.find((dy, x, w, *bias), *layouts)
-        return run_gradients(found, dy, x, w, self.given.transposed, with_bias, *bias)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.need = Needed(*self.needed)
+
+    def __call__(
+        self, dy: Tensor, x: Tensor | None, w: Tensor | None, bias: Tensor | None,
+        *others: Tensor, out: Tensor,
+    ) -> None:  # fmt: skip
+        found = plans.get(self) or self.find((dy, x, w, bias, *others, out))
+        results = self.need.spread((out, *others))
+        run_gradients(found, dy, x, w, self.given.transposed, self.need.bias, bias, results)
 
     def plan(self, *metas: Any) -> GradientPlans:
-        dy, x, w, *bias, dx, dw = metas
+        dy, x, w, bias, *others, first = metas
+        dx, dw, _ = self.need.spread((first, *others))
         x, w = dx if x is None else x, dw if w is None else w
+        dx = torch.empty_like(x) if dx is None else dx
+        dw = torch.empty_like(w) if dw is None else dw
         tensors.check_operands(meta=True, gradient=dy, input=x, weight=w)
         problem = self.given.request(self.activation).problem(x, dw.shape)
         if self.activation:  # no other kernel goes back through it, however large the sizes grow
             problem = dataclasses.replace(problem, workspace_bytes=sys.maxsize)
         for tensor, shape in ((dy, problem.output_shape), (x, dx.shape), (w, dw.shape)):
             tensors.check_shape(tensor, tuple(shape), "an operand")
-        layer, activated = self.target(problem, (x, w, *bias), dy), bool(self.activation)
+        layer, activated = self.target(problem, (x, w, bias), dy), bool(self.activation)
         return gradient_plans(layer, self.needed, results=(dx, dw), activated=activated)
