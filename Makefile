@@ -109,7 +109,7 @@ compiled: $(SETUP)
 	$(PYTHON) run_bench.py --json docs/results/compiled.json --model $(MODELS) $(BF16) --baseline eager,max_autotune,convert
 
 # diffusers' autoencoders; one layer in fp8; and fp8's error with trained weights.
-DECODERS = sd_decoder,sd_decoder_1024,sd_encoder,wan_decoder
+DECODERS = wan_decoder,sd_decoder,sd_decoder_1024,sd_encoder
 FP8 = $(BF16) --precision fp8
 decoders: $(SETUP)
 	$(PYTHON) run_bench.py --json docs/results/decoders.json --model $(DECODERS) $(FP8) --baseline eager,whole_graph

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tools import notebooks
-from tools.docs import programs, studies, suites
+from tools.docs import programs, studies, suites, whole_models
 from tools.docs.studies import markdown
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.bench import results, table
@@ -56,11 +56,6 @@ def names() -> dict[str, Any]:
         """Tabulate contenders on one shape of a run. The board's last is the ranked shape."""
         return table.format_rows([*map(run.shapes[shape].row, contenders)], BRIEF, "pipe")
 
-    def fp8_layer(*contenders: str) -> str:
-        if not (run := measured.get("fp8")):
-            return studies.no_run("decoders")
-        return f"On an {run.environment['gpu']}:\n\n{compare(*contenders, run=run)}"
-
     def ladder(lessons: str) -> str:
         columns = ("ms", "vs one call", "vs best", "error")
         rows = [
@@ -75,6 +70,7 @@ def names() -> dict[str, Any]:
 
     return measured | {
         **studies.names(RESULTS),
+        **whole_models.names(RESULTS),
         **suites.names(measured),
         **programs.names(RESULTS, measured),
         "exercises": exercises,
@@ -83,7 +79,6 @@ def names() -> dict[str, Any]:
         "colab_links": notebooks.colab_links(),
         "ladder": ladder,
         "compare": compare,
-        "fp8_layer": fp8_layer,
         "environment": lambda run: table.format_environment(run).replace("\n", ".\n") + ".",
         "baselines": markdown(
             [[f"`{b.name}`", b.about] for b in BASELINES.values()], "name", "what"

@@ -14,12 +14,7 @@ from tools.measure.repair_risk import failure_rate
 from triton_conv.autotune import configs, gpus, select, store
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.bench import counters
-from triton_conv.bench.table import format_model
 from triton_conv.core.problem import from_key
-
-
-def no_run(target: str) -> str:
-    return f"No run of this has been published.\n`make {target}` measures it on a GPU."
 
 
 def markdown(rows: list[list[str]], *headers: str) -> str:
@@ -158,75 +153,6 @@ def networks(folder: Path) -> SimpleNamespace:
     )
 
 
-def whole_models(path: Path, columns: dict[str, str]) -> SimpleNamespace:
-    """Return the tables of a run of `--model`. `columns` has the summary's contenders."""
-    found = read_json(path)
-    models = {spec: it["contenders"] for spec, it in found["models"].items()}
-
-    def title(spec: str) -> str:
-        name, *rest = spec.split(":")
-        return f"`{name}`{' training' * ('train' in rest)}" + "".join(
-            f", batch {it}" for it in rest[:1]
-        )
-
-    def speed(spec: str, name: str, ms: str = "ms") -> float:
-        """Compare with the faster of eager torch and default torch.compile."""
-        own = models[spec]
-        return min(own[rival][ms] for rival in ("eager", "torch_compile")) / own[name][ms]
-
-    def speeds(spec: str, name: str) -> str:
-        if name not in models[spec]:
-            return "" if spec.endswith(":train") else "not measured"  # freezing is for inference
-        return " / ".join(f"{speed(spec, name, ms):.2f}x" for ms in ("ms", "graph_ms"))
-
-    def table(spec: str, *names: str) -> str:
-        return format_model({it: models[spec][it] for it in names or models[spec]}, "pipe")
-
-    rows = [[title(spec), *(speeds(spec, name) for name in columns)] for spec in models]
-    return SimpleNamespace(
-        **found["environment"],
-        summary=markdown(rows, "model", *columns.values()),
-        table=table,
-        tables="\n\n".join(f"{title(spec)}:\n\n{table(spec)}" for spec in models),
-        trials=sum(map(len, models.values())),
-    )
-
-
-def compiled(folder: Path) -> SimpleNamespace:
-    columns = {"triton_conv": "`tc.compile`", "convert": "`convert`, then `torch.compile`"}
-    columns |= {"max_autotune": "`max-autotune` with freezing"}
-    return whole_models(folder / "compiled.json", columns)
-
-
-def if_measured(path: Path, columns: dict[str, str]) -> SimpleNamespace:
-    """Return the tables of a run of `--model` that has a target of its name in the Makefile."""
-    if not path.exists():
-        return SimpleNamespace(tables=no_run(path.stem), table=lambda *_: no_run(path.stem))
-    run = whole_models(path, {"triton_conv": "`tc.compile`"} | columns)
-    where = f"On an {run.gpu}, with torch {run.torch.partition('+')[0]}:\n\n"
-    tables = f"{where}{run.summary}\n\n{run.tables}"
-    return SimpleNamespace(tables=tables, table=lambda *names: where + run.table(*names))
-
-
-def decoders(folder: Path) -> SimpleNamespace:
-    columns = {"fp8": "the same in fp8", "whole_graph": "`torch.compile` with no graph break"}
-    return if_measured(folder / "decoders.json", columns)
-
-
-def sequences(folder: Path) -> SimpleNamespace:
-    return if_measured(folder / "sequences.json", {})
-
-
-def fp8_images(folder: Path) -> str:
-    if not (path := folder / "fp8_images.json").exists():
-        return no_run("decoders")
-    found = read_json(path)
-    photographs = found["decibels"]
-    rows = [[name, *(f"{it:.1f} dB" for it in own.values())] for name, own in photographs.items()]
-    table = markdown(rows, "photograph", *next(iter(photographs.values())))
-    return f"On an {found['gpu']}:\n\n{table}"
-
-
 def host(folder: Path) -> str:
     def table(calls: dict[str, dict[str, float]]) -> str:
         rows = [
@@ -283,9 +209,7 @@ def names(folder: Path) -> dict[str, Any]:
         time = 100 * kernels[kernel]["ns"] / sum(other["ns"] for other in kernels.values())
         return SimpleNamespace(**kernels[kernel], time=time)
 
-    studies = (
-        repair, hard_data, tuning, networks, compiled, decoders, sequences, fp8_images, host, models
-    )  # fmt: skip
+    studies = repair, hard_data, tuning, networks, host, models
     return {study.__name__: study(folder) for study in studies} | {
         "failure": functools.partial(failure, folder),
         "evidence": evidence,
