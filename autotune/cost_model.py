@@ -14,6 +14,7 @@ import triton
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import Features
 from triton_conv.core.problem import Problem, cdiv
+from triton_conv.kernels.common.marks import needs_marks
 
 COEFFICIENTS = Path(__file__).parent / "coefficients.json"
 SPILL_PENALTY = 100  # so that a config which spills is chosen only if every other does too
@@ -35,7 +36,7 @@ def coefficients(rung: str, arch: int) -> dict[str, float]:
 
 def milliseconds(rung: str, features: Features, gpu: Gpu) -> float:
     nanoseconds = coefficients(rung, gpu.arch)
-    return sum(nanoseconds[name] * count for name, count in features.items()) / 1e6
+    return sum(nanoseconds[name] * count for name, count in features.items() if count) / 1e6
 
 
 def per_thread(elements: int, config: triton.Config) -> int:
@@ -69,6 +70,12 @@ def with_spills(
 def is_stored_in_rows(problem: Problem) -> bool:
     """Return whether the output's pixels are adjacent, not its channels. A signal's always are."""
     return problem.layout != "channels_last" or problem.H == problem.R == problem.D == 1
+
+
+def recomputation_features(problem: Problem, gpu: Gpu) -> Features:
+    """Count the marks of a kernel that needs them, and the launch that then finds them clear."""
+    marks = needs_marks(problem)
+    return {"later launch": marks, "marked output": marks * problem.pixels * problem.K / gpu.sms}
 
 
 def split_k_features(problem: Problem, gpu: Gpu, slices: int) -> Features:

@@ -22,6 +22,8 @@ from triton_conv.kernels.depthwise.bands import (
     WIDEST_BAND,
     banded_bytes,
     count_banded_programs,
+    padded_width,
+    plane_warps,
 )
 from triton_conv.kernels.depthwise.launch import (
     MOST_REACH,
@@ -30,7 +32,7 @@ from triton_conv.kernels.depthwise.launch import (
     strip_rows,
     takes_bands,
 )
-from triton_conv.kernels.depthwise.sequence import is_short_depthwise
+from triton_conv.kernels.depthwise.sequence import LOADED_TAPS, is_short_depthwise
 from triton_conv.kernels.depthwise.sequence_backward import partial_sum_bytes, sequence_gradients
 from triton_conv.kernels.depthwise.wgrad import wgrad_depthwise, window_tile, window_work
 
@@ -97,14 +99,25 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
     last = problem.layout == "channels_last"
     if last and is_short_depthwise(problem):  # its kernel is the same under every config
-        return {"call": 1, "byte of a sequence": problem.least_bytes / gpu.sms}
+        products = problem.pixels * problem.K * problem.S / gpu.sms
+        return {
+            "call": 1,
+            "byte of a sequence": problem.least_bytes / gpu.sms,
+            "multiply-add": 2 * products,  # each input is converted again for each tap
+        }
     if takes_bands(problem, config):
         load = cdiv(count_banded_programs(problem, rows, lanes), gpu.sms)
         stage = shared(config, problem) // config.num_stages
         outputs = problem.pixels * problem.K * problem.dtype.itemsize / gpu.sms
         separate_epilogue = {"call": 1, "byte": 4 * outputs} if problem.phases else {}
+        # One program copies a whole plane. If that is fp32, it first reads it for its amax.
+        warps, planes = plane_warps(problem), problem.N * problem.C
+        blocks = cdiv(problem.H, 16 * warps) * padded_width(problem) // OUTPUTS.value
+        blocks *= 1 + problem.format.scaled
         return separate_epilogue | {
             "banded call": 1,
+            "block of a plane": cdiv(planes, gpu.sms) * blocks * warps,
+            "block of a wave": cdiv(planes * warps, 32 * gpu.sms) * blocks,
             "band byte": banded_bytes(problem) / gpu.sms,
             "staged byte": load * (rows + problem.R - 1) * stage,
             "scattered output": load * lanes * rows * OUTPUTS.value * last,
@@ -116,11 +129,13 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     column = min(problem.reach[-2] + (rows - 1) * problem.stride[-2], rows * problem.R)
     if problem.phases:  # each tap loads its own values, and each of them takes a mask
         column, together = rows * problem.R, math.gcd(each, problem.C) if last else 1
+    loads = (column + problem.R) * problem.S * problem.L + rows
     return {
         "call": 1,
         "byte": problem.least_bytes / gpu.sms,
         "multiply-add": columns * rows * problem.reduction,
-        "load": columns * ((column + problem.R) * problem.S * problem.L + rows) / together,
+        "earlier launch": last,  # which packs the weight
+        f"load, {problem.layout}": columns * loads / together,
         # The more registers a thread holds, the fewer warps there are to hide its waiting.
         "crowded multiply-add": columns * rows * problem.reduction * each * (column + rows) / 256,
         "program": columns / lanes,
@@ -202,7 +217,8 @@ WGRAD = wgrad_rung(
 
 
 def short_filter_on_a_signal(problem: Problem, gpu: Gpu | None) -> str | None:
-    if not (is_short_depthwise(problem) and problem.N and problem.activation in (None, "silu")):
+    is_short = is_short_depthwise(problem, most_taps=LOADED_TAPS.value)
+    if not (is_short and problem.N and problem.activation in (None, "silu")):
         return "takes only a short depthwise filter on a signal, with SiLU or no activation"
     if (size := partial_sum_bytes(problem)) > problem.workspace_bytes:
         return over_workspace(size, "its partial sums")

@@ -97,13 +97,17 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     apart = problem.stride[-1] * (problem.C if last else 1) * problem.dtype.itemsize  # two pixels
     return {
         **cost_model.split_k_features(problem, gpu, slices),
+        **cost_model.recomputation_features(problem, gpu),
         "call": 1,
         "earlier launch": packs,
         "packed weight": problem.K * problem.reduction * packs / gpu.sms,
         "byte": problem.least_bytes / gpu.sms,
-        "multiply-add": depth * pixels * k * problem.format.mmas * (1 + fp32),
+        f"multiply-add, {'tf32' if fp32 else '16 bits'}": depth * pixels * k * problem.format.mmas,
         "load": depth * pixels / together,
         "byte between loads": depth * pixels * (together == 1) * min(apart, SECTOR_BYTES),
+        "row of a warp's load": depth * pixels * (together == 1) / min(problem.Q, 32),
+        "masked load": depth * pixels * problem.padded / together,
+        "ragged word": depth * (pixels + k) * (channels % terms > 0),
         "lone output": load * pixels * k * (load == waves),
         "decoded tap": depth * pixels * (ragged and iterations > MOST_UNROLLED_ITERATIONS),
         "weight load": depth * k * parts / vector_width(problem.reduction, problem),
@@ -170,7 +174,7 @@ def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
     lone_loads = work.waves * work.iterations * (k + terms) / config.num_warps
     depth, apart = work.depth, problem.stride[-1] * (problem.C if last else 1)
     found = work.features | {
-        "multiply-add": depth * k * terms * problem.format.mmas * (1 + fp32),
+        f"multiply-add, {'tf32' if fp32 else '16 bits'}": depth * k * terms * problem.format.mmas,
         "input load": depth * terms / x_vector,
         "gradient load": depth * k / dy_vector,
         "uncoalesced word": depth * terms * last / math.gcd(problem.C // problem.groups, 64),
@@ -180,6 +184,9 @@ def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
         "decoded pixel": depth * terms * (not is_one_by_one(problem)),
         "decoded layer": depth * terms * (not is_one_by_one(problem) and problem.rank == 3),
         "lone load of a thread": lone_loads * (x_vector == 1),
+        "lone load beside a large tile": lone_loads * (x_vector == 1 and k >= 64),
+        "lone load that spills": lone_loads * (x_vector == 1 and k >= 128 and fp32),
+        "masked word": depth * terms * problem.padded,
     }
     # A gathered word has an address of its own, which takes registers from the accumulators.
     gathers_words = fp32 and not (is_one_by_one(problem) and x_vector > 1)

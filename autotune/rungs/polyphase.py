@@ -222,10 +222,13 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     if not config.kwargs["ON_CHIP"]:
         inner, pieces = first_inner(problem, config)
         way = "transform" if config.kwargs["TRANSFORM"] else "direct sum"
+        shuffled, last = pieces * blocks.shuffled_bytes(inner) * each, problem.layout != "nchw"
         return found | {
             f"piece, {way}": pieces,
             f"inner nanosecond, {way}": pieces * best_for(inner, way == "transform", gpu).ms * 1e6,
-            f"shuffled byte, {way}": pieces * blocks.shuffled_bytes(inner) * each,
+            f"shuffled byte, {way}": shuffled,
+            "shuffled word": shuffled / inner.dtype.itemsize,
+            "scattered word": shuffled / inner.dtype.itemsize * last,
             "Toeplitz weight": inner.K * inner.reduction * each,
         }
     C = problem.C // problem.groups

@@ -7,7 +7,13 @@ from collections.abc import Callable
 import torch
 import triton
 
-from triton_conv.autotune.cost_model import is_stored_in_rows, per_thread, schedule, with_spills
+from triton_conv.autotune.cost_model import (
+    is_stored_in_rows,
+    per_thread,
+    recomputation_features,
+    schedule,
+    with_spills,
+)
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.rung import (
     Features,
@@ -35,6 +41,7 @@ from triton_conv.kernels.tensor_core.wgrad import (
     SplitGemm,
     images_that_fit,
     padded_c,
+    padded_k,
     skipping_pixels,
     tensor_core_gemm,
     wgrad_tensor_core,
@@ -61,6 +68,7 @@ CONFIGS = (
     gemm_config(128, 128, 128, warps=8, stages=3),
 )
 MOST_LIVE_WORDS = 160  # of a thread: its accumulators, and its piece of a block of the input
+CACHED_BYTES = 25e6  # what stays in an L2 cache of 50 MB, whose two halves hold copies
 
 
 def default(problem: Problem, gpu: Gpu | None) -> triton.Config:
@@ -114,18 +122,19 @@ def shared(config: triton.Config, problem: Problem) -> int:
 
 
 def split_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
-    """Count what comes before the GEMM, in this rung and in `tma`."""
+    """Count what comes before and after the GEMM, in this rung and in `tma`."""
     wide, channels = folded(problem, config), stored_channels(problem, config)
     repacked = is_copied(problem)
     inputs = math.prod(problem.input_shape) // problem.C * problem.groups * channels
     images, rows = chunk_size(wide, config)
     pieces = cdiv(wide.N, max(images, 1)) * cdiv(wide.output_shape[2], max(rows, 1))
-    return {
+    return recomputation_features(wide, gpu) | {
         "call": pieces,
         "earlier launch": pieces * repacked + (wide is not problem),
         "byte": problem.least_bytes / gpu.sms,
         "split word": inputs * repacked * problem.format.parts / gpu.sms,
         "split weight": wide.K * wide.reduction * repacked / gpu.sms,
+        "scaled weight": wide.K * wide.reduction * problem.format.scaled / gpu.sms,
     }
 
 
@@ -140,6 +149,7 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     iterations = cdiv(channels * problem.filter_taps, terms)
     depth = load * iterations * terms
     spills = parts > 1 and accumulators + per_thread(pixels * terms, config) > MOST_LIVE_WORDS
+    ragged = channels % terms > 0  # a block spans several taps, and each column has its own
     found = split_features(config, layer, gpu) | {
         f"multiply-add, parts={parts}": depth * pixels * k,
         "multiply-add that spills": depth * pixels * k * spills,
@@ -147,11 +157,13 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
         "word split in the loop": depth * pixels * is_narrow(problem, config),
         "masked word": depth * pixels * problem.padded,
         "uncoalesced word": depth * pixels * parts / math.gcd(channels, terms),
+        "word of a group": depth * pixels * (problem.groups > 1) / math.gcd(channels, terms),
+        "ragged word": depth * (pixels + k) * ragged,
         "weight word": depth * k * parts,
         "scaled accumulator": load * iterations * pixels * k * scaled,
         "scattered output": load * pixels * k * is_stored_in_rows(problem),
         "lone output": load * pixels * k * (load == waves),  # with no other program to overlap it
-        "iteration of a wave": waves * iterations,
+        f"iteration of a wave, parts={parts}": waves * iterations,
         "iteration with two stages": waves * iterations * (config.num_stages == 2),
     }
     # With `mma.sync`, a third stage of long iterations also takes registers for its pointers.
@@ -226,12 +238,21 @@ def wgrad_work(
     tiles = count_weight_tiles(wide, padded_c(wide), gemm.blocks)
     work = work_of(problem, config, gpu, gemm.blocks, tiles, gemm.boxes, registers, room)
     words = operand_words(problem) / gpu.sms
+    last = problem.layout == "channels_last"
+    is_padded = padded_c(wide) * wide.groups > wide.C or padded_k(wide) * wide.groups > wide.K
+    fetched = work.depth * (gemm.blocks.k + gemm.blocks.terms) * parts
+    beyond_cache = operand_words(problem) * problem.format.operand_bytes > CACHED_BYTES
     own = {
         "scaled call": scaled,
         "scaled word": words * scaled,
         "second part": words * (parts - 1),
-        "repacked word": words * (problem.layout != "channels_last" and not scaled),
+        "repacked word": words * (not last and not scaled),
+        "padded word": words * (is_padded and last and not scaled),
         f"multiply-add, parts={parts}": work.depth * tile,
+        "misaligned word": fetched * (math.gcd(wide.C, wide.K) // wide.groups % 64 > 0),
+        "word of a later tap": fetched * (problem.filter_taps > 1),
+        # Programs of later waves no longer go through the pixels together, and so miss the cache.
+        "word of a later wave": fetched * (beyond_cache and work.waves > 1),
     }
     return work._replace(features=work.features | own)
 

@@ -23,6 +23,7 @@ from triton_conv.autotune.rungs.gradients import wgrad_rung
 from triton_conv.core.formats import FORMATS
 from triton_conv.core.problem import Problem, cdiv
 from triton_conv.kernels.common.args import Blocks, blocks_of
+from triton_conv.kernels.common.boxes import count_boxes
 from triton_conv.kernels.common.marks import needs_marks
 from triton_conv.kernels.common.rounding import most_iterations
 from triton_conv.kernels.common.weights import folded
@@ -33,6 +34,7 @@ from triton_conv.kernels.tma.persistent import LONGEST_FP8_SUM
 from triton_conv.kernels.tma.tiling import (
     STORE_BYTES,
     WIDEST_BOX,
+    choose_box,
     count_box_tiles,
     count_iterations,
     count_stages,
@@ -147,6 +149,14 @@ def real_fraction(problem: Problem, config: triton.Config) -> float:
     return math.prod(1 - (phases - whole) / (phases * taps) for taps, phases, whole in axes)
 
 
+def edge_fraction(problem: Problem, config: triton.Config) -> float:
+    """Return the fraction of the boxes that reach into the padding, which TMA fills slowly."""
+    box = choose_box(problem, config)
+    axes = zip(problem.padding, box[1:], count_boxes(problem, box)[1:], strict=True)
+    at_an_edge = (2 * cdiv(max(zeros, 0), side) / count for zeros, side, count in axes)
+    return 1 - math.prod(max(1 - it, 0) for it in at_an_edge)
+
+
 def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     problem = in_whole_phases(folded(layer, config), config)
     pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
@@ -156,17 +166,20 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     room = gpu.architecture.shared_bytes
     # Two fp8 channels take the bytes and the MMA time of one 16-bit channel.
     channels = tma_blocks(problem, config).terms * problem.format.part_bytes // 2
-    load = cdiv(count_box_tiles(problem, config) * slices, gpu.sms)
+    tiles = count_box_tiles(problem, config) * slices
+    load = cdiv(tiles, gpu.sms)
     waves = cdiv(load, programs_at_once(problem, config, room))
     # A store by TMA that costs the pipeline a stage is little faster than one by the threads.
     stages = count_stages(problem, config, room)
     costs_a_stage = stages_beside_a_tile(problem, config, room) < stages
     by_threads = cost_model.is_stored_in_rows(problem) or costs_a_stage
+    is_lone = load == waves and config.num_warps <= 4  # no other keeps the tensor cores busy
     found = {
         **tensor_core.split_features(config, layer, gpu),
         **cost_model.split_k_features(problem, gpu, slices),
         f"multiply-add, parts={parts}": load * iterations * channels * pixels * k,
         "row of a box": load * iterations * (pixels + k) * parts,
+        "row at an edge": load * iterations * pixels * parts * edge_fraction(problem, config),
         "fetched word": load * iterations * (pixels + k) * parts * channels,
         "scaled accumulator": load * iterations * pixels * k * scaled,
         "scattered output": load * pixels * k * cost_model.is_stored_in_rows(problem),
@@ -174,7 +187,11 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
         "lone output": load * pixels * k * (load == waves),
         "iteration": load * iterations,
         "output stored by threads": load * pixels * k * by_threads,
-        "iteration of a shallow pipeline": load * iterations * (stages < 3),
+        # A box's latency is shared among the stages, and among the programs of a wave.
+        "latency of a box": waves * iterations / max(stages - 1, 1),
+        "iteration of a lone warpgroup": load * iterations * is_lone,
+        # All SMs share the L2 cache, so this counts the whole launch's words.
+        "word from the cache": tiles / gpu.sms * iterations * (pixels + k) * parts * channels,
         "short row": load * iterations * pixels * parts * (channels < 32),
         "scaled iteration of a wave": waves * iterations * scaled,
     }

@@ -165,6 +165,11 @@ def padded_width(problem: Problem) -> int:
     return (cdiv(problem.Q, OUTPUTS.value) - 1) * OUTPUTS.value + INPUTS.value
 
 
+def plane_warps(problem: Problem) -> int:
+    """A plane has one program, however large it is."""
+    return 4 if problem.H < TALL_PLANE else 32
+
+
 def banded_bytes(problem: Problem) -> int:
     """Return the workspace for the planes, the bands, their amax, and the marks."""
     values = problem.N * problem.C * problem.H * padded_width(problem)
@@ -196,7 +201,7 @@ def multiply_bands(
     marks = empty_marks(x, (K, 1, N * problem.P * tiles))
 
     bands_kernel[(K * R,)](w.contiguous(), bands, R=R, S=S, BLOCK_TAPS=next_power_of_2(R * S))
-    warps = 4 if H < TALL_PLANE else 32  # a plane has one program, however large it is
+    warps = plane_warps(problem)
     planes_kernel[(N * C,)](
         view_of(x), planes, H, W, tiles,
         C=C, LEFT_PADDING=problem.padding[1], ROWS=16 * warps, num_warps=warps,

@@ -1,4 +1,4 @@
-"""A short filter along a channels-last signal, as in the causal layer of Mamba.
+"""A depthwise filter along a channels-last signal, as in Mamba and in the Conformer.
 
 A signal is an image of one row, so the sliding window has no column to slide down: each output
 would load its own inputs and weights. Here a program takes a tile of positions by channels, and
@@ -23,7 +23,8 @@ from triton_conv.kernels.common.epilogue import (
 )
 from triton_conv.kernels.common.indexing import index_type, unravel, within
 
-MOST_SEQUENCE_TAPS = tl.constexpr(4)
+MOST_SEQUENCE_TAPS = 64  # the loop over them is unrolled
+LOADED_TAPS = tl.constexpr(4)  # of each filter, at a time
 FEWEST_SEQUENCE_CHANNELS = 32  # fewer would leave threads of a warp idle
 THREAD_OUTPUTS, WIDEST_TILE = 32, 512  # a thread has 4 positions of 8 channels
 
@@ -40,13 +41,13 @@ class SequenceShape(NamedTuple):
     index: tl.dtype
 
 
-def is_short_depthwise(problem: Problem) -> bool:
+def is_short_depthwise(problem: Problem, most_taps: int = MOST_SEQUENCE_TAPS) -> bool:
     """Return whether this is a short filter for each channel of a signal, with no gaps."""
     is_signal = problem.rank < 3 and problem.H == problem.P == 1 and not any(problem.padding[:-1])
     return (
         is_signal
         and problem.groups == problem.C == problem.K >= FEWEST_SEQUENCE_CHANNELS
-        and problem.filter_taps == problem.S <= MOST_SEQUENCE_TAPS.value
+        and problem.filter_taps == problem.S <= most_taps
         and problem.stride[-1] == problem.dilation[-1] == 1
         and min(problem.padding + problem.padding_end) >= 0
         and not (problem.transposed or problem.phases)
@@ -72,9 +73,11 @@ def rows_of(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def load_filters_by_tap(w: AlignedView, c: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
-    """Load these channels' filters as they lie, and return a [1, CHANNELS] block for each tap."""
-    strides, s = strides_in(w), tl.arange(0, MOST_SEQUENCE_TAPS)[:, None]
+def load_filters_by_tap(
+    w: AlignedView, c: tl.tensor, SHAPE: tl.constexpr, FIRST: tl.constexpr = 0
+) -> tl.tuple:
+    """Load a few taps of these channels' filters as they lie. Each becomes [1, CHANNELS]."""
+    strides, s = strides_in(w), FIRST + tl.arange(0, LOADED_TAPS)[:, None]
     pointers = w.ptr + c.to(tl.int64) * strides[0] + s.to(tl.int64) * strides[3]
     return rows_of(tl.load(pointers, mask=(s < SHAPE.S) & (c < SHAPE.C), other=0.0))
 
@@ -90,14 +93,15 @@ def sequence_kernel(
     n, tile = unravel(tl.program_id(0).to(SHAPE.index), tiles)
     q = tile[0] * SHAPE.positions + tl.arange(0, SHAPE.positions)[:, None]
     c = tile[1] * SHAPE.channels + tl.arange(0, SHAPE.channels)[None, :]
-    taps = load_filters_by_tap(w, c, SHAPE)
 
     acc = 0.0  # [POSITIONS, CHANNELS]
     for s in tl.static_range(S):  # after the first tap, most of a load hits the L1 cache
+        if s % LOADED_TAPS == 0:
+            taps = load_filters_by_tap(w, c, SHAPE, s)
         t = q + (s - SHAPE.padding)
         inside = within(t, W) & (c < SHAPE.C)
         values = tl.load(x.ptr + offsets_of_tile(x, n, t, c), mask=inside, other=0.0)
-        acc += values.to(tl.float32) * taps[s].to(tl.float32)
+        acc += values.to(tl.float32) * taps[s % LOADED_TAPS].to(tl.float32)
 
     per_channel = load_per_channel(epilogue, c, c < SHAPE.C)
     offsets = offsets_of_tile(epilogue.y, n, q, c)

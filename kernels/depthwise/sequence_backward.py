@@ -1,4 +1,4 @@
-"""All three gradients of the layer in sequence.py, from one read of `x` and `dy`.
+"""All three gradients of sequence.py's layer with up to four taps, from one read of `x` and `dy`.
 
     z[q]  = bias + sum over s of w[s] * x[q - padding + s]      computed again, so never saved
     dz[q] = dy[q] * silu'(z[q])                                 or dy[q], with no activation

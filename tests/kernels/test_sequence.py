@@ -76,6 +76,23 @@ def test_every_pass_reads_a_slice_where_it_lies(shape, S, padding, dtype, plans_
 
 
 @pytest.mark.awkward
+@pytest.mark.parametrize(
+    ("shape", "S", "dtype"),
+    [
+        ((2, 36, 12), 9, torch.float32),
+        pytest.param((3, 520, 777), 31, torch.bfloat16, marks=pytest.mark.gpu),
+        pytest.param((2, 64, 100), 64, torch.float32, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_conformers_longer_filter_takes_the_same_tiles(shape, S, dtype, plans_run):
+    C = shape[1]
+    case = layer_case(shape, (C, 1, S), 1, S // 2, 1, C, dtype=dtype, layout="channels_last")
+    case = with_data(case, x=signal(*shape, dtype))
+    assert_right(case.on_triton("depthwise")(), case)
+    assert launched(plans_run[:1]) == ["sequence_kernel"]
+
+
+@pytest.mark.awkward
 @pytest.mark.parametrize("kernel", ["tensor_core", "tma"])
 @pytest.mark.parametrize(("S", "stride", "first"), [(3, 2, 64), (1, 1, 0), (3, 1, 3)])
 def test_a_dense_layers_wgrad_reads_a_slice_of_channels(kernel, S, stride, first, plans_run):

@@ -5,6 +5,7 @@ python -m tools.measure.fit_model docs/results/tuning/fit*.json autotune/tables/
 
 import argparse
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from unittest import mock
@@ -15,17 +16,20 @@ from scipy.optimize import nnls
 
 from triton_conv.autotune import configs, cost_model, gpus, select, store
 from triton_conv.autotune.cost_model import Coefficients
+from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.registry import AUTO, AUTO_GRADIENTS
 from triton_conv.autotune.rung import Features, Rung
 from triton_conv.autotune.rungs import polyphase
 from triton_conv.core.files import write_json
 from triton_conv.core.problem import Problem, from_key
+from triton_conv.lowering.forward import plain_of
 from triton_conv.lowering.passes import as_run_by, core_of
 
 # Every kernel pays for its launch and its bytes, even if its trials are too large to show it.
 LEAST_COEFFICIENTS = {"call": 5000, "byte": 0.02}
 # `polyphase` cannot be much quicker than the rung that it hands its work to.
 LEAST_COEFFICIENTS |= {"inner nanosecond, transform": 0.8, "inner nanosecond, direct sum": 0.8}
+LOWERING = "spreading launch", "spread weight", "filled byte"
 RIDGE = 1e-8  # features that rise together in every trial then share their time evenly
 # A feature of these is the predicted time of other rungs, so they are fitted after the others.
 OUTER = polyphase.RUNG, polyphase.WGRAD
@@ -44,14 +48,25 @@ def problem_of(rung: Rung, entry: store.Entry) -> Problem:
     return as_run_by(rung, core_of(from_key(entry.problem)))
 
 
+def lowering_features(layer: Problem, gpu: Gpu) -> Features:
+    """Count what a transposed layer costs on any rung. That is in a timing, and decides nothing."""
+    if not layer.transposed:
+        return {}
+    _, writes_every_output = plain_of(layer)
+    output_bytes = math.prod(layer.output_shape) * layer.dtype.itemsize
+    weights = math.prod(layer.weight_shape)
+    counts = 1, weights / gpu.sms, output_bytes / gpu.sms * (not writes_every_output)
+    return dict(zip(LOWERING, counts, strict=True))
+
+
 def trials_of(rung: Rung, table: store.Table) -> Iterator[tuple[Features, float]]:
     """Yield each timed config's features, divided by its nanoseconds, and its weight in the fit."""
     assert rung.space.features
     gpu = gpus.gpu_named(table.gpu)
     for entry in (entry for entry in table.entries.values() if entry.kernel == rung.name):
-        problem = problem_of(rung, entry)
+        problem, common = problem_of(rung, entry), lowering_features(from_key(entry.problem), gpu)
         for config, ms in timed_configs(rung, entry).items():
-            features = rung.space.features(config, problem, gpu)
+            features = rung.space.features(config, problem, gpu) | common
             weight = (entry.ms / ms) ** 4  # errors matter most near the winner
             yield {name: count / ms / 1e6 for name, count in features.items() if count}, weight
 
@@ -68,7 +83,8 @@ def fit_rung(rung: Rung, tables: Sequence[store.Table]) -> dict[str, float]:
     scale = np.linalg.norm(matrix, axis=0)  # the features' sizes differ widely
     system = np.vstack([matrix / scale * weight[:, None], RIDGE * np.eye(len(names))])
     rest, _ = nnls(system, np.pad((1 - matrix @ least) * weight, (0, len(names))))
-    return {name: float(f"{it:.3g}") for name, it in zip(names, least + rest / scale, strict=True)}
+    found = zip(names, least + rest / scale, strict=True)
+    return {name: float(f"{it:.3g}") for name, it in found if name not in LOWERING}
 
 
 def fit(tables: Sequence[store.Table], earlier: Coefficients) -> Coefficients:

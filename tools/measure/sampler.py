@@ -43,6 +43,7 @@ class Family(NamedTuple):
     group_widths: tuple[int, ...] = (0,)  # input channels of a group; 0 stands for all
     transposed: bool = False
     formats: tuple[dict[str, Any], ...] = FORMATS
+    is_last: bool = False  # always channels-last
 
 
 FAMILIES = {
@@ -69,6 +70,14 @@ FAMILIES = {
     "blur, FSRCNN": Family(2, (9, 11, 15, 25, 41), (1, 3, 8, 16, 32), group_widths=(0, 1)),
 }
 
+# Compiled models spend most of their time in such layers, so the fit gets more of them.
+ROUND = 32, 64, 64, 96, 128, 128, 192, 256, 256, 320, 384, 512, 640, 768, 1024
+COMPILED = [
+    Family(2, (3,), ROUND, (), (0.5, 1, 1, 2), (1, 1, 1, 2), formats=(BF16,), is_last=True),
+    Family(2, (1,), ROUND, (), (0.25, 0.5, 1, 2, 4), formats=(BF16,), is_last=True),
+    Family(2, (3, 5), ROUND[:7], ROUND[:7], formats=(BF16,), is_last=True),
+]
+
 
 def layer_of(problem: Problem) -> tuple[int, ...]:
     """Return what all sizes, passes and formats of a layer have in common."""
@@ -76,7 +85,10 @@ def layer_of(problem: Problem) -> tuple[int, ...]:
     return *channels, problem.groups, problem.L, problem.R, problem.S, max(problem.stride)
 
 
-def sample(seed: int, sizes: int = 1, avoid: Iterable[Problem] = ()) -> Iterator[list[Problem]]:
+def sample(
+    seed: int, sizes: int = 1, avoid: Iterable[Problem] = (),
+    families: Iterable[Family] = FAMILIES.values(),
+) -> Iterator[list[Problem]]:  # fmt: skip
     """Yield without end one pass of a new layer, in one format and at so many sizes.
 
     None is a layer of a benchmark suite, or of `avoid`. The families take turns, so that the first
@@ -84,7 +96,7 @@ def sample(seed: int, sizes: int = 1, avoid: Iterable[Problem] = ()) -> Iterator
     """
     draw = random.Random(seed)
     taken = {layer_of(it) for it in itertools.chain(avoid, *SUITES.values())}
-    for family in itertools.cycle(FAMILIES.values()):
+    for family in itertools.cycle(families):
         for _ in range(20):  # a small family runs out of new layers
             problems = _draw_layer(draw, family, sizes)
             if problems and layer_of(problems[0]) not in taken:
@@ -107,7 +119,7 @@ def _draw_layer(draw: random.Random, family: Family, sizes: int) -> list[Problem
     options["padding"] = (dilation * (R - 1) + 2 - stride) // 2 if stride < R else 0
     options["output_padding"] = 0 if family.transposed else None
     # 16-bit models are mostly channels-last, and fp32 ones mostly not.
-    is_last = draw.random() < (0.75 if "dtype" in options else 0.25)
+    is_last = draw.random() < (0.75 if "dtype" in options else 0.25) or family.is_last
     options["layout"] = "channels_last" if is_last and C > 1 else "nchw"
     pass_ = draw.choice(("forward", *PASSES))
 
