@@ -173,14 +173,13 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     stages = count_stages(problem, config, room)
     costs_a_stage = stages_beside_a_tile(problem, config, room) < stages
     by_threads = cost_model.is_stored_in_rows(problem) or costs_a_stage
-    is_lone = load == waves and config.num_warps <= 4  # no other keeps the tensor cores busy
+    words = tiles / gpu.sms * iterations * (pixels + k) * parts * channels
     found = {
         **tensor_core.split_features(config, layer, gpu),
         **cost_model.split_k_features(problem, gpu, slices),
         f"multiply-add, parts={parts}": load * iterations * channels * pixels * k,
         "row of a box": load * iterations * (pixels + k) * parts,
         "row at an edge": load * iterations * pixels * parts * edge_fraction(problem, config),
-        "fetched word": load * iterations * (pixels + k) * parts * channels,
         "scaled accumulator": load * iterations * pixels * k * scaled,
         "scattered output": load * pixels * k * cost_model.is_stored_in_rows(problem),
         "wave": waves * (not is_persistent(problem, config)),
@@ -189,9 +188,9 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
         "output stored by threads": load * pixels * k * by_threads,
         # A box's latency is shared among the stages, and among the programs of a wave.
         "latency of a box": waves * iterations / max(stages - 1, 1),
-        "iteration of a lone warpgroup": load * iterations * is_lone,
-        # All SMs share the L2 cache, so this counts the whole launch's words.
-        "word from the cache": tiles / gpu.sms * iterations * (pixels + k) * parts * channels,
+        # At the first tap, the wait for device memory hides that for the L2 cache.
+        "word from the cache": words * (1 - 1 / problem.filter_taps),
+        "word of a narrow row": words * (channels < 64),
         "short row": load * iterations * pixels * parts * (channels < 32),
         "scaled iteration of a wave": waves * iterations * scaled,
     }
