@@ -109,13 +109,13 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         load = cdiv(count_banded_programs(problem, rows, lanes), gpu.sms)
         stage = shared(config, problem) // config.num_stages
         outputs = problem.pixels * problem.K * problem.dtype.itemsize / gpu.sms
-        separate_epilogue = {"call": 1, "byte": 4 * outputs} if problem.phases else {}
         # One program copies a whole plane. If that is fp32, it first reads it for its amax.
         warps, planes = plane_warps(problem), problem.N * problem.C
         blocks = cdiv(problem.H, 16 * warps) * padded_width(problem) // OUTPUTS.value
         blocks *= 1 + problem.format.scaled
-        return separate_epilogue | {
-            "banded call": 1,
+        return {  # phases take a separate epilogue
+            "call": 1 + bool(problem.phases),
+            "byte": problem.least_bytes / gpu.sms + 4 * outputs * bool(problem.phases),
             "block of a plane": cdiv(planes, gpu.sms) * blocks * warps,
             "block of a wave": cdiv(planes * warps, 32 * gpu.sms) * blocks,
             "band byte": banded_bytes(problem) / gpu.sms,
@@ -139,6 +139,7 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         # The more registers a thread holds, the fewer warps there are to hide its waiting.
         "crowded multiply-add": columns * rows * problem.reduction * each * (column + rows) / 256,
         "program": columns / lanes,
+        "step of a thread": columns / each * problem.S * problem.L,  # to the filter's next column
         "crowded byte": problem.least_bytes / gpu.sms * each * (column + rows) / 256,
         "instruction of a thread": each * rows * problem.reduction,  # which nothing overlaps
     }
@@ -203,6 +204,8 @@ def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
         "load": lanes * work.iterations * (tile.rows + tile.filter_columns * column) / vector,
         "reduced accumulator": lanes * taps,
         "iteration of a wave": waves * work.iterations,
+        "iteration of a half-empty SM": work.iterations * (load < 8),  # which hides no latency
+        "partial sum": work.slices * problem.K * problem.reduction / gpu.sms,
     }
 
 

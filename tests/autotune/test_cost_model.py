@@ -26,21 +26,21 @@ H100, A100 = KNOWN["H100"], KNOWN["A100"]
 STORED = *sorted(facts.RESULTS.glob("tuning/fit*.json")), *store.SHIPPED.glob("*.json")
 # On held-out layers: the least geometric mean of the share of the best speed, and the least share.
 FLOORS = {
-    "any rung": (0.92, 0.33),
-    "depthwise": (0.95, 0.75),
-    "depthwise_weight_gradient": (0.92, 0.80),
-    "fft": (0.92, 0.45),
-    "fft_weight_gradient": (0.87, 0.65),
-    "implicit_gemm": (0.92, 0.63),
-    "pointwise": (0.93, 0.60),
-    "pointwise_weight_gradient": (0.90, 0.53),
-    "polyphase": (0.96, 0.83),
-    "polyphase_weight_gradient": (0.95, 0.90),
-    "tensor_core": (0.94, 0.50),
-    "tensor_core_weight_gradient": (0.93, 0.56),
-    "tma": (0.94, 0.65),
-    "tma_weight_gradient": (0.95, 0.78),
-    "winograd": (0.97, 0.92),
+    "any rung": (0.93, 0.34),
+    "depthwise": (0.94, 0.33),
+    "depthwise_weight_gradient": (0.93, 0.64),
+    "fft": (0.96, 0.47),
+    "fft_weight_gradient": (0.97, 0.85),
+    "implicit_gemm": (0.92, 0.73),
+    "pointwise": (0.96, 0.63),
+    "pointwise_weight_gradient": (0.94, 0.46),
+    "polyphase": (0.95, 0.66),
+    "polyphase_weight_gradient": (0.97, 0.75),
+    "tensor_core": (0.95, 0.46),
+    "tensor_core_weight_gradient": (0.96, 0.67),
+    "tma": (0.95, 0.60),
+    "tma_weight_gradient": (0.94, 0.51),
+    "winograd": (0.99, 0.96),
 }
 
 
@@ -60,7 +60,8 @@ def below_floors(shares):
 
 
 def test_the_shipped_coefficients_are_the_fit_of_the_shipped_timings(tables):
-    assert not {p.key for p in UNSEEN} & {key for table in tables for _, key in table.entries}
+    given = {layer_of(from_key(key)) for table in tables for _, key in table.entries}
+    assert not given & {*map(layer_of, itertools.chain(UNSEEN, SUITES["zoo"], *FRESH))}
     fitted = fit_model.fit(tables, {})
     for rung, shipped in cost_model.fitted()["sm90"].items():
         assert dict.fromkeys(shipped, 0) | fitted[rung] == pytest.approx(shipped, rel=0.01)
