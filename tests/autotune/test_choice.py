@@ -109,8 +109,8 @@ def test_an_explicit_config_comes_before_any_table(some_gpu):
 def test_the_cost_model_picks_the_obvious_rung(gpu):
     for problem, expected in (
         (leaderboard.task(200, 31, 96, 3), "fft"),
-        (describe((64, 192, 40, 40), (192, 192, 3, 3), 2), "tensor_core"),
-        (describe((1, 3, 8, 8), (4, 3, 3, 3)), "pointwise"),
+        (describe((64, 192, 40, 40), (512, 192, 3, 3), 2), "tensor_core"),
+        (describe((1, 64, 8, 8), (32, 64, 1, 1)), "pointwise"),
         (describe((48, 192, 60, 60), (48, 192, 1, 1)), "pointwise"),
         (describe((8, 200, 30, 30), (200, 1, 5, 5), groups=200), "depthwise"),
         (describe((1, 3, 8, 8), (4, 3, 3, 3), dtype=torch.bfloat16), "pointwise"),

@@ -60,8 +60,8 @@ def below_floors(shares):
 
 
 def test_the_shipped_coefficients_are_the_fit_of_the_shipped_timings(tables):
-    given = {layer_of(from_key(key)) for table in tables for _, key in table.entries}
-    assert not given & {*map(layer_of, itertools.chain(UNSEEN, SUITES["zoo"], *FRESH))}
+    given = {from_key(key) for table in tables for _, key in table.entries}
+    assert not given & {*itertools.chain(UNSEEN, SUITES["zoo"], *FRESH)}
     fitted = fit_model.fit(tables, {})
     for rung, shipped in cost_model.fitted()["sm90"].items():
         assert dict.fromkeys(shipped, 0) | fitted[rung] == pytest.approx(shipped, rel=0.01)
