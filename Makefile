@@ -167,9 +167,10 @@ shipped-table: $(SETUP)
 
 cost-model: $(SETUP)
 	mkdir -p docs/results/tuning
-	$(PYTHON) -m tools.measure.tuning_study docs/results/tuning fit_sample $(GO_ON) $(ARGS)
+	$(PYTHON) -m tools.measure.tuning_study docs/results/tuning fit_sample --shortlist 9 $(GO_ON) $(ARGS)
 	$(PYTHON) -m tools.measure.fit_model docs/results/tuning/fit*.json autotune/tables/*.json
-	$(PYTHON) -m tools.measure.tuning_study docs/results/tuning fresh unseen warps_and_stages $(GO_ON)
+	$(PYTHON) -m tools.measure.tuning_study docs/results/tuning fresh --shortlist 8 $(GO_ON)
+	$(PYTHON) -m tools.measure.tuning_study docs/results/tuning unseen warps_and_stages $(GO_ON)
 	$(PYTHON) -m tools.measure.cross_validate --auto docs/results/tuning/fresh.json
 
 docs: $(SETUP)

@@ -135,7 +135,7 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         "byte": problem.least_bytes / gpu.sms,
         "multiply-add": columns * rows * problem.reduction,
         "earlier launch": last,  # which packs the weight
-        f"load, {problem.layout}": columns * loads / together,
+        "load, channels_last" if last else "load, nchw": columns * loads / together,
         # The more registers a thread holds, the fewer warps there are to hide its waiting.
         "crowded multiply-add": columns * rows * problem.reduction * each * (column + rows) / 256,
         "program": columns / lanes,

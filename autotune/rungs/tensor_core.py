@@ -100,6 +100,14 @@ def one_row_fits(problem: Problem, gpu: Gpu | None) -> str | None:
     return row_refusal(default(problem, gpu), problem)
 
 
+def stores_without_spills(problem: Problem, gpu: Gpu | None) -> str | None:
+    """Leave to other rungs a layer such as the dgrad of a vision transformer's patches."""
+    has_odd_phases = problem.phases and problem.phases.K % 2 and problem.layout == "channels_last"
+    if has_odd_phases and problem.K // problem.groups > 64:
+        return "spills when it stores many phases of an odd number of channels"
+    return None
+
+
 def is_copied(problem: Problem) -> bool:
     """Return whether the operands go through a split, and are not read where they lie."""
     return problem.format.scaled or problem.precision == "fp8" or problem.layout != "channels_last"
@@ -304,5 +312,6 @@ RUNG = Rung(
     reads_channels_last=True,
     wgrad=WGRAD,
     accuracy="a direct sum; in fp32 and TF32, outputs that lose bits are recomputed",
+    auto_limits=(stores_without_spills,),
     passes_leaderboard=False,
 )

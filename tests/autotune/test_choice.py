@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import triton_conv as tc
-from tests.helpers import check, config_with, random_case
+from tests.helpers import FORMATS, check, config_with, random_case
 from triton_conv import cli
 from triton_conv.autotune import configs, registry, store
 from triton_conv.autotune.gpus import ARCHITECTURES, KNOWN, Gpu
@@ -117,6 +117,8 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
         (describe((3, 1, 32768, 32768), (1, 1, 1, 1), 4096), "implicit_gemm"),
     ):
         assert sketch(problem, gpu).rung.name == expected, problem.key
+    patches = describe((64, 768, 14, 14), (768, 3, 16, 16), 16, output_padding=0, **FORMATS["fp16"])
+    assert sketch(patches, gpu).rung.name in ("tma", "pointwise")
     assert sketch(describe((0, 3, 8, 8), (4, 3, 3, 3)), gpu).launches == 0
 
 

@@ -1,5 +1,6 @@
 """The cost model's fit: the layers that it is given, how they are timed, and how good it is."""
 
+import dataclasses
 import itertools
 import json
 import statistics
@@ -19,6 +20,7 @@ from triton_conv.bench.workbench import Workbench
 from triton_conv.core.formats import FORMATS
 from triton_conv.core.problem import from_key
 from triton_conv.lowering.passes import as_run_by, core_of
+from triton_conv.runtime.dispatch import gpu_times
 from triton_conv.runtime.plan import sketch
 from triton_conv.tuning import session
 
@@ -65,6 +67,13 @@ def test_the_shipped_coefficients_are_the_fit_of_the_shipped_timings(tables):
     fitted = fit_model.fit(tables, {})
     for rung, shipped in cost_model.fitted()["sm90"].items():
         assert dict.fromkeys(shipped, 0) | fitted[rung] == pytest.approx(shipped, rel=0.01)
+
+
+@pytest.mark.parametrize("layout", ["nchw", "channels_last", "strided"])
+def test_every_feature_of_any_layer_has_a_coefficient(layout):
+    for problem in itertools.chain(*FRESH):
+        _, times = gpu_times(core_of(dataclasses.replace(problem, layout=layout)), H100)
+        assert times and min(times.values()) > 0
 
 
 def test_the_fit_chooses_well_on_layers_that_it_never_saw(tables):

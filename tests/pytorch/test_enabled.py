@@ -386,7 +386,7 @@ def test_public_models(build, name, plans_run):
         tc.warm_up(model, x.requires_grad_())
         rows, ours = tc.explain(model, x), step(model, x)
     assert rows and "torch" not in {row.kernel for row in rows}
-    assert passes(plans_run).count("weight_gradient") == len(rows)
+    assert sum(it in ("weight_gradient", "backward") for it in passes(plans_run)) == len(rows)
     exact = step(copy.deepcopy(model).double(), x.double())
 
     def error(results):

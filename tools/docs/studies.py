@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
+from tools.measure import cross_validate
 from tools.measure.repair_risk import failure_rate
 from triton_conv.autotune import configs, gpus, select, store
 from triton_conv.autotune.registry import RUNGS
@@ -129,6 +130,13 @@ def tuning(folder: Path) -> SimpleNamespace:
     )
 
 
+def fresh(folder: Path) -> SimpleNamespace:
+    table = store.read_table(folder / "tuning/fresh.json")
+    shares = cross_validate.shares_of_auto([table])[cross_validate.ANY_RUNG]
+    mean = statistics.geometric_mean(shares)
+    return SimpleNamespace(gpu=table.gpu, count=len(shares), mean=mean, worst=min(shares))
+
+
 def networks(folder: Path) -> SimpleNamespace:
     found = read_json(folder / "networks.json")
     times, errors = [], []
@@ -209,7 +217,7 @@ def names(folder: Path) -> dict[str, Any]:
         time = 100 * kernels[kernel]["ns"] / sum(other["ns"] for other in kernels.values())
         return SimpleNamespace(**kernels[kernel], time=time)
 
-    studies = repair, hard_data, tuning, networks, host, models
+    studies = repair, hard_data, tuning, fresh, networks, host, models
     return {study.__name__: study(folder) for study in studies} | {
         "failure": functools.partial(failure, folder),
         "evidence": evidence,

@@ -50,7 +50,7 @@ def seeded_shapes(seed: int, count: int) -> list[Problem]:
     return problems
 
 
-UNSEEN = seeded_shapes(0, 20)  # lesson 8 tests the cost model on these
+UNSEEN = seeded_shapes(0, 20)  # lesson 13 tests the cost model on these
 FIT = [*itertools.islice(sampler.sample(1, sizes=3, avoid=UNSEEN), 240)]
 FRESH = [*itertools.islice(sampler.sample(2, avoid=itertools.chain(*FIT)), 100)]
 FIT += itertools.islice(sampler.sample(3, 3, itertools.chain(*FIT, *FRESH), sampler.COMPILED), 60)
