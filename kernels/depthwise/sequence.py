@@ -96,12 +96,12 @@ def sequence_kernel(
 
     acc = 0.0  # [POSITIONS, CHANNELS]
     for s in tl.static_range(S):  # after the first tap, most of a load hits the L1 cache
-        if s % LOADED_TAPS == 0:
+        if s % LOADED_TAPS.value == 0:
             taps = load_filters_by_tap(w, c, SHAPE, s)
         t = q + (s - SHAPE.padding)
         inside = within(t, W) & (c < SHAPE.C)
         values = tl.load(x.ptr + offsets_of_tile(x, n, t, c), mask=inside, other=0.0)
-        acc += values.to(tl.float32) * taps[s % LOADED_TAPS].to(tl.float32)
+        acc += values.to(tl.float32) * taps[s % LOADED_TAPS.value].to(tl.float32)
 
     per_channel = load_per_channel(epilogue, c, c < SHAPE.C)
     offsets = offsets_of_tile(epilogue.y, n, q, c)
