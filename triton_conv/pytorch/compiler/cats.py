@@ -10,14 +10,12 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
 from triton_conv.pytorch.compiler.layouts import (
-    GRADIENTS,
     is_placed,
     may_choose_layouts,
     result_layout,
-    target_name,
     views_of,
 )
-from triton_conv.pytorch.compiler.lowerings import forward
+from triton_conv.pytorch.compiler.lowerings import backward, forward
 from triton_conv.pytorch.compiler.nodes import (
     as_target,
     aten,
@@ -28,6 +26,9 @@ from triton_conv.pytorch.compiler.nodes import (
     transposed,
     value_of,
 )
+
+ours = torch.ops.triton_conv
+OUR_GRADIENTS = backward, ours.convolution_backward.default, ours.fused_convolution_backward.default
 
 
 def write_into_cats(graph: Graph) -> None:
@@ -53,7 +54,7 @@ def axis_of(cat: Any) -> int:
 def is_written_by_a_layer(part: Any) -> bool:
     """Return whether this is an output or an input's gradient, and has no other reader."""
     is_first = part.target is operator.getitem and part.args[1] == 0
-    is_dx = is_first and target_name(part.args[0]) in GRADIENTS
+    is_dx = is_first and part.args[0].target in OUR_GRADIENTS
     return (part.target is forward or is_dx) and len(part.users) == 1
 
 
