@@ -141,7 +141,7 @@ def a_script_keeps_its_kernels_alive():
 def falling_back(work):
     """`auto` picks `tensor_core`, whose GEMMs cannot load. Returns the kernels that ran."""
     too_large.update(["tensor_core_kernel", "tensor_core_wgrad_kernel"])
-    x, w = torch.zeros(2, 16, 9, 9), torch.zeros(16, 16, 3, 3)
+    x, w = torch.zeros(2, 16, 9, 9), torch.zeros(16, 16, 3, 4)  # which `winograd` cannot take
     with auto_takes("tensor_core"):
         names = {launch[0].name for launch in launched(lambda: work(x, w))}
     assert not names & too_large

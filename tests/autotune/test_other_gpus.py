@@ -96,7 +96,7 @@ def fit(*flags):
 
 
 def test_fp32_on_tensor_core_does_not_spill_on_sm86():
-    gpu, layer = one_gpu("sm86"), "kb1-57"
+    gpu, layer = one_gpu("sm86"), "kb1-55"
     rungs = [it.rung.name for it in plans_of(ZOO[layer], gpu, "fp32")]
     assert rungs[:3] == ["tensor_core", "tensor_core", "tensor_core_weight_gradient"]
     assert " 0 bytes of spills" in fit("--arch", "sm86", "--format", "fp32", "--only", layer)
