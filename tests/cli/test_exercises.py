@@ -144,6 +144,14 @@ def edited(name, *changes, version="solution"):
 
 
 @interpreted
+@pytest.mark.quick
+def test_a_files_own_tensors_never_hold_an_earlier_runs_answer():
+    allocation = "phases = x.new_empty(16, blocks)"
+    text = edited("polyphase_phases", allocation, f"{allocation}; assert phases.isnan().all()")
+    assert command.check(EXERCISES["polyphase_phases"], text, "mine.py") == []
+
+
+@interpreted
 def test_the_map_shows_which_outputs_are_wrong():
     found = command.check(
         EXERCISES["naive_padding"], edited("naive_padding", version="starter"), "a"

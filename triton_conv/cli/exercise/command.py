@@ -14,7 +14,7 @@ from triton_conv.cli.exercise.catalogue import EXERCISES, Exercise
 from triton_conv.cli.exercise.trial import Run, Trial, Verdict, time_both
 from triton_conv.core.files import UsageError, check_destination, write_for_user
 from triton_conv.runtime import internals
-from triton_conv.testing import child, compiling, interpreter, source
+from triton_conv.testing import child, compiling, imitation, interpreter, source
 from triton_conv.testing.launches import NO_PIN, Pin, dry_run, pinned
 
 
@@ -72,7 +72,8 @@ def check(exercise: Exercise, text: str, name: str) -> list[str]:
         for layer in exercise.layers[:-1]:
             trial = Trial.of(exercise, layer, "cpu")
             call, result = trial.bound(source.load(text, name).run)
-            pins = dry_run(call).pins
+            with imitation.cuda_on("cpu"):  # or the file's new tensors may hold an earlier answer
+                pins = dry_run(call).pins
             if trial.passes(result):
                 return ["The result is right even if no kernel runs. Compute it in Triton."]
             for pin in pins:
