@@ -24,7 +24,8 @@ from triton_conv.runtime import internals, machine_code
 from triton_conv.runtime.compiling import variants_of
 from triton_conv.runtime.dispatch import refusal
 from triton_conv.runtime.gradients import gradient_plans
-from triton_conv.runtime.plan import dense_target, make_plan, sketch
+from triton_conv.runtime.plan import make_plan, sketch
+from triton_conv.runtime.target import dense_target
 from triton_conv.testing import source
 from triton_conv.testing.launches import dry_run
 

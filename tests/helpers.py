@@ -19,7 +19,8 @@ from triton_conv.kernels.fft import inverse as fft_inverse
 from triton_conv.kernels.guard import recompute
 from triton_conv.runtime import dispatch
 from triton_conv.runtime.cache import plans
-from triton_conv.runtime.plan import given_config, make_plan, target_of
+from triton_conv.runtime.plan import given_config, make_plan
+from triton_conv.runtime.target import target_of
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cpu" if INTERPRETED else "cuda"

@@ -19,7 +19,8 @@ from triton_conv.core.activations import ACTIVATIONS, BUILT_IN
 from triton_conv.core.formats import FP8
 from triton_conv.core.problem import NextNorm
 from triton_conv.pytorch.request import ConvRequest
-from triton_conv.runtime.plan import given_config, make_plan, target_of
+from triton_conv.runtime.plan import given_config, make_plan
+from triton_conv.runtime.target import target_of
 
 IN_TORCH = {
     "relu": torch.relu,

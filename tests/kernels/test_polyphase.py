@@ -29,7 +29,8 @@ from triton_conv.kernels.guard import recompute
 from triton_conv.kernels.polyphase import blocks
 from triton_conv.lowering.passes import core_of
 from triton_conv.runtime import dispatch
-from triton_conv.runtime.plan import given_config, heard_by, make_plan, sketch, target_of
+from triton_conv.runtime.plan import given_config, heard_by, make_plan, sketch
+from triton_conv.runtime.target import target_of
 
 pytestmark = pytest.mark.usefixtures("few_fft_programs")
 

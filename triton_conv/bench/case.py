@@ -13,7 +13,8 @@ from triton_conv.core.accuracy import BiasGradient, ErrorCheck, Reference, Weigh
 from triton_conv.core.activations import activated
 from triton_conv.core.geometry import Padding
 from triton_conv.core.problem import Cost, Problem, adjoint, torch_call
-from triton_conv.runtime.plan import given_config, make_plan, target_of
+from triton_conv.runtime.plan import given_config, make_plan
+from triton_conv.runtime.target import target_of
 
 Tensor = torch.Tensor
 Call = Callable[..., Any]  # one whole convolution, ready to be timed; gives a tensor or several

@@ -28,7 +28,7 @@ from triton_conv.runtime.gradients import (
     run_gradients,
 )
 from triton_conv.runtime.internals import tf32_flags
-from triton_conv.runtime.plan import target_of
+from triton_conv.runtime.target import target_of
 
 
 def operator(name: str, parameters: str, results: str = "Tensor") -> Any:

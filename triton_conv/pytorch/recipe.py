@@ -26,8 +26,9 @@ from triton_conv.runtime import tensors
 from triton_conv.runtime.cache import key_of, plans, remember
 from triton_conv.runtime.gradients import Needed
 from triton_conv.runtime.internals import OutOfResources
-from triton_conv.runtime.plan import Plan, make_plan, target_of
+from triton_conv.runtime.plan import Plan, make_plan
 from triton_conv.runtime.recorder import record
+from triton_conv.runtime.target import target_of
 
 VERSION = 3
 Held = Sequence[Tensor | None]  # what `Rung.prepare` made of the weight

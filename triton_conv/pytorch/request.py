@@ -25,7 +25,8 @@ from triton_conv.core.problem import Problem, describe
 from triton_conv.runtime import tensors
 from triton_conv.runtime.cache import key_of, plans, remember, workspace_limit
 from triton_conv.runtime.internals import tf32_flags
-from triton_conv.runtime.plan import Plan, given_config, make_plan, target_of
+from triton_conv.runtime.plan import Plan, given_config, make_plan
+from triton_conv.runtime.target import target_of
 
 Ints = Sequence[int]
 

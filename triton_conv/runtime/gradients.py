@@ -17,8 +17,9 @@ from triton_conv.core.problem import (
     without_epilogue,
 )
 from triton_conv.kernels.common.scaling import CHANNEL_MULTIPLE
-from triton_conv.runtime.plan import Plan, PlanTarget, load_all, make_plan
+from triton_conv.runtime.plan import Plan, load_all, make_plan
 from triton_conv.runtime.replay import Tensors
+from triton_conv.runtime.target import PlanTarget
 from triton_conv.runtime.tensors import (
     dense_meta,
     is_channels_last,

@@ -18,8 +18,8 @@ from triton_conv.autotune.registry import EVERY_RUNG
 from triton_conv.core.problem import Problem
 from triton_conv.lowering.passes import whole_call
 from triton_conv.runtime.compiling import Variant, variant_of
-from triton_conv.runtime.plan import dense_target
 from triton_conv.runtime.recorder import record
+from triton_conv.runtime.target import dense_target
 
 TENSOR_CORE = "HMMA", "HGMMA", "UTCHMMA"  # the instructions
 

@@ -31,8 +31,9 @@ from triton_conv.runtime.gradients import (
     run_gradients,
 )
 from triton_conv.runtime.internals import tf32_flags
-from triton_conv.runtime.plan import Plan, PlanTarget, is_heard, load_all, make_plan
+from triton_conv.runtime.plan import Plan, is_heard, load_all, make_plan
 from triton_conv.runtime.replay import Tensors
+from triton_conv.runtime.target import PlanTarget
 
 Example = tuple[Sizes, Sizes, torch.dtype] | None  # shape, strides and dtype
 
