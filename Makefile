@@ -118,6 +118,7 @@ decoders: $(SETUP)
 
 sequences: $(SETUP)
 	$(PYTHON) run_bench.py --json docs/results/sequences.json --model mamba_conv,mamba_gate:8:train,hifigan $(BF16) --baseline eager,fla,copy
+	$(PYTHON) -m tools.measure.lengths docs/results/lengths.json
 
 # Long filters beside torch.fft, and Winograd's method beside the direct sums.
 transforms: $(SETUP)

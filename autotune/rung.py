@@ -87,6 +87,7 @@ class Rung:
     reads_channels_last: bool = False  # it copies a 16-bit operand that is not NHWC
     reads_flipped: bool = False  # it takes `Problem.flipped`, which saves rearranging a weight
     packs_weight: bool = False  # it starts with `pack_weight`
+    keeps_tables: bool = False  # its launcher makes constant tensors, such as a DFT matrix
     # Its own work on the weight, whose result the launcher takes as `prepared=`.
     prepare: Callable[[torch.Tensor, Problem, triton.Config], Sequence] | None = None
     autotuned: Callable[..., triton.Config] | None = None  # a search by `triton.autotune`

@@ -15,6 +15,8 @@ from triton_conv.autotune.rung import Rung
 from triton_conv.core.problem import Problem
 
 NEAR_TIE = 1.03  # well within the cost model's own error
+VECTOR = 8  # the 16-bit values of one wide load
+SHORT_SIGNAL = 8  # times the filter's reach. Below that, the signal's two ends count too much
 REMEMBERED_CLASSES = 8192  # each layer has one for each rung and each doubling of its size
 
 
@@ -86,7 +88,7 @@ def predict(
     space = rung.space
     sizes = size_class(problem, space.largest_side)
     best = None if among else best_of_class(rung, sizes, gpu)
-    if not best or space.cannot_implement(best, problem) or not _has_room(rung, best, problem, gpu):
+    if not best or not can_run(rung, best, problem, gpu):
         best = _best(rung, sizes, gpu, among or space.fitting(problem), problem)
     if not best:
         return Prediction(math.inf, space.default(problem, gpu))
@@ -122,6 +124,18 @@ def _best(
     return best
 
 
+def can_run(rung: Rung, config: triton.Config, problem: Problem, gpu: Gpu) -> bool:
+    """Return whether a config that was chosen for another size can run this one."""
+    can_implement = not rung.space.cannot_implement(config, problem)
+    return can_implement and _has_room(rung, config, problem, gpu)
+
+
+def is_tuned(rungs: Sequence[Rung], problem: Problem, gpu: Gpu) -> bool:
+    """Return whether a table has the problem for any of these rungs."""
+    keys = [(rung.name, problem.key) for rung in rungs]
+    return any(key in table.winners for _, table in _tables(gpu) for key in keys)
+
+
 def _has_room(rung: Rung, config: triton.Config, problem: Problem, gpu: Gpu) -> bool:
     fits = rung.space.shared(config, problem) <= gpu.architecture.shared_bytes
     return fits and rung.space.suits(config, gpu)
@@ -142,6 +156,21 @@ def size_class(problem: Problem, largest_side: int) -> SizeClass:
     stride = tuple(min(step, largest_side) for step in problem.stride)
     layer = dataclasses.replace(problem, N=N, D=1, H=1, W=1, stride=stride, workspace_bytes=2**62)
     return SizeClass(layer, tuple(output))
+
+
+def typical_signal(problem: Problem) -> Problem:
+    """Return the 1-D layer at the length whose rung and config serve all lengths near it.
+
+    That length is about a power of 2. It keeps the remainder that decides whether rows can be
+    loaded as vectors, and whether the stride divides them. A short signal stands for itself.
+    """
+    if problem.rank > 1:
+        return problem
+    period = math.lcm(VECTOR, 1 if problem.transposed else problem.stride[0])
+    if SHORT_SIGNAL * max(period, problem.reach[0], *map(abs, problem.pad_widths)) > problem.W:
+        return problem
+    length = _nearest_power(problem.W) // period * period + problem.W % period
+    return problem if length == problem.W else dataclasses.replace(problem, W=length)
 
 
 def _nearest_power(n: int) -> int:

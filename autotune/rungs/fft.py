@@ -211,6 +211,7 @@ WGRAD = wgrad_rung(
     formats=FP32_TENSORS,
     takes_any_layer=False,
     accuracy="not guarded. Errors are relative to a whole tile",
+    keeps_tables=True,
     guarded=wgrad_fft_guarded,
     least_gain=1.5,
 )
@@ -232,4 +233,5 @@ RUNG = Rung(
     auto_limits=(guard_fits,),
     least_gain=1.5,
     passes_leaderboard=False,
+    keeps_tables=True,
 )

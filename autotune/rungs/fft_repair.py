@@ -69,4 +69,5 @@ RUNG = Rung(
     formats=FP32_TENSORS,
     accuracy=fft.RUNG.accuracy,
     wgrad=fft.WGRAD,
+    keeps_tables=True,
 )

@@ -259,6 +259,7 @@ WGRAD = wgrad_rung(
     cost=cost,
     steps=steps,
     accuracy=GUARDED_TRANSFORMS,
+    keeps_tables=True,
     launcher_for=functools.partial(with_inner_rungs, wgrad_polyphase),
 )
 
@@ -276,4 +277,5 @@ RUNG = Rung(
     accuracy=GUARDED_TRANSFORMS,
     launcher_for=functools.partial(with_inner_rungs, conv_polyphase),
     passes_leaderboard=False,
+    keeps_tables=True,
 )

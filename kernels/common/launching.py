@@ -1,7 +1,6 @@
 """Launch options that depend on the GPU, and one launch that does two jobs."""
 
 import functools
-import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -51,8 +50,8 @@ def warps_that_fit(on_hopper: int) -> int:
 def packed(function: triton.JITFunction, **arguments: Any) -> tuple[Any, ...]:
     """Return these arguments as one tuple, which a kernel passes on with `call_packed`."""
     return tuple(
-        tl.constexpr(arguments[name]) if it.annotation is tl.constexpr else arguments[name]
-        for name, it in inspect.signature(function.fn).parameters.items()
+        tl.constexpr(arguments[name]) if annotation is tl.constexpr else arguments[name]
+        for name, annotation in function.fn.__annotations__.items()
         if name in arguments
     )
 

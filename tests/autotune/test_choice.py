@@ -5,11 +5,13 @@ import re
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import triton_conv as tc
 from tests.helpers import FORMATS, check, config_with, random_case
 from triton_conv import cli
-from triton_conv.autotune import configs, registry, store
+from triton_conv.autotune import configs, registry, select, store
 from triton_conv.autotune.gpus import ARCHITECTURES, KNOWN, Gpu
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs.fft import fft_config
@@ -19,7 +21,9 @@ from triton_conv.bench import leaderboard
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.cli.submit import export
 from triton_conv.core.problem import describe
+from triton_conv.lowering.passes import core_of
 from triton_conv.pytorch.explain import explain_plan
+from triton_conv.runtime import cache, dispatch
 from triton_conv.runtime.dispatch import gpu_times
 from triton_conv.runtime.plan import sketch
 from triton_conv.testing.launches import as_code
@@ -103,6 +107,47 @@ def test_an_explicit_config_comes_before_any_table(some_gpu):
     save(some_gpu, "implicit_gemm", case.problem, config_with("implicit_gemm", BLOCK_K=128))
     explanation = tc.explain(case.x, case.w, kernel="implicit_gemm", config=MINE)
     assert (explanation.config, explanation.source) == (MINE, "argument")
+
+
+def signal(length, taps=7, stride=1, **options):
+    return describe((1, 64, length), (64, 64, taps), stride, **options)
+
+
+@given(st.integers(16, 10**6), st.integers(1, 16), st.integers(1, 7))
+def test_a_typical_length_is_near_keeps_the_remainders_and_stands_for_itself(length, taps, stride):
+    typical = select.typical_signal(signal(length, taps, stride))
+    assert 0.5 < typical.W / length < 2 and select.typical_signal(typical) is typical
+    assert (typical.W % 8, typical.W % stride) == (length % 8, length % stride)
+
+
+def test_nearby_lengths_share_one_choice_however_many_pass_through_the_cache(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_PLANS", 2)
+    followed = set()
+    for length in (3000, 4400, 5600):
+        plan = cache.remember(length, sketch(signal(length), H100))
+        followed.add(typical := plan.follows)
+        assert (plan.problem.W, plan.rung, plan.config) == (length, typical.rung, typical.config)
+    assert len(followed) == 1 and "was made for 4096" in str(explain_plan(plan))
+    assert not sketch(signal(3000, taps=1000), H100).follows
+    assert not sketch(signal(3000), H100, "tma").follows
+
+
+def test_a_tuned_length_keeps_its_own_choice_and_a_typical_one_lends_it():
+    for length, config in ((4096, MINE), (3000, GEMM.space.configs[0])):
+        for rung in registry.AUTO:
+            own, ms = (config, 0.01) if rung is GEMM else (rung.space.configs[0], 100)
+            save(H100, rung.name, core_of(signal(length)), own, ms)
+    assert sketch(signal(3000), H100).config == GEMM.space.configs[0]
+    assert sketch(signal(3008), H100).config == MINE
+
+
+def test_a_length_that_the_typical_choice_cannot_run_gets_its_own():
+    room = {"workspace_bytes": 150 * 2**20, "dtype": torch.float16}
+    fits, too_long = (signal(it, **room) for it in (1_000_000, 1_400_000))
+    typical = sketch(fits, H100).follows
+    assert dispatch.refusal(typical.rung, core_of(too_long), H100)
+    plan = sketch(too_long, H100)
+    assert not plan.follows and plan.program.workspace_bytes <= too_long.workspace_bytes
 
 
 @pytest.mark.parametrize("gpu", KNOWN.values(), ids=KNOWN)

@@ -84,6 +84,12 @@ def test_what_cannot_be_recorded(launcher):
         replay_of(launcher, *torch.ones(2, 4, device=DEVICE))
 
 
+def test_a_table_needs_its_rung_to_say_so():
+    operands = [*torch.empty(2, 4, device="meta")]
+    with pytest.raises(Unrecordable, match="keeps_tables"):
+        record(lambda a, out: add_kernel[(1,)](a, TABLE, out, 4), operands, TABLE.device, False)
+
+
 def test_a_launcher_runs_only_once(monkeypatch):
     rung, runs = registry.RUNGS["tiled"], []
 

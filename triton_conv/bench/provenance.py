@@ -77,10 +77,10 @@ def digests_of_this_process() -> Digests:
     """Return the digests of the plans in the cache, and of their gradients' plans."""
     found: list[Plan] = []
     for it in [*plans.values()]:
-        if isinstance(it, Plan):
-            found += [it, *(plan for linked in it.gradients.values() for plan in linked.present)]
-        else:  # the backward operator's `GradientPlans`
+        if not isinstance(it, Plan):  # the backward operator's `GradientPlans`
             found += it.present
+        elif it.device.type != "meta":  # the plan for a typical length never runs
+            found += [it, *(plan for linked in it.gradients.values() for plan in linked.present)]
     gpus_by_name = {name_of_plan(plan): plan.gpu for plan in found}
     return {name: digest_of_plan(name, gpu) for name, gpu in gpus_by_name.items()}
 

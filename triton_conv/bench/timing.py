@@ -77,7 +77,7 @@ def extra_bytes(call: Call) -> int:
     """Return the peak of memory that the call asks torch for, not counting its output."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    results = sum(y.nbytes for y in leaves(call(), torch.Tensor))
+    results = sum(y.nbytes for y in leaves((call(),), torch.Tensor))
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - results
 
 
@@ -86,7 +86,7 @@ def as_graph_replay(call: Call) -> Call:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = call()
-    for tensor in leaves(y, torch.Tensor):
+    for tensor in leaves((y,), torch.Tensor):
         tensor.fill_(torch.nan)
 
     def replay() -> Any:

@@ -55,7 +55,8 @@ def convolve(
     flipped = reads_flipped and can_flip(w, problem, plain)
     w = w.transpose(0, 1) if flipped else plain_weight(w, problem)
     x, out = views.crop(x, plain), out.part(reached).viewed(views.as_image)
-    core = dataclasses.replace(views.viewed(plain), flipped=flipped)
+    core = views.viewed(plain)
+    core = dataclasses.replace(core, flipped=True) if flipped else core
     launch(views.as_image(x), views.as_image(w), out, core)
 
 

@@ -1,6 +1,7 @@
 """Lowerings that move no data: a signal is an image of one row, and negative padding is a crop."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ def as_image(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
 
 
+@functools.lru_cache(1)  # a plan asks twice: to choose its rung, and to launch it
 def viewed(problem: Problem) -> Problem:
     """Return the problem for tensors that went through `crop` and `as_image`."""
     problem = cropped(problem)
@@ -25,7 +27,8 @@ def viewed(problem: Problem) -> Problem:
         of_one_row = {"counts": 1, "stride": 1, "dilation": 1, "offsets": 0, "full": 1}
         fields: Any = {name: (it, *getattr(phases, name)) for name, it in of_one_row.items()}
         phases = phases._replace(**fields)
-    return dataclasses.replace(derived(problem, x, w, row), phases=phases)
+    image = derived(problem, x, w, row)
+    return dataclasses.replace(image, phases=phases) if phases else image
 
 
 def _kept(problem: Problem) -> list[slice]:

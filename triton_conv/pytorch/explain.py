@@ -106,7 +106,9 @@ def explain(*args: Any, **kwargs: Any) -> Any:
 
 
 def explain_plan(plan: Plan) -> Explanation:
-    reasons = _why_this_rung(plan) if not plan.named else ["rung: named with kernel="]
+    reasons = ["rung: named with kernel="] if plan.named else _why_this_rung(plan.follows or plan)
+    if plan.follows:
+        reasons.insert(0, f"length: the choice below was made for {plan.follows.problem.W}")
     why = SOURCES.get(plan.source, f"it won when this problem was tuned for the {plan.source}")
     if plan.gpu and plan.source == "user's table":
         why += f" ({store.user_table(plan.gpu).path})"

@@ -69,7 +69,8 @@ class ConvRequest(NamedTuple):
             layout=tensors.layout_of(x), workspace_bytes=workspace_limit(),
             pass_="transposed" if self.transposed else "forward",
         )  # fmt: skip
-        return dataclasses.replace(problem, activation=activation_name(self.activation))
+        activation = activation_name(self.activation)
+        return dataclasses.replace(problem, activation=activation) if activation else problem
 
     def choice(self) -> Choice | None:
         """Return the config that the caller chose, if any."""

@@ -17,6 +17,7 @@ from triton_conv.runtime import internals
 from triton_conv.runtime.program import Descriptor, Launch, Pointer, Program, replaced
 
 Report = Callable[[int, int, str], None]  # of how many kernels are done, of how many, and the last
+RUN_TIME_VALUES = Pointer, int, float
 MOST_THREADS = 16
 WIDEST_LOAD = 16  # bytes. Triton specialises on addresses and integers that are multiples of it
 # Triton 3.6 loads every kernel's launcher as a C module of one name, and Python reuses that module
@@ -55,7 +56,7 @@ class Variant:
 def variant_of(launch: Launch, misalignments: Sequence[int] = ()) -> Variant:
     """Return the compiled form that a launch needs, for operands at these addresses modulo 16."""
 
-    def typical(value: Any, specialised: bool) -> Any:
+    def typical(specialised: bool, value: Any) -> Any:
         if isinstance(value, Descriptor):  # only its dtype and its block are compiled in
             ones = [1] * len(value.block)
             return TensorDescriptor(
@@ -73,14 +74,13 @@ def variant_of(launch: Launch, misalignments: Sequence[int] = ()) -> Variant:
         return width + (16 if specialised and value % 16 == 0 else 3)
 
     internals.hash_kernels(launch.kernel, *launch.args)  # here, since hashing in threads would race
-    kinds = zip(launch.args, internals.parameter_kinds(launch.kernel), strict=True)
-    args = tuple(
-        value
-        if constant
-        else replaced(value, functools.partial(typical, specialised=it), Pointer | int | float)
-        for value, (constant, it) in kinds
-    )
-    return Variant(launch.kernel, args, launch.options)
+    args = []
+    kinds = internals.parameter_kinds(launch.kernel)
+    for value, (is_constant, specialised) in zip(launch.args, kinds, strict=True):
+        if not is_constant:
+            (value,) = replaced((value,), functools.partial(typical, specialised), RUN_TIME_VALUES)
+        args.append(value)
+    return Variant(launch.kernel, tuple(args), launch.options)
 
 
 def variants_of(program: Program, misalignments: Sequence[int] = ()) -> list[Variant]:

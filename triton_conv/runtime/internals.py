@@ -339,7 +339,8 @@ def hash_kernels(*values: Any, callers: tuple[int, ...] = ()) -> None:
 
 LaunchHandler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], bool | None]
 _handlers: dict[int, list[LaunchHandler]] = {}  # by thread. The last one holds
-_patches, _patching = contextlib.ExitStack(), threading.Lock()
+_unwrapped: dict[type, Callable[..., Any]] = {}  # the `run` of each kind of kernel
+_patching = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -360,7 +361,7 @@ def launches_go_to(handler: LaunchHandler) -> Iterator[None]:
 
     with _patching:
         for kind in () if _handlers else KERNEL_TYPES:
-            _patches.enter_context(mock.patch.object(kind, "run", wrapped(kind.run)))
+            _unwrapped[kind], kind.run = kind.run, wrapped(kind.run)
         (own := _handlers.setdefault(threading.get_ident(), [])).append(handler)
     try:
         yield
@@ -369,8 +370,8 @@ def launches_go_to(handler: LaunchHandler) -> Iterator[None]:
             own.pop()
             if not own:
                 del _handlers[threading.get_ident()]
-            if not _handlers:
-                _patches.close()
+            for kind in () if _handlers else KERNEL_TYPES:
+                kind.run = _unwrapped.pop(kind)
 
 
 def compile_kernel(kernel: triton.JITFunction, *args: Any, **options: Any) -> Any:

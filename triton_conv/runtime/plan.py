@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-from triton_conv.autotune import configs, fp8, registry
+from triton_conv.autotune import configs, fp8, registry, select
 from triton_conv.autotune.gpus import Gpu
 from triton_conv.autotune.registry import rung_for_pass
 from triton_conv.autotune.rung import Rung
@@ -21,6 +21,7 @@ from triton_conv.autotune.select import Choice, config_for
 from triton_conv.core.problem import Problem, Refusal, in_own_precision
 from triton_conv.lowering.passes import as_run_by, core_of, count_inputs, whole_call
 from triton_conv.runtime import dispatch, internals
+from triton_conv.runtime.cache import plans, remember
 from triton_conv.runtime.compiling import Report, Variant, compile_all, variants_of
 from triton_conv.runtime.internals import current_device, is_profiling
 from triton_conv.runtime.recorder import record
@@ -46,6 +47,7 @@ class Plan:
     source: str  # of the config
     named: bool  # whether the caller chose the rung. If not, a transform runs under its guard
     why_not_fp8: str = ""  # if the caller permitted it
+    follows: "Plan | None" = None  # the plan for a typical length, if the choice was made there
 
     def __post_init__(self) -> None:
         self.problem = self.target.problem
@@ -83,7 +85,8 @@ class Plan:
             *inputs, result = tensors
             call(*(self._without_prepared(inputs) if self._too_large else inputs), result)
 
-        self.program = record(launcher, [*self.target.inputs, self.target.result], self.device)
+        operands = [*self.target.inputs, self.target.result]
+        self.program = record(launcher, operands, self.device, rung.keeps_tables)
         self._replay: Any = Replay(self.program, self.device)
 
     def _without_prepared(self, inputs: Tensors) -> Tensors:
@@ -181,10 +184,10 @@ class Plan:
         return False
 
 
-def load_all(plans: Sequence[tuple[Plan, Sequence[int]]], report: Report | None = None) -> None:
+def load_all(wanted: Sequence[tuple[Plan, Sequence[int]]], report: Report | None = None) -> None:
     """Do `Plan.load` for each plan and its misalignments, compiling side by side."""
-    for device in dict.fromkeys(plan.device for plan, _ in plans):
-        own = [(plan, misalignments) for plan, misalignments in plans if plan.device == device]
+    for device in dict.fromkeys(plan.device for plan, _ in wanted):
+        own = [(plan, misalignments) for plan, misalignments in wanted if plan.device == device]
         try:
             compile_all((it for plan, how in own for it in plan.variants(how)), device, report)
         except internals.OutOfResources:  # all are compiled by now, so this finds whose it is
@@ -235,11 +238,34 @@ def make_plan(target: PlanTarget, given: Choice | None = None, rung: Rung | None
     if rung and core.pass_ == "weight_gradient":
         return plan_on(rung)
     asked = rung.name if rung else fp8.RUNG.name if is_fp8 else target.kernel
-    chosen = dispatch.choose_rung(core, gpu, asked, target.strict, lambda it: plan_on(it).launches)
-    plan = plan_on(chosen)
+    if asked == "auto" and (typical := _typical_plan(target, core)):
+        plan = Plan(target, typical.rung, typical.config, typical.source, False, follows=typical)
+    else:
+        plan = plan_on(
+            dispatch.choose_rung(core, gpu, asked, target.strict, lambda it: plan_on(it).launches)
+        )
     if not plan.named and target.device.type != "meta":
-        dispatch.warn_if_far_slower(core, chosen, gpu)
+        dispatch.warn_if_far_slower(core, plan.rung, gpu)
     return plan
+
+
+def _typical_plan(target: PlanTarget, core: Problem) -> Plan | None:
+    """Return the plan for a signal's typical length, if its rung and config can run this one too.
+
+    Lengths seldom repeat. Choosing once for many of them saves time, and kernels to compile.
+    """
+    problem, gpu = select.typical_signal(target.problem), target.gpu
+    if problem is target.problem or not (gpu and gpu.has_tf32):
+        return None
+    if select.is_tuned(registry.auto_for(core), core, gpu):
+        return None
+    try:  # every use makes it the cache's newest, so the lengths that follow it never push it out
+        plan = remember(key := (problem, gpu), plans.pop(key, None) or sketch(problem, gpu))
+    except Refusal:
+        return None
+    rung, own = plan.rung, as_run_by(plan.rung, core)
+    takes_it = not dispatch.refusal(rung, core, gpu) and rung.suits_auto(own, gpu)
+    return plan if takes_it and select.can_run(rung, plan.config, own, gpu) else None
 
 
 def sketch(

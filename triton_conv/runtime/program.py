@@ -84,22 +84,24 @@ class Program:
         return [step for step in self.steps if isinstance(step, Launch)]
 
 
-def leaves(value: Any, kind: type = Pointer) -> list[Any]:
+def leaves(values: tuple[Any, ...], kind: type = Pointer) -> list[Any]:
     """Return the values of this kind in nested tuples."""
-    found, waiting = [], [value]
-    while waiting:
-        if isinstance(item := waiting.pop(), kind):
-            found.append(item)
-        elif isinstance(item, tuple):
-            waiting += item[::-1]
+    found = []
+    for it in values:
+        if isinstance(it, tuple):
+            found += leaves(it, kind)
+        elif isinstance(it, kind):
+            found.append(it)
     return found
 
 
-def replaced(value: Any, change: Callable[[Any], Any], kind: Any = Pointer) -> Any:
+def replaced(values: tuple[Any, ...], change: Callable[[Any], Any], kind: Any = Pointer) -> Any:
     """Return the same nested tuples, with each value of this kind changed."""
-    if not isinstance(value, tuple):
-        return change(value) if isinstance(value, kind) else value
-    # A launch has hundreds of values, and most are plain integers. Those need no call.
-    skipped = None if isinstance(0, kind) else int
-    items = [it if type(it) is skipped else replaced(it, change, kind) for it in value]
-    return getattr(value, "_make", tuple)(items)  # a named tuple stays one
+    items = []
+    for it in values:
+        if isinstance(it, tuple):
+            it = replaced(it, change, kind)
+        elif isinstance(it, kind):
+            it = change(it)
+        items.append(it)
+    return getattr(values, "_make", tuple)(items)  # a named tuple stays one

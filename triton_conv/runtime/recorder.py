@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from triton_conv.core.problem import cdiv
 from triton_conv.runtime.compiling import Threads
 from triton_conv.runtime.fake_tensor import FakeTensor, Unrecordable
-from triton_conv.runtime.internals import launches_go_to
+from triton_conv.runtime.internals import dispatch_modes, is_recorded, launches_go_to
 from triton_conv.runtime.program import (
     Descriptor,
     Launch,
@@ -29,6 +29,7 @@ from triton_conv.runtime.program import (
 )
 
 Tensor = torch.Tensor
+TENSORS = FakeTensor, Tensor, TensorDescriptor
 
 
 class Recording:
@@ -62,14 +63,13 @@ class Recording:
         if not given.keys() >= set(kernel.arg_names):
             raise Unrecordable("a launch that leaves out an argument")
         x, y, z = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
-        tensors = FakeTensor | Tensor | TensorDescriptor
-        args = replaced(tuple(map(given.pop, kernel.arg_names)), self._pointer, tensors)
+        args = replaced(tuple(map(given.pop, kernel.arg_names)), self._pointer, TENSORS)
         self.steps.append(Launch(kernel, (x, y, z), args, given))
 
     def note_call(self, function: Callable[..., Any], args: Any, keywords: Any) -> None:
         if [*leaves(tuple(keywords.values()), FakeTensor)]:
             raise Unrecordable("a tensor that is passed to torch by keyword")
-        args = replaced(args, self._pointer, FakeTensor | Tensor)
+        args = replaced(args, self._pointer, TENSORS)
         self.steps.append(TorchCall(function, args, keywords))
 
     def finish(self) -> Program:
@@ -85,7 +85,9 @@ class Recording:
         places |= {buffer: (self.operands + 1 + i, 0) for i, buffer in enumerate(self.outside)}
 
         def moved(it: Pointer) -> Pointer:
-            buffer, offset = places.get(it.buffer, (it.buffer, 0))
+            if it.buffer < self.operands:
+                return it
+            buffer, offset = places[it.buffer]
             return dataclasses.replace(it, buffer=buffer, offset=offset + it.offset)
 
         steps = (dataclasses.replace(step, args=replaced(step.args, moved)) for step in self.steps)
@@ -93,8 +95,9 @@ class Recording:
 
 
 def record(
-    launcher: Callable[..., object], operands: Sequence[Tensor | None], device: torch.device
-) -> Program:
+    launcher: Callable[..., object], operands: Sequence[Tensor | None], device: torch.device,
+    keeps_tables: bool = True,
+) -> Program:  # fmt: skip
     """Return what `launcher(*operands)` would do, for meta tensors."""
     recording = Recording(len(operands), device)
     fakes = [it if it is None else FakeTensor(recording, i, it) for i, it in enumerate(operands)]
@@ -103,11 +106,18 @@ def record(
         with launches_go_to(recording.note_launch):
             launcher(*fakes)
 
-    # A new thread has none of torch's modes. Above all, a table that the launcher makes there does
-    # not land in the memory pool of a CUDA graph that torch.compile is warming up.
-    with Threads(1) as thread:
-        thread.submit(run).result()
-    return recording.finish()
+    # A new thread has none of torch's modes and tracers. Above all, a table that is made there does
+    # not land in the memory pool of a CUDA graph that torch.compile is warming up. But starting a
+    # thread takes about as long as the recording.
+    if keeps_tables or dispatch_modes() or is_recorded():
+        with Threads(1) as thread:
+            thread.submit(run).result()
+    else:
+        run()
+    program = recording.finish()
+    if program.constants and not keeps_tables:
+        raise Unrecordable("a table, in a rung without `keeps_tables`")
+    return program
 
 
 ALIGNMENT = 256  # bytes: whole cache lines, as if each had its own allocation

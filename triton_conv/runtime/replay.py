@@ -15,7 +15,7 @@ Each `c` is a constant of the program, such as a kernel, a side of its grid or a
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -114,20 +114,26 @@ class Replay:
         }
 
         def source(value: Any) -> str:
-            """Return the text for a value. No size is written into it, so all sizes share it."""
-            if isinstance(value, Descriptor):
-                describe = source(functools.partial(_descriptor_at, value))
-                return f"{describe}(b{value.buffer} + {source(value.offset)})"
-            if isinstance(value, Pointer) and value.buffer > count:
-                return source(program.constants[value.buffer - count - 1].data_ptr())
-            if isinstance(value, Pointer):
-                return f"b{value.buffer}" + (f" + {source(value.offset)}" if value.offset else "")
-            if isinstance(value, tuple) and leaves(value):
-                return f"({''.join(f'{source(item)}, ' for item in value)})"
-            if value is STREAM:
-                return "stream"
+            """Name a constant. No size is written out, so all sizes share the text."""
             names[name := f"c{len(names)}"] = value
             return name
+
+        def expression(value: Any) -> str | None:
+            """Return the text for a value that changes from call to call, or else None."""
+            if isinstance(value, tuple):
+                parts = [*map(expression, value)]
+                return f"({listed(value, parts)},)" if any(parts) else None
+            if not isinstance(value, Pointer):
+                return "stream" if value is STREAM else None
+            if value.buffer > count:
+                return source(program.constants[value.buffer - count - 1].data_ptr())
+            address = f"b{value.buffer}" + (f" + {source(value.offset)}" if value.offset else "")
+            if isinstance(value, Descriptor):
+                return f"{source(functools.partial(_descriptor_at, value))}({address})"
+            return address
+
+        def listed(values: Sequence[Any], parts: Iterable[str | None]) -> str:
+            return ", ".join([part or source(it) for it, part in zip(values, parts, strict=True)])
 
         tensors = ", ".join(f"t{i}" for i in range(count))
         present = [i for i, tensor in enumerate(operands) if tensor is not None]
@@ -152,7 +158,7 @@ class Replay:
                 if hooks
                 else internals.direct_launch(kernel, step.grid, STREAM, step.args)
             )
-            arguments = ", ".join(map(source, args))
+            arguments = listed(args, map(expression, args))
             pointers = leaves(step.args)
             if any(isinstance(it, Descriptor) for it in pointers) and not hooks:
                 encode, run = internals.encoder_and_launcher(run)
