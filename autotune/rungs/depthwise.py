@@ -19,6 +19,7 @@ from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.depthwise.bands import (
     INPUTS,
     OUTPUTS,
+    ROWS_OF_A_WARP,
     WIDEST_BAND,
     banded_bytes,
     count_banded_programs,
@@ -29,8 +30,8 @@ from triton_conv.kernels.depthwise.launch import (
     MOST_REACH,
     conv_depthwise,
     count_lanes,
+    method_for,
     strip_rows,
-    takes_bands,
 )
 from triton_conv.kernels.depthwise.sequence import LOADED_TAPS, is_short_depthwise
 from triton_conv.kernels.depthwise.sequence_backward import partial_sum_bytes, sequence_gradients
@@ -65,9 +66,13 @@ def cannot_implement(config: triton.Config, problem: Problem) -> str | None:
     return None
 
 
+def method_of(problem: Problem, config: triton.Config) -> str:
+    return method_for(problem, config, channels_adjacent=problem.layout == "channels_last")
+
+
 def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
     """Count the work, with a banded matrix's zeros, since multiplying them is the algorithm."""
-    if not takes_bands(problem, config):
+    if method_of(problem, config) != "bands":
         return scalar_cost(problem, config, prepared)
     flops = problem.flops // problem.S * INPUTS.value
     traffic = problem.least_bytes + 2 * banded_bytes(problem)  # written, then read
@@ -77,7 +82,7 @@ def cost(problem: Problem, config: triton.Config, prepared: bool) -> Cost:
 def steps(problem: Problem, config: triton.Config) -> int:
     """Count the interpreter's effort. Sixteen of the window's multiply-adds count as one step."""
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
-    if takes_bands(problem, config):
+    if method_of(problem, config) == "bands":
         programs = count_banded_programs(problem, rows, lanes)
         return programs * (rows + 2 * problem.R) + problem.N * problem.C
     rows = strip_rows(problem, rows)
@@ -97,21 +102,21 @@ def lanes_of_a_thread(config: triton.Config) -> int:
 
 def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     rows, lanes = config.kwargs["BLOCK_ROWS"], config.kwargs["BLOCK_LANES"]
-    last = problem.layout == "channels_last"
-    if last and is_short_depthwise(problem):  # its kernel is the same under every config
+    last, method = problem.layout == "channels_last", method_of(problem, config)
+    if method == "sequence":  # its kernel is the same under every config
         products = problem.pixels * problem.K * problem.S / gpu.sms
         return {
             "call": 1,
             "byte of a sequence": problem.least_bytes / gpu.sms,
             "multiply-add": 2 * products,  # each input is converted again for each tap
         }
-    if takes_bands(problem, config):
+    if method == "bands":
         load = cdiv(count_banded_programs(problem, rows, lanes), gpu.sms)
         stage = shared(config, problem) // config.num_stages
         outputs = problem.pixels * problem.K * problem.dtype.itemsize / gpu.sms
         # One program copies a whole plane. If that is fp32, it first reads it for its amax.
         warps, planes = plane_warps(problem), problem.N * problem.C
-        blocks = cdiv(problem.H, 16 * warps) * padded_width(problem) // OUTPUTS.value
+        blocks = cdiv(problem.H, ROWS_OF_A_WARP * warps) * padded_width(problem) // OUTPUTS.value
         blocks *= 1 + problem.format.scaled
         return {  # phases take a separate epilogue
             "call": 1 + bool(problem.phases),
@@ -136,10 +141,8 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         "multiply-add": columns * rows * problem.reduction,
         "earlier launch": last,  # which packs the weight
         "load, channels_last" if last else "load, nchw": columns * loads / together,
-        # The more registers a thread holds, the fewer warps there are to hide its waiting.
-        "crowded multiply-add": columns * rows * problem.reduction * each * (column + rows) / 256,
-        "program": columns / lanes,
         "step of a thread": columns / each * problem.S * problem.L,  # to the filter's next column
+        # The more registers a thread holds, the fewer warps there are to hide its waiting.
         "crowded byte": problem.least_bytes / gpu.sms * each * (column + rows) / 256,
         "instruction of a thread": each * rows * problem.reduction,  # which nothing overlaps
     }

@@ -155,6 +155,8 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         f"output byte, T={T}": y,
         "multiply-add" if f == 1 else "narrow multiply-add": load * depth * f * tiles * k * c,
         "tile word": load * depth * f * tiles * c,
+        # A program of one frequency and one group finds only its own channels side by side.
+        "uncoalesced word": (x / problem.C + y / problem.K) * problem.groups * (f == 1),
         "wave": waves,
         "iteration of a wave": waves * depth,
     }

@@ -90,7 +90,6 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         "shared word": gathered * k / math.sqrt(accumulators),  # a thread reuses what it reads
         "gathered word": gathered,
         "masked word": gathered * problem.padded,
-        "decoded tap": load * iterations * terms * config.num_warps * along_pixels,
         "uncoalesced word": gathered * breaks,
         "output": load * pixels * k,
         "iteration of a wave": waves * iterations * terms * accumulators,  # which nothing overlaps

@@ -24,7 +24,6 @@ from triton_conv.kernels.common.split_k import count_slices
 from triton_conv.kernels.common.wgrad import count_weight_tiles, fewest_slices, slice_bytes
 from triton_conv.kernels.implicit_gemm import count_programs
 from triton_conv.kernels.pointwise.launch import (
-    MOST_UNROLLED_ITERATIONS,
     conv_pointwise,
     is_one_by_one,
     narrowed_blocks,
@@ -93,7 +92,6 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     packs = config.kwargs["PACKED"] and (fp32 or not (last or problem.reduction == channels))
     # Words that one load takes: along the channels of a channels-last input, or else the pixels.
     together = vector_width(channels, problem) if last else pixels_in_a_load(problem)
-    ragged = channels % terms > 0 and channels < problem.reduction  # a block spans several taps
     apart = problem.stride[-1] * (problem.C if last else 1) * problem.dtype.itemsize  # two pixels
     return {
         **cost_model.split_k_features(problem, gpu, slices),
@@ -106,11 +104,9 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         "load": depth * pixels / together,
         "byte between loads": depth * pixels * (together == 1) * min(apart, SECTOR_BYTES),
         "row of a warp's load": depth * pixels * (together == 1) / min(problem.Q, 32),
-        "masked load": depth * pixels * problem.padded / together,
+        f"masked load, {'NHWC' if last else 'NCHW'}": depth * pixels * problem.padded / together,
         "ragged word": depth * (pixels + k) * (channels % terms > 0),
         "lone output": load * pixels * k * (load == waves),
-        "decoded tap": depth * pixels * (ragged and iterations > MOST_UNROLLED_ITERATIONS),
-        "weight load": depth * k * parts / vector_width(problem.reduction, problem),
         "iteration of a warp": load * iterations * config.num_warps,
         "weight split in the loop": depth * k * parts * (fp32 and not packs),
         "output": load * pixels * k,
@@ -173,6 +169,7 @@ def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
     work = work_of(problem, config, gpu, blocks, tiles, iterations, registers, shared_bytes)
     lone_loads = work.waves * work.iterations * (k + terms) / config.num_warps
     depth, apart = work.depth, problem.stride[-1] * (problem.C if last else 1)
+    bits = 8 * problem.dtype.itemsize
     found = work.features | {
         f"multiply-add, {'tf32' if fp32 else '16 bits'}": depth * k * terms * problem.format.mmas,
         "input load": depth * terms / x_vector,
@@ -180,13 +177,11 @@ def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
         "uncoalesced word": depth * terms * last / math.gcd(problem.C // problem.groups, 64),
         "byte of a lone program": work.features["byte"] * (work.load == work.waves),
         "word between loads": depth * terms * (x_vector == 1) * min(apart - 1, 2 * widest),
-        "word split in the loop": depth * terms * parts * fp32,
-        "decoded pixel": depth * terms * (not is_one_by_one(problem)),
         "decoded layer": depth * terms * (not is_one_by_one(problem) and problem.rank == 3),
-        "lone load of a thread": lone_loads * (x_vector == 1),
-        "lone load beside a large tile": lone_loads * (x_vector == 1 and k >= 64),
-        "lone load that spills": lone_loads * (x_vector == 1 and k >= 128 and fp32),
+        f"lone load beside a large tile, {bits} bits": lone_loads * (x_vector == 1 and k >= 64),
         "masked word": depth * terms * problem.padded,
+        # A TF32 MMA needs the pixels adjacent, so channels-last blocks are transposed for it.
+        "transposed word": depth * (k + terms) * parts * (fp32 and last),
     }
     # A gathered word has an address of its own, which takes registers from the accumulators.
     gathers_words = fp32 and not (is_one_by_one(problem) and x_vector > 1)

@@ -273,8 +273,6 @@ def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Feature
         "input word": depth * terms * parts,
         "masked word": depth * terms * problem.padded,
         "uncoalesced word": depth * terms * parts / math.gcd(channels, 64),
-        "gradient word": depth * k * parts,
-        "decoded coordinate": depth * problem.rank,
     }
     in_two_parts = 16 if gpu.uses_mma_sync and pixels * terms > 32 * 64 else 32
     return with_spills(found, config, gpu, k * terms, most=in_two_parts if parts > 1 else 64)

@@ -174,11 +174,11 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     costs_a_stage = stages_beside_a_tile(problem, config, room) < stages
     by_threads = cost_model.is_stored_in_rows(problem) or costs_a_stage
     words = tiles / gpu.sms * iterations * (pixels + k) * parts * channels
+    later_words = words * (1 - 1 / problem.filter_taps)
     found = {
         **tensor_core.split_features(config, layer, gpu),
         **cost_model.split_k_features(problem, gpu, slices),
         f"multiply-add, parts={parts}": load * iterations * channels * pixels * k,
-        "row of a box": load * iterations * (pixels + k) * parts,
         "row at an edge": load * iterations * pixels * parts * edge_fraction(problem, config),
         "scaled accumulator": load * iterations * pixels * k * scaled,
         "scattered output": load * pixels * k * cost_model.is_stored_in_rows(problem),
@@ -189,7 +189,8 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
         # A box's latency is shared among the stages, and among the programs of a wave.
         "latency of a box": waves * iterations / max(stages - 1, 1),
         # At the first tap, the wait for device memory hides that for the L2 cache.
-        "word from the cache": words * (1 - 1 / problem.filter_taps),
+        "word from the cache": later_words,
+        "word of a ragged tile": later_words * (problem.K // problem.groups % 64 > 0),
         "word of a narrow row": words * (channels < 64),
         "short row": load * iterations * pixels * parts * (channels < 32),
         "scaled iteration of a wave": waves * iterations * scaled,
@@ -262,13 +263,7 @@ def whole_boxes(problem: Problem, gpu: Gpu | None) -> str | None:
 
 def wgrad_features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     work = tensor_core.wgrad_work(tma_gemm, config, problem, gpu, other_registers=56)
-    lone = work.load == work.waves and config.num_warps <= 4
-    return work.features | {
-        "fetched word": work.depth * (work.blocks.k + work.blocks.terms) * problem.format.parts,
-        "iteration": work.load * work.iterations,
-        # Four warps alone on an SM leave the tensor cores idle whenever they wait.
-        "iteration of a lone warpgroup": work.waves * work.iterations * lone,
-    }
+    return work.features | {"iteration": work.load * work.iterations}
 
 
 WGRAD = wgrad_rung(

@@ -118,7 +118,6 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         "output tile": tiles * problem.K,
         "multiply-add": load * channels * block_tiles * block_k,
         "fetched word": load * channels * (block_tiles + block_k),
-        "scaled accumulator": load * c_blocks * block_tiles * block_k,
         "wave": waves,
         "iteration of a wave": waves * c_blocks,
         "iteration with two stages": waves * c_blocks * (config.num_stages == 2),

@@ -43,6 +43,7 @@ OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(64)  # of a band
 
 
 TALL_PLANE = 512
+ROWS_OF_A_WARP = 16  # that it copies at a time
 WIDEST_BAND = INPUTS.value - OUTPUTS.value + 1
 
 
@@ -204,7 +205,7 @@ def multiply_bands(
     warps = plane_warps(problem)
     planes_kernel[(N * C,)](
         view_of(x), planes, H, W, tiles,
-        C=C, LEFT_PADDING=problem.padding[1], ROWS=16 * warps, num_warps=warps,
+        C=C, LEFT_PADDING=problem.padding[1], ROWS=ROWS_OF_A_WARP * warps, num_warps=warps,
     )  # fmt: skip
     banded_kernel[(count_banded_programs(problem, rows, lanes),)](
         planes, bands, sizes_of(problem), tiles, view_of(out.y), out.bias, marks,

@@ -8,7 +8,7 @@ signal with a short filter has a kernel of its own, in sequence.py.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import triton
 import triton.language as tl
@@ -109,22 +109,29 @@ def slide_window(
         )  # fmt: skip
 
 
-def takes_bands(problem: Problem, config: triton.Config) -> bool:
-    """Return whether the banded kernel runs this layer.
+def method_for(
+    problem: Problem, config: triton.Config, channels_adjacent: bool
+) -> Literal["sequence", "bands", "window"]:
+    """Name the kernel that runs this layer.
 
     The bands are for images, and cannot work in chunks. The window does whatever is left.
     """
+    if channels_adjacent and is_short_depthwise(problem):
+        return "sequence"
     room = min(problem.workspace_bytes, 2**32)
-    return config.kwargs["BANDED"] and problem.rank == 2 and banded_bytes(problem) <= room
+    if config.kwargs["BANDED"] and problem.rank == 2 and banded_bytes(problem) <= room:
+        return "bands"
+    return "window"
 
 
 def conv_depthwise(
     x: Tensor, w: Tensor, out: Output, problem: Problem, config: triton.Config
 ) -> None:
     """Write the convolution into `out`. Each group has one input channel."""
-    if is_short_depthwise(problem) and x.stride(1) == 1:
+    method = method_for(problem, config, channels_adjacent=x.stride(1) == 1)
+    if method == "sequence":
         convolve_sequence(x, w, out, problem)
-    elif takes_bands(problem, config) and index_type(x, out.y, problem) == tl.int32:
+    elif method == "bands" and index_type(x, out.y, problem) == tl.int32:
         with_separate_epilogue(functools.partial(multiply_bands, config=config), x, w, out, problem)
     else:
         slide_window(x, w, out, problem, config)

@@ -28,18 +28,18 @@ H100, A100 = KNOWN["H100"], KNOWN["A100"]
 STORED = *sorted(facts.RESULTS.glob("tuning/fit*.json")), *store.SHIPPED.glob("*.json")
 # On held-out layers: the least geometric mean of the share of the best speed, and the least share.
 FLOORS = {
-    "any rung": (0.93, 0.34),
+    "any rung": (0.93, 0.38),
     "depthwise": (0.94, 0.33),
-    "depthwise_weight_gradient": (0.93, 0.64),
+    "depthwise_weight_gradient": (0.94, 0.64),
     "fft": (0.96, 0.47),
-    "fft_weight_gradient": (0.97, 0.85),
-    "implicit_gemm": (0.92, 0.73),
+    "fft_weight_gradient": (0.98, 0.93),
+    "implicit_gemm": (0.94, 0.73),
     "pointwise": (0.96, 0.63),
-    "pointwise_weight_gradient": (0.94, 0.46),
-    "polyphase": (0.95, 0.66),
+    "pointwise_weight_gradient": (0.96, 0.60),
+    "polyphase": (0.96, 0.68),
     "polyphase_weight_gradient": (0.97, 0.75),
     "tensor_core": (0.95, 0.46),
-    "tensor_core_weight_gradient": (0.96, 0.67),
+    "tensor_core_weight_gradient": (0.96, 0.77),
     "tma": (0.95, 0.60),
     "tma_weight_gradient": (0.94, 0.51),
     "winograd": (0.99, 0.96),
@@ -82,7 +82,7 @@ def test_the_fit_chooses_well_on_layers_that_it_never_saw(tables):
 
 
 def test_a_model_that_learns_nothing_is_below_the_floors(tables, monkeypatch):
-    monkeypatch.setattr(fit_model, "fit_rung", lambda *_: {})
+    monkeypatch.setattr(fit_model, "fit_trials", lambda *_: {})
     assert len(below_floors(cross_validate.cross_validate(tables))) > len(FLOORS) // 2
 
 

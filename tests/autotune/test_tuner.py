@@ -16,6 +16,7 @@ from triton_conv.autotune.rungs.implicit_gemm import gather_config
 from triton_conv.bench.workbench import Workbench, fastest_config
 from triton_conv.core.problem import describe
 from triton_conv.kernels.implicit_gemm import conv2d_implicit_gemm
+from triton_conv.runtime.machine_code import Resources
 from triton_conv.tuning import models, session
 from triton_conv.tuning.workers import Pruner, Workers
 
@@ -145,6 +146,19 @@ def test_pruning_by_what_the_compiler_reports():
             assert reason in objection if reason else objection is None
         trials[2].is_default = True  # it would run anyway, so it may spill
         assert pruner.objection(trials[2], math.inf) is None
+
+
+@pytest.mark.parametrize(("kernel", "dropped"), [("tma_kernel", True), ("recompute_kernel", False)])
+def test_spills_count_only_in_a_kernel_that_usually_has_work(kernel, dropped):
+    def done(result):
+        return SimpleNamespace(result=lambda *_: result, exception=lambda *_: None)
+
+    spilling = Resources(kernel, warps=4, registers=255, spilled=600, shared=0, tensor_memory=0)
+    workers = SimpleNamespace(list_kernels=lambda _: done(["a"]), compile=lambda *_: done(spilling))
+    trial = tuner.Trial(registry.RUNGS["tma"], describe((1, 64, 32, 32), (64, 64, 3, 3)), A)
+    pruner = Pruner(workers, gpus.ARCHITECTURES[9, 0])
+    pruner.start([trial], math.inf)
+    assert bool(pruner.objection(trial, math.inf)) == dropped
 
 
 def test_a_models_convolutions_are_found_and_the_model_is_left_as_it_was():

@@ -4,10 +4,12 @@ python -m tools.measure.fit_model docs/results/tuning/fit*.json autotune/tables/
 """
 
 import argparse
+import collections
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -30,8 +32,9 @@ LEAST_COEFFICIENTS = {"call": 5000, "byte": 0.02}
 # `polyphase` cannot be much quicker than the rung that it hands its work to.
 LEAST_COEFFICIENTS |= {"inner nanosecond, transform": 0.8, "inner nanosecond, direct sum": 0.8}
 LOWERING = "spreading launch", "spread weight", "filled byte"
+SHARED_ERROR = 0.3  # its weight beside an error in the ranking. Cross-validation chose it
 RIDGE = 1e-8  # features that rise together in every trial then share their time evenly
-# A feature of these is the predicted time of other rungs, so they are fitted after the others.
+# A feature of these is the predicted time of other rungs, so they join in a second fit.
 OUTER = polyphase.RUNG, polyphase.WGRAD
 INNER = tuple(rung for rung in (*AUTO, *AUTO_GRADIENTS) if rung not in OUTER)
 
@@ -59,42 +62,80 @@ def lowering_features(layer: Problem, gpu: Gpu) -> Features:
     return dict(zip(LOWERING, counts, strict=True))
 
 
-def trials_of(rung: Rung, table: store.Table) -> Iterator[tuple[Features, float]]:
-    """Yield each timed config's features, divided by its nanoseconds, and its weight in the fit."""
+class Trial(NamedTuple):
+    """One timed config."""
+
+    problem: tuple[int, str]  # its table's number, and its key
+    features: dict[tuple[str, str], float]  # by rung and name, divided by the trial's nanoseconds
+    ms: float
+    rungs_best_ms: float
+
+
+def trials_of(rung: Rung, tables: Sequence[store.Table]) -> Iterator[Trial]:
     assert rung.space.features
-    gpu = gpus.gpu_named(table.gpu)
-    for entry in (entry for entry in table.entries.values() if entry.kernel == rung.name):
-        problem, common = problem_of(rung, entry), lowering_features(from_key(entry.problem), gpu)
-        for config, ms in timed_configs(rung, entry).items():
-            features = rung.space.features(config, problem, gpu) | common
-            weight = (entry.ms / ms) ** 4  # errors matter most near the winner
-            yield {name: count / ms / 1e6 for name, count in features.items() if count}, weight
+    for number, table in enumerate(tables):
+        gpu = gpus.gpu_named(table.gpu)
+        for entry in (it for it in table.entries.values() if it.kernel == rung.name):
+            problem = problem_of(rung, entry)
+            common = lowering_features(from_key(entry.problem), gpu)
+            for config, ms in timed_configs(rung, entry).items():
+                counts = rung.space.features(config, problem, gpu) | common
+                features = {(rung.name, name): it / ms / 1e6 for name, it in counts.items() if it}
+                yield Trial((number, entry.problem), features, ms, entry.ms)
 
 
-def fit_rung(rung: Rung, tables: Sequence[store.Table]) -> dict[str, float]:
-    """Minimise the relative errors. A feature that no trial has gets no coefficient."""
-    trials = [trial for table in tables for trial in trials_of(rung, table)]
-    if not trials:
+def deviations(matrix: np.ndarray, trials: Sequence[Trial]) -> np.ndarray:
+    """Return each trial's row, less the mean row of its problem's trials."""
+    groups, found = collections.defaultdict(list), np.empty_like(matrix)
+    for row, trial in enumerate(trials):
+        groups[trial.problem].append(row)
+    for rows in groups.values():
+        ms = np.array([trials[row].ms for row in rows])
+        weights = (ms.min() / ms) ** 3  # errors matter most near the winner
+        mean = np.average(matrix[rows], axis=0, weights=weights)
+        found[rows] = (matrix[rows] - mean) * np.sqrt(weights)[:, None]
+    return found
+
+
+def fit_trials(trials: Sequence[Trial]) -> Coefficients:
+    """Fit all their rungs at once, by least squares. A feature that none has gets no coefficient.
+
+    A row of the matrix times the coefficients is a predicted time over the measured one. That
+    ratio should be 1. But an error which all trials of a problem share changes no choice, so it
+    matters more that their ratios are equal.
+    """
+    columns = sorted({name for trial in trials for name in trial.features})
+    if not columns:
         return {}
-    rows, weights = zip(*trials, strict=True)
-    names = sorted({name for row in rows for name in row})
-    matrix = np.array([[row.get(name, 0) for name in names] for row in rows])
-    least, weight = np.array([LEAST_COEFFICIENTS.get(it, 0) for it in names]), np.array(weights)
+    matrix, index = np.zeros((len(trials), len(columns))), {it: i for i, it in enumerate(columns)}
+    for row, trial in zip(matrix, trials, strict=True):
+        row[[index[name] for name in trial.features]] = [*trial.features.values()]
+
+    weights = np.array([SHARED_ERROR * (it.rungs_best_ms / it.ms) ** 4 for it in trials])
+    system = np.vstack([matrix * weights[:, None], deviations(matrix, trials)])
+    least = np.array([LEAST_COEFFICIENTS.get(name, 0) for _, name in columns])
+    wanted = np.pad(weights, (0, len(trials))) - system @ least
     scale = np.linalg.norm(matrix, axis=0)  # the features' sizes differ widely
-    system = np.vstack([matrix / scale * weight[:, None], RIDGE * np.eye(len(names))])
-    rest, _ = nnls(system, np.pad((1 - matrix @ least) * weight, (0, len(names))))
-    found = zip(names, least + rest / scale, strict=True)
-    return {name: float(f"{it:.3g}") for name, it in found if name not in LOWERING}
+    # Its triangular factor has the same solution, with one row for each column.
+    factor: Any = np.linalg.qr(np.column_stack([system / scale, wanted]), mode="r")
+    system = np.vstack([factor[:, :-1], RIDGE * np.eye(len(columns))])
+    rest, _ = nnls(system, np.pad(factor[:, -1], (0, len(columns))))
+
+    found: Coefficients = collections.defaultdict(dict)
+    for (rung, name), nanoseconds in zip(columns, least + rest / scale, strict=True):
+        if name not in LOWERING:
+            found[rung][name] = float(f"{nanoseconds:.3g}")
+    return found
 
 
 def fit(tables: Sequence[store.Table], earlier: Coefficients) -> Coefficients:
     """Fit one architecture's tables. What they say nothing of keeps its `earlier` coefficient."""
-    found = dict(earlier)
+    found, trials = dict(earlier), list[Trial]()
     for rungs in (INNER, OUTER):
         # The penalty steers the choice, and is no part of the time that a config took.
         with in_use(found, name_of(tables[0])), mock.patch.object(cost_model, "SPILL_PENALTY", 1):
-            new = {rung.name: fit_rung(rung, tables) for rung in rungs}
-        found |= {name: found.get(name, {}) | it for name, it in new.items() if it}
+            trials += [trial for rung in rungs for trial in trials_of(rung, tables)]
+        found |= {name: found.get(name, {}) | it for name, it in fit_trials(trials).items()}
     return found
 
 

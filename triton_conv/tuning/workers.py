@@ -23,6 +23,8 @@ from triton_conv.runtime.machine_code import Call, Resources
 
 MOST_WORKERS = 16
 MOST_SPILLED = 256  # bytes of a thread. A few spills outside the main loop cost nothing
+# On most data these find nothing to recompute, and never reach the code that spills.
+SELDOM_RUN = "recompute_kernel", "guard_wgrad_kernel"
 DIED = "the compiler's process died"
 
 
@@ -159,7 +161,8 @@ class Pruner:
         for key, it in kernels.items():
             if shortage := it.shortage(self._architecture):
                 return f"{it.kernel} {shortage}"
-            if it.spilled > MOST_SPILLED and key not in self._may_spill:
+            may_spill = key in self._may_spill or it.kernel in SELDOM_RUN
+            if it.spilled > MOST_SPILLED and not may_spill:
                 return f"{it.kernel} spills {it.spilled} bytes a thread"
         return None
 
