@@ -130,7 +130,7 @@ def tma_gemm(problem: Problem, config: triton.Config) -> SplitGemm:
     C, K, pixels = padded_c(problem), padded_k(problem), config.kwargs["BLOCK_PIXELS"]
     block_k, block_c = min(K & -K, config.kwargs["BLOCK_K"]), min(C & -C, config.kwargs["BLOCK_C"])
     blocks = Blocks(pixels, block_k, block_c)
-    if is_one_by_one(problem):  # it is one long row of pixels
+    if is_one_by_one(problem) and problem.N:  # it is one long row of pixels
         problem = dataclasses.replace(problem, N=1, D=1, H=1, W=problem.pixels)
 
     # The lines run along the axis where they waste least. They cannot skip rows for a stride.

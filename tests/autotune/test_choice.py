@@ -20,7 +20,7 @@ from triton_conv.autotune.select import config_for
 from triton_conv.bench import leaderboard
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.cli.submit import export
-from triton_conv.core.problem import describe
+from triton_conv.core.problem import PASSES, describe, in_pass
 from triton_conv.lowering.passes import core_of
 from triton_conv.pytorch.explain import explain_plan
 from triton_conv.runtime import cache, dispatch
@@ -165,6 +165,14 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
     patches = describe((64, 768, 14, 14), (768, 3, 16, 16), 16, output_padding=0, **FORMATS["fp16"])
     assert sketch(patches, gpu).rung.name in ("tma", "pointwise")
     assert sketch(describe((0, 3, 8, 8), (4, 3, 3, 3)), gpu).launches == 0
+
+
+@pytest.mark.parametrize("number_format", FORMATS)
+@pytest.mark.parametrize("taps", [1, 3])
+def test_every_pass_of_an_empty_batch_is_planned(number_format, taps):
+    """A detector's heads get one whenever an image has no boxes."""
+    layer = describe((0, 256, 14, 14), (64, 256, taps, taps), **FORMATS[number_format])
+    assert [sketch(in_pass(layer, name), H100).launches for name in PASSES] == [0, 0, 1]
 
 
 @pytest.mark.parametrize(
