@@ -17,6 +17,7 @@ from triton_conv.autotune.rung import (
     over_workspace,
     sums_at_most,
 )
+from triton_conv.autotune.rungs import tensor_core, tma
 from triton_conv.autotune.rungs.gradients import wgrad_configs, wgrad_rung, work_of
 from triton_conv.core.problem import Cost, Problem, cdiv
 from triton_conv.kernels.common.rounding import most_iterations
@@ -121,6 +122,14 @@ def longest_sum(problem: Problem) -> int:
     return most_iterations(problem, narrowest, additions=1) * narrowest
 
 
+def stores_as_well_as_tma(problem: Problem, gpu: Gpu | None) -> str | None:
+    """Its store is `tensor_core`'s. The pixels of a box need no division, so `tma` is faster."""
+    reason = tensor_core.stores_without_spills(problem, gpu)
+    if reason and not tma.RUNG.refusal(problem, gpu) and tma.RUNG.suits_auto(problem, gpu):
+        return reason
+    return None
+
+
 WGRAD_SMALL = wgrad_configs(32, 64, 64, 4, 2, warps=4, stages=3)
 WGRAD_32_BITS = (*WGRAD_SMALL, *wgrad_configs(32, 64, 128, 2, 4, warps=4, stages=3))
 WGRAD_16_BITS = (
@@ -213,6 +222,6 @@ RUNG = Rung(
     prepare=pack_filters,
     wgrad=WGRAD,
     accuracy=ACCURACY,
-    auto_limits=(sums_at_most(longest_sum),),
+    auto_limits=(sums_at_most(longest_sum), stores_as_well_as_tma),
     passes_leaderboard=False,
 )

@@ -101,7 +101,10 @@ def one_row_fits(problem: Problem, gpu: Gpu | None) -> str | None:
 
 
 def stores_without_spills(problem: Problem, gpu: Gpu | None) -> str | None:
-    """Leave to other rungs a layer such as the dgrad of a vision transformer's patches."""
+    """Leave to other rungs a layer such as the dgrad of a vision transformer's patches.
+
+    Each thread stores a whole column of such a tile, and divides to find each of its pixels.
+    """
     has_odd_phases = problem.phases and problem.phases.K % 2 and problem.layout == "channels_last"
     if has_odd_phases and problem.K // problem.groups > 64:
         return "spills when it stores many phases of an odd number of channels"

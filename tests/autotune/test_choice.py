@@ -163,7 +163,7 @@ def test_the_cost_model_picks_the_obvious_rung(gpu):
     ):
         assert sketch(problem, gpu).rung.name == expected, problem.key
     patches = describe((64, 768, 14, 14), (768, 3, 16, 16), 16, output_padding=0, **FORMATS["fp16"])
-    assert sketch(patches, gpu).rung.name in ("tma", "pointwise")
+    assert sketch(patches, gpu).rung.name == ("tma" if gpu.capability >= (9, 0) else "pointwise")
     assert sketch(describe((0, 3, 8, 8), (4, 3, 3, 3)), gpu).launches == 0
 
 
