@@ -23,10 +23,11 @@ from triton_conv.cli.submit import export
 from triton_conv.core.problem import PASSES, describe, in_pass
 from triton_conv.lowering.passes import core_of
 from triton_conv.pytorch.explain import explain_plan
-from triton_conv.runtime import cache, dispatch
+from triton_conv.runtime import cache
 from triton_conv.runtime.dispatch import gpu_times
 from triton_conv.runtime.plan import sketch
 from triton_conv.testing.launches import as_code
+from triton_conv.tuning import session
 
 H100, GEMM = KNOWN["H100"], RUNGS["implicit_gemm"]
 # Those that take any small 3x3 layer.
@@ -127,7 +128,7 @@ def test_nearby_lengths_share_one_choice_however_many_pass_through_the_cache(mon
         plan = cache.remember(length, sketch(signal(length), H100))
         followed.add(typical := plan.follows)
         assert (plan.problem.W, plan.rung, plan.config) == (length, typical.rung, typical.config)
-    assert len(followed) == 1 and "was made for 4096" in str(explain_plan(plan))
+    assert len(followed) == 1 and "choice for 1x64x4096" in str(explain_plan(plan))
     assert not sketch(signal(3000, taps=1000), H100).follows
     assert not sketch(signal(3000), H100, "tma").follows
 
@@ -138,16 +139,30 @@ def test_a_tuned_length_keeps_its_own_choice_and_a_typical_one_lends_it():
             own, ms = (config, 0.01) if rung is GEMM else (rung.space.configs[0], 100)
             save(H100, rung.name, core_of(signal(length)), own, ms)
     assert sketch(signal(3000), H100).config == GEMM.space.configs[0]
-    assert sketch(signal(3008), H100).config == MINE
+    assert (follower := sketch(signal(3008), H100)).config == MINE
+    assert "when that length was tuned" in str(explain_plan(follower))
 
 
-def test_a_length_that_the_typical_choice_cannot_run_gets_its_own():
-    room = {"workspace_bytes": 150 * 2**20, "dtype": torch.float16}
-    fits, too_long = (signal(it, **room) for it in (1_000_000, 1_400_000))
-    typical = sketch(fits, H100).follows
-    assert dispatch.refusal(typical.rung, core_of(too_long), H100)
-    plan = sketch(too_long, H100)
-    assert not plan.follows and plan.program.workspace_bytes <= too_long.workspace_bytes
+@pytest.mark.parametrize("length", [1_530_920, 2_900_000])
+def test_near_the_workspaces_cap_a_length_gets_its_own_choice(length):
+    plan = sketch(describe((1, 256, length), (256, 256, 7)), H100)
+    assert not plan.follows and (plan.rung.name == "pointwise") == (length > 2**21)
+
+
+def test_the_typical_plans_key_compares_without_python_code():
+    """Or another thread could change the cache in the middle of a lookup."""
+    assert sketch(signal(3000), H100).follows
+    assert [*map(type, cache.plans)] == [str]
+
+
+def test_the_tuner_starts_from_the_choice_that_a_length_follows(monkeypatch):
+    for rung in registry.AUTO:
+        own, ms = (MINE, 0.01) if rung is GEMM else (rung.space.configs[0], 100)
+        save(H100, rung.name, core_of(signal(4096)), own, ms)
+    monkeypatch.setattr(session.gpus, "gpu_of", lambda device: H100)
+    tuning = session.Session(torch.device("cpu"), budget=None, force=True, progress=False)
+    first, *_ = tuning._trials(GEMM, signal(3000), bias=False)
+    assert first.is_default and first.config == MINE
 
 
 @pytest.mark.parametrize("gpu", KNOWN.values(), ids=KNOWN)

@@ -23,7 +23,7 @@ from triton_conv.bench.suites import SUITES
 from triton_conv.core.problem import Problem, describe
 from triton_conv.lowering.passes import as_run_by, core_of
 from triton_conv.runtime.dispatch import gpu_times
-from triton_conv.runtime.plan import sketch
+from triton_conv.runtime.plan import typical_plan
 from triton_conv.tuning.session import Searches, Session, entries_of
 
 FILTERS = (1, 3, 5, 7, 31, 3, 9, 11, 15, 21)
@@ -94,7 +94,7 @@ def searches_for(sizes: Sequence[Problem], gpu: Gpu, shortlist: int | None = Non
                 is_contender = ms <= WITHIN * min(times.values())
                 count = shortlist if is_contender and len(chosen[name]) < shortlist else 1
                 chosen[name] += favourites(rungs[name], problem, gpu, count)
-            if (plan := sketch(problem, gpu)).follows:  # a signal takes another length's choice
+            if plan := typical_plan(problem, gpu):  # a signal takes another length's choice
                 chosen[plan.rung.name].append(plan.config)
         rungs = {name: with_configs(rung, chosen[name]) for name, rung in rungs.items()}
     return {problem: [rungs[name] for name in times] for problem, times in predicted.items()}

@@ -25,6 +25,7 @@ from triton_conv.lowering.forward import convolve, plain_of, plain_weight
 from triton_conv.lowering.transposed import without_one_phase
 
 
+@functools.lru_cache(1)  # making a plan asks several times
 def core_of(problem: Problem) -> Problem:
     """Return the problem that a rung is chosen for: on images or on volumes."""
     if problem.pass_ == "bias_gradient":

@@ -107,9 +107,10 @@ def explain(*args: Any, **kwargs: Any) -> Any:
 
 def explain_plan(plan: Plan) -> Explanation:
     reasons = ["rung: named with kernel="] if plan.named else _why_this_rung(plan.follows or plan)
-    if plan.follows:
-        reasons.insert(0, f"length: the choice below was made for {plan.follows.problem.W}")
     why = SOURCES.get(plan.source, f"it won when this problem was tuned for the {plan.source}")
+    if plan.follows:
+        reasons.insert(0, f"length: it follows the choice for {plan.follows.problem.key}")
+        why = why.replace("this problem", "that length")
     if plan.gpu and plan.source == "user's table":
         why += f" ({store.user_table(plan.gpu).path})"
     accuracy = IN_FP8 if plan.problem.precision == "fp8" else plan.rung.accuracy
@@ -167,9 +168,9 @@ class Survey(list[Row]):
 
 
 def _row(layer: str, plan: Plan) -> Row:
-    reason = (
-        f"{'named' if plan.named else 'auto'}; config: {plan.source}" + "; guarded" * plan.guarded
-    )
+    reason = f"{'named' if plan.named else 'auto'}; config: {plan.source}"
+    reason += f", for a length of {plan.follows.problem.W}" if plan.follows else ""
+    reason += "; guarded" * plan.guarded
     reason += f"; not fp8, since {plan.why_not_fp8}" * bool(plan.why_not_fp8)
     return Row(layer, plan.problem.key, plan.rung.name, configs.label(plan.config), reason)
 

@@ -28,7 +28,11 @@ def key_of(x: Any, w: Any, bias: Any, out: Any, spelling: Any, residual: Any = N
 
 
 def remember(key: Any, plan: Kept) -> Kept:
-    """Cache a plan, in place of the oldest. Two threads may both make one, which does no harm."""
+    """Cache a plan, in place of the oldest. Two threads may both make one, which does no harm.
+
+    No part of a key may compare in Python code, as a dataclass does. Another thread could then
+    change the cache in the middle of a lookup, which an `OrderedDict` does not survive.
+    """
     plans[key] = plan
     if len(plans) > MOST_PLANS:
         plans.popitem(last=False)

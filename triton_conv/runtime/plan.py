@@ -238,7 +238,7 @@ def make_plan(target: PlanTarget, given: Choice | None = None, rung: Rung | None
     if rung and core.pass_ == "weight_gradient":
         return plan_on(rung)
     asked = rung.name if rung else fp8.RUNG.name if is_fp8 else target.kernel
-    if asked == "auto" and (typical := _typical_plan(target, core)):
+    if asked == "auto" and (typical := typical_plan(target.problem, gpu)):
         plan = Plan(target, typical.rung, typical.config, typical.source, False, follows=typical)
     else:
         plan = plan_on(
@@ -249,20 +249,26 @@ def make_plan(target: PlanTarget, given: Choice | None = None, rung: Rung | None
     return plan
 
 
-def _typical_plan(target: PlanTarget, core: Problem) -> Plan | None:
-    """Return the plan for a signal's typical length, if its rung and config can run this one too.
+def typical_plan(problem: Problem, gpu: Gpu | None) -> Plan | None:
+    """Return the plan for a signal's typical length, if `auto` takes its rung and config here too.
 
     Lengths seldom repeat. Choosing once for many of them saves time, and kernels to compile.
     """
-    problem, gpu = select.typical_signal(target.problem), target.gpu
-    if problem is target.problem or not (gpu and gpu.has_tf32):
+    typical = select.typical_signal(problem)
+    if typical is problem or not (gpu and gpu.has_tf32):
         return None
+    core = core_of(problem)
     if select.is_tuned(registry.auto_for(core), core, gpu):
         return None
-    try:  # every use makes it the cache's newest, so the lengths that follow it never push it out
-        plan = remember(key := (problem, gpu), plans.pop(key, None) or sketch(problem, gpu))
+    typical = dataclasses.replace(typical, workspace_bytes=2**62)
+    key = repr((typical, gpu))
+    try:
+        plan = plans.pop(key, None) or sketch(typical, gpu)
     except Refusal:
         return None
+    remember(key, plan)  # it is the newest again, so the lengths that follow it never push it out
+    if 2 * plan.program.workspace_bytes > problem.workspace_bytes:
+        return None  # near the limit, the exact length decides which rung is best
     rung, own = plan.rung, as_run_by(plan.rung, core)
     takes_it = not dispatch.refusal(rung, core, gpu) and rung.suits_auto(own, gpu)
     return plan if takes_it and select.can_run(rung, plan.config, own, gpu) else None

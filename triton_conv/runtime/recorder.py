@@ -106,9 +106,9 @@ def record(
         with launches_go_to(recording.note_launch):
             launcher(*fakes)
 
-    # A new thread has none of torch's modes and tracers. Above all, a table that is made there does
-    # not land in the memory pool of a CUDA graph that torch.compile is warming up. But starting a
-    # thread takes about as long as the recording.
+    # A table that is made in a new thread does not land in the memory pool of a CUDA graph that
+    # torch.compile is warming up. Nor can a tracer or a dispatch mode see what that thread does.
+    # But starting a thread takes about as long as the recording.
     if keeps_tables or dispatch_modes() or is_recorded():
         with Threads(1) as thread:
             thread.submit(run).result()

@@ -22,6 +22,7 @@ from triton_conv.core.problem import Problem, without_epilogue
 from triton_conv.lowering.passes import as_run_by, core_of
 from triton_conv.runtime import cache
 from triton_conv.runtime.dispatch import refusal
+from triton_conv.runtime.plan import typical_plan
 from triton_conv.tuning.workers import DIED, Pruner, Workers
 
 SAVE_SECONDS = 2  # about the most work that a kill can cost; an interrupt costs none
@@ -134,6 +135,8 @@ class Session:
 
         trials: dict[str, Trial] = {}
         default = select.config_for(rung, own, gpu := self.gpu).config
+        if (typical := typical_plan(problem, gpu)) and typical.rung.name == rung.name:
+            default = typical.config
         most_steps = max(rung.steps(own, default), INTERPRETER_STEPS)
         suited = [it for it in rung.space.fitting(own) if not gpu or rung.space.suits(it, gpu)]
         for config in (default, *suited):
