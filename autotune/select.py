@@ -17,6 +17,7 @@ from triton_conv.core.problem import Problem
 NEAR_TIE = 1.03  # well within the cost model's own error
 VECTOR = 8  # the 16-bit values of one wide load
 SHORT_SIGNAL = 8  # times the filter's reach. Below that, the signal's two ends count too much
+NO_CAP = 2**62  # bytes of workspace, for a problem that stands for others
 REMEMBERED_CLASSES = 8192  # each layer has one for each rung and each doubling of its size
 
 
@@ -154,7 +155,7 @@ def size_class(problem: Problem, largest_side: int) -> SizeClass:
         room //= output[-1]
     N = max(_nearest_power(problem.pixels) // math.prod(output), 1)
     stride = tuple(min(step, largest_side) for step in problem.stride)
-    layer = dataclasses.replace(problem, N=N, D=1, H=1, W=1, stride=stride, workspace_bytes=2**62)
+    layer = dataclasses.replace(problem, N=N, D=1, H=1, W=1, stride=stride, workspace_bytes=NO_CAP)
     return SizeClass(layer, tuple(output))
 
 

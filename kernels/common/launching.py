@@ -49,9 +49,10 @@ def warps_that_fit(on_hopper: int) -> int:
 
 def packed(function: triton.JITFunction, **arguments: Any) -> tuple[Any, ...]:
     """Return these arguments as one tuple, which a kernel passes on with `call_packed`."""
+    annotations = function.fn.__annotations__
     return tuple(
-        tl.constexpr(arguments[name]) if annotation is tl.constexpr else arguments[name]
-        for name, annotation in function.fn.__annotations__.items()
+        tl.constexpr(arguments[name]) if annotations.get(name) is tl.constexpr else arguments[name]
+        for name in function.arg_names
         if name in arguments
     )
 

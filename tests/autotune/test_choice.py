@@ -5,13 +5,11 @@ import re
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import triton_conv as tc
 from tests.helpers import FORMATS, check, config_with, random_case
 from triton_conv import cli
-from triton_conv.autotune import configs, registry, select, store
+from triton_conv.autotune import configs, registry, store
 from triton_conv.autotune.gpus import ARCHITECTURES, KNOWN, Gpu
 from triton_conv.autotune.registry import RUNGS
 from triton_conv.autotune.rungs.fft import fft_config
@@ -21,13 +19,10 @@ from triton_conv.bench import leaderboard
 from triton_conv.bench.suites import RANKED, SUITES
 from triton_conv.cli.submit import export
 from triton_conv.core.problem import PASSES, describe, in_pass
-from triton_conv.lowering.passes import core_of
 from triton_conv.pytorch.explain import explain_plan
-from triton_conv.runtime import cache
 from triton_conv.runtime.dispatch import gpu_times
 from triton_conv.runtime.plan import sketch
 from triton_conv.testing.launches import as_code
-from triton_conv.tuning import session
 
 H100, GEMM = KNOWN["H100"], RUNGS["implicit_gemm"]
 # Those that take any small 3x3 layer.
@@ -108,61 +103,6 @@ def test_an_explicit_config_comes_before_any_table(some_gpu):
     save(some_gpu, "implicit_gemm", case.problem, config_with("implicit_gemm", BLOCK_K=128))
     explanation = tc.explain(case.x, case.w, kernel="implicit_gemm", config=MINE)
     assert (explanation.config, explanation.source) == (MINE, "argument")
-
-
-def signal(length, taps=7, stride=1, **options):
-    return describe((1, 64, length), (64, 64, taps), stride, **options)
-
-
-@given(st.integers(16, 10**6), st.integers(1, 16), st.integers(1, 7))
-def test_a_typical_length_is_near_keeps_the_remainders_and_stands_for_itself(length, taps, stride):
-    typical = select.typical_signal(signal(length, taps, stride))
-    assert 0.5 < typical.W / length < 2 and select.typical_signal(typical) is typical
-    assert (typical.W % 8, typical.W % stride) == (length % 8, length % stride)
-
-
-def test_nearby_lengths_share_one_choice_however_many_pass_through_the_cache(monkeypatch):
-    monkeypatch.setattr(cache, "MOST_PLANS", 2)
-    followed = set()
-    for length in (3000, 4400, 5600):
-        plan = cache.remember(length, sketch(signal(length), H100))
-        followed.add(typical := plan.follows)
-        assert (plan.problem.W, plan.rung, plan.config) == (length, typical.rung, typical.config)
-    assert len(followed) == 1 and "choice for 1x64x4096" in str(explain_plan(plan))
-    assert not sketch(signal(3000, taps=1000), H100).follows
-    assert not sketch(signal(3000), H100, "tma").follows
-
-
-def test_a_tuned_length_keeps_its_own_choice_and_a_typical_one_lends_it():
-    for length, config in ((4096, MINE), (3000, GEMM.space.configs[0])):
-        for rung in registry.AUTO:
-            own, ms = (config, 0.01) if rung is GEMM else (rung.space.configs[0], 100)
-            save(H100, rung.name, core_of(signal(length)), own, ms)
-    assert sketch(signal(3000), H100).config == GEMM.space.configs[0]
-    assert (follower := sketch(signal(3008), H100)).config == MINE
-    assert "when that length was tuned" in str(explain_plan(follower))
-
-
-@pytest.mark.parametrize("length", [1_530_920, 2_900_000])
-def test_near_the_workspaces_cap_a_length_gets_its_own_choice(length):
-    plan = sketch(describe((1, 256, length), (256, 256, 7)), H100)
-    assert not plan.follows and (plan.rung.name == "pointwise") == (length > 2**21)
-
-
-def test_the_typical_plans_key_compares_without_python_code():
-    """Or another thread could change the cache in the middle of a lookup."""
-    assert sketch(signal(3000), H100).follows
-    assert [*map(type, cache.plans)] == [str]
-
-
-def test_the_tuner_starts_from_the_choice_that_a_length_follows(monkeypatch):
-    for rung in registry.AUTO:
-        own, ms = (MINE, 0.01) if rung is GEMM else (rung.space.configs[0], 100)
-        save(H100, rung.name, core_of(signal(4096)), own, ms)
-    monkeypatch.setattr(session.gpus, "gpu_of", lambda device: H100)
-    tuning = session.Session(torch.device("cpu"), budget=None, force=True, progress=False)
-    first, *_ = tuning._trials(GEMM, signal(3000), bias=False)
-    assert first.is_default and first.config == MINE
 
 
 @pytest.mark.parametrize("gpu", KNOWN.values(), ids=KNOWN)

@@ -29,10 +29,10 @@ from triton_conv.runtime.plan import Plan, heard_by, make_plan
 from triton_conv.runtime.replay import Tensors
 
 SOURCES = {
-    "user's table": "it won when this problem was tuned on this GPU",
-    "table": "it won when this problem was tuned for the shipped table",
-    "cost model": "no table has this problem, and the cost model predicts this to be fastest",
-    "default": "no table has this problem, so it follows the rung's rule of thumb",
+    "user's table": "it won when {problem} was tuned on this GPU",
+    "table": "it won when {problem} was tuned for the shipped table",
+    "cost model": "no table has {problem}, and the cost model predicts this to be fastest",
+    "default": "no table has {problem}, so it follows the rung's rule of thumb",
     "argument": "it was passed as config=",
 }
 GUARDED = "guarded. Every output is within the promise of docs/accuracy.md, or else is recomputed"
@@ -107,10 +107,11 @@ def explain(*args: Any, **kwargs: Any) -> Any:
 
 def explain_plan(plan: Plan) -> Explanation:
     reasons = ["rung: named with kernel="] if plan.named else _why_this_rung(plan.follows or plan)
-    why = SOURCES.get(plan.source, f"it won when this problem was tuned for the {plan.source}")
     if plan.follows:
         reasons.insert(0, f"length: it follows the choice for {plan.follows.problem.key}")
-        why = why.replace("this problem", "that length")
+    template = SOURCES.get(plan.source, "it won when {problem} was tuned for the {source}")
+    problem = "that length" if plan.follows else "this problem"
+    why = template.format(problem=problem, source=plan.source)
     if plan.gpu and plan.source == "user's table":
         why += f" ({store.user_table(plan.gpu).path})"
     accuracy = IN_FP8 if plan.problem.precision == "fp8" else plan.rung.accuracy

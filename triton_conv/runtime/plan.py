@@ -260,7 +260,7 @@ def typical_plan(problem: Problem, gpu: Gpu | None) -> Plan | None:
     core = core_of(problem)
     if select.is_tuned(registry.auto_for(core), core, gpu):
         return None
-    typical = dataclasses.replace(typical, workspace_bytes=2**62)
+    typical = dataclasses.replace(typical, workspace_bytes=select.NO_CAP)
     key = repr((typical, gpu))
     try:
         plan = plans.pop(key, None) or sketch(typical, gpu)

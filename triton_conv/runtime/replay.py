@@ -113,7 +113,7 @@ class Replay:
             "compiled": compiled,
         }
 
-        def source(value: Any) -> str:
+        def constant(value: Any) -> str:
             """Name a constant. No size is written out, so all sizes share the text."""
             names[name := f"c{len(names)}"] = value
             return name
@@ -126,14 +126,14 @@ class Replay:
             if not isinstance(value, Pointer):
                 return "stream" if value is STREAM else None
             if value.buffer > count:
-                return source(program.constants[value.buffer - count - 1].data_ptr())
-            address = f"b{value.buffer}" + (f" + {source(value.offset)}" if value.offset else "")
+                return constant(program.constants[value.buffer - count - 1].data_ptr())
+            address = f"b{value.buffer}" + (f" + {constant(value.offset)}" if value.offset else "")
             if isinstance(value, Descriptor):
-                return f"{source(functools.partial(_descriptor_at, value))}({address})"
+                return f"{constant(functools.partial(_descriptor_at, value))}({address})"
             return address
 
         def listed(values: Sequence[Any], parts: Iterable[str | None]) -> str:
-            return ", ".join([part or source(it) for it, part in zip(values, parts, strict=True)])
+            return ", ".join([part or constant(it) for it, part in zip(values, parts, strict=True)])
 
         tensors = ", ".join(f"t{i}" for i in range(count))
         present = [i for i, tensor in enumerate(operands) if tensor is not None]
@@ -144,13 +144,13 @@ class Replay:
             lines += [f"    return unusual({tensors})"]
         if program.workspace_bytes:
             # It is freed on return. torch hands it on only to later work on the same stream.
-            lines += [f"workspace = allocate({source((program.workspace_bytes,))}, (1,), uint8)"]
+            lines += [f"workspace = allocate({constant((program.workspace_bytes,))}, (1,), uint8)"]
             lines += [f"b{count} = workspace.data_ptr()"]
         lines += ["stream = current_stream(device)"]
         for step in program.steps:
             if not isinstance(step, Launch):
                 workspace = "workspace" if program.workspace_bytes else "None"
-                lines += [f"{source(step.run)}(({tensors}, {workspace}, *constants))"]
+                lines += [f"{constant(step.run)}(({tensors}, {workspace}, *constants))"]
                 continue
             kernel: Any = next(kernels)
             run, args = (
@@ -164,9 +164,9 @@ class Replay:
                 encode, run = internals.encoder_and_launcher(run)
                 used = {f"b{it.buffer}" for it in pointers if it.buffer <= count}
                 varying = ", ".join(["stream", *sorted(used)])
-                encoder = f"lambda {varying}: {source(encode)}({arguments})"
+                encoder = f"lambda {varying}: {constant(encode)}({arguments})"
                 encoded = eval(_bytecode(encoder, "eval"), names)
-                arguments = f"*{source(functools.lru_cache(KEPT_ENCODINGS)(encoded))}({varying})"
-            lines += [f"{source(run)}({arguments})"]
+                arguments = f"*{constant(functools.lru_cache(KEPT_ENCODINGS)(encoded))}({varying})"
+            lines += [f"{constant(run)}({arguments})"]
         exec(_bytecode("\n    ".join([f"def script({tensors}):", *lines]), "exec"), names)
         return names.pop("script")
