@@ -170,9 +170,13 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     load = cdiv(tiles, gpu.sms)
     waves = cdiv(load, programs_at_once(problem, config, room))
     # A store by TMA that costs the pipeline a stage is little faster than one by the threads.
-    stages = count_stages(problem, config, room)
-    costs_a_stage = stages_beside_a_tile(problem, config, room) < stages
-    by_threads = cost_model.is_stored_in_rows(problem) or costs_a_stage
+    stages, fitting = (
+        count_stages(problem, config, room),
+        stages_beside_a_tile(problem, config, room),
+    )
+    has_spare_rows = problem.pixels * problem.K > layer.pixels * layer.K  # which folding added
+    by_tma = fitting > 0 and not (cost_model.is_stored_in_rows(problem) or has_spare_rows)
+    by_threads = not by_tma or fitting < stages
     words = tiles / gpu.sms * iterations * (pixels + k) * parts * channels
     later_words = words * (1 - 1 / problem.filter_taps)
     found = {
@@ -182,7 +186,7 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
         "row at an edge": load * iterations * pixels * parts * edge_fraction(problem, config),
         "scaled accumulator": load * iterations * pixels * k * scaled,
         "scattered output": load * pixels * k * cost_model.is_stored_in_rows(problem),
-        "wave": waves * (not is_persistent(problem, config)),
+        "wave": waves * (not is_persistent(problem, config, by_tma)),
         "lone output": load * pixels * k * (load == waves),
         "iteration": load * iterations,
         "output stored by threads": load * pixels * k * by_threads,

@@ -167,6 +167,16 @@ def final_sum(acc: Accumulator, MMA: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def pieces_of(block: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+    """Cut a [PIXELS, K] block between its pixels. No value leaves its register."""
+    if PIECES == 1:
+        return (block,)
+    else:
+        halves = block.reshape(2, block.shape[0] // 2, block.shape[1]).permute(1, 2, 0).split()
+        return pieces_of(halves[0], PIECES // 2) + pieces_of(halves[1], PIECES // 2)
+
+
+@triton.jit
 def missed_floor(
     acc: Accumulator, total: tl.tensor, column_scales: tl.tensor,
     TERMS: tl.constexpr, MMA: tl.constexpr,

@@ -32,7 +32,7 @@ from triton_conv.kernels.common.marks import (
     marks_shape,
     needs_marks,
 )
-from triton_conv.kernels.common.mma import Accumulator, final_sum, missed_floor
+from triton_conv.kernels.common.mma import Accumulator, final_sum, missed_floor, pieces_of
 from triton_conv.kernels.common.workarounds import gather
 from triton_conv.kernels.guard.recompute import recompute
 
@@ -60,6 +60,32 @@ class OutputTile(NamedTuple):
 
 
 @triton.jit
+def store_marks(
+    total: tl.tensor, floor: tl.tensor, tile: OutputTile, sizes: ConvSizes, marks_ptr: tl.tensor,
+    SHAPE: tl.constexpr, MMA: tl.constexpr, LOOP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Mark the suspect pixels of a [PIXELS, K] tile.
+
+    After a transposed MMA, a pixel's sums are spread over all the warps, which makes its mark slow
+    to find. So one test clears the whole tile. If that fails, the pixels go a piece at a time,
+    because the warps meet in shared memory and a pipeline may leave little of that.
+    """
+    BLOCK_K: tl.constexpr = total.shape[1]
+    PIECES: tl.constexpr = 4
+    plane = (tile.group * tl.cdiv(SHAPE.K, BLOCK_K) + tile.first_k // BLOCK_K).to(tl.int64)
+    marks_ptr += (plane * LOOP.slices + tile.slice) * count_pixels(sizes.N, sizes.output)
+    if not MMA.transposed:
+        tl.store(marks_ptr + tile.index, marks_of(total, floor), tile.pixels.exists)
+    elif tl.sum(tl.sum(total * 0.0, 0), 0) == 0:
+        tl.store(marks_ptr + tile.index, 0, tile.pixels.exists)
+    else:
+        sums, index = pieces_of(total, PIECES), pieces_of(tile.index[:, None], PIECES)
+        exists = pieces_of(tile.pixels.exists[:, None], PIECES)
+        for i in tl.static_range(PIECES):
+            tl.store(marks_ptr + index[i], marks_of(sums[i])[:, None], exists[i])
+
+
+@triton.jit
 def store_tile(
     acc: Accumulator, w_scales_ptr: tl.tensor, tile: OutputTile, sizes: ConvSizes,
     epilogue: Epilogue, SHAPE: tl.constexpr, MMA: tl.constexpr, LOOP: tl.constexpr,
@@ -76,9 +102,7 @@ def store_tile(
         w_scales = tl.load(w_scales_ptr + tile.group * SHAPE.K + k, exists, 0.0)[None, :]
         floor = missed_floor(acc, total, w_scales, SHAPE.reduction, MMA)
     if epilogue.marks is not None:
-        plane = (tile.group * tl.cdiv(SHAPE.K, BLOCK_K) + tile.first_k // BLOCK_K).to(tl.int64)
-        first = (plane * LOOP.slices + tile.slice) * count_pixels(sizes.N, sizes.output)
-        tl.store(epilogue.marks + first + tile.index, marks_of(total, floor), tile.pixels.exists)
+        store_marks(total, floor, tile, sizes, epilogue.marks, SHAPE, MMA, LOOP)
     if MMA.scaled:
         total *= w_scales
     pixels = Pixels(tile.slice * sizes.N + tile.pixels.n, tile.pixels.coords, tile.pixels.exists)

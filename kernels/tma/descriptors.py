@@ -32,6 +32,18 @@ def descriptor_of(
     return TensorDescriptor(aligned(tensor), shape, strides, [*block])
 
 
+def with_row_stride(descriptor: TensorDescriptor, stride: int) -> TensorDescriptor:
+    """Cut an image's axis of rows in two, so that a box can take one row in every `stride`."""
+    (N, H, *shape), (image, row, *strides) = descriptor.shape, descriptor.strides
+    images, rows, *block = descriptor.block_shape
+    return TensorDescriptor(
+        descriptor.base,
+        [N, H // stride, stride, *shape],
+        [image, row * stride, row, *strides],
+        [images, rows, 1, *block],
+    )
+
+
 def weight_descriptor(
     w: Tensor, shape: ConvShape, blocks: Blocks, flipped: bool
 ) -> TensorDescriptor:
@@ -54,8 +66,12 @@ def has_boxes(tensor: Tensor, dense: bool = False) -> bool:
 
 
 def descriptor_of_phases(y: Tensor, counts: Sizes, block: Sequence[int]) -> TensorDescriptor:
-    """Describe an NHWC image as [N, P, phases of a column, Q, phases of a row * K]."""
-    (N, K, height, width), (images, rows, *rest) = y.shape, block
-    shape = [N, height // counts[0], counts[0], width // counts[1], counts[1] * K]
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return TensorDescriptor(y, shape, strides, [images, rows, 1, *rest])
+    """Describe an NHWC image as [N, P, Q, phases of a column, phases of a row * K].
+
+    The last two axes are then the GEMM's columns, in its own order.
+    """
+    (N, K, height, width), (*box, block_k) = y.shape, block
+    row, run = width * K, counts[1] * K
+    shape = [N, height // counts[0], width // counts[1], counts[0], run]
+    strides = [height * row, counts[0] * row, run, row, 1]
+    return TensorDescriptor(y, shape, strides, [*box, max(block_k // run, 1), min(block_k, run)])

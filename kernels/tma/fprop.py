@@ -90,6 +90,15 @@ def locate_box(
 
 
 @triton.jit
+def in_strides(position: tl.tensor, AXIS: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
+    """Return the whole strides that lie before this position, and the pixels that are left over."""
+    # `divide` takes no negative number, so move past the padding and back again.
+    PAST: tl.constexpr = SHAPE.padding[AXIS] if SHAPE.padding[AXIS] > 0 else 0
+    strides, left = divide(position + PAST * SHAPE.stride[AXIS], SHAPE.stride[AXIS])
+    return strides - PAST, left
+
+
+@triton.jit
 def load_box(
     x_desc: tl.tensor_descriptor, n: tl.tensor, starts: tl.tuple, shifts: tl.tuple, c: tl.tensor,
     SHAPE: tl.constexpr,
@@ -99,18 +108,22 @@ def load_box(
     A stride along W is folded into the channel axis, because a tiled TMA load reads adjacent
     pixels. With a stride of 2, the descriptor sees half as many columns, each with the channels of
     two pixels. Column w is then column w // 2, with its channels starting at (w % 2) * C.
-    Along any other axis with a stride, a box is only one pixel long, so nothing needs skipping.
+
+    A stride down an image can get an axis of its own: row h is then at (h // 2, h % 2), and the box
+    is flat along the second of these. Otherwise a box is flat along any outer axis with a stride.
     """
     LAST: tl.constexpr = len(starts) - 1
-    STRIDE: tl.constexpr = SHAPE.stride[LAST]
+    AXES: tl.constexpr = len(x_desc.block_shape)
     corner, column = (n,), starts[LAST] + shifts[LAST]
     for axis in tl.static_range(LAST):
         corner += (starts[axis] + shifts[axis],)
-    if STRIDE > 1:  # `divide` takes no negative number, so move past the padding and back again
-        column, pixel = divide(column + SHAPE.padding[LAST] * STRIDE, STRIDE)
-        column, c = column - SHAPE.padding[LAST], c + pixel * SHAPE.pitch
+    if len(starts) + 2 < AXES:
+        corner = (n,) + in_strides(starts[0] + shifts[0], 0, SHAPE)
+    if SHAPE.stride[LAST] > 1:
+        column, pixel = in_strides(column, LAST, SHAPE)
+        c += pixel * SHAPE.pitch
     box = x_desc.load(corner + (column, c))
-    return box.reshape(box.numel // box.shape[LAST + 2], box.shape[LAST + 2])
+    return box.reshape(box.numel // box.shape[AXES - 1], box.shape[AXES - 1])
 
 
 @triton.jit
@@ -195,7 +208,7 @@ def tma_kernel(
     sizes: ConvSizes, boxes: tl.tuple, epilogue: Epilogue,
     SHAPE: tl.constexpr, MMA: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sum one tile in each program. This kernel takes block scales, marks and split-K."""
+    """Sum one tile in each program. This kernel takes block scales and split-K."""
     tile, corner = locate_box(tl.program_id(0), boxes, sizes, SHAPE, BLOCK, LOOP)
     acc = main_loop(x_desc, x_scales_ptr, w_desc, tile, corner, sizes, SHAPE, MMA, BLOCK, LOOP)
     store_tile(acc, w_scales_ptr, tile, sizes, epilogue, SHAPE, MMA, LOOP)

@@ -12,12 +12,15 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from triton_conv.core.geometry import Sizes
 from triton_conv.core.problem import Problem
 from triton_conv.kernels.common.args import pixel_pitch, shape_of, sizes_of, varying
 from triton_conv.kernels.common.boxes import count_boxes, cut_box
-from triton_conv.kernels.common.epilogue import Output, epilogue_of
+from triton_conv.kernels.common.epilogue import Output
 from triton_conv.kernels.common.launching import count_sms, options_of
+from triton_conv.kernels.common.marks import needs_marks
 from triton_conv.kernels.common.mma import mma_of_split
 from triton_conv.kernels.common.scaling import Split
 from triton_conv.kernels.common.split_k import run_gemm
@@ -30,6 +33,7 @@ from triton_conv.kernels.tma.descriptors import (
     descriptor_of_phases,
     has_boxes,
     weight_descriptor,
+    with_row_stride,
 )
 from triton_conv.kernels.tma.fprop import TmaLoop, tma_kernel
 from triton_conv.kernels.tma.persistent import BoxPhases, BoxStore, Scales, persistent_kernel
@@ -41,7 +45,6 @@ from triton_conv.kernels.tma.tiling import (
     count_pieces,
     count_runs,
     count_stages,
-    has_whole_phases,
     in_whole_phases,
     is_persistent,
     programs_at_once,
@@ -91,6 +94,8 @@ def launch_tma(
     blocks, box = tma_blocks(problem, config), choose_box(problem, config)
     x_size = problem.format.parts * problem.N, *x.shape[2:]
     x_desc = descriptor_of(x_split.parts, x_size, (*box, blocks.terms), problem.stride[-1], pitch)
+    if problem.rank == 2 and problem.stride[0] > 1 and box[1] > 1:
+        x_desc = with_row_stride(x_desc, problem.stride[0])
     w_desc = weight_descriptor(w_split.parts, shape, blocks, problem.flipped)
 
     slices = tma_slices(problem, config)
@@ -108,16 +113,18 @@ def launch_tma(
         "SHAPE": shape, "MMA": mma, "BLOCK": blocks,
     }  # fmt: skip
     tiles = count_box_tiles(problem, config) * slices
-    if not is_persistent(problem, config):
+    stores = stores_for(out, problem, config, phases, by_tma=fitting > 0)
+    if not is_persistent(problem, config, stores["y_desc"] is not None):
         gemm = functools.partial(
             tma_kernel[(tiles,)], x_desc, x_split.scales, w_desc, w_split.scales,
             LOOP=loop, **arguments | {"num_stages": stages},
         )  # fmt: skip
         return run_gemm(gemm, slices, blocks.k, x, w, out, problem, w_split.scales)
 
-    stores = stores_for(out, problem, config, phases, by_tma=fitting > 0)
     if stores["y_desc"] is not None:
-        out, stages = out._replace(residual=None), fitting
+        stages = fitting
+        if not needs_marks(problem):  # TMA fetches the residual, and no recomputation reads it
+            out = out._replace(residual=None)
     elif out.y.stride(1) != 1 or shape.K % 8:
         # Unless a pixel's channels are whole 16-byte vectors, the store rearranges the whole tile
         # in shared memory, beside the stages. A tile that a residual is added to is still fp32.
@@ -131,10 +138,11 @@ def launch_tma(
     runs = count_runs(problem, config)
     # Its two loops become one, whose stages come from the launch and not from the inner loop.
     loop = loop._replace(stages=None, iterations=loop.iterations // runs)
-    persistent_kernel[(programs,)](
-        x_desc, w_desc, scales, tiles=tiles, epilogue=epilogue_of(out, problem),
+    gemm = functools.partial(
+        persistent_kernel[(programs,)], x_desc, w_desc, scales, tiles=tiles,
         LOOP=loop, RUNS=runs, **stores, **arguments | {"num_stages": stages},
     )  # fmt: skip
+    run_gemm(gemm, 1, blocks.k, x, w, out, problem)
 
 
 def stores_for(
@@ -143,35 +151,37 @@ def stores_for(
     """Return the persistent kernel's arguments that say where a finished tile goes."""
     box, k = choose_box(problem, config), config.kwargs["BLOCK_K"]
     piece, corners = cut_box(box, count_pieces(problem, config))
-    size = problem.N, *out.y.shape[2:]
-    by_tma &= not problem.phases and problem.K % 8 == 0
-    by_tma &= all(it is None or has_boxes(it) for it in (out.y, out.residual))
+    by_tma &= bool(phases) or (not problem.phases and problem.K % 8 == 0)
+    if not (by_tma and all(it is None or has_boxes(it) for it in (out.y, out.residual))):
+        return dict.fromkeys(("y_desc", "residual_desc", "moments_ptr", "STORE"))
 
-    y_desc = residual_desc = moments = None
-    if phases:
-        y_desc = descriptor_of_phases(out.y, phases.counts, (*piece, k))
-        corners = [(n, p, 0, q) for n, p, q in corners]
-    elif by_tma:
-        y_desc = descriptor_of(out.y, size, (*piece, k), pitch=pixel_pitch(out.y))
-        if (residual := out.residual) is not None:
-            residual_desc = descriptor_of(residual, size, (*box, k), pitch=pixel_pitch(residual))
-    boxes = math.prod(count_boxes(problem, box))
+    def describe(tensor: Tensor, box: Sizes) -> TensorDescriptor:
+        if phases:
+            return descriptor_of_phases(tensor, phases.counts, (*box, k))
+        size = problem.N, *tensor.shape[2:]
+        return descriptor_of(tensor, size, (*box, k), pitch=pixel_pitch(tensor))
+
     # Where the tiles give no moments, a later launch reads the output for them.
-    if out.moments and y_desc is not None and out.moments.can_come_from(out.y, images=box[0]):
-        moments = out.moments.allocate(boxes * problem.K // out.y.shape[1])
+    K, boxes, moments = out.y.shape[1], math.prod(count_boxes(problem, box)), None
+    is_final = not needs_marks(problem) and (not phases or K % k == 0)
+    if out.moments and is_final and out.moments.can_come_from(out.y, images=box[0]):
+        moments = out.moments.allocate(boxes * problem.K // K)
     is_whole = moments is not None and boxes * math.prod(box) == problem.pixels
-    store = BoxStore(out.y.shape[1], tuple((*it, 0) for it in corners), is_whole, phases)
+    channel_axes = (0, 0) if phases else (0,)
     return {
-        "y_desc": y_desc, "residual_desc": residual_desc, "moments_ptr": moments,
-        "STORE": store if y_desc is not None else None,
-    }  # fmt: skip
+        "y_desc": describe(out.y, piece),
+        "residual_desc": None if out.residual is None else describe(out.residual, box),
+        "moments_ptr": moments,
+        "STORE": BoxStore(K, tuple(it + channel_axes for it in corners), is_whole, phases),
+    }
 
 
 def box_phases(out: Output, problem: Problem, config: triton.Config) -> BoxPhases | None:
     """Return the phases of an image if TMA can store them. A band of its rows will not do."""
-    if not (phases := problem.phases) or not has_whole_phases(problem, config):
+    if not (phases := problem.phases):
         return None
     size = tuple(map(int.__mul__, in_whole_phases(problem, config).output_shape[2:], phases.counts))
-    if size == out.y.shape[2:] and has_boxes(out.y, dense=True):
+    is_dense = all(it is None or has_boxes(it, dense=True) for it in (out.y, out.residual))
+    if size == out.y.shape[2:] and is_dense:
         return BoxPhases(constants(phases.counts), constants(phases.offsets))
     return None

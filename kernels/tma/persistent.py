@@ -17,9 +17,9 @@ from triton_conv.kernels.common.epilogue import (
     run_epilogue,
 )
 from triton_conv.kernels.common.indexing import below, divide, unravel
-from triton_conv.kernels.common.mma import final_sum
+from triton_conv.kernels.common.mma import final_sum, pieces_of
 from triton_conv.kernels.common.moments import TileMoments, merged, moments_of, store_moments
-from triton_conv.kernels.common.split_k import OutputTile
+from triton_conv.kernels.common.split_k import OutputTile, store_marks
 from triton_conv.kernels.common.workarounds import as_bound, zeros
 from triton_conv.kernels.tma.fprop import Corner, locate_box, main_loop
 
@@ -36,7 +36,7 @@ class Scales(NamedTuple):
 
 
 class BoxPhases(NamedTuple):
-    """The `Phases` of a folded upsampling, along the height and the width."""
+    """The `Phases` of a transposed layer or of folded rows, along the height and the width."""
 
     counts: tuple[int, ...]
     offsets: tuple[int, ...]
@@ -62,7 +62,7 @@ def in_phase(corner: Corner, k: tl.tensor, STORE: tl.constexpr) -> tuple[Corner,
     down, across = (row < 0).to(tl.int32), (column < 0).to(tl.int32)
     row, column = row + down * PHASES.counts[0], column + across * PHASES.counts[1]
     p, q = corner.coords
-    return Corner(corner.n, (p + down, q + across)), (corner.n, p, row, q, column * STORE.K + k)
+    return Corner(corner.n, (p + down, q + across)), (corner.n, p, q, row, column * STORE.K + k)
 
 
 @triton.jit
@@ -77,16 +77,6 @@ def dequantized(
     else:
         scale *= tl.load(scales.images + tile.pixels.n * scales.stride, tile.pixels.exists)[:, None]
     return total * scale
-
-
-@triton.jit
-def pieces_of(block: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    """Cut a [PIXELS, K] block between its pixels. No value leaves its register."""
-    if PIECES == 1:
-        return (block,)
-    else:
-        halves = block.reshape(2, block.shape[0] // 2, block.shape[1]).permute(1, 2, 0).split()
-        return pieces_of(halves[0], PIECES // 2) + pieces_of(halves[1], PIECES // 2)
 
 
 @triton.jit
@@ -144,7 +134,6 @@ def persistent_kernel(
         at = (corner.n,) + corner.coords + (k,)
         if y_desc is not None and STORE.phases is not None:
             corner, at = in_phase(corner, k, STORE)
-            k %= STORE.K
 
         acc = main_loop(x_desc, None, w_desc, tile, corner, sizes, SHAPE, MMA, BLOCK, LOOP)
         total = final_sum(acc, MMA)
@@ -156,11 +145,16 @@ def persistent_kernel(
                 earlier = tl.zeros_like(earlier)
             if scales.filters is not None:
                 total = dequantized(total, scales, tile, corner, SHAPE, LOOP)
+            if epilogue.marks is not None:
+                store_marks(total, None, tile, sizes, epilogue.marks, SHAPE, MMA, LOOP)
             if y_desc is None:
                 run_epilogue(total, epilogue, tile.pixels, tile.group, tile.first_k, SHAPE.K)
             else:
+                channel = k + tl.arange(0, BLOCK.k)
+                if STORE.phases is not None:
+                    channel %= STORE.K
                 store_box(
-                    total, at, k + tl.arange(0, BLOCK.k), tile.pixels.exists, y_desc, residual_desc,
+                    total, at, channel, tile.pixels.exists, y_desc, residual_desc,
                     moments_ptr, index // tl.cdiv(STORE.K, BLOCK.k), epilogue, STORE,
                 )  # fmt: skip
         # This equals the next `run`. Triton cannot flatten a loop whose last statement is an `if`.

@@ -27,6 +27,7 @@ from triton_conv.kernels.tma.quantize import fp8_channels
 SM_REGISTERS = 64 * 1024
 STORE_BYTES = 16 * 1024  # of shared memory, through which a tile is rearranged for its store
 LARGEST_PIECE = 32 * 1024  # bytes of a tile that TMA stores at once
+MARKS_BYTES = 2 * 1024  # of shared memory, through which the warps agree on a pixel's mark
 MOST_STAGES, WIDEST_BOX = 8, 256
 
 
@@ -46,8 +47,10 @@ def tma_blocks(problem: Problem, config: triton.Config) -> Blocks:
 
 
 def choose_box(problem: Problem, config: triton.Config) -> tuple[int, ...]:
-    size = problem.N, *problem.output_shape[2:]
-    return best_box(size, problem.stride, config.kwargs["BLOCK_PIXELS"], problem.layout)
+    size, stride = (problem.N, *problem.output_shape[2:]), problem.stride
+    if problem.rank == 2 and problem.H % stride[0] == 0:  # `with_row_stride` can skip rows
+        stride = 1, stride[1]
+    return best_box(size, stride, config.kwargs["BLOCK_PIXELS"], problem.layout)
 
 
 def count_box_tiles(problem: Problem, config: triton.Config) -> int:
@@ -91,14 +94,28 @@ def zero_taps(problem: Problem, config: triton.Config) -> ZeroTaps | None:
     return None if channels % config.kwargs["BLOCK_K"] else ZeroTaps(channels, counts, phases.full)
 
 
-def has_whole_phases(problem: Problem, config: triton.Config) -> bool:
-    """Return whether each tile of a folded upsampling can be one box of one phase of an image."""
-    if not (phases := problem.phases) or not is_persistent(problem, config):
+def may_store_boxes(problem: Problem, config: triton.Config) -> bool:
+    """Return whether TMA can store the tiles, if the output is NHWC and shared memory has room."""
+    if problem.format.scaled or tma_slices(problem, config) > 1 or overhangs(problem, config):
         return False
-    starts = zip(phases.counts, phases.offsets, strict=True)
-    is_plain = problem.rank == 2 and phases.together == 1 and not problem.has_residual
-    is_within_one = phases.K % config.kwargs["BLOCK_K"] == 0
-    return is_plain and is_within_one and all(-count < offset <= 0 for count, offset in starts)
+    return not problem.phases or (
+        has_whole_phases(problem, config) and not zero_taps(problem, config)
+    )
+
+
+def has_whole_phases(problem: Problem, config: triton.Config) -> bool:
+    """Return whether each tile of a layer with phases is one box of `descriptor_of_phases`."""
+    phases, block_k = problem.phases, config.kwargs["BLOCK_K"]
+    assert phases
+    is_dense = phases.stride == phases.counts and max(phases.dilation) == 1
+    if not (is_dense and problem.rank == 2 and problem.groups == phases.together == 1):
+        return False
+    if any(phases.offsets):  # each phase then moves its boxes, and marks could not follow it
+        starts = zip(phases.counts, phases.offsets, strict=True)
+        is_near = all(-count < offset <= 0 for count, offset in starts)
+        return is_near and phases.K % block_k == 0 and not needs_marks(problem)
+    run = phases.counts[1] * phases.K  # of columns that are adjacent in the output
+    return run % block_k == 0 or (run % 16 == 0 and block_k % run == 0)
 
 
 def in_whole_phases(problem: Problem, config: triton.Config) -> Problem:
@@ -106,18 +123,19 @@ def in_whole_phases(problem: Problem, config: triton.Config) -> Problem:
 
     A phase whose first output lies before the edge makes the forward problem one pixel longer.
     """
-    if not (problem.phases and has_whole_phases(problem, config)):
+    if not (problem.phases and may_store_boxes(problem, config)):
         return problem
     ends = zip(problem.padding_end, problem.phases.offsets, strict=True)
     return dataclasses.replace(problem, padding_end=tuple(end - (it < 0) for end, it in ends))
 
 
-def is_persistent(problem: Problem, config: triton.Config) -> bool:
-    """Return whether `persistent_kernel` takes this layer: one with no marks and no split-K.
+def is_persistent(problem: Problem, config: triton.Config, stores_boxes: bool) -> bool:
+    """Return whether `persistent_kernel` takes this layer.
 
-    Its pipeline holds on to its shared memory between tiles, and leaves none for making marks.
+    Its pipeline holds on to its shared memory between tiles. That leaves too little for both
+    making marks and rearranging a tile, so a layer with marks needs TMA to store its tiles.
     """
-    return not needs_marks(problem) and tma_slices(problem, config) == 1
+    return stores_boxes or (not needs_marks(problem) and tma_slices(problem, config) == 1)
 
 
 # The budget of shared memory.
@@ -177,12 +195,13 @@ def stages_beside_a_tile(problem: Problem, config: triton.Config, room: int) -> 
     A piece of the tile needs shared memory beside them, and so does all of the residual. That
     is worth a quarter of the stages if the epilogue is much of the work. Otherwise it is not.
     """
-    if overhangs(problem, config) or not is_persistent(problem, config):
+    if not may_store_boxes(problem, config):
         return 0
     blocks, stages = blocks_of(config), count_stages(problem, config, room)
     own = (room - 1024) // programs_at_once(problem, config, room)  # less the barriers' bytes
     tile = blocks.pixels * blocks.k * problem.dtype.itemsize
     left = own - tile // count_pieces(problem, config) - tile * problem.has_residual
+    left -= MARKS_BYTES * needs_marks(problem)
     fitting = min(left // stage_bytes(problem, config), stages)
     has_more_steps = any((problem.has_residual, problem.has_moments, problem.next_norm))
     is_much = has_more_steps or count_iterations(problem, config) <= stages

@@ -31,6 +31,11 @@ from triton_conv.lowering.forward import plain_of, plain_weight
 from triton_conv.runtime.plan import sketch
 from triton_conv.runtime.program import Descriptor, leaves
 
+
+def launched(plan):
+    return [it.kernel.__name__ for it in plan.program.launches]
+
+
 LAYERS = {
     "several images a box": (((5, 16, 3, 4), (40, 16, 2, 2)), {"padding": 1}),
     "groups and dilation": (((1, 64, 7, 9), (80, 32, 2, 2)), {"groups": 2, "dilation": (2, 3)}),
@@ -69,7 +74,7 @@ def test_split_k_is_right_and_repeats_its_bits(number_format, plans_run):
     case = random_case((2, 32, 4, 5), (40, 32, 3, 1), padding=1, bias=True, **number_format)
     config = tma_config(64, 64, 16, warps=4, stages=3, SHARES=3)
     assert torch.equal(check(case, "tma", config=config), check(case, "tma", config=config))
-    assert "reduce_kernel" in [it.kernel.__name__ for it in plans_run[0].program.launches]
+    assert "reduce_kernel" in launched(plans_run[0])
 
 
 @pytest.mark.awkward
@@ -155,6 +160,16 @@ def test_a_stride_along_the_row():
     check(random_case((2, 32, 5, 12), (24, 16, 2, 4), **options, **FORMATS["fp16"]), "tma")
 
 
+@pytest.mark.awkward
+@every_format
+@pytest.mark.parametrize(("height", "skips_rows"), [(48, True), (47, False)])
+def test_a_stride_down_an_image(height, skips_rows, number_format):
+    shapes, options = ((1, 16, height, 4), (40, 16, 3, 1)), {"stride": (3, 1), "padding": (2, 0)}
+    case = random_case(*shapes, dilation=2, **options, **number_format)
+    check(case, "tma", config=WIDE["tma"])
+    assert (choose_box(case.problem, WIDE["tma"])[1] > 1) == skips_rows
+
+
 def test_gradients():
     check_layer(layer_case((1, 16, 5, 4), (16, 16, 1, 2), padding=1), "tma")
 
@@ -207,8 +222,32 @@ def test_a_narrow_layer_fills_a_wide_tile_with_more_rows(name, kernel, number_fo
 def test_a_weight_that_could_be_read_flipped_is_folded_too(plans_run):
     case = random_case((1, 16, 4, 3), (16, 64, 3, 2), output_padding=0, **FORMATS["fp16"])
     check(case, "tma", config=tma_config(64, 128, 32, warps=4, stages=3))
-    launched = [it.kernel.__name__ for it in plans_run[0].program.launches]
-    assert launched == ["spread_kernel", "tma_kernel", "recompute_kernel"]
+    assert launched(plans_run[0]) == ["spread_kernel", "persistent_kernel", "recompute_kernel"]
+
+
+DEEP, LARGE = tma_config(64, 64, 64, warps=4, stages=6), tma_config(256, 128, 64, warps=8, stages=4)
+TRANSPOSED = {"output_padding": 0}
+WITH_MARKS = {
+    "two folded rows": ((2, 32, 18, 17), (64, 32, 3, 2), {"padding": 1}, LARGE),
+    "four folded rows": ((2, 16, 9, 5), (16, 16, 2, 2), {}, DEEP),
+    "a cropped input": ((1, 16, 20, 4), (16, 32, 3, 1), {"padding": (3, 0), **TRANSPOSED}, DEEP),
+    "all phases in a tile": ((2, 16, 4, 5), (16, 8, 2, 2), {"stride": 2, **TRANSPOSED}, DEEP),
+    "tiles across phases": ((1, 16, 4, 5), (16, 96, 3, 2), {"stride": (3, 2), **TRANSPOSED}, DEEP),
+    "merged groups": ((1, 32, 5, 6), (128, 4, 2, 2), {"groups": 8}, DEEP),
+}
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("name", WITH_MARKS)
+def test_the_persistent_kernel_makes_marks_where_tma_stores_the_tiles(name, plans_run):
+    *shapes, options, config = WITH_MARKS[name]
+    case = random_case(*shapes, bias=True, **options, **FORMATS["fp16"]).with_epilogue("relu", True)
+    before = check(case, "tma", config=config)
+    assert launched(plans_run[0])[-2:] == ["persistent_kernel", "recompute_kernel"]
+
+    case.x[-1, 1, 3, 2] = torch.inf
+    after = check(with_data(case), "tma", config=config)
+    assert after.isinf().any() and after[:-1].equal(before[:-1])
 
 
 @pytest.mark.awkward

@@ -53,8 +53,9 @@ def seeded_shapes(seed: int, count: int) -> list[Problem]:
 
 UNSEEN = seeded_shapes(0, 20)  # lesson 13 tests the cost model on these
 FIT = [*itertools.islice(sampler.sample(1, sizes=3, avoid=UNSEEN), 240)]
-FRESH = [*itertools.islice(sampler.sample(2, avoid=itertools.chain(*FIT)), 100)]
-FIT += itertools.islice(sampler.sample(3, 3, itertools.chain(*FIT, *FRESH), sampler.COMPILED), 60)
+FIT += itertools.islice(sampler.sample(2, avoid=itertools.chain(*FIT)), 100)
+FIT += itertools.islice(sampler.sample(3, 3, itertools.chain(*FIT), sampler.COMPILED), 60)
+FRESH = [*itertools.islice(sampler.sample(4, avoid=itertools.chain(*FIT)), 100)]
 WARPS_AND_STAGES = [
     gemm_config(128, 64, 64, warps=warps, stages=stages)
     for warps in (4, 8, 16)
