@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from triton_conv.core.geometry import Sizes
 from triton_conv.core.problem import Problem, cdiv, next_power_of_2
 
+LARGE_LAYER = 2**18  # output pixels
+
 
 def count_boxes(problem: Problem, box: Sequence[int]) -> list[int]:
     return [*map(cdiv, (problem.N, *problem.output_shape[2:]), box)]
@@ -18,9 +20,9 @@ def best_box(size: Sizes, stride: Sizes, pixels: int, layout: str) -> tuple[int,
     """Return the box of so many pixels that hangs least over an output of this (N, *size).
 
     Its sides are powers of two. Each box is a kernel to compile, so one that comes later in the
-    order below must save 8% to be taken. An output that is stored row by row wants at least 8
-    pixels of a row, which fill a 32-byte sector. TMA reads adjacent rows, so a box is flat along an
-    outer axis that has a stride.
+    order below must save 8% to be taken. In a large layer 1% will do, since TMA fills what hangs
+    over more slowly than it loads. An output that is stored row by row wants at least 8 pixels of a
+    row, which fill a 32-byte sector. A box is flat along an outer axis that has a stride.
     """
     narrowest = 1 if layout == "channels_last" else min(next_power_of_2(size[-1]), 8)
     widths = [it for it in (32, 16, 8, 64, 128, 256, 4, 2, 1) if narrowest <= it <= pixels]
@@ -31,7 +33,8 @@ def best_box(size: Sizes, stride: Sizes, pixels: int, layout: str) -> tuple[int,
         if math.prod(rest) <= pixels
     ]
     counts = [math.prod(map(cdiv, size, box)) for box in boxes]
-    return next(box for box, it in zip(boxes, counts, strict=True) if it <= 1.08 * min(counts))
+    most = min(counts) * (1.01 if math.prod(size) >= LARGE_LAYER else 1.08)
+    return next(box for box, count in zip(boxes, counts, strict=True) if count <= most)
 
 
 def cut_box(box: Sizes, pieces: int) -> tuple[Sizes, list[Sizes]]:
