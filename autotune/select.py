@@ -38,10 +38,16 @@ class SizeClass(NamedTuple):
     output: tuple[int, ...]  # those powers
 
     def sample(self, factor: float) -> Problem:
-        """Return the layer with each side of its output about `factor` times the class's."""
+        """Return the layer with each side of its output about `factor` times the class's.
+
+        A long side is a multiple of 8, as it is in most networks.
+        """
         layer, size = self.layer, []
         for axis, length in enumerate(self.output):
-            padded = (round(factor * length) - 1) * layer.stride[axis] + layer.reach[axis]
+            step = 8 if length >= 64 else 1
+            padded = (round(factor * length / step) * step - 1) * layer.stride[axis] + layer.reach[
+                axis
+            ]
             size.append(max(padded - layer.padding[axis] - layer.padding_end[axis], 1))
         axes: dict[str, Any] = dict(zip("DHW"[-layer.rank :], size, strict=True))
         return dataclasses.replace(layer, **axes)

@@ -94,6 +94,7 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     # Words that one load takes: along the channels of a channels-last input, or else the pixels.
     together = vector_width(channels, problem) if last else pixels_in_a_load(problem)
     apart = problem.stride[-1] * (problem.C if last else 1) * problem.dtype.itemsize  # two pixels
+    is_stem = channels <= 4  # a block then spans many taps, each with its own address and mask
     return {
         **cost_model.split_k_features(problem, gpu, slices),
         **cost_model.recomputation_features(problem, gpu),
@@ -106,6 +107,13 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         "byte between loads": depth * pixels * (together == 1) * min(apart, SECTOR_BYTES),
         "row of a warp's load": depth * pixels * (together == 1) / min(problem.Q, 32),
         f"masked load, {'NHWC' if last else 'NCHW'}": depth * pixels * problem.padded / together,
+        "mask of a volume's stem": depth * pixels * is_stem * problem.padded * (problem.rank == 3),
+        "load of a long stem": depth
+        * pixels
+        / together
+        * is_stem
+        * fp32
+        * (problem.reduction > 256),
         "ragged word": depth * (pixels + k) * (channels % terms > 0),
         "lone output": load * pixels * k * (load == waves),
         "iteration of a warp": load * iterations * config.num_warps,

@@ -50,6 +50,9 @@ from triton_conv.kernels.tma.tiling import (
 from triton_conv.kernels.tma.wgrad import tma_gemm, wgrad_tma
 
 MOST_ACCUMULATORS = 128  # of a thread
+# The nanoseconds that an H100's SM takes for a 16-bit word of a box, and for a multiply-add. The
+# last is for a byte of device memory, of whose time about half overlaps the multiply-adds.
+WORD_NS, MMA_NS, BYTE_NS = 0.048, 0.00038, 0.0225
 
 tma_config = functools.partial(gemm_config, SHARES=1)
 SMALL = variants(tma_config(64, 64, 64, warps=4, stages=4), "SHARES", 1, 3, 9)
@@ -157,6 +160,20 @@ def edge_fraction(problem: Problem, config: triton.Config) -> float:
     return 1 - math.prod(max(1 - it, 0) for it in at_an_edge)
 
 
+def unhidden_fetches(
+    problem: Problem, config: triton.Config, words: float, multiply_adds: float, gpu: Gpu
+) -> float:
+    """Return the nanoseconds by which an SM's input boxes outlast the rest of its work.
+
+    Tiles that differ only in their output channels fetch a box at the same time, and cost the L2
+    cache little more than one does. So it is a layer with a single block of them that waits.
+    """
+    pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
+    own = words * pixels / (pixels + k) / cdiv(problem.K // problem.groups, k)
+    rest = multiply_adds * problem.format.mmas * MMA_NS + problem.least_bytes / gpu.sms * BYTE_NS
+    return max(own * WORD_NS - rest, 0)
+
+
 def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     problem = in_whole_phases(folded(layer, config), config)
     pixels, k = config.kwargs["BLOCK_PIXELS"], config.kwargs["BLOCK_K"]
@@ -179,10 +196,11 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     by_threads = not by_tma or fitting < stages
     words = tiles / gpu.sms * iterations * (pixels + k) * parts * channels
     later_words = words * (1 - 1 / problem.filter_taps)
+    multiply_adds = load * iterations * channels * pixels * k
     found = {
         **tensor_core.split_features(config, layer, gpu),
         **cost_model.split_k_features(problem, gpu, slices),
-        f"multiply-add, parts={parts}": load * iterations * channels * pixels * k,
+        f"multiply-add, parts={parts}": multiply_adds,
         "row at an edge": load * iterations * pixels * parts * edge_fraction(problem, config),
         "scaled accumulator": load * iterations * pixels * k * scaled,
         "scattered output": load * pixels * k * cost_model.is_stored_in_rows(problem),
@@ -196,9 +214,11 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
         "word from the cache": later_words,
         "word of a ragged tile": later_words * (problem.K // problem.groups % 64 > 0),
         "word of a narrow row": words * (channels < 64),
+        "wait for a lone box": unhidden_fetches(problem, config, later_words, multiply_adds, gpu),
         "short row": load * iterations * pixels * parts * (channels < 32),
         "scaled iteration of a wave": waves * iterations * scaled,
     }
+    found["marked output"] *= not by_tma  # the persistent kernel's one test for a tile is free
     # With `mma.sync`, TF32's rescaled accumulator shares the registers with both operands.
     most = (config.maxnreg or 256) // 4 if scaled and gpu.uses_mma_sync else MOST_ACCUMULATORS
     return cost_model.with_spills(found, config, gpu, pixels * k, most=32 if parts > 1 else most)
