@@ -247,7 +247,15 @@ RUNG = Rung(
     "one channel a group: slide a window, or make the filter a banded matrix",
     "14_depthwise.md",
     conv_depthwise,
-    Space(CONFIGS, lambda *_: depthwise_config(16, 256), cannot_implement, features, shared),
+    # One program copies a whole plane for the bands, so a large image is not like many small ones.
+    Space(
+        CONFIGS,
+        lambda *_: depthwise_config(16, 256),
+        cannot_implement,
+        features,
+        shared,
+        largest_side=1024,
+    ),
     (one_channel_a_group,),
     cost,
     steps,

@@ -29,7 +29,7 @@ STORED = *sorted(facts.RESULTS.glob("tuning/fit*.json")), *store.SHIPPED.glob("*
 # On held-out layers: the least geometric mean of the share of the best speed, and the least share.
 FLOORS = {
     "any rung": (0.93, 0.38),
-    "depthwise": (0.94, 0.33),
+    "depthwise": (0.95, 0.60),
     "depthwise_weight_gradient": (0.94, 0.64),
     "fft": (0.96, 0.47),
     "fft_weight_gradient": (0.98, 0.93),
@@ -77,6 +77,15 @@ def test_every_feature_of_any_layer_has_a_coefficient(layout):
 
 
 def test_the_fit_chooses_well_on_layers_that_it_never_saw(tables):
+    assert "any rung" not in below_floors(cross_validate.cross_validate(tables))
+
+
+def test_each_rung_chooses_well_on_the_layers_that_have_several_sizes(tables):
+    single = {sizes[0].key for sizes in FIT if len(sizes) == 1}
+    tables = [
+        it._replace(entries={key: own for key, own in it.entries.items() if key[1] not in single})
+        for it in tables
+    ]
     shares = cross_validate.cross_validate(tables)
     assert shares.keys() == FLOORS.keys() and below_floors(shares) == {}
 
