@@ -137,6 +137,16 @@ def fresh(folder: Path) -> SimpleNamespace:
     return SimpleNamespace(gpu=table.gpu, count=len(shares), mean=mean, worst=min(shares))
 
 
+def lengths(folder: Path) -> str:
+    found = read_json(folder / "lengths.json")
+    rows = [
+        [f"`{name}`", *(f"{it[field]:.1f}" for field in ("new_ms", "mean_new_ms", "known_ms"))]
+        for name, it in found["contenders"].items()
+    ]
+    headings = "contender", "a new length, median ms", "mean ms", "a known length, ms"
+    return f"On an {found['gpu']}:\n\n{markdown(rows, *headings)}"
+
+
 def networks(folder: Path) -> SimpleNamespace:
     found = read_json(folder / "networks.json")
     times, errors = [], []
@@ -217,7 +227,7 @@ def names(folder: Path) -> dict[str, Any]:
         time = 100 * kernels[kernel]["ns"] / sum(other["ns"] for other in kernels.values())
         return SimpleNamespace(**kernels[kernel], time=time)
 
-    studies = repair, hard_data, tuning, fresh, networks, host, models
+    studies = repair, hard_data, tuning, fresh, lengths, networks, host, models
     return {study.__name__: study(folder) for study in studies} | {
         "failure": functools.partial(failure, folder),
         "evidence": evidence,
