@@ -124,8 +124,8 @@ def _best(
     times = [Prediction(mean_time(config, own), config) for config in safe]
     least, best = min(times, key=lambda it: it.ms)
     near = [it.config for it in times if it.ms <= NEAR_TIE * least]
-    if len(near) > 1:  # the next larger class may be in use too, so a near tie goes to its config
-        larger = [dataclasses.replace(it, N=2 * it.N) for it in own]
+    if len(near) > 1:  # the next two classes may be in use too, so a near tie goes to their config
+        larger = [dataclasses.replace(it, N=times * it.N) for it in own for times in (2, 4)]
         shared = min(safe, key=lambda config: mean_time(config, larger))
         best = shared if shared in near else best
     return best

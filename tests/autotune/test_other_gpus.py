@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from tests.fit import ARCHS, FORMATS, plans_of
 from tests.helpers import run_python
@@ -108,6 +109,9 @@ def test_the_largest_tiles_fit_blackwell(arch, more):
     fit("--arch", arch, "--format", "fp32", "--only", "tensor_core.py", "tma.py", more)
 
 
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6."), reason="Triton 3.6 does not compile such a kernel"
+)
 def test_inspect_reports_a_kernel_that_overflows_tensor_memory(capsys):
     shape = "--input=2x64x32x32", "--weight=512x64x1x1", "--dtype=fp16", "--channels-last"
     config = "--kernel=tensor_core", "--config=256x512x16 w8 s1"

@@ -131,7 +131,9 @@ def test_wrong_passes(flags, message, capsys):
 
 def test_a_wrong_gradient_exits_1(monkeypatch, capsys):
     monkeypatch.setattr("triton_conv.kernels.pointwise.wgrad.add_slices", lambda *_: None)
-    assert main(["bench", *SMALL, "--backward", "--kernel", "auto", "--baseline", "none"]) == 1
+    # In fp32, the guard would find the NaN and compute the gradient again.
+    flags = "--backward --dtype fp16 --kernel pointwise --baseline none"
+    assert main(["bench", *SMALL, *flags.split()]) == 1
     assert "WRONG: weight's gradient: inf or NaN" in capsys.readouterr().out
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import triton_conv as tc
 from tests import sweep
 from tests.helpers import DEVICE, assert_right, check, check_layer, forbid_recomputation, layer_case
+from triton_conv.autotune.rungs.tma import tma_config
 from triton_conv.bench.case import channels_last
 from triton_conv.lowering import depth
 from triton_conv.lowering.passes import core_of
@@ -171,7 +172,8 @@ def test_a_volume_is_read_where_it_lies(kernel, plans_run):
     groups, half = 16 if kernel == "depthwise" else 1, {"dtype": torch.float16, "backward": False}
     shapes = (1, 16, 4, 3, 5), (48, 16 // groups, 3, 1, 2)
     case = layer_case(*shapes, 1, (1, 0, 0), 1, groups, layout="channels_last", **half)
-    check(case, kernel)
+    # On a GPU, `tma` would choose split-K for so small a layer, and that takes workspace too.
+    check(case, kernel, config=tma_config(64, 64, 64, warps=4) if kernel == "tma" else None)
     assert plans_run[0].program.workspace_bytes <= case.w.nbytes + 256
 
 

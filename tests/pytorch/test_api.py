@@ -150,7 +150,10 @@ def test_wrong_calls_launch_nothing(change, message, plans_run):
 
 @pytest.mark.parametrize(
     ("limit", "message"),
-    [("1", f"needs 1440000 bytes .*{ADVICE[0]}"), ("lots", "TRITON_CONV_WORKSPACE_MB must be")],
+    [
+        ("1", "needs 1440000 bytes .*; kernel=.+ can run this"),
+        ("lots", "TRITON_CONV_WORKSPACE_MB must be"),
+    ],
 )
 def test_workspace_limit(limit, message, monkeypatch):
     monkeypatch.setenv("TRITON_CONV_WORKSPACE_MB", limit)

@@ -162,7 +162,7 @@ def test_it_finds_the_kernels_of_a_real_step(plans_run):
 @pytest.mark.parametrize("weights", ["watched"], indirect=True)
 def test_a_large_weight_that_is_only_read_is_not_copied():
     model = network(lambda: nn.Linear(5, LARGE, bias=False))
-    model.append(nn.Linear(LARGE, 1))
+    model.append(nn.Linear(LARGE, 1, device=DEVICE))
     with torch.profiler.profile(record_shapes=True) as profile, torch.no_grad():
         tc.warm_up(model, signal())
     copied = [it.input_shapes[0] for it in profile.events() if it.name == "aten::clone"]
