@@ -124,8 +124,9 @@ def _best(
     times = [Prediction(mean_time(config, own), config) for config in safe]
     least, best = min(times, key=lambda it: it.ms)
     near = [it.config for it in times if it.ms <= NEAR_TIE * least]
-    if len(near) > 1:  # the next two classes may be in use too, so a near tie goes to their config
-        larger = [dataclasses.replace(it, N=times * it.N) for it in own for times in (2, 4)]
+    if len(near) > 1:  # larger classes may be in use too, so a near tie goes to their config
+        factors = (2,) if problem.pass_ == "weight_gradient" else (2, 4)  # training has few sizes
+        larger = [dataclasses.replace(it, N=factor * it.N) for it in own for factor in factors]
         shared = min(safe, key=lambda config: mean_time(config, larger))
         best = shared if shared in near else best
     return best
