@@ -151,7 +151,7 @@ def test_wrong_calls_launch_nothing(change, message, plans_run):
 @pytest.mark.parametrize(
     ("limit", "message"),
     [
-        ("1", "needs 1440000 bytes .*; kernel=.+ can run this"),
+        ("1", "needs 1440000 bytes .*; kernel='implicit_gemm' can run this"),
         ("lots", "TRITON_CONV_WORKSPACE_MB must be"),
     ],
 )
