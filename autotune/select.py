@@ -45,9 +45,8 @@ class SizeClass(NamedTuple):
         layer, size = self.layer, []
         for axis, length in enumerate(self.output):
             step = 8 if length >= 64 else 1
-            padded = (round(factor * length / step) * step - 1) * layer.stride[axis] + layer.reach[
-                axis
-            ]
+            outputs = round(factor * length / step) * step
+            padded = (outputs - 1) * layer.stride[axis] + layer.reach[axis]
             size.append(max(padded - layer.padding[axis] - layer.padding_end[axis], 1))
         axes: dict[str, Any] = dict(zip("DHW"[-layer.rank :], size, strict=True))
         return dataclasses.replace(layer, **axes)

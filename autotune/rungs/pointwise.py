@@ -93,6 +93,7 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
     packs = config.kwargs["PACKED"] and (fp32 or not (last or problem.reduction == channels))
     # Words that one load takes: along the channels of a channels-last input, or else the pixels.
     together = vector_width(channels, problem) if last else pixels_in_a_load(problem)
+    loads = depth * pixels / together
     apart = problem.stride[-1] * (problem.C if last else 1) * problem.dtype.itemsize  # two pixels
     is_stem = channels <= 4  # a block then spans many taps, each with its own address and mask
     return {
@@ -103,17 +104,12 @@ def features(config: triton.Config, problem: Problem, gpu: Gpu) -> Features:
         "packed weight": problem.K * problem.reduction * packs / gpu.sms,
         "byte": problem.least_bytes / gpu.sms,
         f"multiply-add, {'tf32' if fp32 else '16 bits'}": depth * pixels * k * problem.format.mmas,
-        "load": depth * pixels / together,
+        "load": loads,
         "byte between loads": depth * pixels * (together == 1) * min(apart, SECTOR_BYTES),
         "row of a warp's load": depth * pixels * (together == 1) / min(problem.Q, 32),
-        f"masked load, {'NHWC' if last else 'NCHW'}": depth * pixels * problem.padded / together,
+        f"masked load, {'NHWC' if last else 'NCHW'}": loads * problem.padded,
         "mask of a volume's stem": depth * pixels * is_stem * problem.padded * (problem.rank == 3),
-        "load of a long stem": depth
-        * pixels
-        / together
-        * is_stem
-        * fp32
-        * (problem.reduction > 256),
+        "load of a long stem": loads * is_stem * fp32 * (problem.reduction > 256),
         "ragged word": depth * (pixels + k) * (channels % terms > 0),
         "lone output": load * pixels * k * (load == waves),
         "iteration of a warp": load * iterations * config.num_warps,

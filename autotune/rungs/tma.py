@@ -186,13 +186,11 @@ def features(config: triton.Config, layer: Problem, gpu: Gpu) -> Features:
     tiles = count_box_tiles(problem, config) * slices
     load = cdiv(tiles, gpu.sms)
     waves = cdiv(load, programs_at_once(problem, config, room))
-    # A store by TMA that costs the pipeline a stage is little faster than one by the threads.
-    stages, fitting = (
-        count_stages(problem, config, room),
-        stages_beside_a_tile(problem, config, room),
-    )
+    stages = count_stages(problem, config, room)
+    fitting = stages_beside_a_tile(problem, config, room)
     has_spare_rows = problem.pixels * problem.K > layer.pixels * layer.K  # which folding added
     by_tma = fitting > 0 and not (cost_model.is_stored_in_rows(problem) or has_spare_rows)
+    # A store by TMA that costs the pipeline a stage is little faster than one by the threads.
     by_threads = not by_tma or fitting < stages
     words = tiles / gpu.sms * iterations * (pixels + k) * parts * channels
     later_words = words * (1 - 1 / problem.filter_taps)

@@ -149,11 +149,11 @@ def stores_for(
     out: Output, problem: Problem, config: triton.Config, phases: BoxPhases | None, by_tma: bool
 ) -> dict[str, Any]:
     """Return the persistent kernel's arguments that say where a finished tile goes."""
-    box, k = choose_box(problem, config), config.kwargs["BLOCK_K"]
-    piece, corners = cut_box(box, count_pieces(problem, config))
     by_tma &= bool(phases) or (not problem.phases and problem.K % 8 == 0)
     if not (by_tma and all(it is None or has_boxes(it) for it in (out.y, out.residual))):
         return dict.fromkeys(("y_desc", "residual_desc", "moments_ptr", "STORE"))
+    box, k = choose_box(problem, config), config.kwargs["BLOCK_K"]
+    piece, corners = cut_box(box, count_pieces(problem, config))
 
     def describe(tensor: Tensor, box: Sizes) -> TensorDescriptor:
         if phases:
@@ -161,10 +161,11 @@ def stores_for(
         size = problem.N, *tensor.shape[2:]
         return descriptor_of(tensor, size, (*box, k), pitch=pixel_pitch(tensor))
 
-    # Where the tiles give no moments, a later launch reads the output for them.
+    # A tile gives no moments if it may be recomputed, or if it spans phases. Where the tiles give
+    # none, a later launch reads the output for them.
     K, boxes, moments = out.y.shape[1], math.prod(count_boxes(problem, box)), None
-    is_final = not needs_marks(problem) and (not phases or K % k == 0)
-    if out.moments and is_final and out.moments.can_come_from(out.y, images=box[0]):
+    can_give = not needs_marks(problem) and (not phases or K % k == 0)
+    if out.moments and can_give and out.moments.can_come_from(out.y, images=box[0]):
         moments = out.moments.allocate(boxes * problem.K // K)
     is_whole = moments is not None and boxes * math.prod(box) == problem.pixels
     channel_axes = (0, 0) if phases else (0,)

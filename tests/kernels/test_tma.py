@@ -246,7 +246,7 @@ def test_the_persistent_kernel_makes_marks_where_tma_stores_the_tiles(name, plan
     assert launched(plans_run[0])[-2:] == ["persistent_kernel", "recompute_kernel"]
 
     case.x[-1, 1, 3, 2] = torch.inf
-    after = check(with_data(case), "tma", config=config)
+    after = check(case, "tma", config=config)
     assert after.isinf().any() and after[:-1].equal(before[:-1])
 
 
